@@ -1,0 +1,1 @@
+"""Scientific machine learning from a URL to a trained model and its predictions."""

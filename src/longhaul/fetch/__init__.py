@@ -1,0 +1,1 @@
+"""Getting files: downloading them and unpacking them."""
