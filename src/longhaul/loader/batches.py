@@ -1,0 +1,61 @@
+"""Cutting an epoch into batches."""
+
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from longhaul.errors import LonghaulError
+from longhaul.loader.order import shuffled_order
+from longhaul.loader.prefetch import prefetched
+from longhaul.shards import Dataset
+
+Batch = dict[str, NDArray[Any]]
+
+
+class Loader:
+    """Batches of a dataset. It has no state to save: an epoch and a step say where a run is."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        *,
+        fields: Sequence[str] | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        prefetch: int = 2,
+    ) -> None:
+        """`prefetch` is how many batches a background thread reads ahead; 0 uses no thread."""
+        if batch_size < 1:
+            raise LonghaulError(f"batch_size is {batch_size}. Set it to 1 or more.")
+        if prefetch < 0:
+            raise LonghaulError(f"prefetch is {prefetch}. Set it to 0 or more.")
+        # An empty read opens no file, and refuses an unknown field now and not at the first step.
+        self._fields = tuple(dataset.read([], fields))
+        self._dataset, self._batch_size, self._prefetch = dataset, batch_size, prefetch
+        self._shuffle, self._seed, self._drop_last = shuffle, seed, drop_last
+
+    def __len__(self) -> int:
+        """The number of steps in an epoch."""
+        full, left_over = divmod(len(self._dataset), self._batch_size)
+        return full + 1 if left_over and not self._drop_last else full
+
+    def epoch(self, epoch: int = 0, start_step: int = 0) -> Generator[Batch, None, None]:
+        """The epoch's batches from `start_step` on, as arrays of shape (batch, *field.shape).
+
+        Earlier steps are not read. Closing or dropping the iterator ends its thread.
+        """
+        if not 0 <= start_step <= len(self):
+            raise LonghaulError(
+                f"start_step is {start_step}, but an epoch has {len(self)} steps. "
+                "Resume with the dataset and batch size that the run began with."
+            )
+        order = shuffled_order(len(self._dataset), self._seed, epoch) if self._shuffle else None
+
+        def load(step: int) -> Batch:
+            span = slice(step * self._batch_size, (step + 1) * self._batch_size)
+            return self._dataset.read(span if order is None else order[span], self._fields)
+
+        return prefetched(load, range(start_step, len(self)), self._prefetch)

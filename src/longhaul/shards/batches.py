@@ -1,0 +1,84 @@
+"""Checking that the batches given to a writer fit one set of fields."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from longhaul.errors import LonghaulError
+from longhaul.shards.format import CHECKSUM_GROUP, NUMBER_KINDS, Array, Field
+
+
+def infer_fields(path: Path, batch: Mapping[str, Array]) -> dict[str, Field]:
+    """The fields of `batch`, by name in sorted order, with native byte order."""
+    if not batch:
+        raise LonghaulError(f"{path}: there is no field to store. Give at least one named array.")
+    for name in batch:
+        if not _is_field_name(name):
+            raise LonghaulError(
+                f"{path}: {name!r} cannot name a field. Use printable text without '/', "
+                f"other than '.' and {CHECKSUM_GROUP!r}."
+            )
+    arrays = {name: _as_numbers(path, name, batch[name]) for name in sorted(batch)}
+    return {
+        name: Field(array.dtype.newbyteorder("="), array.shape[1:])
+        for name, array in arrays.items()
+    }
+
+
+def fit_batch(
+    path: Path, batch: Mapping[str, Array], fields: Mapping[str, Field]
+) -> tuple[dict[str, Array], int]:
+    """The batch as arrays of shape (count, *field.shape) that convert without loss, and count."""
+    if batch.keys() != fields.keys():
+        raise LonghaulError(
+            f"{path}: a batch has the fields {list(batch)}, but the first had {list(fields)}. "
+            "Give every batch the same fields."
+        )
+    arrays = {name: _as_numbers(path, name, batch[name]) for name in fields}
+    for name, field in fields.items():
+        found = Field(arrays[name].dtype, arrays[name].shape[1:])
+        if found.shape != field.shape or not _holds_every_value(field.dtype, found.dtype):
+            raise LonghaulError(
+                f"{path}: field {name!r} has samples of {found}, but the first batch had {field}. "
+                "Give all its samples one type and shape."
+            )
+    counts = {name: len(array) for name, array in arrays.items()}
+    if len(set(counts.values())) > 1:
+        raise LonghaulError(
+            f"{path}: the fields of a batch have different lengths, {counts}. "
+            "Put the samples on the first axis of each."
+        )
+    return arrays, max(counts.values())
+
+
+def _is_field_name(name: object) -> bool:
+    return (
+        isinstance(name, str)
+        and name.isprintable()
+        and "/" not in name
+        and name not in ("", ".", CHECKSUM_GROUP)
+    )
+
+
+def _as_numbers(path: Path, name: str, values: Array) -> Array:
+    subject = f"{path}: field {name!r}"
+    if isinstance(values, np.ma.MaskedArray) and values.mask.any():
+        raise LonghaulError(f"{subject} has masked values. Fill them, or make the mask a field.")
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise LonghaulError(f"{subject} is not an array. Give its samples one shape.") from error
+    if array.dtype.kind not in NUMBER_KINDS:
+        raise LonghaulError(f"{subject} has the type {array.dtype}. Convert it to numbers or bool.")
+    if array.ndim == 0:
+        raise LonghaulError(f"{subject} is a single number. Put the samples on its first axis.")
+    return array
+
+
+def _holds_every_value(target: np.dtype[Any], source: np.dtype[Any]) -> bool:
+    # NumPy calls int64 to float64 safe, though it rounds above 2**53.
+    if source.kind in "iu" and target.kind in "fc":
+        return np.finfo(target).nmant + 1 >= 8 * source.itemsize
+    return bool(np.can_cast(source, target, "safe"))

@@ -1,0 +1,80 @@
+"""Opening HDF5 files without the file locks that shared file systems refuse or leave stale."""
+
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+from h5py import h5f, h5fd, h5g, h5p
+
+
+class _Output(io.FileIO):
+    """A file that keeps a failed write from HDF5, which would crash the process on closing."""
+
+    failure: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        rest = memoryview(content).cast("B")
+        size = len(rest)
+        try:
+            while rest and not self.failure:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.failure = OSError(*error.args)
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = self.failure or OSError(*error.args)
+            return 0
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure
+
+
+@contextmanager
+def creating(path: Path, alignment_bytes: int) -> Iterator[tuple[h5py.File, Callable[[], None]]]:
+    """Yield a new file whose bytes depend only on the calls that fill it, and a check.
+
+    A failed write, as on a full disk, is raised as an OSError by that check or else on leaving.
+    """
+    with _Output(path, "x+") as output:
+        with _create(path, output, alignment_bytes) as file:
+            yield file, output.check
+        output.check()
+
+
+def _create(path: Path, output: _Output, alignment_bytes: int) -> h5py.File:
+    creation = h5p.create(h5p.FILE_CREATE)
+    creation.set_obj_track_times(False)
+    access = h5p.create(h5p.FILE_ACCESS)
+    # This driver takes no locks.
+    access.set_fileobj_driver(h5fd.fileobj_driver, output)
+    # The 1.10 layout checksums all metadata. In older ones, a flipped bit can crash the library.
+    access.set_libver_bounds(h5f.LIBVER_V110, h5f.LIBVER_V110)
+    access.set_alignment(1, alignment_bytes)
+    return h5py.File(h5f.create(os.fsencode(path), h5f.ACC_TRUNC, fcpl=creation, fapl=access))
+
+
+def create_group(file: h5py.File, name: str) -> h5py.Group:
+    """A new group with no timestamp."""
+    creation = h5p.create(h5p.GROUP_CREATE)
+    creation.set_obj_track_times(False)
+    return h5py.Group(h5g.create(file.id, name.encode(), gcpl=creation))
+
+
+def open_file(path: Path) -> h5py.File:
+    """Open to read, with no chunk cache: readers take whole chunks, from many files."""
+    try:
+        return h5py.File(path, "r", locking=False, rdcc_nbytes=0)
+    except OSError as error:
+        if "locking" not in str(error):
+            raise
+    # The caller's own code has the file open with a lock, and HDF5 insists that we match it.
+    return h5py.File(path, "r", rdcc_nbytes=0)

@@ -1,0 +1,70 @@
+"""The side file that holds the sample indices of all splits, end to end."""
+
+import hashlib
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from longhaul.errors import LonghaulError
+from longhaul.shards.format import Array, Indices, damaged
+from longhaul.shards.layout import reading
+
+
+@dataclass(frozen=True)
+class SplitFile:
+    file: str
+    sha256: str
+    ranges: dict[str, tuple[int, int]]  # each split's start and stop in the file's one array
+
+
+def encode_splits(
+    folder: Path, splits: Mapping[str, Array], samples: int
+) -> tuple[SplitFile, bytes]:
+    """Describe and serialise splits, each an array of shape (n,) of indices below `samples`."""
+    parts, ranges, start = [], {}, 0
+    for name in sorted(splits):
+        parts.append(_as_indices(folder, name, splits[name], samples))
+        ranges[name] = (start, start + len(parts[-1]))
+        start += len(parts[-1])
+    stream = io.BytesIO()
+    np.save(stream, np.concatenate(parts, dtype="<i8"))
+    content = stream.getvalue()
+    sha256 = hashlib.sha256(content).hexdigest()
+    # Named by its content, so that new splits leave those of the manifest in force untouched.
+    return SplitFile(f"splits-{sha256[:16]}.npy", sha256, ranges), content
+
+
+def read_split(folder: Path, splits: SplitFile, name: str, samples: int) -> Indices:
+    """The indices of one split, of shape (n,)."""
+    path = folder / splits.file
+    start, stop = splits.ranges[name]
+    with reading(path):
+        content = path.read_bytes()
+        if hashlib.sha256(content).hexdigest() != splits.sha256:
+            raise damaged(path, "has been cut off or altered")
+        indices: Indices = np.load(io.BytesIO(content))[start:stop].astype(np.int64)
+    if len(indices) != stop - start or not _all_below(indices, samples):
+        raise damaged(path, f"does not hold the split {name!r} that the manifest describes")
+    return indices
+
+
+def _as_indices(folder: Path, name: str, values: Array, samples: int) -> Indices:
+    indices = np.asarray(values)
+    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+        raise LonghaulError(
+            f"{folder}: split {name!r} is {indices.dtype} {indices.shape}. "
+            "Give it as a flat array of integer sample indices."
+        )
+    if not _all_below(indices, samples):
+        raise LonghaulError(
+            f"{folder}: split {name!r} runs from {indices.min()} to {indices.max()}, but there "
+            f"are {samples} samples. Count them from 0, across the shards in order."
+        )
+    return indices.astype(np.int64)
+
+
+def _all_below(indices: Array, samples: int) -> bool:
+    return not indices.size or bool(indices.min() >= 0 and indices.max() < samples)

@@ -1,0 +1,137 @@
+import json
+import os
+from dataclasses import replace
+
+import h5py
+import numpy as np
+import pytest
+
+from longhaul.errors import LonghaulError
+from longhaul.shards import Dataset, write_manifest, write_shard
+
+
+@pytest.fixture
+def shard(tmp_path):
+    return write_shard(tmp_path / "a.h5", [{"x": np.arange(4)}], 4)
+
+
+def edit(folder, change):
+    path = folder / "manifest.json"
+    document = json.loads(path.read_text())
+    change(document)
+    path.write_text(json.dumps(document))
+
+
+def test_equal_datasets_have_equal_files_wherever_they_lie(tmp_path, shard):
+    contents = []
+    for name, arrange in (("one", list), ("two", reversed)):
+        folder = tmp_path / name
+        folder.mkdir()
+        os.link(tmp_path / "a.h5", folder / "renamed.h5")
+        written = write_manifest(
+            folder,
+            [replace(shard, file="renamed.h5")],
+            splits=dict(arrange([("train", np.array([3, 0])), ("test", np.array([1]))])),
+            attributes=dict(arrange([("unit", "nm"), ("step", [1, 2.5])])),
+        )
+        assert written[-1] == folder / "manifest.json"
+        assert {*written, folder / "renamed.h5"} == set(folder.iterdir())
+        assert Dataset(folder).attributes == {"unit": "nm", "step": [1, 2.5]}
+        contents.append([(path.name, path.read_bytes()) for path in written])
+    assert contents[0] == contents[1]
+
+
+def test_a_write_stopped_before_the_manifest_leaves_the_old_splits(tmp_path, shard):
+    write_manifest(tmp_path, [shard], splits={"train": np.array([1])})
+    allowed = [True]
+    with pytest.raises(IndexError):
+        write_manifest(tmp_path, [shard], splits={"train": np.array([2])}, guard=allowed.pop)
+    assert Dataset(tmp_path, "train").indices.tolist() == [1]
+
+
+@pytest.mark.parametrize("batch", [{"y": [0]}, {"x": [0.5]}, {"x": [[0]]}])
+def test_shards_with_other_fields_are_refused(tmp_path, shard, batch):
+    other = write_shard(tmp_path / "b.h5", [batch], 1)
+    with pytest.raises(LonghaulError, match=r"b\.h5 holds .* but a\.h5 holds x: int64"):
+        write_manifest(tmp_path, [shard, other])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ([], "no shard"),
+        ([{}, {}], "listed 2 times"),
+        ([{"file": "b.h5"}], "b.h5 is missing"),
+        ([{"file": "../a.h5"}], "bare name"),
+        ([{"samples": 5}], "has 4 samples"),
+        ([{"bytes": 5}], "written with 5"),
+    ],
+)
+def test_a_wrong_list_of_shards_is_refused(tmp_path, shard, changes, message):
+    with pytest.raises(LonghaulError, match=message):
+        write_manifest(tmp_path, [replace(shard, **change) for change in changes])
+
+
+@pytest.mark.parametrize("indices", [[4], [-1], [0.0], [True], [[0]]])
+def test_a_split_holds_only_indices_of_samples(tmp_path, shard, indices):
+    with pytest.raises(LonghaulError, match="split 'train'"):
+        write_manifest(tmp_path, [shard], splits={"train": np.array(indices)})
+
+
+@pytest.mark.parametrize("value", [float("nan"), {1, 2}])
+def test_attributes_that_are_not_json_leave_no_file(tmp_path, shard, value):
+    with pytest.raises(LonghaulError, match="not JSON"):
+        write_manifest(tmp_path, [shard], splits={"a": np.array([0])}, attributes={"a": value})
+    assert [path.name for path in tmp_path.iterdir()] == ["a.h5"]
+
+
+def test_a_folder_without_a_manifest_is_no_dataset(tmp_path, shard):
+    with pytest.raises(LonghaulError, match=r"has no manifest\.json"):
+        Dataset(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["", "[]", "{}", '{"longhaul_format": 1}', '{"longhaul_fo'])
+def test_a_broken_manifest_is_named(tmp_path, text):
+    (tmp_path / "manifest.json").write_text(text)
+    with pytest.raises(LonghaulError, match=r"manifest\.json .*build the dataset again"):
+        Dataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda d: d.update(longhaul_format=2), "format version 2.*Upgrade"),
+        (lambda d: d["fields"]["x"].update(kind="ragged"), "'ragged'.*Upgrade"),
+        (lambda d: d["fields"]["x"].update(dtype="O"), "damaged"),
+        (lambda d: d["shards"][0].update(samples=-1), "damaged"),
+        (lambda d: d["shards"][0].update(file=3), "damaged"),
+        (lambda d: d["shards"][0].update(file="../0.h5"), "bare name"),
+        (lambda d: d["shards"][0].update(file="/0.h5"), "bare name"),
+        (lambda d: d["splits"].update(file="../splits.npy"), "bare name"),
+    ],
+)
+def test_a_newer_or_wrong_manifest_is_refused_by_name(tmp_path, build, change, message):
+    build(splits={"train": np.array([0])})
+    edit(tmp_path, change)
+    with pytest.raises(LonghaulError, match=f"manifest.json.*{message}"):
+        Dataset(tmp_path)
+
+
+def test_a_newer_shard_is_refused_by_name(tmp_path, shard):
+    write_manifest(tmp_path, [shard])
+    with h5py.File(tmp_path / "a.h5", "r+") as file:
+        file.attrs.modify("longhaul_format", 2)
+    size = (tmp_path / "a.h5").stat().st_size
+    edit(tmp_path, lambda document: document["shards"][0].update(bytes=size))
+    with pytest.raises(LonghaulError, match=r"a\.h5 has format version 2.*Upgrade"):
+        Dataset(tmp_path).read([0])
+
+
+def test_an_altered_or_missing_split_file_is_named(tmp_path, shard):
+    side, _ = write_manifest(tmp_path, [shard], splits={"train": np.array([1])})
+    np.save(side, np.array([2]))
+    with pytest.raises(LonghaulError, match=f"{side.name} has been cut off or altered"):
+        Dataset(tmp_path, "train")
+    side.unlink()
+    with pytest.raises(LonghaulError, match=f"{side.name} is missing"):
+        Dataset(tmp_path, "train")
