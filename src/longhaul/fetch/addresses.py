@@ -1,0 +1,57 @@
+"""Addresses: which ones can be fetched, and how to name one without its secrets."""
+
+import hashlib
+import re
+from urllib.parse import SplitResult, urlsplit
+
+DEFAULT_PORTS = {"http": 80, "https": 443}
+
+Origin = tuple[str, str, int]
+
+
+def public_address(url: str) -> str:
+    """`url` without user:password@, query and fragment. Takes any text, however malformed."""
+    parts = _split(url)
+    if parts and (parts.hostname or parts.scheme == "file"):
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    # A password may hold an unescaped / ? or #, so all before the last @ may be secret.
+    scheme = match[0] if (match := re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", url)) else ""
+    before_query = re.split(r"[?#]", url.removeprefix(scheme))[0]
+    if before_query.count("@") < url.count("@"):
+        return f"{scheme}…"
+    return scheme + before_query.rpartition("@")[2]
+
+
+def fingerprint(url: str) -> str:
+    """Tells apart addresses that differ only in their query, without revealing it."""
+    return hashlib.sha256(f"{public_address(url)}?{urlsplit(url).query}".encode()).hexdigest()
+
+
+def origin(url: str) -> Origin | None:
+    """Scheme, host and port; None unless `url` is a well-formed http or https address."""
+    parts = _split(url)
+    if not parts or not parts.hostname or parts.scheme not in DEFAULT_PORTS:
+        return None
+    return parts.scheme, parts.hostname, parts.port or DEFAULT_PORTS[parts.scheme]
+
+
+def address_fault(url: str) -> str | None:
+    """Why `url` cannot be fetched, as the rest of a sentence that starts with it."""
+    parts = _split(url)
+    if parts is None:
+        return "has a malformed host or port. Percent-encode any / ? # or @ in a password."
+    if parts.scheme == "file":
+        is_absolute = parts.netloc in ("", "localhost") and parts.path.startswith("/")
+        return None if is_absolute else "is not an absolute path. Write it as file:///folder/name."
+    if origin(url) is None:
+        return "is not an address to download. Write https://host/…, http://host/… or file:///…"
+    return None
+
+
+def _split(url: str) -> SplitResult | None:
+    try:
+        parts = urlsplit(url)
+        _ = parts.port  # checked only when it is read
+    except ValueError:
+        return None
+    return parts

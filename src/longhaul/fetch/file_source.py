@@ -1,0 +1,45 @@
+"""Reading a file:// address as a download."""
+
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from longhaul.fetch.checksums import CHUNK_BYTES
+from longhaul.fetch.mirrors import MirrorError, TransientError
+from longhaul.fetch.resuming import Body, Resume, Version
+
+
+def open_file(url: str, resume: Resume | None) -> Body:
+    path = Path(unquote(urlsplit(url).path, errors="surrogateescape"))
+    version = _version(path)
+    fits = resume is not None and resume.offset < (version.size or 0) and resume.fits(version)
+    start = resume.offset if resume and fits else 0
+    return Body(start, version, _chunks(path, start, version))
+
+
+def _version(path: Path) -> Version:
+    with _blaming_the_source():
+        status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise MirrorError("this is not a regular file. Give the address of one file.")
+    return Version(status.st_size, etag=f"{status.st_ino}-{status.st_mtime_ns}")
+
+
+def _chunks(path: Path, start: int, version: Version) -> Iterator[bytes]:
+    with _blaming_the_source(), path.open("rb") as file:
+        file.seek(start)
+        while chunk := file.read(CHUNK_BYTES):
+            # Before the chunk is handed on, so that no mix of two versions is ever held.
+            if _version(path) != version:
+                raise TransientError("the file changed as it was copied. Wait for its writer.")
+            yield chunk
+
+
+@contextmanager
+def _blaming_the_source() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise MirrorError(f"{error.strerror}. Check the path and its permissions.") from None

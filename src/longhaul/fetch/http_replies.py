@@ -1,0 +1,128 @@
+"""What an HTTP reply means. Nothing here touches the network.
+
+No message quotes a server or an exception of requests, since those repeat addresses and headers.
+"""
+
+import re
+import ssl
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from http.client import responses
+
+import requests
+import urllib3
+
+from longhaul.fetch.mirrors import MirrorError, TransientError
+from longhaul.fetch.resuming import Version
+
+Headers = Mapping[str, str]
+
+# Archives answer 202 while they fetch a file from tape.
+_TRANSIENT_STATUSES = {202, 408, 425, 429, *range(500, 600)} - {501, 505}
+_PROXY_CURE = "Check http_proxy, https_proxy and no_proxy."
+
+
+@dataclass(frozen=True)
+class Span:
+    """The part of a file that a 206 reply holds."""
+
+    start: int
+    file_size: int | None
+
+
+def content_length(headers: Headers) -> int | None:
+    value = headers.get("Content-Length", "").strip()
+    return int(value) if value.isdecimal() and not is_chunked(headers) else None
+
+
+def is_chunked(headers: Headers) -> bool:
+    return headers.get("Transfer-Encoding", "").lower() == "chunked"
+
+
+def is_gzip_encoded(headers: Headers) -> bool:
+    return headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip")
+
+
+def span_of(headers: Headers) -> Span | None:
+    """None if Content-Range is missing, or contradicts itself or Content-Length."""
+    match = re.fullmatch(r"bytes[ =](\d+)-(\d+)/(\d+|\*)", headers.get("Content-Range", "").strip())
+    if not match:
+        return None
+    start, end = int(match[1]), int(match[2]) + 1
+    file_size = None if match[3] == "*" else int(match[3])
+    if start >= end or content_length(headers) not in (None, end - start):
+        return None
+    return Span(start, file_size) if file_size is None or end <= file_size else None
+
+
+def version_of(headers: Headers, size: int | None) -> Version:
+    modified = headers.get("Last-Modified")
+    # A file sent in the second in which it was written can change again under the same date.
+    is_settled = modified != headers.get("Date")
+    return Version(size, headers.get("ETag") or None, (modified or None) if is_settled else None)
+
+
+def retry_after_s(headers: Headers) -> float:
+    value = headers.get("Retry-After", "").strip()
+    if value.isdecimal():
+        return float(value)
+    then_s = _timestamp(value)
+    # The server's own clock, where it gives it, since ours may differ.
+    now_s = _timestamp(headers.get("Date", "")) or time.time()
+    return 0.0 if then_s is None else max(0.0, then_s - now_s)
+
+
+def status_error(status: int, headers: Headers, login_cure: str) -> MirrorError:
+    answer = f"HTTP {status} {responses.get(status, '')}".strip()
+    if status in _TRANSIENT_STATUSES:
+        return TransientError(f"{answer}. Try later, or add a mirror.", retry_after_s(headers))
+    cures = {401: login_cure, 403: login_cure, 407: _PROXY_CURE}
+    return MirrorError(f"{answer}. {cures.get(status, 'Check the url.')}")
+
+
+def network_error(error: Exception) -> MirrorError:
+    causes = list(_causes(error))
+    for cause in causes:
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return MirrorError(
+                f"the TLS certificate is not trusted: {cause.verify_message.rstrip('.')}. "
+                "If your site has its own authority, set REQUESTS_CA_BUNDLE to its certificates."
+            )
+        if refusal := re.match(r"Tunnel connection failed: (4\d\d)", str(cause)):
+            return MirrorError(f"the proxy answered HTTP {refusal[1]}. {_PROXY_CURE}")
+    if isinstance(error, requests.exceptions.ProxyError):
+        return TransientError(f"the proxy failed: {_reason(causes)}. {_PROXY_CURE}")
+    if isinstance(error, ValueError):
+        return MirrorError(f"the address, or the proxy's, is not valid. {_PROXY_CURE}")
+    if isinstance(error, requests.RequestException):
+        return TransientError(
+            f"no answer: {_reason(causes)}. Check the url, and that this machine "
+            "reaches it (a cluster's nodes may need https_proxy)."
+        )
+    return TransientError(f"the transfer was cut short: {_reason(causes)}. Run again to go on.")
+
+
+def _reason(causes: list[BaseException]) -> str:
+    for cause in causes:
+        if isinstance(cause, TimeoutError | urllib3.exceptions.ReadTimeoutError):
+            return "timed out"
+        if isinstance(cause, OSError) and isinstance(cause.strerror, str):
+            return cause.strerror
+    return "the connection closed early"
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _timestamp(http_date: str) -> float | None:
+    try:
+        moment = parsedate_to_datetime(http_date)
+    except (ValueError, OverflowError):
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -1,0 +1,63 @@
+"""Deciding whether the bytes that a source offers continue the bytes already held."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Version:
+    """What a source says of its file, by which a change to the file shows."""
+
+    size: int | None = None
+    etag: str | None = None
+    last_modified: str | None = None
+
+    @property
+    def validator(self) -> str | None:
+        """The value for If-Range. A weak ETag does not promise the same bytes."""
+        return self.etag if self.etag and not self.etag.startswith("W/") else self.last_modified
+
+
+@dataclass(frozen=True)
+class Resume:
+    """A wish for the bytes from `offset` on, of the file that was seen as `version`."""
+
+    offset: int
+    version: Version
+    has_checksum: bool
+
+    def fits(self, offered: Version) -> bool:
+        """Whether the offered file is the same one, or a checksum would show that it is not."""
+        held = self.version
+        pairs = [
+            (held.size, offered.size),
+            (held.etag, offered.etag),
+            (held.last_modified, offered.last_modified),
+        ]
+        if any(None not in (old, new) and old != new for old, new in pairs):
+            return False
+        return self.has_checksum or held.validator in (offered.etag, offered.last_modified)
+
+
+@dataclass(frozen=True)
+class Body:
+    """A source's answer: the file's bytes from `start` on."""
+
+    start: int
+    version: Version
+    chunks: Iterator[bytes]
+    # False where the end of `chunks` may be a cut, or the end of only a part of the file.
+    marks_its_end: bool = True
+    is_gzip_encoded: bool = False
+
+
+def plan_resume(
+    held: int, version: Version, *, same_source: bool, has_checksum: bool
+) -> Resume | None:
+    """How to ask for the rest, or None if nothing would show a splice of two files."""
+    if not held:
+        return None
+    if same_source and version.validator:
+        return Resume(held, version, has_checksum)
+    # One mirror's validators mean nothing to another.
+    return Resume(held, Version(version.size), has_checksum) if has_checksum else None
