@@ -1,0 +1,21 @@
+# The jobs' libraries under --sdm conda. longhaul itself comes from the Snakemake that runs them.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  - pytorch-cpu=2.13
+  - h5py>=3.16,<4
+  - jinja2=3.1
+  - matplotlib-base>=3.9,<4
+  - numpy=2
+  - psutil>=6
+  - pydantic>=2.9,<3
+  - pyyaml=6
+  - requests>=2.32,<3
+  - scipy>=1.14,<2
+  - threadpoolctl=3
+  - tifffile>=2024.8.30
+  - tqdm=4
+  - urllib3>=2.6,<3
+  - zstandard>=0.23

@@ -1,0 +1,2 @@
+# Runs on this machine, as no --profile at all does.
+executor: local

@@ -1,0 +1,43 @@
+"""From files to samples: reconstruct (for labels) → prepare → shard."""
+
+
+use rule job as reconstruct with:
+    output:
+        ticket=touch(job_file("reconstruct", "done")),
+    log:
+        job_file("reconstruct", "log"),
+
+
+use rule job as prepare with:
+    output:
+        ticket=touch(job_file("prepare", "done")),
+    log:
+        job_file("prepare", "log"),
+
+
+use rule job as shard with:
+    output:
+        ticket=touch(job_file("shard", "done")),
+    log:
+        job_file("shard", "log"),
+
+
+for dataset in plan.datasets:
+
+    rule:
+        name:
+            f"prepare_{dataset}"
+        input:
+            target(Plan.prepare, dataset),
+
+    rule:
+        name:
+            f"upsample_{dataset}"
+        input:
+            target(Plan.prepare, dataset),
+
+    rule:
+        name:
+            f"shard_{dataset}"
+        input:
+            target(Plan.shard, dataset),

@@ -1,0 +1,16 @@
+"""Run one job: job.py PACKAGE_FOLDER TICKET --log FILE [--threads N]."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+# By its folder and not by sys.path, which would also bring in the libraries that lie beside it.
+spec = importlib.util.spec_from_file_location("longhaul", Path(sys.argv[1], "__init__.py"))
+assert spec is not None
+assert spec.loader is not None
+sys.modules["longhaul"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["longhaul"])
+
+from longhaul.stages.main import main  # noqa: E402
+
+sys.exit(main(sys.argv[2:]))

@@ -1,0 +1,1 @@
+"""The config: reading its files, its typed settings, and their errors."""

@@ -1,0 +1,136 @@
+"""Settings of a dataset."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+
+from longhaul.fetch.settings import Source
+from longhaul.formats.members import ArrayRef
+from longhaul.models.ptychonn.simulation import SimulatedScan
+from longhaul.models.ptychonn.steps import Patches, Reconstruct, Synthesise
+from longhaul.prepare.geometry import Geometry
+from longhaul.prepare.images import Bin, Cast, Crop, FftShift, Resize, Threshold
+from longhaul.prepare.samples import FRAMES, LABELLED, SYNTHETIC, ArrayField, FieldSource
+from longhaul.prepare.splits import Split
+from longhaul.prepare.step import FieldStep, Step
+from longhaul.schema import Effect, Name, Settings
+
+SOURCE_KINDS = ("url", "path", "simulate")
+
+
+def _name_the_step(value: Any) -> Any:
+    """Users write `- fftshift` or `- bin: {factor: 2}`."""
+    if isinstance(value, str):
+        return {"step": value}
+    if isinstance(value, dict) and "step" not in value:
+        name, parameters = next(iter(value.items()), (None, None))
+        if len(value) != 1 or not isinstance(parameters, dict | None):
+            raise ValueError("must be one step with its settings under it, as in bin: {factor: 2}")
+        return (parameters or {}) | {"step": name}
+    return value
+
+
+AnyStep = Annotated[
+    Crop | Bin | Resize | FftShift | Threshold | Cast | Patches | Reconstruct | Synthesise,
+    Field(discriminator="step"),
+    BeforeValidator(_name_the_step),
+]
+
+
+class FileSettings(Source):
+    simulate: SimulatedScan | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if sum(getattr(self, kind) is not None for kind in SOURCE_KINDS) != 1:
+            raise ValueError("needs exactly one of url, path and simulate")
+        return self
+
+
+class ShardSettings(Settings):
+    """How samples lie in files. These give the files a new key, but not what is made from them."""
+
+    compression: Literal["none", "gzip", "lzf"] = "none"
+    level: Annotated[int, Field(ge=1, le=9)] | None = None
+    samples_per_shard: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _level_is_for_gzip(self) -> Self:
+        if self.level and self.compression != "gzip":
+            raise ValueError("has a level, which only gzip takes. Set compression: gzip")
+        return self
+
+
+class Recipe(Settings):
+    """From a dataset's files to its samples."""
+
+    fields: dict[Name, FieldSource] = Field(default_factory=dict)
+    prepare: tuple[AnyStep, ...] = ()
+
+    @property
+    def reconstruct(self) -> Reconstruct | None:
+        return next((step for step in self.prepare if isinstance(step, Reconstruct)), None)
+
+    @property
+    def frame_steps(self) -> tuple[FieldStep, ...]:
+        return tuple(s for s in self.prepare if isinstance(s, FieldStep) and s.field == FRAMES)
+
+    def arrays(self) -> list[ArrayRef]:
+        fields = [field for field in self.fields.values() if isinstance(field, ArrayField)]
+        return [*fields, *(ref for step in self.prepare for ref in step.arrays())]
+
+
+class DatasetSettings(Recipe):
+    files: Annotated[dict[Name, FileSettings], Field(min_length=1)]
+    geometry: Geometry = Geometry()
+    split: Split | None = None
+    shards: ShardSettings = ShardSettings()
+    samples_per_part: PositiveInt = 1024
+    workers: Annotated[PositiveInt | None, Effect.NONE] = None
+
+    @model_validator(mode="after")
+    def _fields_are_sound(self) -> Self:
+        for ref in self.arrays():
+            if ref.file not in self.files:
+                raise ValueError(
+                    f"reads the file {ref.file}, which is not among its files: "
+                    f"{', '.join(self.files)}. Name one of those"
+                )
+        if self.fields and not any(isinstance(f, ArrayField) for f in self.fields.values()):
+            raise ValueError("has no field that comes from a file. Add frames")
+        if taken := {LABELLED, SYNTHETIC} & set(self.fields):
+            raise ValueError(f"has a field {taken.pop()}, a name that longhaul uses. Rename it")
+        return self
+
+    @model_validator(mode="after")
+    def _steps_are_in_order(self) -> Self:
+        for index, step in enumerate(self.prepare):
+            if fault := _order_fault(step, self.prepare[:index]):
+                raise ValueError(fault)
+        return self
+
+    @model_validator(mode="after")
+    def _pixel_size_is_known(self) -> Self:
+        if self.reconstruct and not self.geometry.pixel_size_m and self.geometry.distance_m:
+            before = self.prepare[: self.prepare.index(self.reconstruct)]
+            if any(isinstance(step, Crop) and step.field == FRAMES for step in before):
+                raise ValueError(
+                    "crops its frames before it reconstructs, which changes the object's pixel "
+                    "size. State it, as geometry.pixel_size_m"
+                )
+        return self
+
+
+def _order_fault(step: Step, before: tuple[Step, ...]) -> str | None:
+    reconstructs = [n for n, earlier in enumerate(before) if isinstance(earlier, Reconstruct)]
+    if isinstance(step, Reconstruct) and reconstructs:
+        return "has two reconstruct steps. Keep one"
+    if step.tasks() and not reconstructs:
+        return f"has a {step.step} step with no reconstruct step before it. Add one"
+    if isinstance(step, Synthesise):
+        between = before[reconstructs[0] + 1 :]
+        if not between or not all(
+            isinstance(s, Patches | Synthesise) and s.tasks() for s in between
+        ):
+            return "must list reconstruct, patches and synthesise next to each other, in that order"
+    return None

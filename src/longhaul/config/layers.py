@@ -1,0 +1,85 @@
+"""Reading config files, and laying each over those before it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from longhaul.config.dataset import SOURCE_KINDS
+from longhaul.errors import LonghaulError
+
+# Their values stay as typed: YAML would read a checksum of digits alone as a number.
+TEXT_KEYS = {"md5", "sha1", "sha256", "member", "path", "file", "dataset", "store", "results"}
+TEXT_TAG, NULL_TAG, MERGE_TAG = (f"tag:yaml.org,2002:{kind}" for kind in ("str", "null", "merge"))
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    values: dict[str, Any]
+
+
+class _Loader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen: set[Hashable] = set()
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode) or key.tag == MERGE_TAG:
+                continue
+            if key.value in seen:
+                problem = f"{key.value} is given twice, and the first would be lost"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+            key.tag = TEXT_TAG
+            items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            if key.value in TEXT_KEYS or key.value == "datasets":
+                for item in items:
+                    if isinstance(item, yaml.ScalarNode) and item.tag != NULL_TAG:
+                        item.tag = TEXT_TAG
+        return node
+
+
+def read_layer(path: Path) -> Layer:
+    try:
+        values = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise LonghaulError(f"{path} cannot be read ({error.strerror}). Check its path.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise LonghaulError(
+            f"{path}{line}: {error.problem}. Correct the YAML there; indent with spaces."
+        ) from None
+    except (yaml.YAMLError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise LonghaulError(f"{path} is not YAML ({cause}). Save it as UTF-8 text.") from None
+    if not isinstance(values, dict | None):
+        raise LonghaulError(f"{path} must hold keys and values, such as `experiments:`.")
+    return Layer(str(path), values or {})
+
+
+def overlay(base: Any, over: Any, path: tuple[str, ...] = ()) -> Any:
+    """Mappings merge, null removes a key, and anything else replaces what was there."""
+    if not isinstance(over, dict):
+        return over
+    merged = _still_valid(base, over, path) if isinstance(base, dict) else {}
+    for key, value in over.items():
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[str(key)] = overlay(merged.get(key), value, (*path, key))
+    return merged
+
+
+def _still_valid(base: dict[str, Any], over: dict[str, Any], path: tuple[str, ...]) -> Any:
+    """The part of `base` that keeps its meaning, where `over` picks another kind of thing."""
+    section = path[2:3] if path[:1] == ("datasets",) else ()
+    if section == ("split",) and over.get("by", base.get("by")) != base.get("by"):
+        return {}
+    if section == ("files",) and len(path) == 4 and any(over.get(kind) for kind in SOURCE_KINDS):
+        return {key: value for key, value in base.items() if key in over or key not in SOURCE_KINDS}
+    is_field = section == ("fields",) and len(path) == 4
+    if is_field and ("raster_step_px" in base) != ("raster_step_px" in over):
+        return {}
+    return dict(base)

@@ -1,0 +1,122 @@
+"""Turning a validation error into one sentence that names the file, the key and the cure."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from longhaul.config.layers import Layer
+from longhaul.schema import Settings
+
+Location = Sequence[str | int]
+
+WANTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a finite number",
+    "string": "text",
+    "bool": "true or false",
+    "dict": "a group of keys and values",
+    "model": "a group of keys and values",
+    "tuple": "a list",
+}
+
+
+def explain(error: ValidationError, root: type[Settings], layers: Sequence[Layer]) -> str:
+    # A mistyped key also makes the right one missing; the first is the cause.
+    details = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    location = details["loc"]
+    if details["type"] == "not_a_switch":
+        location = (*location, details["ctx"]["key"])
+    return f"{blame(layers, location)}: {dotted(location)} {_complaint(details, root)}"
+
+
+def blame(layers: Sequence[Layer], location: Location) -> str:
+    """The last file among those that reach deepest towards the key."""
+
+    def depth(layer: Layer) -> int:
+        value: Any = layer.values
+        for reached, key in enumerate(location):
+            if not isinstance(value, dict):
+                return reached
+            # Keys that are not there may be tags, which validation adds.
+            if key not in value and not _is_tag(location[: reached + 1]):
+                return reached
+            value = value.get(key, value)
+        return len(location)
+
+    return max(reversed(layers), key=depth).name
+
+
+def dotted(location: Location) -> str:
+    keys = [key for end, key in enumerate(location, 1) if not _is_tag(location[:end])]
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).lstrip(".")
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    names = sorted(known)
+    close = difflib.get_close_matches(str(word).lower(), names, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(names)}."
+
+
+def _is_tag(location: Location) -> bool:
+    """Whether the last key says only which kind of a union was tried."""
+    in_split = len(location) == 4 and (location[0], location[2]) == ("datasets", "split")
+    return in_split or str(location[-1]).startswith(("<", "["))
+
+
+def _complaint(details: ErrorDetails, root: type[Settings]) -> str:
+    kind, given, context = details["type"], details["input"], details.get("ctx", {})
+    if kind == "extra_forbidden":
+        *group, key = details["loc"]
+        return f"is not a setting. {suggestion(key, _settings_at(root, group))}"
+    if kind == "not_a_switch":
+        return "is not a switch, so it cannot be yes, no, true or false. Give it a value."
+    if kind == "missing":
+        return "is missing. Add it."
+    if kind == "value_error":
+        return f"{context['error']}."
+    if kind == "union_tag_not_found":
+        return f"does not say which kind it is. Add {context['discriminator']}."
+    if kind == "union_tag_invalid":
+        known = context["expected_tags"].replace("'", "").split(", ")
+        return f"cannot be {context['tag']}. {suggestion(context['tag'], known)}"
+    if kind == "string_pattern_mismatch":
+        return f"cannot be named {given!r}. Use up to 80 letters, digits, _ and -."
+    if kind == "too_short":
+        return "is empty. Add an entry."
+    if kind == "too_long":
+        return f"must have {context['max_length']} entries, not {context['actual_length']}."
+    if kind.endswith(("_type", "_parsing", "_from_float", "_number")):
+        return f"must be {WANTED.get(kind.split('_')[0], 'of another type')}, not {given!r}."
+    wish = details["msg"].replace("Input should", "must").replace("String should", "must")
+    return f"{wish}, not {given!r}."
+
+
+def _settings_at(root: type[Settings], location: Location) -> set[str]:
+    groups: list[type[Settings]] = [root]
+    is_entry_name = False
+    for key in location:
+        if is_entry_name or isinstance(key, int):
+            is_entry_name = False
+            continue
+        fields = [group.model_fields[key] for group in groups if key in group.model_fields]
+        if fields:
+            groups = [group for field in fields for group in _groups_in(field.annotation)]
+            is_entry_name = getattr(fields[0].annotation, "__origin__", None) is dict
+        else:
+            groups = [group for group in groups if key in _tags(group)] or groups
+    return {name for group in groups for name in group.model_fields} - {"step"}
+
+
+def _groups_in(annotation: Any) -> list[type[Settings]]:
+    if isinstance(annotation, type) and issubclass(annotation, Settings):
+        return [annotation]
+    return [group for argument in get_args(annotation) for group in _groups_in(argument)]
+
+
+def _tags(group: type[Settings]) -> list[Any]:
+    fields = [group.model_fields[name] for name in ("step", "by") if name in group.model_fields]
+    return [tag for field in fields for tag in get_args(field.annotation)]

@@ -1,0 +1,42 @@
+"""The whole config, as typed settings."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
+
+from longhaul.config.dataset import DatasetSettings
+from longhaul.models.ptychonn.settings import PtychoNNSettings
+from longhaul.models.settings import InferSettings
+from longhaul.schema import Effect, Name, Settings
+from longhaul.training.settings import TrainSettings
+
+ModelSettings = PtychoNNSettings
+Folder = Annotated[str, StringConstraints(min_length=1), Effect.NONE]
+
+
+class Resources(Settings):
+    runtime: Annotated[PositiveInt, Effect.NONE] = 60  # minutes, for one allocation
+    mem_mb: Annotated[PositiveInt, Effect.NONE] = 4000
+    gpus: Annotated[NonNegativeInt, Effect.ROUNDING] = 0
+    threads: Annotated[PositiveInt | None, Effect.ROUNDING] = None
+
+
+class ExperimentSettings(Settings):
+    dataset: Name
+    model: ModelSettings
+    train: TrainSettings = TrainSettings()
+    infer: InferSettings = InferSettings()
+    resources: Resources = Resources()
+
+    @model_validator(mode="after")
+    def _device_fits_resources(self) -> Self:
+        if self.resources.gpus and self.train.device == "cpu":
+            raise ValueError("has resources.gpus, and also train.device: cpu. Remove one")
+        return self
+
+
+class Config(Settings):
+    store: Folder = "store"
+    results: Folder = "results"
+    datasets: dict[Name, DatasetSettings] = Field(default_factory=dict)
+    experiments: dict[Name, ExperimentSettings] = Field(default_factory=dict)

@@ -1,0 +1,61 @@
+"""Finding faults before any long work: in members, shapes, the split and what a model takes.
+
+It reads only headers and positions, and checks what the files at hand allow. So planning runs it,
+and so does each job that has more of the files than planning had.
+"""
+
+from longhaul.config.dataset import Recipe
+from longhaul.config.settings import ModelSettings
+from longhaul.errors import LonghaulError
+from longhaul.formats.members import Files
+from longhaul.prepare.samples import FRAMES, ArrayField, Samples, Shapes
+from longhaul.prepare.splits import Population, Split, split_masks
+from longhaul.prepare.step import UnfitError, blaming, describe, shapes_after
+from longhaul.schema import Settings
+
+
+class Use(Settings):
+    """An experiment's use of a dataset."""
+
+    experiment: str
+    model: ModelSettings
+    training: bool
+    stitch_px: int | None = None
+
+    def check(self, dataset: str, shapes: Shapes) -> None:
+        try:
+            self.model.check(shapes, training=self.training)
+        except UnfitError as error:
+            raise LonghaulError(
+                f"experiments.{self.experiment}, on datasets.{dataset}: {error}."
+            ) from None
+        frame = shapes.get(FRAMES)
+        if frame and self.stitch_px and self.stitch_px > min(frame):
+            raise LonghaulError(
+                f"experiments.{self.experiment}.infer.stitch_px is {self.stitch_px}, but a "
+                f"prediction is only {describe(frame)}. Lower it."
+            )
+
+
+class Survey(Recipe):
+    split: Split | None = None
+    use: Use | None = None
+
+    def run(self, files: Files) -> None:
+        arrays = [field for field in self.fields.values() if isinstance(field, ArrayField)]
+        shapes: Shapes = dict.fromkeys(self.fields)
+        if all(field.file in files.members for field in arrays):
+            samples = Samples(self.fields, files)
+            shapes |= samples.shapes
+            self._check_selections(files.dataset, samples)
+        shapes = shapes_after(self.prepare, shapes, files)
+        if self.use:
+            self.use.check(files.dataset, shapes)
+
+    def _check_selections(self, dataset: str, samples: Samples) -> None:
+        positions = samples.positions()
+        if self.reconstruct and positions is not None:
+            with blaming(dataset, self.reconstruct):
+                self.reconstruct.chooses(positions)
+        if self.split:
+            split_masks(dataset, self.split, Population(samples.grid, samples.count, positions))

@@ -1,0 +1,66 @@
+"""Settings of a file that is downloaded, or read where it lies."""
+
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from longhaul.fetch.addresses import address_fault, public_address
+from longhaul.schema import Effect, Settings
+
+ALGORITHMS = ("sha256", "sha1", "md5")
+
+
+def _hex_digits(count: int) -> AfterValidator:
+    def check(text: str) -> str:
+        digits = text.strip().lower()
+        if len(digits) != count or not set(digits) <= set("0123456789abcdef"):
+            raise ValueError(f"must be {count} hexadecimal digits, not {text!r}")
+        return digits
+
+    return AfterValidator(check)
+
+
+def _check_address(url: str) -> str:
+    if fault := address_fault(url.strip()):
+        cure = "" if "://" in url else " For a local file, use path"
+        raise ValueError(f"({public_address(url)}) {fault}{cure}".removesuffix("."))
+    return url.strip()
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Mirrors = Annotated[
+    tuple[Annotated[str, AfterValidator(_check_address)], ...],
+    Field(min_length=1),
+    BeforeValidator(_listed),
+]
+
+
+class Source(Settings):
+    """A source's key is its content, or failing that its first address: see `plan/sources.py`."""
+
+    url: Annotated[Mirrors | None, Effect.NONE] = None
+    path: Annotated[str | None, Effect.NONE] = None
+    sha256: Annotated[str, _hex_digits(64)] | None = None
+    sha1: Annotated[str, _hex_digits(40)] | None = None
+    md5: Annotated[str, _hex_digits(32)] | None = None
+    size: Annotated[NonNegativeInt | None, Effect.NONE] = None
+    token_env: Annotated[str | None, Effect.NONE] = None
+    retries: Annotated[NonNegativeInt, Effect.NONE] = 5
+    timeout_s: Annotated[PositiveFloat, Effect.NONE] = 60.0
+    max_expanded_gb: Annotated[PositiveFloat | None, Effect.NONE] = None
+    max_members: Annotated[PositiveInt, Effect.NONE] = 1_000_000
+
+    @property
+    def pins(self) -> dict[str, str]:
+        """The pinned checksums, strongest first."""
+        return {name: getattr(self, name) for name in ALGORITHMS if getattr(self, name)}

@@ -1,0 +1,87 @@
+"""Frames fix an object only up to a shift, a scale, a constant phase and a phase ramp."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import fft, ndimage, optimize
+
+from longhaul.models.ptychonn.reconstruction import Reconstruction
+
+AMPLITUDE_PERCENTILE = 99.9
+
+Image = NDArray[Any]
+Mask = NDArray[np.bool_]
+
+
+def normalised(found: Reconstruction) -> Reconstruction:
+    """The same frames' explanation, in the range of the network's outputs.
+
+    Where it was scanned the object gets no mean phase and no ramp, and an amplitude of about 1
+    at most. The probe takes up the difference.
+    """
+    scanned = found.canvas.covered(found.positions, tuple(n // 4 for n in found.probe.shape))
+    slope, offset = _phase_plane(found.image, scanned)
+    factor = np.exp(1j * offset) * np.percentile(np.abs(found.image[scanned]), AMPLITUDE_PERCENTILE)
+    return replace(
+        found,
+        image=(found.image / (factor * _ramp(found.image.shape, slope))).astype(np.complex64),
+        probe=(found.probe * factor * _ramp(found.probe.shape, slope)).astype(np.complex64),
+    )
+
+
+def aligned(moving: Image, fixed: Image, region: Mask) -> Image:
+    """`moving`, with the four ambiguities fitted to `fixed` on `region`. All are of one shape."""
+    # Each fit is a little off until the other is right, so they take turns.
+    shift = np.zeros(2)
+    for _ in range(2):
+        shifted = _shifted(moving, shift)
+        slope, _ = _phase_plane(fixed * shifted.conj(), region)
+        shift += _shift_between(shifted * _ramp(moving.shape, slope), fixed, region)
+    shifted = _shifted(moving, shift)
+    slope, offset = _phase_plane(fixed * shifted.conj(), region)
+    scale = np.abs(fixed[region]).mean() / np.abs(shifted[region]).mean()
+    fitted = shifted * _ramp(moving.shape, slope) * scale * np.exp(1j * offset)
+    return np.asarray(fitted, np.complex64)
+
+
+def _ramp(shape: tuple[int, ...], slope: NDArray[np.float64]) -> Image:
+    rows, columns = np.ogrid[: shape[0], : shape[1]]
+    return np.asarray(np.exp(1j * (slope[0] * rows + slope[1] * columns)))
+
+
+def _phase_plane(image: Image, region: Mask) -> tuple[NDArray[np.float64], float]:
+    """The plane that best fits the phase: radians per (row, column), and its value at [0, 0]."""
+    # The spectrum's peak finds a ramp that wraps; least squares then fits what is left.
+    size = [fft.next_fast_len(2 * n) for n in image.shape]
+    spectrum = np.abs(fft.fft2(np.where(region, image, 0).astype(np.complex64), size))
+    peak = np.unravel_index(spectrum.argmax(), size)
+    slope = 2 * np.pi * np.array([fft.fftfreq(n)[k] for n, k in zip(size, peak, strict=True)])
+    rest = (image / _ramp(image.shape, slope))[region]
+    offset = np.angle(rest.mean())
+    places = np.column_stack([np.argwhere(region), np.ones(len(rest))])
+    fit = np.linalg.lstsq(places, np.angle(rest * np.exp(-1j * offset)), rcond=None)[0]
+    return slope + fit[:2], float(offset + fit[2])
+
+
+def _shift_between(moving: Image, fixed: Image, region: Mask) -> NDArray[np.float64]:
+    """By how much `moving` must shift to match `fixed`, to a fraction of a pixel."""
+    spectra = [fft.fft2(np.where(region, z - z[region].mean(), 0)) for z in (fixed, moving)]
+    cross = spectra[0] * spectra[1].conj()
+    if not cross.any():
+        return np.zeros(2)
+    rows, columns = (2j * np.pi * fft.fftfreq(n) for n in cross.shape)
+    peak = np.array(np.unravel_index(np.abs(fft.ifft2(cross)).argmax(), cross.shape))
+    whole = (peak + np.array(cross.shape) // 2) % cross.shape - np.array(cross.shape) // 2
+    total = np.abs(cross).sum()
+
+    def mismatch(shift: NDArray[np.float64]) -> float:
+        return -float(abs(np.exp(rows * shift[0]) @ cross @ np.exp(columns * shift[1])) / total)
+
+    bounds = [(n - 1, n + 1) for n in whole]
+    return np.asarray(optimize.minimize(mismatch, whole, bounds=bounds, method="Powell").x)
+
+
+def _shifted(image: Image, shift: NDArray[np.float64]) -> Image:
+    return np.asarray(fft.ifft2(ndimage.fourier_shift(fft.fft2(image), shift)))

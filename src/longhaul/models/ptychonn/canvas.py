@@ -1,0 +1,81 @@
+"""Images placed in a scan's coordinates: cutting patches from them, and stitching patches up.
+
+A position is (row, column), rounded to the nearest pixel. It lies under pixel size // 2 of its
+patch, which is where a centred Fourier transform has its origin.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Size = tuple[int, ...]
+
+
+def pixels(positions: NDArray[np.float64]) -> NDArray[np.int64]:
+    # Not np.round, whose ties go to even and would space half-pixel rasters unevenly.
+    return np.floor(positions + 0.5).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """A rectangle of pixels. `origin` is the position of its pixel [0, 0]."""
+
+    origin: tuple[int, int]
+    shape: tuple[int, int]
+
+    @classmethod
+    def around(cls, positions: NDArray[np.float64], size: Size) -> Self:
+        """The smallest canvas that holds a patch at each of the positions (n, 2)."""
+        corners = pixels(positions) - np.array(size) // 2
+        (top, left), (bottom, right) = corners.min(axis=0), corners.max(axis=0) + size
+        return cls((int(top), int(left)), (int(bottom - top), int(right - left)))
+
+    def windows(self, positions: NDArray[np.float64], size: Size) -> list[tuple[slice, slice]]:
+        corners = pixels(positions) - np.array(size) // 2 - self.origin
+        return [(slice(r, r + size[0]), slice(c, c + size[1])) for r, c in corners.tolist()]
+
+    def holds(self, positions: NDArray[np.float64], size: Size) -> NDArray[np.bool_]:
+        corners = pixels(positions) - np.array(size) // 2 - self.origin
+        return np.asarray(((corners >= 0) & (corners + size <= self.shape)).all(axis=1))
+
+    def covered(self, positions: NDArray[np.float64], size: Size) -> NDArray[np.bool_]:
+        """The pixels under a patch at any of the positions. Patches may overhang the canvas."""
+        mask = np.zeros(self.shape, bool)
+        for window in self.windows(positions, size):
+            mask[tuple(slice(max(w.start, 0), max(w.stop, 0)) for w in window)] = True
+        return mask
+
+    def take(self, image: NDArray[Any], lying_on: "Canvas") -> NDArray[Any]:
+        """This canvas's part of an image that lies on another; zero where that has none."""
+        taken = np.zeros(self.shape, image.dtype)
+        low = np.maximum(self.origin, lying_on.origin)
+        high = np.minimum(np.add(self.origin, self.shape), np.add(lying_on.origin, lying_on.shape))
+        high = np.maximum(high, low)
+        here = tuple(map(slice, low - self.origin, high - self.origin))
+        taken[here] = image[tuple(map(slice, low - lying_on.origin, high - lying_on.origin))]
+        return taken
+
+
+class Stitcher:
+    """Averages the central `size` pixels of patches, each at its position."""
+
+    def __init__(self, canvas: Canvas, size: Size) -> None:
+        self._canvas, self._size = canvas, size
+        self._sums = np.zeros(canvas.shape)
+        self._counts = np.zeros(canvas.shape, np.int32)
+
+    def add(self, patches: NDArray[Any], positions: NDArray[np.float64]) -> None:
+        """Real patches (n, rows, columns) at positions (n, 2)."""
+        top, left = np.array(patches.shape[1:]) // 2 - np.array(self._size) // 2
+        centres = patches[:, top : top + self._size[0], left : left + self._size[1]]
+        windows = self._canvas.windows(positions, self._size)
+        for centre, window in zip(centres, windows, strict=True):
+            self._sums[window] += centre
+            self._counts[window] += 1
+
+    def image(self) -> NDArray[np.float32]:
+        """NaN where no patch lies."""
+        counts = np.where(self._counts > 0, self._counts, np.nan)
+        return (self._sums / counts).astype(np.float32)

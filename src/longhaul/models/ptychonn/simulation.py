@@ -1,0 +1,106 @@
+"""Simulated scans: a test pattern, a defocused probe, and the frames that they give."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeInt, PositiveFloat
+
+from longhaul import durable
+from longhaul.models.ptychonn.canvas import Canvas
+from longhaul.schema import Pair, Settings
+
+CELL_PX = 26
+SHAPE_PHASE = -1.0
+SHAPE_ABSORPTION = 0.25
+
+# Each gives a point's distance from a shape's centre, such that its outline is at 1.
+Outline = Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]
+OUTLINES: tuple[Outline, ...] = (
+    np.hypot,  # a disc
+    lambda y, x: 1 + np.abs(np.hypot(y, x) - 0.75) - 0.25,  # a ring
+    lambda y, x: np.maximum(np.abs(y), np.abs(x)) + 0.25,  # a square
+    lambda y, x: np.maximum(0.87 * np.abs(x) - y / 2, y) + 0.45,  # a triangle
+    lambda y, x: np.maximum(np.minimum(abs(y), abs(x)) + 0.7, np.hypot(y, x)),  # a cross
+)
+
+
+class SimulatedScan(Settings):
+    """Stands for a file with the members frames, positions, object and probe."""
+
+    name: Literal["ptychography"]
+    grid: Pair = (48, 48)
+    step_px: Annotated[float, Field(ge=1)] = 5.0
+    frame_px: Annotated[int, Field(ge=8)] = 64
+    photons: Annotated[PositiveFloat, Field(le=1e12)] = 1e6
+    seed: NonNegativeInt = 0
+
+    def write(self, folder: Path, guard: Callable[[], None]) -> list[Path]:
+        random = np.random.default_rng([self.seed, 0])
+        size = (self.frame_px, self.frame_px)
+        # Jitter keeps the grid's period out of a reconstruction.
+        places = np.indices(self.grid).reshape(2, -1).T + random.uniform(
+            0, 0.5, (np.prod(self.grid), 2)
+        )
+        positions = places * self.step_px + self.frame_px // 2
+        shape = np.ceil(np.array(self.grid) * self.step_px).astype(int) + self.frame_px
+        image = _test_pattern(shape[0], shape[1], random)
+        probe = _defocused_probe(self.frame_px, self.photons)
+        arrays: dict[str, Any] = {"positions": positions, "object": image, "probe": probe}
+        for name, values in arrays.items():
+            with durable.replacing(folder / f"{name}.npy", guard) as aside, aside.open("wb") as out:
+                np.save(out, values)
+        with durable.replacing(folder / "frames.npy", guard) as aside, aside.open("wb") as out:
+            header = {"descr": "<f4", "fortran_order": False, "shape": (*self.grid, *size)}
+            np.lib.format.write_array_header_1_0(out, header)
+            windows = Canvas((0, 0), (shape[0], shape[1])).windows(positions, size)
+            for number, window in enumerate(windows):
+                noise = np.random.default_rng([self.seed, 1, number])
+                out.write(measure(image[window], probe, noise).astype("<f4").tobytes())
+        return [folder / f"{name}.npy" for name in (*arrays, "frames")]
+
+
+def measure(
+    patch: NDArray[Any], probe: NDArray[Any], random: np.random.Generator
+) -> NDArray[np.int64]:
+    """A centred frame of photon counts."""
+    intensity = np.square(np.abs(np.fft.fft2(patch * probe, norm="ortho")))
+    return random.poisson(np.fft.fftshift(intensity))
+
+
+def turned_patch(
+    image: NDArray[Any], centre: NDArray[Any], size: tuple[int, ...], random: np.random.Generator
+) -> NDArray[np.complex64]:
+    """The image about `centre` (row, column), turned by a random angle and perhaps mirrored."""
+    from scipy import ndimage  # here, because planning imports this module and needs no SciPy
+
+    angle, hand = random.uniform(0, 2 * np.pi), random.choice([-1, 1])
+    cos, sin = np.cos(angle), np.sin(angle)
+    turn = np.array([[cos, -sin * hand], [sin, cos * hand]])
+    offset = centre - turn @ (np.array(size) // 2)
+    return np.asarray(ndimage.affine_transform(image, turn, offset, size, order=1, mode="reflect"))
+
+
+def _test_pattern(rows: int, columns: int, random: np.random.Generator) -> NDArray[np.complex64]:
+    """Discs, rings, squares, triangles and crosses that delay and absorb the beam."""
+    y, x = np.mgrid[:CELL_PX, :CELL_PX] - (CELL_PX - 1) / 2
+
+    def cell() -> NDArray[Any]:
+        angle, radius_px = random.uniform(0, 2 * np.pi), random.uniform(0.36, 0.45) * CELL_PX
+        cos, sin = np.cos(angle) / radius_px, np.sin(angle) / radius_px
+        distance = OUTLINES[random.integers(len(OUTLINES))](cos * y - sin * x, sin * y + cos * x)
+        return np.asarray(np.clip((1 - distance) * radius_px / 1.5 + 0.5, 0, 1))
+
+    cells = [[cell() for _ in range(0, columns, CELL_PX)] for _ in range(0, rows, CELL_PX)]
+    thickness = np.block(cells)[:rows, :columns]
+    phase = SHAPE_PHASE * (thickness - thickness.mean())
+    return np.asarray((0.95 - SHAPE_ABSORPTION * thickness) * np.exp(1j * phase), np.complex64)
+
+
+def _defocused_probe(size_px: int, photons: float) -> NDArray[np.complex64]:
+    """A soft disc, 0.6 of the frame across, with the curved wave front of a beam past its focus."""
+    radius = np.hypot(*(np.mgrid[:size_px, :size_px] - size_px // 2)) / size_px
+    probe = np.exp(-((radius / 0.3) ** 8)) * np.exp(1j * np.pi * size_px * radius**2)
+    return np.asarray(probe * np.sqrt(photons / np.sum(np.abs(probe) ** 2)), np.complex64)

@@ -1,0 +1,1 @@
+"""From settings to tasks and their keys, and why a task will run. It imports no torch."""

@@ -1,0 +1,128 @@
+"""Which tasks need a job, and what Snakemake is told of each.
+
+Snakemake deletes a job's outputs before it starts and after it fails, and trusts any that exist.
+Neither suits a store that projects share and that gets purged. So a job's declared output is a
+ticket, in a folder of this one command. A finished task is needed as its receipt, which no rule
+makes; any other as its ticket, which does not exist yet. A killed command leaves no lock or
+incomplete output that the next one would meet.
+"""
+
+import shutil
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from longhaul.config.settings import Resources
+from longhaul.plan.reasons import why
+from longhaul.plan.task import STAGE_VERSIONS, LocalFile, Task
+from longhaul.store.description import Description, freeze
+from longhaul.store.folders import Store
+from longhaul.store.results import INDEX, Results
+
+
+@dataclass(frozen=True)
+class PlannedJob:
+    message: str = ""
+    needs: Sequence[str] = ()
+    resources: Resources = Resources(threads=1)  # noqa: RUF009 (it is frozen)
+
+
+class Jobs:
+    def __init__(self, store: Store, state: Path, *, dry_run: bool) -> None:
+        self._store, self._state, self._dry_run = store, state, dry_run
+        self._folder = state / "runs" / uuid.uuid4().hex[:8]
+        self._planned: dict[str, PlannedJob] = {}
+        self._needed: dict[str, str] = {}
+        self._results: dict[Path, Results] = {}
+
+    def need(self, task: Task) -> str:
+        """The file to ask Snakemake for. Earlier tasks are needed only if this one must run."""
+        if task.key not in self._needed:
+            folder = self._store.folder(task.stage, task.name, task.key)
+            done = folder.finished()
+            self._needed[task.key] = str(folder.receipt_path) if done else self._plan(task)
+        return self._needed[task.key]
+
+    def show(
+        self,
+        name: str,
+        folder: Path,
+        needed: Sequence[Task],
+        shown: Sequence[Task],
+        after: Sequence[str] = (),
+    ) -> str:
+        """Have `folder` show the `needed` tasks, and any others of `shown` that are done."""
+        needs = [self.need(task) for task in needed]
+        places = [(task.shown_in[1], task) for task in shown if task.shown_in]
+        folders = {
+            (place, task.key): self._store.folder(task.stage, task.name, task.key)
+            for place, task in places
+        }
+        if not any(map(self.is_pending, needed)) and self._results_in(folder).shows(folders):
+            return str(folder / INDEX)
+        tasks = [{"place": place} | _reference(task) for place, task in places]
+        options = {"folder": str(folder), "tasks": tasks}
+        description = self._description("show", name, options=options)
+        message = f"show {name}: copy this config's results to {folder}"
+        return self._add(name, description, PlannedJob(message, [*needs, *after]))
+
+    def planned(self, name: str) -> PlannedJob:
+        """A process that only runs a job has planned none, and is told nothing."""
+        return self._planned.get(name, PlannedJob())
+
+    def forget(self) -> None:
+        """Delete this command's tickets and descriptions, once all its jobs are over."""
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def is_pending(self, task: Task) -> bool:
+        return self.need(task).endswith(".done")
+
+    def _plan(self, task: Task) -> str:
+        results = self._results_in(task.shown_in[0]) if task.shown_in else None
+        if task.shown_in and results and results.holding(task.shown_in[1], task.key):
+            copies = (str(task.shown_in[0]), task.shown_in[1])
+            job = PlannedJob(f"{task.stage} {task.name}: purged, so it comes back from {copies[0]}")
+        else:
+            copies = None
+            task.check()
+            reason = why(task, self._store, results.keys if results else ())
+            needs = [self.need(earlier) for earlier in task.earlier_tasks]
+            job = PlannedJob(f"{task.stage} {task.name}: {reason}", needs, task.resources)
+        description = self._description(
+            task.stage,
+            task.name,
+            stage_version=STAGE_VERSIONS[task.stage],
+            key=task.key,
+            settings=task.settings | task.layout,
+            inputs={role: _reference(source) for role, source in task.inputs.items()},
+            options=task.options,
+            copies=copies,
+        )
+        return self._add(task.label, description, job)
+
+    def _add(self, name: str, description: Description, job: PlannedJob) -> str:
+        self._planned[name] = job
+        if not self._dry_run:
+            freeze(self._folder / description.stage / f"{name}.json", description)
+        return str(self._folder / description.stage / f"{name}.done")
+
+    def _description(self, stage: str, name: str, **rest: Any) -> Description:
+        return Description(str(self._store.root), str(self._state), stage, name, **rest)
+
+    def _results_in(self, folder: Path) -> Results:
+        if folder not in self._results:
+            self._results[folder] = Results(folder)
+        return self._results[folder]
+
+
+def _reference(source: Task | LocalFile) -> dict[str, str]:
+    if isinstance(source, LocalFile):
+        return {"identity": source.identity, "path": str(source.path), "sha256": source.sha256}
+    return {
+        "identity": source.identity,
+        "stage": source.stage,
+        "name": source.name,
+        "key": source.key,
+    }

@@ -1,0 +1,84 @@
+"""What each of the workflow's targets needs. This is all that the rules see of a plan."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from longhaul.config.further import completed
+from longhaul.config.settings import Config
+from longhaul.errors import LonghaulError
+from longhaul.plan.datasets import DatasetTasks
+from longhaul.plan.experiments import OWN, ExperimentTasks
+from longhaul.plan.jobs import Jobs
+from longhaul.plan.task import LocalFile, Task
+from longhaul.store.digests import DIGESTS
+from longhaul.store.folders import Store
+
+
+class Plan:
+    """A target's method returns the files to ask Snakemake for, and plans the jobs behind them."""
+
+    def __init__(self, config: Config, state: Path, *, dry_run: bool) -> None:
+        store = Store(Path(config.store).expanduser())
+        self._results = Path(config.results).expanduser()
+        self.jobs = Jobs(store, state, dry_run=dry_run)
+        self.datasets = {
+            name: DatasetTasks(name, settings, store, state / DIGESTS)
+            for name, settings in config.datasets.items()
+        }
+        self.experiments = {
+            name: ExperimentTasks(name, settings, self.datasets, self._results / name)
+            for name, settings in config.experiments.items()
+        }
+
+    def download(self, dataset: str) -> list[str]:
+        return self._need(tasks.fetched for tasks in self.datasets[dataset].sources.values())
+
+    def decompress(self, dataset: str) -> list[str]:
+        return self._need(tasks.unpacked for tasks in self.datasets[dataset].sources.values())
+
+    def prepare(self, dataset: str) -> list[str]:
+        return self._need([self._with_fields(dataset).prepare])
+
+    def shard(self, dataset: str) -> list[str]:
+        return self._need([self._with_fields(dataset).shard])
+
+    def train(self, experiment: str) -> list[str]:
+        tasks = self.experiments[experiment]
+        shown = [tasks.train]
+        for place in tasks.places:
+            # A scan that has not arrived yet must not hold up the training.
+            with suppress(LonghaulError):
+                shown.append(tasks.infer(place))
+        return [self.jobs.show(f"{experiment}.model", tasks.results, [tasks.train], shown)]
+
+    def infer(self, experiment: str) -> list[str]:
+        tasks = self.experiments[experiment]
+        shown = [tasks.train, *map(tasks.infer, tasks.places)]
+        # A new model is shown as soon as it is trained, in case inference then fails.
+        after = self.train(experiment) if self.jobs.is_pending(tasks.train) else []
+        return [self.jobs.show(f"{experiment}.predictions", tasks.results, shown, shown, after)]
+
+    def report(self) -> list[str]:
+        inputs = {}
+        for name, tasks in self.experiments.items():
+            inputs[f"train/{name}"] = tasks.train
+            inputs |= {f"infer/{name}/{place}": tasks.infer(place) for place in tasks.places}
+        page = Task("report", "report", {}, inputs, shown_in=(self._results, OWN))
+        return [self.jobs.show("report", self._results, [page], [page])]
+
+    def everything(self) -> list[str]:
+        return [*(file for name in self.experiments for file in self.infer(name)), *self.report()]
+
+    def _need(self, sources: Iterable[Task | LocalFile]) -> list[str]:
+        return [self.jobs.need(s) if isinstance(s, Task) else str(s.path) for s in sources]
+
+    def _with_fields(self, name: str) -> DatasetTasks:
+        """A scan without fields is read as the first experiment that infers on it reads it."""
+        data = self.datasets[name]
+        for tasks in self.experiments.values():
+            if not data.settings.fields and name in tasks.settings.infer.datasets:
+                trained_on = self.datasets[tasks.settings.dataset].settings
+                data = replace(data, settings=completed(name, data.settings, trained_on))
+        return data

@@ -1,0 +1,69 @@
+"""A task is one stage with its settings and inputs. Its key is a checksum of them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from longhaul.config.settings import Resources
+from longhaul.schema import checksum
+from longhaul.store.folders import folder_name
+
+# Raise a stage's version when the same settings and inputs come to give another result. Nothing
+# else about an upgrade changes a key. tests/stages/test_versions.py holds each to its output.
+STAGE_VERSIONS = {
+    "download": 1,
+    "simulate": 1,
+    "decompress": 1,
+    "reconstruct": 1,
+    "prepare": 1,
+    "shard": 1,
+    "train": 1,
+    "infer": 1,
+    "report": 1,
+}
+
+
+@dataclass(frozen=True)
+class LocalFile:
+    """A file that is read where it lies. It stands in for the task that has its identity."""
+
+    identity: str
+    path: Path
+    sha256: str
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    stage: str
+    name: str
+    settings: dict[str, Any]
+    inputs: Mapping[str, "Task | LocalFile"] = field(default_factory=dict)
+    # Settings that decide how the result lies in files, but not what it is.
+    layout: dict[str, Any] = field(default_factory=dict)
+    # All else that the job needs to know. None of it may change the result.
+    options: dict[str, Any] = field(default_factory=dict)
+    resources: Resources = field(default_factory=lambda: Resources(threads=1))
+    # Raises if the task is sure to fail. It is called only if the task has to run.
+    check: Callable[[], None] = lambda: None
+    # The results folder and the place in it that show this task.
+    shown_in: tuple[Path, str] | None = None
+
+    @cached_property
+    def identity(self) -> str:
+        """What later tasks are keyed by. So other compression, say, retrains nothing."""
+        inputs = {role: source.identity for role, source in self.inputs.items()}
+        return checksum([self.stage, STAGE_VERSIONS[self.stage], self.settings, inputs])
+
+    @cached_property
+    def key(self) -> str:
+        return checksum([self.identity, self.layout]) if self.layout else self.identity
+
+    @property
+    def label(self) -> str:
+        return folder_name(self.name, self.key)
+
+    @property
+    def earlier_tasks(self) -> list["Task"]:
+        return [source for source in self.inputs.values() if isinstance(source, Task)]

@@ -1,0 +1,1 @@
+"""From the arrays in users' files to samples: steps, parts and splits."""

@@ -1,0 +1,57 @@
+"""How prepared samples came about. Shards carry this, and so does a model trained on them."""
+
+import math
+from typing import Any
+
+from longhaul.prepare.geometry import Geometry
+from longhaul.prepare.step import describe
+from longhaul.schema import Settings
+
+GEOMETRY_TOLERANCE = 0.01
+
+
+class Origin(Settings):
+    grid: tuple[int, ...]  # of the measured samples, which come first
+    raw_frame_shape: tuple[int, ...] = ()
+    frame_steps: tuple[dict[str, Any], ...] = ()  # from a raw frame to a prepared one
+    geometry: Geometry = Geometry()
+
+    @property
+    def measured(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def pixel_size_m(self) -> float | None:
+        return self.geometry.object_pixel_m(self.raw_frame_shape)
+
+    def assuming(self, trained: "Origin") -> "Origin":
+        """This origin, taking a model's geometry wherever it states none itself."""
+        stated = self.geometry.model_dump(exclude_none=True)
+        assumed = trained.geometry.model_dump(exclude_none=True)
+        # A pixel size follows from the rest, so it carries over only if the rest does.
+        if any(assumed.get(name, value) != value for name, value in stated.items()) or (
+            self.raw_frame_shape != trained.raw_frame_shape
+        ):
+            assumed.pop("pixel_size_m", None)
+        return self.model_copy(update={"geometry": Geometry(**assumed | stated)})
+
+    def differences(self, trained: "Origin") -> list[str]:
+        """In words, how these samples differ from those that a model was trained on."""
+        found = []
+        if self.raw_frame_shape != trained.raw_frame_shape:
+            found.append(
+                f"its geometry differs: raw frames are {describe(self.raw_frame_shape)}, and "
+                f"were {describe(trained.raw_frame_shape)} in training"
+            )
+        if self.frame_steps != trained.frame_steps:
+            found.append("its frames are prepared by other steps than those in training")
+        ours = self.geometry.model_dump() | {"pixel_size_m": self.pixel_size_m}
+        theirs: dict[str, Any] = trained.geometry.model_dump() | {"pixel_size_m": trained.pixel_size_m}
+        found += [
+            f"its geometry differs: {name} is {value:g}, and was {theirs[name]:g} in training"
+            for name, value in ours.items()
+            if value
+            and theirs[name]
+            and not math.isclose(value, theirs[name], rel_tol=GEOMETRY_TOLERANCE)
+        ]
+        return found

@@ -1,0 +1,122 @@
+"""What a preparation step is, and running a list of them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+from pydantic import PositiveInt
+
+from longhaul.errors import LonghaulError
+from longhaul.formats.members import ArrayRef, Files
+from longhaul.prepare.samples import FRAMES, Batch, Shape, Shapes
+from longhaul.schema import Name, Settings
+
+Transform = Callable[[Batch], Batch]
+# From (start, stop) to those samples.
+Maker = Callable[[int, int], Batch]
+
+
+class UnfitError(Exception):
+    """A step cannot take its input. The message gives the cause and cure, but not the place."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a step may read besides its batch."""
+
+    files: Files
+    tasks: Mapping[str, Path]  # the folders of earlier tasks, by role
+
+
+class Step(Settings):
+    """A step treats each sample alone, so no result depends on batches, parts or workers."""
+
+    step: str
+
+    def arrays(self) -> tuple[ArrayRef, ...]:
+        """The arrays in the dataset's files that it reads whole."""
+        return ()
+
+    def tasks(self) -> tuple[str, ...]:
+        """The roles of the earlier tasks that it reads."""
+        return ()
+
+    def shapes_after(self, shapes: Shapes, files: Files) -> Shapes:
+        """The fields' shapes after this step. `files` has those that are at hand so far."""
+        return shapes
+
+    def bind(self, context: Context) -> Transform:
+        """Load what the step needs, once for all batches."""
+        return lambda batch: batch
+
+
+class FieldStep(Step):
+    """A step that changes the values of one field."""
+
+    field: Name = FRAMES
+
+    def apply(self, values: NDArray[Any]) -> NDArray[Any]:
+        raise NotImplementedError
+
+    def shape_after(self, shape: Shape) -> Shape:
+        return shape
+
+    def shapes_after(self, shapes: Shapes, files: Files) -> Shapes:
+        require(shapes, self.field)
+        return shapes | {self.field: self.shape_after(shapes[self.field])}
+
+    def bind(self, context: Context) -> Transform:
+        return lambda batch: batch | {self.field: self.apply(batch[self.field])}
+
+
+class AddingStep(Step):
+    """A step that adds samples. They go through the later steps, and serve only for training."""
+
+    count: PositiveInt
+
+    def bind_maker(self, context: Context, example: Batch) -> Maker:
+        """What makes the new samples, with the fields, shapes and dtypes of `example`."""
+        raise NotImplementedError
+
+
+def require(shapes: Shapes, *fields: str) -> None:
+    for field in fields:
+        if field not in shapes:
+            raise UnfitError(f"there is no field {field}, only {', '.join(shapes)}. Add it")
+
+
+def describe(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape)) or "a single number"
+
+
+@contextmanager
+def blaming(dataset: str, step: Step) -> Iterator[None]:
+    try:
+        yield
+    except UnfitError as error:
+        raise LonghaulError(f"datasets.{dataset}.prepare, step {step.step}: {error}.") from None
+
+
+def shapes_after(steps: Sequence[Step], shapes: Shapes, files: Files) -> Shapes:
+    for step in steps:
+        with blaming(files.dataset, step):
+            shapes = step.shapes_after(shapes, files)
+    return shapes
+
+
+def chain(steps: Sequence[Step], context: Context) -> Transform:
+    bound = []
+    for step in steps:
+        with blaming(context.files.dataset, step):
+            bound.append((step, step.bind(context)))
+
+    def run(batch: Batch) -> Batch:
+        for step, transform in bound:
+            with blaming(context.files.dataset, step):
+                batch = transform(batch)
+        return batch
+
+    return run

@@ -1,0 +1,1 @@
+"""Results for people: figures, images and the report page."""

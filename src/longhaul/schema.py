@@ -1,0 +1,90 @@
+"""What all settings share: strict validation, and which of them enter a task's key."""
+
+import enum
+import hashlib
+import json
+from typing import Annotated, Any, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PositiveInt,
+    StringConstraints,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+
+class Effect(enum.Enum):
+    """Annotates a setting that stays out of the key. Every other setting decides the result."""
+
+    NONE = "cannot change a bit"
+    ROUNDING = "changes only rounding; the receipt records it"
+
+
+class Settings(BaseModel):
+    """A frozen group of settings that refuses unknown keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_yes_for_one(cls, given: Any) -> Any:
+        # Numbers are coerced, since YAML reads 1e-3 as text; that must not turn `yes` into 1.
+        for name, field in cls.model_fields.items() if isinstance(given, dict) else ():
+            value = given.get(name)
+            is_switch = bool in (field.annotation, *get_args(field.annotation))
+            items = value if isinstance(value, list) else [value]
+            if not is_switch and any(isinstance(item, bool) for item in items):
+                raise PydanticCustomError("not_a_switch", "{key} is not a switch", {"key": name})
+        return given
+
+
+def _twice(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else (value, value)
+
+
+# (rows, columns); one number stands for both.
+Pair = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_twice)]
+
+# Names become folders and Snakemake targets.
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,79}$"
+Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
+
+
+def decisive(value: Any) -> Any:
+    """The settings that decide a result, as JSON values.
+
+    None is left out, so a setting that is added later and defaults to None changes no key.
+    """
+    if isinstance(value, Settings):
+        return {
+            name: decisive(getattr(value, name))
+            for name, field in type(value).model_fields.items()
+            if getattr(value, name) is not None
+            and not any(isinstance(note, Effect) for note in field.metadata)
+        }
+    if isinstance(value, dict):
+        return {name: decisive(item) for name, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [decisive(item) for item in value]
+    # 3 and 3.0, or 0.0 and -0.0, are one value.
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def checksum(value: Any) -> str:
+    """The sha256 of a JSON value in canonical form."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def flattened(value: Any, name: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted names. A step in a list goes by its place and kind."""
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        parts = {f"{name}[{n}].{item.get('step', '')}": item for n, item in enumerate(value)}
+    elif isinstance(value, dict):
+        parts = {f"{name}.{key}".lstrip("."): item for key, item in value.items()}
+    else:
+        return {name: value}
+    return {k: v for key, item in parts.items() for k, v in flattened(item, key).items()}

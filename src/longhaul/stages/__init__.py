@@ -1,0 +1,1 @@
+"""What a job does for each stage: one module each, with a `run(job)`."""

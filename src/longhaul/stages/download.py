@@ -1,0 +1,29 @@
+"""Fetch one file."""
+
+from longhaul.fetch.download import Expected, download
+from longhaul.fetch.settings import Source
+from longhaul.formats.members import SINGLE_MEMBER
+from longhaul.stages.job import Job, Outcome
+from longhaul.store.receipt import read_receipt
+
+
+def run(job: Job) -> Outcome:
+    source = Source.model_validate(job.options["source"])
+    label, pins = job.options["label"], source.pins
+    # Later tasks were made from the first download's bytes, so a second must bring the same.
+    if not pins and (former := read_receipt(job.folder.former_receipt_path)):
+        pins = {"sha256": former.outputs[SINGLE_MEMBER]["sha256"]}
+        label += " (held to the sha256 of its first download; pin a new one to accept a change)"
+    target = job.folder.path / SINGLE_MEMBER
+    fetched = download(
+        source.url or (),
+        target,
+        job.folder.work,
+        Expected(size=source.size, **pins),
+        label=label,
+        token_env=source.token_env,
+        retries=source.retries,
+        timeout_s=source.timeout_s,
+        guard=job.guard,
+    )
+    return Outcome({target: fetched.sha256}, {"url": fetched.url})

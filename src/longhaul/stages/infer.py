@@ -1,0 +1,38 @@
+"""Run a trained model over a dataset."""
+
+from longhaul.config.survey import Use
+from longhaul.models import model_module
+from longhaul.models.request import Request
+from longhaul.models.settings import InferSettings
+from longhaul.prepare.origin import Origin
+from longhaul.shards import Dataset
+from longhaul.stages.job import Job, Outcome
+from longhaul.stages.train import BEST
+from longhaul.trained import load_model
+from longhaul.training.devices import choose_device, describe_device, make_repeatable
+
+
+def run(job: Job) -> Outcome:
+    options, folder = job.options, job.task("samples").path
+    device = choose_device(options["experiment"], options["device"], options["gpus"])
+    make_repeatable(job.threads)
+    model, samples = load_model(job.task("model").path / BEST), Dataset(folder)
+    use = Use.model_validate(options["use"])
+    use.check(options["dataset"], {name: field.shape for name, field in samples.fields.items()})
+    request = Request(
+        experiment=options["experiment"],
+        dataset=options["dataset"],
+        settings=InferSettings(**job.settings["infer"], batch_size=options["batch_size"]),
+        network=model.network().to(device),
+        device=device,
+        trained_on=model.origin,
+        samples=samples,
+        origin=Origin(**samples.attributes, geometry=job.settings["geometry"]),
+        splits={name: Dataset(folder, name) for name in samples.splits} if use.training else None,
+        tasks=job.task_folders(),
+        folder=job.folder.path,
+        guard=job.guard,
+    )
+    paths = model_module(model.settings.name, "inference").infer(request)
+    rounding = describe_device(device) | {"batch_size": options["batch_size"]}
+    return Outcome(dict.fromkeys(paths), rounding=rounding)

@@ -1,0 +1,122 @@
+"""What a stage is given, and what it gives back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from longhaul.errors import LonghaulError
+from longhaul.formats.members import FILE_ROLE, SINGLE_MEMBER, Files, Member, members_in
+from longhaul.schema import checksum
+from longhaul.store.description import Description
+from longhaul.store.digests import DIGESTS, remembered_digest, signature
+from longhaul.store.folders import Store, TaskFolder
+from longhaul.store.lease import Lease
+from longhaul.store.receipt import Receipt
+
+
+@dataclass(frozen=True)
+class Outcome:
+    outputs: Mapping[Path, str | None]  # with the sha256, where the stage already has it
+    facts: dict[str, Any] = field(default_factory=dict)
+    rounding: dict[str, Any] = field(default_factory=dict)  # what else shaped the last bits
+
+
+@dataclass(frozen=True)
+class TaskInput:
+    path: Path
+    receipt: Receipt
+
+    @property
+    def digest(self) -> str:
+        return self.receipt.digest
+
+    def members(self) -> dict[str, Member]:
+        return members_in(self.path, self.receipt.outputs)
+
+
+class LocalInput:
+    """A user's file, which may change at any time."""
+
+    def __init__(self, path: Path, sha256: str, digests: Path) -> None:
+        self.path, self.digest, self._digests = path, sha256, digests
+        self._checked_as: list[int] | None = None
+        self.check()
+
+    def check(self) -> None:
+        now = signature(self.path) if self.path.is_file() else None
+        if now is None or (
+            now != self._checked_as and remembered_digest(self.path, self._digests) != self.digest
+        ):
+            raise LonghaulError(
+                f"{self.path} has changed or gone since this job was planned. Run the same "
+                "command again."
+            )
+        self._checked_as = now
+
+    def members(self) -> dict[str, Member]:
+        return {SINGLE_MEMBER: Member(self.path, self.digest)}
+
+
+@dataclass(frozen=True)
+class Job:
+    description: Description
+    store: Store
+    folder: TaskFolder
+    inputs: Mapping[str, TaskInput | LocalInput]
+    lease: Lease
+    threads: int
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.description.settings
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.description.options
+
+    @property
+    def inputs_digest(self) -> str:
+        """Unfinished work is tied to this: an input that was made again may round differently."""
+        return checksum({role: source.digest for role, source in self.inputs.items()})
+
+    def guard(self) -> None:
+        """Raise if what this job is about to keep can no longer be trusted."""
+        self.lease.check()
+        for source in self.inputs.values():
+            if isinstance(source, LocalInput):
+                source.check()
+
+    def task(self, role: str) -> TaskInput:
+        source = self.inputs[role]
+        assert isinstance(source, TaskInput)
+        return source
+
+    def task_folders(self) -> dict[str, Path]:
+        return {role: source.path for role, source in self.inputs.items()}
+
+    def files(self) -> Files:
+        members = {
+            role.removeprefix(FILE_ROLE): source.members()
+            for role, source in self.inputs.items()
+            if role.startswith(FILE_ROLE)
+        }
+        return Files(self.options["dataset"], members)
+
+
+def open_inputs(description: Description, store: Store) -> dict[str, TaskInput | LocalInput]:
+    inputs: dict[str, TaskInput | LocalInput] = {}
+    for role, source in description.inputs.items():
+        if "path" in source:
+            digests = Path(description.state) / DIGESTS
+            inputs[role] = LocalInput(Path(source["path"]), source["sha256"], digests)
+            continue
+        folder = store.folder(source["stage"], source["name"], source["key"])
+        receipt = folder.finished()
+        if receipt is None:
+            raise LonghaulError(
+                f"{folder.path} has been purged since this job was planned. Run the same command "
+                "again, to have it made anew."
+            )
+        inputs[role] = TaskInput(folder.path, receipt)
+    return inputs

@@ -1,0 +1,115 @@
+"""Running one task: take its lease, do its stage, and write its receipt last."""
+
+import importlib
+import importlib.metadata
+import logging
+import platform
+import shutil
+import socket
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from longhaul import __version__, durable
+from longhaul.errors import LonghaulError
+from longhaul.plan.task import STAGE_VERSIONS
+from longhaul.stages.job import Job, Outcome, open_inputs
+from longhaul.store.description import Description
+from longhaul.store.folders import Store, TaskFolder
+from longhaul.store.lease import Lease, leased
+from longhaul.store.receipt import Receipt, write_receipt
+from longhaul.store.results import Results, copy_outputs
+
+log = logging.getLogger(__name__)
+
+
+def run_task(description: Description, threads: int, open_log: Callable[[Path], None]) -> None:
+    root = Path(description.store)
+    with leased(Store(root).lock(description.key)) as lease:
+        # Looked up only now: another project may have made the folder while we waited.
+        store = Store(root)
+        folder = store.folder(description.stage, description.name, description.key)
+        if folder.finished():
+            log.info("%s has been finished by another job.", folder.path)
+            return
+        _reopen(folder)
+        open_log(folder.log)
+        if description.copies:
+            receipt = _bring_back(description, folder, lease)
+            write_receipt(folder.receipt_path, receipt, lease.check)
+        else:
+            job = Job(description, store, folder, open_inputs(description, store), lease, threads)
+            write_receipt(folder.receipt_path, _do(job), job.guard)
+        shutil.rmtree(folder.work, ignore_errors=True)
+
+
+def _reopen(folder: TaskFolder) -> None:
+    folder.work.mkdir(parents=True, exist_ok=True)
+    if folder.receipt_path.exists():
+        # Or a kill could leave it vouching for new files of the old sizes.
+        folder.receipt_path.replace(folder.former_receipt_path)
+        durable.flush(folder.path)
+    for place in (folder.path, *(each for each in folder.path.iterdir() if each.is_dir())):
+        durable.remove_unfinished(place)
+
+
+def _bring_back(description: Description, folder: TaskFolder, lease: Lease) -> Receipt:
+    assert description.copies
+    results, place = Path(description.copies[0]), description.copies[1]
+    receipt = Results(results).holding(place, description.key)
+    if receipt is None:
+        raise LonghaulError(f"{results} has changed since this job was planned. Run it again.")
+    copy_outputs(receipt, results / place, folder.path, lease.check)
+    return receipt
+
+
+def _do(job: Job) -> Receipt:
+    description = job.description
+    if description.stage_version != STAGE_VERSIONS[description.stage]:
+        raise LonghaulError(
+            f"longhaul's {description.stage} stage has been upgraded since this job was planned. "
+            "Run the same command again."
+        )
+    started, began_s = _now(), time.perf_counter()
+    outcome: Outcome = importlib.import_module(f"longhaul.stages.{description.stage}").run(job)
+    outputs = {
+        path.relative_to(job.folder.path).as_posix(): {
+            "size": path.stat().st_size,
+            "sha256": sha256 or durable.file_digest(path),
+        }
+        for path, sha256 in sorted(outcome.outputs.items())
+    }
+    run = {
+        "started": started,
+        "finished": _now(),
+        "seconds": round(time.perf_counter() - began_s, 3),
+        "attempt": job.lease.attempt,
+        "host": socket.gethostname(),
+        "threads": job.threads,
+        "longhaul": __version__,
+        "python": platform.python_version(),
+        "numpy": importlib.metadata.version("numpy"),
+    }
+    return Receipt(
+        stage=description.stage,
+        stage_version=description.stage_version,
+        name=description.name,
+        key=description.key,
+        settings=description.settings,
+        inputs={role: _input_record(job, role) for role in job.inputs},
+        outputs=outputs,
+        facts=outcome.facts,
+        run=run | outcome.rounding,
+    )
+
+
+def _input_record(job: Job, role: str) -> dict[str, Any]:
+    source = job.description.inputs[role]
+    key = source.get("key", source["identity"])
+    return {"identity": source["identity"], "key": key, "digest": job.inputs[role].digest}
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")

@@ -1,0 +1,92 @@
+"""Split and index prepared samples. Parts are linked, unless another layout is asked for."""
+
+import logging
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import TypeAdapter
+
+from longhaul import durable
+from longhaul.config.dataset import ShardSettings
+from longhaul.errors import LonghaulError
+from longhaul.prepare.parts import BATCH_BYTES, Part
+from longhaul.prepare.samples import LABELLED, POSITIONS
+from longhaul.prepare.splits import Population, Split, split_masks
+from longhaul.schema import checksum
+from longhaul.shards import Dataset, Shard, write_manifest
+from longhaul.stages.job import Job, Outcome
+from longhaul.stages.sharding import write_parts
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job) -> Outcome:
+    prepared, layout = job.task("samples"), ShardSettings.model_validate(job.settings["shards"])
+    samples = Dataset(prepared.path)
+    splits = _splits(job, samples) if "split" in job.settings else {}
+    as_prepared = ShardSettings(samples_per_shard=prepared.receipt.settings["samples_per_part"])
+    if layout == as_prepared:
+        shards = list(samples.shards)
+        for shard in shards:
+            durable.link_or_copy(prepared.path / shard.file, job.folder.path / shard.file)
+    else:
+        shards = _repack(job, samples, layout)
+    index = write_manifest(
+        job.folder.path,
+        shards,
+        splits=splits or None,
+        attributes=samples.attributes,
+        guard=job.guard,
+    )
+    counts = {name: len(indices) for name, indices in splits.items()}
+    log.info("%s", ", ".join(f"{name}: {n:,} samples" for name, n in counts.items()) or "No split.")
+    outputs = {job.folder.path / shard.file: shard.sha256 for shard in shards}
+    facts = {"splits": counts, "samples_digest": prepared.digest}
+    return Outcome(outputs | dict.fromkeys(index), facts)
+
+
+def _splits(job: Job, samples: Dataset) -> dict[str, NDArray[np.int64]]:
+    dataset = job.options["dataset"]
+    split: Split = TypeAdapter(Split).validate_python(job.settings["split"])
+    known = samples.read(slice(None), [f for f in (POSITIONS, LABELLED) if f in samples.fields])
+    population = Population(tuple(samples.attributes["grid"]), len(samples), known.get(POSITIONS))
+    masks = split_masks(dataset, split, population)
+    for name in ("train", "val"):
+        if name in masks and LABELLED in known:
+            masks[name] = _labelled(dataset, name, masks[name], known[LABELLED])
+    return {name: np.flatnonzero(mask) for name, mask in masks.items()}
+
+
+def _labelled(
+    dataset: str, name: str, mask: NDArray[np.bool_], labelled: NDArray[np.bool_]
+) -> NDArray[np.bool_]:
+    cause = "lie outside the rows and columns of the reconstruct step, so they have no labels"
+    if not (mask & labelled).any():
+        raise LonghaulError(
+            f"datasets.{dataset}.split leaves {name} empty: all its samples {cause}. Move the "
+            "split, or widen the step."
+        )
+    if lost := int((mask & ~labelled).sum()):
+        log.warning(
+            "datasets.%s.split: %d samples are left out of %s: they %s.", dataset, lost, name, cause
+        )
+    return mask & labelled
+
+
+def _repack(job: Job, samples: Dataset, layout: ShardSettings) -> list[Shard]:
+    each = layout.samples_per_shard or len(samples)
+    sample_bytes = sum(math.prod(f.shape) * f.dtype.itemsize for f in samples.fields.values())
+    recipe = [job.description.stage_version, job.task("samples").digest, job.settings["shards"]]
+    parts = [
+        Part(
+            checksum([recipe, start]),
+            start,
+            min(start + each, len(samples)),
+            max(BATCH_BYTES // sample_bytes, 1),
+            lambda start, stop: samples.read(slice(start, stop)),
+        )
+        for start in range(0, len(samples), each)
+    ]
+    compression = None if layout.compression == "none" else layout.compression
+    return write_parts(job, parts, compression, layout.level)[0]

@@ -1,0 +1,1 @@
+"""Where tasks keep their work: folders, receipts and locks."""

@@ -1,0 +1,40 @@
+"""A job's description, frozen before the job is submitted. A job reads nothing else."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from longhaul import durable
+from longhaul.errors import LonghaulError
+from longhaul.store.versions import stamp, unstamp
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Description:
+    store: str
+    state: str  # the project's own folder for remembered digests and locks
+    stage: str
+    name: str
+    stage_version: int = 0
+    key: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)  # in the key
+    # Role → its identity, and a task's stage, name and key or a local file's path and sha256.
+    inputs: dict[str, dict[str, str]] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)  # not in the key: mirrors, intervals
+    # A results folder, and a place in it, from which purged outputs can be brought back.
+    copies: tuple[str, str] | None = None
+
+
+def freeze(path: Path, description: Description) -> None:
+    # An address may hold a password, so the folder is its owner's alone.
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    durable.write_json(path, stamp("job", VERSION) | asdict(description))
+
+
+def thaw(path: Path) -> Description:
+    record = durable.read_json(path)
+    if record is None:
+        raise LonghaulError(f"{path}, which describes this job, is gone. Run snakemake again.")
+    return Description(**unstamp(record, "job", VERSION, path))

@@ -1,0 +1,192 @@
+"""A lock that a dead owner cannot hold.
+
+File locks are not reliable on every shared file system, so this one is a folder of numbered
+claims. The highest number holds the lease. Its owner renews the claim's time; once the owner is
+known to be dead, or has gone silent, anyone may claim the next number. Creating that file is
+exclusive, so only one contender wins.
+"""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from longhaul import durable
+from longhaul.errors import LonghaulError
+from longhaul.store.versions import stamp, unstamp
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+# Twice the minute for which an NFS client may cache a file's times.
+SILENT_AFTER_S = 120.0
+RENEWALS_PER_SILENCE = 12
+POLL_S = 0.5
+
+
+class Lease:
+    def __init__(self, folder: Path, attempt: int) -> None:
+        self.attempt = attempt
+        self._folder = folder
+
+    def check(self) -> None:
+        """Raise if the lease has passed on. Call this before each rename of a shared file."""
+        if _latest_attempt(self._folder) != self.attempt:
+            raise LonghaulError(
+                f"{self._folder}: this job was silent for so long that another took over its "
+                "task, so it stops here. Run the same command again."
+            )
+
+
+@contextmanager
+def leased(folder: Path, silent_after_s: float = SILENT_AFTER_S) -> Iterator[Lease]:
+    """Hold the lease in `folder`, waiting for as long as a living owner has it."""
+    attempt = _acquire(folder, silent_after_s)
+    claim = _claim_path(folder, attempt)
+    released = threading.Event()
+
+    def renew() -> None:
+        while not released.wait(silent_after_s / RENEWALS_PER_SILENCE):
+            # A file server's hiccup must not end the renewals.
+            with suppress(OSError):
+                os.utime(claim)
+
+    renewer = threading.Thread(target=renew, daemon=True)
+    renewer.start()
+    try:
+        yield Lease(folder, attempt)
+    finally:
+        released.set()
+        renewer.join()
+        # Dating the claim back frees it, and needs no space on a full disk.
+        with suppress(OSError):
+            os.utime(claim, (0, 0))
+
+
+def _acquire(folder: Path, silent_after_s: float) -> int:
+    announced = None
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        latest = _latest_attempt(folder)
+        owner = _living_owner(_claim_path(folder, latest), silent_after_s) if latest else None
+        if owner is None:
+            if _claim(folder, latest + 1):
+                return latest + 1
+            continue
+        if owner != announced:
+            log.info("Waiting for %s, which is at work on the same task.", owner)
+            announced = owner
+        time.sleep(min(POLL_S, silent_after_s / RENEWALS_PER_SILENCE))
+
+
+def _claim(folder: Path, attempt: int) -> bool:
+    path = _claim_path(folder, attempt)
+    try:
+        _create_whole(path)
+    except FileExistsError:
+        return False
+    # A slow contender can re-create a number that a later owner has already cleared away.
+    if _latest_attempt(folder) != attempt:
+        path.unlink(missing_ok=True)
+        return False
+    for older in folder.glob("*.claim"):
+        if int(older.stem) < attempt:
+            older.unlink(missing_ok=True)
+    return True
+
+
+def _create_whole(path: Path) -> None:
+    """Create a claim exclusively, with its owner already in it where hard links allow."""
+    draft = _scratch_path(path.parent)
+    durable.write_json(draft, stamp("claim", VERSION) | _this_process())
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        # NFS may report that a link which it has just made for us exists.
+        if draft.stat().st_nlink != 2:
+            raise
+    except OSError:
+        with path.open("xb") as claim:
+            claim.write(draft.read_bytes())
+    finally:
+        draft.unlink()
+
+
+def _living_owner(claim: Path, silent_after_s: float) -> str | None:
+    """The claim's owner in words, unless it is dead, silent or done."""
+    # Opening the file first makes an NFS client refresh its times.
+    record = durable.read_json(claim)
+    try:
+        renewed_s = claim.stat().st_mtime
+    except FileNotFoundError:
+        return None
+    if _file_system_time_s(claim.parent) - renewed_s > silent_after_s:
+        return None
+    if record is None:
+        return "a job that is just starting"
+    owner = unstamp(record, "claim", VERSION, claim)
+    if owner["machine"] == _machine():
+        started_s = _started_s(owner["pid"])
+        if started_s is None or abs(started_s - owner["started_s"]) > 2:
+            return None
+    return f"process {owner['pid']} on {owner['host']}"
+
+
+def _file_system_time_s(folder: Path) -> float:
+    """Now, by the clock that dates the claims: the hosts' own clocks may disagree."""
+    probe = _scratch_path(folder)
+    probe.touch()
+    try:
+        return probe.stat().st_mtime
+    finally:
+        probe.unlink()
+
+
+def _this_process() -> dict[str, Any]:
+    pid = os.getpid()
+    return {
+        "host": socket.gethostname(),
+        "machine": _machine(),
+        "pid": pid,
+        "started_s": _started_s(pid),
+    }
+
+
+def _machine() -> str:
+    """Names the space in which process ids mean something: containers may share a host name."""
+    # The user is part of it, since /proc may hide other users' processes.
+    name = f"{os.getuid()}@{socket.gethostname()}"
+    try:
+        return f"{name} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return name
+
+
+def _started_s(pid: int) -> float | None:
+    """Seconds from boot to a process's start, which tell it from a later one with its id."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        return process.create_time() - psutil.boot_time()
+    except psutil.Error:
+        return None
+
+
+def _latest_attempt(folder: Path) -> int:
+    return max((int(claim.stem) for claim in folder.glob("*.claim")), default=0)
+
+
+def _claim_path(folder: Path, attempt: int) -> Path:
+    return folder / f"{attempt}.claim"
+
+
+def _scratch_path(folder: Path) -> Path:
+    return folder / f".{os.urandom(8).hex()}"

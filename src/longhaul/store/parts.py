@@ -1,0 +1,40 @@
+"""Parts: pieces of a task's result with keys of their own, so that other tasks can reuse them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from longhaul import durable
+from longhaul.store.versions import stamp, unstamp
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class PartPool:
+    """Hard links to the parts in tasks' folders, named by key. They take no space of their own."""
+
+    folder: Path
+
+    def obtain(self, key: str, target: Path, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Put the part at `target`, and return its record.
+
+        `make` is called only if the pool lacks the part. It writes `target`, and returns a
+        record that holds the file's `bytes` and `sha256`.
+        """
+        note = self.folder / key[:2] / f"{key}.json"
+        if stored := durable.read_json(note):
+            record = unstamp(stored, "part", VERSION, note)
+            if durable.has_size(self._file(note, record), record["bytes"]):
+                durable.link_or_copy(self._file(note, record), target)
+                return record
+        record = make()
+        durable.link_or_copy(target, self._file(note, record))
+        durable.write_json(note, stamp("part", VERSION) | record)
+        return record
+
+    @staticmethod
+    def _file(note: Path, record: dict[str, Any]) -> Path:
+        # Two machines may make one part at once and round differently: each keeps its own name.
+        return note.with_suffix(f".{record['sha256'][:16]}.h5")

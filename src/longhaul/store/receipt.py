@@ -1,0 +1,48 @@
+"""A receipt is the only proof that a task is done."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from longhaul import durable
+from longhaul.schema import checksum
+from longhaul.store.versions import stamp, unstamp
+
+RECEIPT = "receipt.json"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Receipt:
+    stage: str
+    stage_version: int
+    name: str
+    key: str
+    settings: dict[str, Any]
+    inputs: dict[str, dict[str, Any]]  # role → its key, and the digest of its files
+    outputs: dict[str, dict[str, Any]]  # path in the task's folder → its size and sha256
+    facts: dict[str, Any]  # what the stage found out, for those that follow
+    run: dict[str, Any]  # what ran where, and for how long
+
+    @property
+    def digest(self) -> str:
+        """One checksum for all the outputs' bytes."""
+        return checksum(self.outputs)
+
+    def missing(self, folder: Path) -> list[str]:
+        """The outputs that are not in `folder` at their recorded sizes."""
+        return [
+            name
+            for name, output in self.outputs.items()
+            if not durable.has_size(folder / name, output["size"])
+        ]
+
+
+def read_receipt(path: Path) -> Receipt | None:
+    record = durable.read_json(path)
+    return None if record is None else Receipt(**unstamp(record, "receipt", VERSION, path))
+
+
+def write_receipt(path: Path, receipt: Receipt, guard: Callable[[], None]) -> None:
+    durable.write_json(path, stamp("receipt", VERSION) | asdict(receipt), guard)

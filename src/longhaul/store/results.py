@@ -1,0 +1,103 @@
+"""A results folder holds copies of tasks' outputs, and an index of which tasks they came from."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from longhaul import durable
+from longhaul.errors import LonghaulError
+from longhaul.store.folders import TaskFolder
+from longhaul.store.receipt import Receipt
+from longhaul.store.versions import stamp, unstamp
+
+INDEX = ".longhaul.json"
+VERSION = 1
+
+
+class Results:
+    """Each task is shown in a place: a subfolder, or "." for the folder itself."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._shown: list[tuple[str, Receipt]] = []
+        # All files that are ours to delete, those of a copy that was cut short included.
+        self._files: set[str] = set()
+        if stored := durable.read_json(folder / INDEX):
+            index = unstamp(stored, "results", VERSION, folder / INDEX)
+            self._shown = [(entry["place"], Receipt(**entry["task"])) for entry in index["shown"]]
+            self._files = set(index["files"])
+
+    @property
+    def keys(self) -> set[str]:
+        return {receipt.key for _, receipt in self._shown}
+
+    def holding(self, place: str, key: str) -> Receipt | None:
+        """The task's receipt, if whole copies of its outputs are in that place."""
+        for shown_place, receipt in self._shown:
+            if (shown_place, receipt.key) == (place, key):
+                return None if receipt.missing(self.folder / place) else receipt
+        return None
+
+    def shows(self, tasks: Mapping[tuple[str, str], TaskFolder]) -> bool:
+        """Whether `show` would change nothing."""
+        wanted = self._choose(tasks)
+        return self._files == _files_of(wanted) and all(
+            self.holding(place, receipt.key) == receipt for place, receipt in wanted
+        )
+
+    def show(self, tasks: Mapping[tuple[str, str], TaskFolder], guard: Callable[[], None]) -> None:
+        """Show those of the tasks, by (place, key), that are done, and nothing older."""
+        wanted = self._choose(tasks)
+        kept = [(place, r) for place, r in wanted if self.holding(place, r.key) == r]
+        self._write_index(kept, self._files | _files_of(wanted), guard)
+        # Old files go first, so that a kill never leaves one model beside another's metrics.
+        for name in self._files - _files_of(kept):
+            self._remove(name)
+        for place, receipt in wanted:
+            if (place, receipt) not in kept:
+                durable.remove_unfinished(self.folder / place)
+                copy_outputs(receipt, tasks[place, receipt.key].path, self.folder / place, guard)
+        self._write_index(wanted, _files_of(wanted), guard)
+
+    def _choose(self, tasks: Mapping[tuple[str, str], TaskFolder]) -> list[tuple[str, Receipt]]:
+        # A copy stays when the store has lost its original.
+        return [
+            (place, receipt)
+            for (place, key), folder in tasks.items()
+            if (receipt := folder.finished() or self.holding(place, key))
+        ]
+
+    def _remove(self, name: str) -> None:
+        path = self.folder / name
+        path.unlink(missing_ok=True)
+        if path.parent != self.folder:
+            with suppress(OSError):
+                path.parent.rmdir()
+
+    def _write_index(
+        self, shown: list[tuple[str, Receipt]], files: set[str], guard: Callable[[], None]
+    ) -> None:
+        index = {
+            "files": sorted(files),
+            "shown": [{"place": place, "task": asdict(receipt)} for place, receipt in shown],
+        }
+        durable.write_json(self.folder / INDEX, stamp("results", VERSION) | index, guard)
+        self._shown, self._files = shown, files
+
+
+def copy_outputs(receipt: Receipt, source: Path, target: Path, guard: Callable[[], None]) -> None:
+    """Copy a task's outputs between two folders, and hold the copies to its receipt."""
+    for name, output in receipt.outputs.items():
+        with durable.replacing(target / name, guard) as aside:
+            shutil.copyfile(source / name, aside)
+            if durable.file_digest(aside) != output["sha256"]:
+                raise LonghaulError(
+                    f"{source / name} has changed since its receipt was written. Delete it, and "
+                    "run the same command to make it again."
+                )
+
+
+def _files_of(shown: list[tuple[str, Receipt]]) -> set[str]:
+    return {Path(place, name).as_posix() for place, receipt in shown for name in receipt.outputs}

@@ -1,0 +1,91 @@
+"""A trained model's file: its weights, and how its frames were prepared and measured."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from longhaul.config.dataset import Recipe
+from longhaul.config.settings import ModelSettings
+from longhaul.errors import LonghaulError
+from longhaul.models import model_module
+from longhaul.prepare.origin import Origin
+from longhaul.prepare.step import UnfitError, describe
+from longhaul.store.versions import stamp, unstamp
+from longhaul.training.checkpoint import load_tensors, save_tensors
+from longhaul.training.loop import Weights
+from longhaul.training.model import Model
+
+__all__ = ["load_model"]
+
+VERSION = 1
+BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    settings: ModelSettings
+    shapes: dict[str, tuple[int, ...]]  # of the prepared samples' fields
+    origin: Origin
+    epoch: int
+    weights: Weights
+
+    def network(self) -> Model:
+        """The torch module, on the CPU and ready to evaluate. It takes prepared frames."""
+        network: Model = model_module(self.settings.name, "network").build(
+            self.settings, self.shapes
+        )
+        network.load_state_dict(self.weights)
+        return network.eval()
+
+    @torch.inference_mode()
+    def predict(self, raw_frames: ArrayLike) -> tuple[NDArray[Any], ...]:
+        """Prepare frames (n, rows, columns) as in training, and give the network's outputs."""
+        frames = np.asarray(raw_frames)
+        if frames.shape[1:] != self.origin.raw_frame_shape or not len(frames):
+            raise LonghaulError(
+                f"The model was trained on raw frames of {describe(self.origin.raw_frame_shape)}, "
+                f"and these are {describe(frames.shape)}. Pass a stack of such frames."
+            )
+        network, outputs = self.network(), []
+        steps = Recipe.model_validate({"prepare": self.origin.frame_steps}).frame_steps
+        for start in range(0, len(frames), BATCH_SIZE):
+            batch = frames[start : start + BATCH_SIZE]
+            for step in steps:
+                try:
+                    batch = step.apply(batch)
+                except UnfitError as error:
+                    raise LonghaulError(f"The model's {step.step} step: {error}.") from None
+            outputs.append(network(torch.from_numpy(batch.astype(np.float32))))
+        return tuple(torch.cat(pieces).numpy() for pieces in zip(*outputs, strict=True))
+
+
+def save_model(path: Path, model: TrainedModel, guard: Callable[[], None]) -> None:
+    record = {
+        "model": model.settings.model_dump(mode="json"),
+        "shapes": {name: list(shape) for name, shape in model.shapes.items()},
+        "origin": model.origin.model_dump(mode="json"),
+        "epoch": model.epoch,
+        "weights": model.weights,
+    }
+    save_tensors(path, stamp("model", VERSION) | record, guard)
+
+
+def load_model(path: str | Path) -> TrainedModel:
+    """Read a model.pt or a last.pt."""
+    path = Path(path)
+    stored = load_tensors(path)
+    if stored is None:
+        raise LonghaulError(f"{path} is damaged. Delete it, and run snakemake to make it again.")
+    record = unstamp(stored, "model", VERSION, path)
+    return TrainedModel(
+        ModelSettings.model_validate(record["model"]),
+        {name: tuple(shape) for name, shape in record["shapes"].items()},
+        Origin.model_validate(record["origin"]),
+        record["epoch"],
+        record["weights"],
+    )

@@ -1,0 +1,60 @@
+"""Choosing the device, and making it repeat its results."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from longhaul.errors import LonghaulError
+
+
+def choose_device(experiment: str, wanted: str, gpus: int) -> torch.device:
+    """CUDA where there is one. A GPU that was asked for is never replaced by the CPU."""
+    if wanted == "cpu":
+        return torch.device("cpu")
+    fault = _cuda_fault()
+    if fault is None:
+        return torch.device("cuda")
+    if wanted == "cuda" or gpus:
+        key = "resources.gpus" if gpus else "train.device"
+        raise LonghaulError(
+            f"experiments.{experiment}.{key} asks for a GPU, but {fault}. Or remove that "
+            "setting, to run on the CPU."
+        )
+    return torch.device("cpu")
+
+
+def _cuda_fault() -> str | None:
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        return f"torch {torch.__version__} is a CPU build. Install a CUDA build (envs/cuda.yaml)"
+    if not torch.cuda.is_available():
+        return "CUDA finds none. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    try:
+        torch.ones(1, device="cuda").sum().item()
+    except RuntimeError as error:
+        return f"it cannot be used ({str(error).splitlines()[0]}). Check the driver"
+    return None
+
+
+def make_repeatable(threads: int) -> None:
+    # cuBLAS reads this when it starts, and is not deterministic without it.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.benchmark = False
+    torch.set_num_threads(threads)
+
+
+def describe_device(device: torch.device) -> dict[str, str]:
+    """What the receipt records, since it changes the rounding."""
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        name = f"cpu ({torch.backends.cpu.get_cpu_capability()})"
+    return {"device": name, "torch": str(torch.__version__)}
+
+
+def to_device(batch: Mapping[str, NDArray[Any]], device: torch.device) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(values).to(device) for name, values in batch.items()}

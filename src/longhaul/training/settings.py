@@ -1,0 +1,20 @@
+"""Settings of a training. Planning reads these, so they import no torch."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from longhaul.schema import Effect, Settings
+
+DeviceName = Literal["auto", "cpu", "cuda"]
+
+
+class TrainSettings(Settings):
+    epochs: PositiveInt = 60
+    batch_size: PositiveInt = 64
+    lr: PositiveFloat = 1e-3
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    schedule: Literal["cyclic", "one_cycle", "constant"] = "cyclic"
+    half_cycle_epochs: PositiveFloat = 6.0
+    checkpoint_every_s: Annotated[NonNegativeFloat, Effect.NONE] = 300.0
+    device: Annotated[DeviceName, Effect.ROUNDING] = "auto"
