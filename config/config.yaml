@@ -6,7 +6,7 @@ datasets:
   ptychonn:
     files:
       scan:
-        simulate: {name: ptychography, grid: [48, 48], step_px: 5, frame_px: 64}
+        simulate: {name: ptychography, grid: [56, 56], step_px: 5, frame_px: 64}
     fields:
       frames: {file: scan, member: frames}
       positions: {file: scan, member: positions}
@@ -18,4 +18,4 @@ experiments:
   ptychonn:
     dataset: ptychonn
     model: {name: ptychonn, width: 8}
-    train: {epochs: 12, batch_size: 16, lr: 1.0e-3, seed: 0, schedule: one_cycle}
+    train: {epochs: 12, batch_size: 16, lr: 2.0e-3, seed: 0, schedule: one_cycle}

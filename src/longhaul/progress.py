@@ -18,7 +18,7 @@ class Progress:
 
     def __init__(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
         """`unit` is a plural noun, or "B" for bytes. `done` is where a resumed job starts."""
-        self._label, self._total, self._unit, self._done = label, total, unit, done
+        self._total, self._unit, self._done = total, unit, done
         self._last_line_s = time.monotonic()
         self._lock = threading.Lock()
         self._bar = tqdm(
@@ -39,7 +39,12 @@ class Progress:
             if time.monotonic() - self._last_line_s >= LINE_EVERY_S:
                 self._last_line_s = time.monotonic()
                 of_total = f" of {self._total:,}" if self._total else ""
-                log.info("%s: %s%s %s", self._label, f"{self._done:,}", of_total, self._unit)
+                log.info(
+                    "%s%s %s",
+                    f"{self._done:,}",
+                    of_total,
+                    "bytes" if self._unit == "B" else self._unit,
+                )
 
     def __enter__(self) -> Self:
         return self

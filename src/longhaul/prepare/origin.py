@@ -46,7 +46,9 @@ class Origin(Settings):
         if self.frame_steps != trained.frame_steps:
             found.append("its frames are prepared by other steps than those in training")
         ours = self.geometry.model_dump() | {"pixel_size_m": self.pixel_size_m}
-        theirs: dict[str, Any] = trained.geometry.model_dump() | {"pixel_size_m": trained.pixel_size_m}
+        theirs: dict[str, Any] = trained.geometry.model_dump() | {
+            "pixel_size_m": trained.pixel_size_m
+        }
         found += [
             f"its geometry differs: {name} is {value:g}, and was {theirs[name]:g} in training"
             for name, value in ours.items()

@@ -1,6 +1,8 @@
 """Choosing the device, and making it repeat its results."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
+
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 def choose_device(experiment: str, wanted: str, gpus: int) -> torch.device:
@@ -45,6 +50,14 @@ def make_repeatable(threads: int) -> None:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = False
     torch.set_num_threads(threads)
+
+
+def keep_freed_memory() -> None:
+    """Or glibc hands each step's activations back to the kernel, which zeroes them again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def describe_device(device: torch.device) -> dict[str, str]:

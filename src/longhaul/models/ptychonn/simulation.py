@@ -12,7 +12,7 @@ from longhaul import durable
 from longhaul.models.ptychonn.canvas import Canvas
 from longhaul.schema import Pair, Settings
 
-CELL_PX = 26
+SHAPE_RADII_PX = (24.0, 14.0)
 SHAPE_PHASE = -1.0
 SHAPE_ABSORPTION = 0.25
 
@@ -20,10 +20,10 @@ SHAPE_ABSORPTION = 0.25
 Outline = Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]
 OUTLINES: tuple[Outline, ...] = (
     np.hypot,  # a disc
-    lambda y, x: 1 + np.abs(np.hypot(y, x) - 0.75) - 0.25,  # a ring
+    lambda y, x: 1 + np.abs(np.hypot(y, x) - 0.72) - 0.28,  # a ring
     lambda y, x: np.maximum(np.abs(y), np.abs(x)) + 0.25,  # a square
     lambda y, x: np.maximum(0.87 * np.abs(x) - y / 2, y) + 0.45,  # a triangle
-    lambda y, x: np.maximum(np.minimum(abs(y), abs(x)) + 0.7, np.hypot(y, x)),  # a cross
+    lambda y, x: np.maximum(np.minimum(abs(y), abs(x)) + 0.66, np.hypot(y, x)),  # a cross
 )
 
 
@@ -84,17 +84,24 @@ def turned_patch(
 
 
 def _test_pattern(rows: int, columns: int, random: np.random.Generator) -> NDArray[np.complex64]:
-    """Discs, rings, squares, triangles and crosses that delay and absorb the beam."""
-    y, x = np.mgrid[:CELL_PX, :CELL_PX] - (CELL_PX - 1) / 2
+    """Discs, rings, squares, triangles and crosses that delay and absorb the beam.
 
-    def cell() -> NDArray[Any]:
-        angle, radius_px = random.uniform(0, 2 * np.pi), random.uniform(0.36, 0.45) * CELL_PX
-        cos, sin = np.cos(angle) / radius_px, np.sin(angle) / radius_px
-        distance = OUTLINES[random.integers(len(OUTLINES))](cos * y - sin * x, sin * y + cos * x)
-        return np.asarray(np.clip((1 - distance) * radius_px / 1.5 + 0.5, 0, 1))
-
-    cells = [[cell() for _ in range(0, columns, CELL_PX)] for _ in range(0, rows, CELL_PX)]
-    thickness = np.block(cells)[:rows, :columns]
+    They are strewn at random, the largest first: a network would learn a lattice by heart.
+    """
+    thickness, placed = np.zeros((rows, columns)), np.zeros((0, 3))
+    for radius in np.linspace(*SHAPE_RADII_PX, rows * columns // 16):
+        centre = random.uniform(0, (rows, columns))
+        if (np.hypot(*(placed[:, :2] - centre).T) < placed[:, 2] + radius).any():
+            continue
+        placed = np.vstack([placed, [*centre, radius]])
+        low = np.maximum(centre - radius - 1, 0).astype(int)
+        high = np.minimum(centre + radius + 2, (rows, columns)).astype(int)
+        window = (slice(low[0], high[0]), slice(low[1], high[1]))
+        y, x = (np.mgrid[window] - centre[:, None, None]) / radius
+        angle, outline = random.uniform(0, 2 * np.pi), OUTLINES[len(placed) % len(OUTLINES)]
+        cos, sin = np.cos(angle), np.sin(angle)
+        inside_px = (1 - outline(cos * y - sin * x, sin * y + cos * x)) * radius
+        thickness[window] = np.maximum(thickness[window], np.clip(inside_px / 2, 0, 1))
     phase = SHAPE_PHASE * (thickness - thickness.mean())
     return np.asarray((0.95 - SHAPE_ABSORPTION * thickness) * np.exp(1j * phase), np.complex64)
 
