@@ -1,4 +1,4 @@
-"""From a URL to a trained model and its predictions. config/README.md lists the settings."""
+# From a URL to a trained model and its predictions. config/README.md lists the settings.
 
 from snakemake.utils import min_version
 

@@ -1,4 +1,4 @@
-"""Reads the config into a plan, and gives the rules their view of it."""
+# Reads the config into a plan, and gives the rules their view of it.
 
 import shlex
 import sys
@@ -54,12 +54,12 @@ def job_file(stage, ending):
 
 
 def planned(wildcards):
-    return plan.jobs.planned(wildcards.job)
+    with one_message():
+        return plan.jobs.planned(wildcards.run, wildcards.job)
 
 
 def environment(wildcards):
-    kind = "cuda" if planned(wildcards).resources.gpus else "cpu"
-    return str(Path(workflow.basedir, "envs", f"{kind}.yaml"))
+    return str(Path(workflow.basedir, "envs", f"{planned(wildcards).environment}.yaml"))
 
 
 def job_command():

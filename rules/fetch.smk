@@ -1,4 +1,4 @@
-"""Getting a dataset's files: download → decompress, or simulate."""
+# Getting a dataset's files: download → decompress, or simulate.
 
 
 use rule job as download with:

@@ -1,4 +1,4 @@
-"""From a model to predictions, on its own dataset and on each further one."""
+# From a model to predictions, on its own dataset and on each further one.
 
 
 use rule job as infer with:

@@ -1,4 +1,4 @@
-"""What all stages share. Each phase's file derives its rules from this one."""
+# What all stages share. Each phase's file derives its rules from this one.
 
 
 wildcard_constraints:
@@ -13,17 +13,17 @@ rule job:
         ticket=touch(job_file("job", "done")),
     log:
         job_file("job", "log"),
-    params:
-        command=job_command(),
-        why=lambda wildcards: planned(wildcards).message,
-    message:
-        "{params.why}"
+    conda:
+        environment
     threads: lambda wildcards: planned(wildcards).resources.threads or workflow.cores
     resources:
         runtime=lambda wildcards: planned(wildcards).resources.runtime,
         mem_mb=lambda wildcards: planned(wildcards).resources.mem_mb,
         gpu=lambda wildcards: planned(wildcards).resources.gpus or None,
-    conda:
-        environment
+    params:
+        command=job_command(),
+        why=lambda wildcards: planned(wildcards).message,
+    message:
+        "{params.why}"
     shell:
         "{params.command} {output.ticket:q} --log {log:q} --threads {threads}"

@@ -1,4 +1,4 @@
-"""From files to samples: reconstruct (for labels) → prepare → shard."""
+# From files to samples: reconstruct (for labels) → prepare → shard.
 
 
 use rule job as reconstruct with:

@@ -1,4 +1,4 @@
-"""What people look at: copies in results/, and the report page."""
+# What people look at: copies in results/, and the report page.
 
 
 use rule job as show with:

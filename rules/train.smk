@@ -1,4 +1,4 @@
-"""From shards to a model."""
+# From shards to a model.
 
 
 use rule job as train with:

@@ -1,8 +1,9 @@
 import os
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.project import REAL_DATA
 
 settings.register_profile(
     "seeded",
@@ -18,11 +19,9 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of public data sets, which the repository does not hold."""
-    beside = Path(__file__).parents[2] / "shared" / "data"
-    folder = Path(os.environ.get("LONGHAUL_TEST_DATA", beside))
-    if not folder.is_dir():
-        reason = f"no real data in {folder}: set LONGHAUL_TEST_DATA (see docs/development.md)"
+    if not REAL_DATA.is_dir():
+        reason = f"no real data in {REAL_DATA}: set LONGHAUL_TEST_DATA (see docs/development.md)"
         if os.environ.get("CI"):
             pytest.fail(reason)
         pytest.skip(reason)
-    return folder
+    return REAL_DATA

@@ -1,5 +1,6 @@
 """Reading config files, and laying each over those before it."""
 
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,12 @@ from longhaul.config.dataset import SOURCE_KINDS
 from longhaul.errors import LonghaulError
 
 # Their values stay as typed: YAML would read a checksum of digits alone as a number.
-TEXT_KEYS = {"md5", "sha1", "sha256", "member", "path", "file", "dataset", "store", "results"}
+TEXT_KEYS = {
+    "md5", "sha1", "sha256", "member", "path", "file", "field", "dataset", "datasets", "store",
+    "results",
+}  # fmt: skip
+# YAML reads 010 as 8, and 1:30 as 90. As text, the first is 10 and the second an error.
+MISREAD_NUMBER = re.compile(r"[-+]?(0\d+|[\d.]+:[\d:.]+)")
 TEXT_TAG, NULL_TAG, MERGE_TAG = (f"tag:yaml.org,2002:{kind}" for kind in ("str", "null", "merge"))
 
 
@@ -33,11 +39,11 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(key.value)
             key.tag = TEXT_TAG
-            items = value.value if isinstance(value, yaml.SequenceNode) else [value]
-            if key.value in TEXT_KEYS or key.value == "datasets":
-                for item in items:
-                    if isinstance(item, yaml.ScalarNode) and item.tag != NULL_TAG:
-                        item.tag = TEXT_TAG
+            is_text = key.value in TEXT_KEYS
+            for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                is_scalar = isinstance(item, yaml.ScalarNode) and item.tag != NULL_TAG
+                if is_scalar and (is_text or MISREAD_NUMBER.fullmatch(item.value)):
+                    item.tag = TEXT_TAG
         return node
 
 

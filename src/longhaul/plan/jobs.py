@@ -10,23 +10,25 @@ incomplete output that the next one would meet.
 import shutil
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from longhaul.config.settings import Resources
+from longhaul.errors import LonghaulError
 from longhaul.plan.reasons import why
 from longhaul.plan.task import STAGE_VERSIONS, LocalFile, Task
-from longhaul.store.description import Description, freeze
+from longhaul.schema import Settings
+from longhaul.store.description import Description, freeze, thaw
 from longhaul.store.folders import Store
 from longhaul.store.results import INDEX, Results
 
 
-@dataclass(frozen=True)
-class PlannedJob:
-    message: str = ""
-    needs: Sequence[str] = ()
-    resources: Resources = Resources(threads=1)  # noqa: RUF009 (it is frozen)
+class PlannedJob(Settings):
+    message: str
+    needs: tuple[str, ...] = ()
+    resources: Resources = Resources(threads=1)
+    environment: str = "cpu"  # the file in envs/
 
 
 class Jobs:
@@ -66,11 +68,16 @@ class Jobs:
         options = {"folder": str(folder), "tasks": tasks}
         description = self._description("show", name, options=options)
         message = f"show {name}: copy this config's results to {folder}"
-        return self._add(name, description, PlannedJob(message, [*needs, *after]))
+        return self._add(name, description, PlannedJob(message=message, needs=(*needs, *after)))
 
-    def planned(self, name: str) -> PlannedJob:
-        """A process that only runs a job has planned none, and is told nothing."""
-        return self._planned.get(name, PlannedJob())
+    def planned(self, run: str, name: str) -> PlannedJob:
+        """What the rules need to know of the job whose ticket has these wildcards."""
+        if name in self._planned:
+            return self._planned[name]
+        # This process only runs a job that another planned, whose earlier jobs are over.
+        for path in (self._folder.parent / run).glob(f"*/{name}.json"):
+            return PlannedJob.model_validate(thaw(path).schedule)
+        raise LonghaulError(f"No job {name} was planned. Ask for a target, such as `all`.")
 
     def forget(self) -> None:
         """Delete this command's tickets and descriptions, once all its jobs are over."""
@@ -81,15 +88,19 @@ class Jobs:
 
     def _plan(self, task: Task) -> str:
         results = self._results_in(task.shown_in[0]) if task.shown_in else None
+        title = f"{task.stage} {task.name}"
         if task.shown_in and results and results.holding(task.shown_in[1], task.key):
             copies = (str(task.shown_in[0]), task.shown_in[1])
-            job = PlannedJob(f"{task.stage} {task.name}: purged, so it comes back from {copies[0]}")
+            job = PlannedJob(message=f"{title}: purged, so it comes back from {copies[0]}")
         else:
             copies = None
             task.check()
-            reason = why(task, self._store, results.keys if results else ())
-            needs = [self.need(earlier) for earlier in task.earlier_tasks]
-            job = PlannedJob(f"{task.stage} {task.name}: {reason}", needs, task.resources)
+            job = PlannedJob(
+                message=f"{title}: {why(task, self._store, results.keys if results else ())}",
+                needs=tuple(self.need(earlier) for earlier in task.earlier_tasks),
+                resources=task.resources,
+                environment="cuda" if _may_use_gpu(task) else "cpu",
+            )
         description = self._description(
             task.stage,
             task.name,
@@ -105,7 +116,8 @@ class Jobs:
     def _add(self, name: str, description: Description, job: PlannedJob) -> str:
         self._planned[name] = job
         if not self._dry_run:
-            freeze(self._folder / description.stage / f"{name}.json", description)
+            frozen = replace(description, schedule=job.model_dump(exclude={"needs"}))
+            freeze(self._folder / description.stage / f"{name}.json", frozen)
         return str(self._folder / description.stage / f"{name}.done")
 
     def _description(self, stage: str, name: str, **rest: Any) -> Description:
@@ -115,6 +127,12 @@ class Jobs:
         if folder not in self._results:
             self._results[folder] = Results(folder)
         return self._results[folder]
+
+
+def _may_use_gpu(task: Task) -> bool:
+    device = task.options.get("device", "cpu")
+    has_driver = device == "auto" and shutil.which("nvidia-smi") is not None
+    return bool(task.resources.gpus) or device == "cuda" or has_driver
 
 
 def _reference(source: Task | LocalFile) -> dict[str, str]:

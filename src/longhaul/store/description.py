@@ -23,6 +23,7 @@ class Description:
     # Role → its identity, and a task's stage, name and key or a local file's path and sha256.
     inputs: dict[str, dict[str, str]] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)  # not in the key: mirrors, intervals
+    schedule: dict[str, Any] = field(default_factory=dict)  # its resources and environment
     # A results folder, and a place in it, from which purged outputs can be brought back.
     copies: tuple[str, str] | None = None
 

@@ -1,0 +1,117 @@
+"""The shipped configs at full size, each in a fresh project, against their targets."""
+
+import argparse
+import json
+import shutil
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests import scans
+from tests.project import REAL_DATA, REPOSITORY, Project, finish
+from tests.server import Server
+
+KEPT = REPOSITORY / "results" / "acceptance"
+
+
+def report(name, value, target="", met=True):
+    print(f"  {name}: {value}" + (f" (target: {target})" if target else "") + " MISSED" * (not met))
+    return met
+
+
+def measured(project, *arguments, **options):
+    """Seconds, and the peak of the summed resident bytes of Snakemake and all its jobs."""
+    began, peak = time.perf_counter(), 0
+    process = project.start(*arguments, **options)
+    with ThreadPoolExecutor(1) as reader:
+        run = reader.submit(finish, process, 3600)
+        while not run.done():
+            with suppress(psutil.Error):
+                root = psutil.Process(process.pid)
+                peak = max(peak, sum(p.memory_info().rss for p in [root, *root.children(True)]))
+            time.sleep(0.1)
+    if run.result().code:
+        sys.exit(run.result().output)
+    return time.perf_counter() - began, peak
+
+
+def scored(project, name, seconds, limit_s, least):
+    shutil.copytree(project.results / name, KEPT / name, dirs_exist_ok=True)
+    metrics = project.metrics(name)
+    report("metrics", json.dumps(metrics))
+    report("stages", {f"{r['stage']} {r['name']}": r["run"]["seconds"] for r in project.receipts()})
+    correlation = metrics["phase_correlation"]
+    return [
+        report("seconds", f"{seconds:.0f}", f"under {limit_s}", seconds < limit_s),
+        report("phase_correlation", f"{correlation:.3f}", f"{least} or more", correlation >= least),
+    ]
+
+
+def default(project):
+    seconds, _ = measured(project, "infer_ptychonn")
+    return scored(project, "ptychonn", seconds, 180, 0.9)
+
+
+def siemens_star(project):
+    scan = (REAL_DATA / "ptychography" / "siemens-star-small.npz.bz2").read_bytes()
+    with Server() as server:
+        over = {"datasets.siemens_star.files.scan.url": server.serve("scan.npz.bz2", scan)}
+        files = ["config/examples/siemens_star.yaml"]
+        seconds, _ = measured(project, "infer_siemens_star", files=files, over=over)
+    return scored(project, "siemens_star", seconds, 900, 0.8)
+
+
+def published(project):
+    """On generated files of the paper's layout and size. It needs 12 GB of disk."""
+    name, files = "ptychonn_published", ["config/examples/ptychonn_published.yaml"]
+    over = {f"experiments.{name}.train.epochs": 1, f"experiments.{name}.model.width": 4}
+    with Server() as server:
+        for file, path in scans.write_published_layout(project.folder, lines=161).items():
+            url = server.serve(path.name, path.read_bytes())
+            over[f"datasets.{name}.files.{file}"] = {"url": url, "sha256": None, "size": None}
+            path.unlink()
+        seconds, peak = measured(project, f"shard_{name}", files=files, over=over)
+    member = next(project.store.rglob("arr_0.npy")).stat().st_size
+    splits = project.receipts("shard")[0]["facts"]["splits"]
+    report("download to shards", f"{seconds:.0f} s, for a member of {member / 1e9:.2f} GB")
+    seconds, _ = measured(project, f"infer_{name}", files=files, over=over)
+    report("one epoch at width 4, and inference", f"{seconds:.0f} s")
+    papers = {"train": 15295, "val": 805, "test": 3600}
+    return [
+        report("peak memory to the shards", f"{peak / 1e6:.0f} MB", "under 1,000", peak < 1e9),
+        report("splits", splits, "the paper's", splits == papers),
+    ]
+
+
+def conda(project):
+    """Builds envs/cpu.yaml, and runs every job in it."""
+    if not shutil.which("conda"):
+        return [report("conda", "is not on PATH", "installed", met=False)]
+    over = {"experiments.ptychonn.train.epochs": 1}
+    seconds, _ = measured(project, "all", "--sdm", "conda", over=over)
+    run = project.receipts("train")[0]["run"]
+    (python,) = {path.resolve() for path in project.folder.glob(".snakemake/conda/*/bin/python")}
+    found = f"Python {run['python']}, torch {run['torch']}, after {seconds:.0f} s"
+    is_theirs = run["python"].startswith(python.name.removeprefix("python"))
+    return [report("trained with", found, f"the environment's {python.name}", is_theirs)]
+
+
+def main():
+    runs = {run.__name__: run for run in (default, siemens_star, published, conda)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="|".join(runs))
+    met = []
+    for name in parser.parse_args().names or runs:
+        print(name, flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            met += runs[name](Project.create(Path(scratch)))
+    return all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

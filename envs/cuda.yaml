@@ -1,0 +1,24 @@
+# As cpu.yaml, with CUDA. torch comes by pip, whose build brings its own CUDA libraries and
+# installs on a login node that has no GPU.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  - h5py>=3.16,<4
+  - jinja2=3.1
+  - matplotlib-base>=3.9,<4
+  - numpy=2
+  - psutil>=6
+  - pydantic>=2.9,<3
+  - pyyaml=6
+  - requests>=2.32,<3
+  - scipy>=1.14,<2
+  - threadpoolctl=3
+  - tifffile>=2024.8.30
+  - tqdm=4
+  - urllib3>=2.6,<3
+  - zstandard>=0.23
+  - pip
+  - pip:
+      - torch==2.13.0

@@ -1,0 +1,38 @@
+"""Imports point one way."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import longhaul
+
+PACKAGE = Path(longhaul.__file__).parent
+# Each may import only those before it.
+ORDER = [
+    "errors", "durable", "shards", "loader", "progress", "schema", "fetch", "formats", "store",
+    "prepare", "training", "report", "models", "config", "trained", "plan", "stages",
+]  # fmt: skip
+
+
+def imports(part):
+    for path in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.split(".") for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+
+
+def test_every_part_of_the_package_has_a_place_in_the_order():
+    parts = {path.stem for path in PACKAGE.iterdir() if not path.name.startswith(("_", "py."))}
+    assert parts == set(ORDER)
+
+
+@pytest.mark.parametrize("part", ORDER)
+def test_a_part_imports_only_earlier_ones_and_never_snakemake(part):
+    names = list(imports(part))
+    ours = {name[1] for name in names if name[0] == "longhaul"} - {"__version__"}
+    assert ours <= set(ORDER[: ORDER.index(part) + 1])
+    forbidden = {"snakemake", "torch"} if part in ("shards", "loader") else {"snakemake"}
+    assert not forbidden & {name[0] for name in names}
