@@ -23,3 +23,8 @@ rule all:
 
 onsuccess:
     plan.jobs.forget()
+
+
+onerror:
+    for fault in plan.jobs.faults():
+        print(f"\nError: {fault}\n", file=sys.stderr)

@@ -19,7 +19,7 @@ from longhaul.errors import LonghaulError
 from longhaul.plan.reasons import why
 from longhaul.plan.task import STAGE_VERSIONS, LocalFile, Task
 from longhaul.schema import Settings
-from longhaul.store.description import Description, freeze, thaw
+from longhaul.store.description import FAULT_SUFFIX, Description, freeze, thaw
 from longhaul.store.folders import Store
 from longhaul.store.results import INDEX, Results
 
@@ -78,6 +78,11 @@ class Jobs:
         for path in (self._folder.parent / run).glob(f"*/{name}.json"):
             return PlannedJob.model_validate(thaw(path).schedule)
         raise LonghaulError(f"No job {name} was planned. Ask for a target, such as `all`.")
+
+    def faults(self) -> list[str]:
+        """What this command's jobs have reported. Two jobs may have met the same fault."""
+        paths = self._folder.glob(f"*/*{FAULT_SUFFIX}")
+        return sorted({path.read_text(encoding="utf-8") for path in paths})
 
     def forget(self) -> None:
         """Delete this command's tickets and descriptions, once all its jobs are over."""

@@ -11,7 +11,7 @@ from longhaul.schema import checksum
 from longhaul.store.folders import folder_name
 
 # Raise a stage's version when the same settings and inputs come to give another result. Nothing
-# else about an upgrade changes a key. tests/stages/test_versions.py holds each to its output.
+# else about an upgrade changes a key. tests/workflow/test_stage_versions.py guards them.
 STAGE_VERSIONS = {
     "download": 1,
     "simulate": 1,

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from longhaul.errors import LonghaulError
 from longhaul.stages.runner import run_task
 from longhaul.stages.show import show
-from longhaul.store.description import thaw
+from longhaul.store.description import FAULT_SUFFIX, thaw
 
 log = logging.getLogger("longhaul")
 
@@ -64,11 +64,12 @@ def main(arguments: Sequence[str]) -> int:
         else:
             run_task(description, given.threads, open_log)
     except LonghaulError as error:
-        log.error("%s", error)
+        _report(given.ticket, given.log, str(error))
     except OSError as error:
         cure = CURES.get(error.errno or 0, "Put that right")
         where = error.filename or f"Writing to the store or results, for {given.ticket.stem}"
-        log.error("%s: %s. %s, and run the same command.", where, error.strerror or error, cure)
+        message = f"{where}: {error.strerror or error}. {cure}, and run the same command."
+        _report(given.ticket, given.log, message)
     except KeyboardInterrupt:
         log.info("Interrupted. The same command carries on from here.")
     except Exception:
@@ -76,3 +77,14 @@ def main(arguments: Sequence[str]) -> int:
     else:
         return 0
     return 1
+
+
+def _report(ticket: Path, job_log: Path, message: str) -> None:
+    """Leave the message for the command to show last, and once, wherever the job ran."""
+    try:
+        ticket.with_suffix(FAULT_SUFFIX).write_text(message, encoding="utf-8")
+        with job_log.open("a", encoding="utf-8") as stream:
+            print(f"Stopped: {message}", file=stream)
+    except OSError:
+        ticket.with_suffix(FAULT_SUFFIX).unlink(missing_ok=True)
+        log.error("%s", message)

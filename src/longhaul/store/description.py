@@ -9,6 +9,8 @@ from longhaul.errors import LonghaulError
 from longhaul.store.versions import stamp, unstamp
 
 VERSION = 1
+# A job that meets a fault leaves its message beside its description, with this ending.
+FAULT_SUFFIX = ".fault"
 
 
 @dataclass(frozen=True)
