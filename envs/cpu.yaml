@@ -1,9 +1,8 @@
 # The jobs' libraries under --sdm conda. longhaul itself comes from the Snakemake that runs them.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
-  - python=3.13
+  - python=3.12
   - pytorch-cpu=2.13
   - h5py>=3.16,<4
   - jinja2=3.1

@@ -2,9 +2,8 @@
 # installs on a login node that has no GPU.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
-  - python=3.13
+  - python=3.12
   - h5py>=3.16,<4
   - jinja2=3.1
   - matplotlib-base>=3.9,<4
