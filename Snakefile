@@ -18,7 +18,7 @@ rule all:
     """Train and infer every experiment, and write the report."""
     default_target: True
     input:
-        target(Plan.everything),
+        target(Plan.report),
 
 
 onsuccess:

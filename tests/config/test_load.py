@@ -66,6 +66,11 @@ def load(tmp_path, monkeypatch):
             {f"{STAR}.prepare": [{"reconstruct": PROBE}, {"synthesise": {"count": 1}}]},
             "in that order",
         ),
+        ({"experiments.star.infer.datasets": ["star"]}, "which the model trains on"),
+        (
+            {f"{STAR}.prepare": [*scans.steps(), {"bin": {"factor": 2, "field": "labels"}}]},
+            "would not stitch",
+        ),
         ({f"{STAR}.split.gap": 3}, f"{STAR}.split.gap is not a setting. Did you mean gap_px?"),
         ({f"{STAR}.split.by": "regoin"}, "Did you mean region?"),
         ({f"{STAR}.split": None}, f"{STAR}.split is missing, and experiments.star trains on it"),
@@ -113,6 +118,13 @@ def test_text_that_yaml_would_misread_keeps_its_meaning(load, encoding):
     source, star = config.datasets["2024"].files["no"], config.experiments["star"]
     assert (source.path, source.md5) == ("010", "0" * 32)
     assert (star.train.lr, star.train.epochs, star.infer.datasets) == (0.0003, 10, ("2024",))
+
+
+def test_a_token_does_not_follow_an_overridden_address_to_another_host(load):
+    base = scans.miniature({"url": "https://example.org/a", "token_env": "TOKEN"})
+    for url, token_env in [("https://example.org/b", "TOKEN"), ("https://example.com/a", None)]:
+        config = load({f"{STAR}.files.scan.url": [url, "https://example.org/a"]}, base)
+        assert config.datasets["star"].files["scan"].token_env == token_env
 
 
 def test_a_password_in_a_bad_address_stays_out_of_the_message(load):

@@ -9,6 +9,7 @@ from longhaul.models.ptychonn.ambiguities import aligned, normalised
 from longhaul.models.ptychonn.canvas import Canvas, Stitcher
 from longhaul.models.ptychonn.reconstruction import Reconstruction
 from longhaul.models.ptychonn.simulation import measure
+from longhaul.prepare.images import Threshold
 from longhaul.prepare.step import UnfitError
 from tests import scans
 
@@ -72,10 +73,20 @@ def test_a_reconstruction_resumes_to_the_same_bits(tmp_path):
     np.testing.assert_equal(vars(resumed), vars(states[-1]))
 
 
+def test_a_masked_detector_pixel_is_refused_until_a_threshold_clears_it():
+    frames = scans.simulated()["frames"].astype("uint32")
+    frames[:, 3, 5] = 2**32 - 1
+    with pytest.raises(UnfitError, match=r"4\.29497e\+09 in every frame"):
+        pie.check_frames(pie.magnitudes_of(frames))
+    cleared = Threshold(above=1e9).apply(frames)
+    assert not cleared[:, 3, 5].any()
+    pie.check_frames(pie.magnitudes_of(cleared))
+
+
 def test_frames_with_the_beam_in_the_corner_are_refused():
-    pie.check_centred(pie.magnitudes_of(scans.simulated()["frames"]))
+    pie.check_frames(pie.magnitudes_of(scans.simulated()["frames"]))
     with pytest.raises(UnfitError, match="Add an fftshift"):
-        pie.check_centred(pie.magnitudes_of(scans.members()["data"]))
+        pie.check_frames(pie.magnitudes_of(scans.members()["data"]))
 
 
 @given(st.tuples(*[st.floats(-4, 4)] * 2), st.tuples(*[st.floats(-0.2, 0.2)] * 2), st.floats(-3, 3))

@@ -43,6 +43,7 @@ def keys(over):
         ({f"{STAR}.prepare": scans.steps(count=1)}, "prepare shard train infer"),
         ({f"{STAR}.samples_per_part": 10}, "prepare shard"),
         ({f"{STAR}.shards.compression": "lzf"}, "shard"),
+        ({f"{STAR}.geometry.pixel_size_m": 1e-8}, "train infer"),
         ({f"{STAR}.split.val": 0.3}, "shard train infer"),
         ({"experiments.star.model.width": 3}, "train infer"),
         ({"experiments.star.train.batch_size": 8}, "train infer"),
@@ -52,6 +53,13 @@ def keys(over):
 def test_a_setting_changes_the_keys_of_just_what_it_decides(over, changed):
     before, after = keys({}), keys(over)
     assert [stage for stage in before if before[stage] != after[stage]] == changed.split()
+
+
+def test_a_setting_that_is_not_in_use_is_in_no_key():
+    constant = {"experiments.star.train.schedule": "constant"}
+    assert keys(constant) == keys(constant | {"experiments.star.train.half_cycle_epochs": 2})
+    gzip = {f"{STAR}.shards.compression": "gzip"}
+    assert keys(gzip) == keys(gzip | {f"{STAR}.shards.level": 4})
 
 
 def test_an_unpinned_file_is_keyed_by_its_first_address():

@@ -1,6 +1,7 @@
 """Each fault gives one message, with no traceback, as early as it can be known."""
 
 import hashlib
+import shutil
 
 import pytest
 import torch
@@ -51,6 +52,23 @@ def test_a_fault_that_the_data_shows_is_found_before_any_reconstruction(fresh, o
     assert message in fresh.attempt("-n", "infer_star", over=over).error
 
 
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        (scans.steps(size=40), "step patches: 40×40 is larger than the probe's 32×32"),
+        (scans.steps(rows=(0, 0.3)), "leaves val empty: its samples lie outside the rows"),
+    ],
+)
+def test_a_dry_run_uses_the_files_that_are_already_unpacked(finished, steps, message):
+    over = {"datasets.star.prepare": steps}
+    assert message in finished.attempt("-n", "infer_star", over=over).error
+
+
+def test_a_split_that_leaks_into_the_labels_is_warned_of_before_training(finished):
+    run = finished.run("shard_star", over={"datasets.star.split.test": 0.7})
+    assert "test frames helped to make the labels" in run.output
+
+
 def test_a_wrong_checksum_names_both_values(fresh, scan_bytes):
     error = fresh.attempt("infer_star", over={f"{SCAN}.sha256": "ab" * 32}).error
     assert all(part in error for part in (SCAN, "ab" * 32, hashlib.sha256(scan_bytes).hexdigest()))
@@ -74,7 +92,7 @@ def test_a_cut_off_archive_says_so(fresh, server, scan_bytes):
 def test_an_unpinned_file_is_held_to_its_first_download(fresh, server, scan_bytes):
     over = {f"{SCAN}.url": server.serve("drifts", scan_bytes), f"{SCAN}.sha256": None}
     fresh.run("download_star", over=over)
-    (fresh.task("download") / "content").unlink()
+    shutil.rmtree(fresh.store)
     server.serve("drifts", scan_bytes[::-1])
     assert "its first download" in fresh.attempt("download_star", over=over).error
 

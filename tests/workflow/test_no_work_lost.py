@@ -70,6 +70,14 @@ def test_kill_9_in_every_stage_then_the_same_command_gives_the_same_bits(
     assert not [*fresh.folder.rglob("*.unfinished"), *fresh.store.glob("*/*/work")]
 
 
+def test_a_geometry_that_is_added_midway_costs_no_training(finished):
+    over = EVERY_STEP | {"experiments.star.train.seed": 5}
+    env = {"PYTHONPATH": KILLER, "KILL_AT": "train */checkpoint.pt 4"}
+    assert finished.attempt("train_star", over=over, env=env).code == -signal.SIGKILL
+    run = finished.run("train_star", over=over | {"datasets.star.geometry.pixel_size_m": 1e-8})
+    assert "Resuming after 0 epochs and 3 steps" in run.output
+
+
 def test_a_job_that_outlives_its_snakemake_is_waited_for_and_not_repeated(fresh, scan_bytes):
     with Server() as slow:
         url = slow.serve("scan", scan_bytes, Fault(stall_after=20_000))

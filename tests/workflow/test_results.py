@@ -2,6 +2,7 @@ import csv
 import hashlib
 import os
 import pty
+import shutil
 import subprocess
 import termios
 from contextlib import suppress
@@ -78,8 +79,26 @@ def test_tomorrows_scan_needs_only_its_file(finished):
         alone = load_model(finished.results / "star" / "model.pt").predict(arrays["data"])
         np.testing.assert_allclose(file["phase"], alone[1], atol=1e-5)
 
-    assert finished.run("infer_star").stages == []
+    assert len(finished.metrics("star/tomorrow")["warnings"]) == 1
+
+    # Its predictions outlast its file and its place in the config, but not their model.
+    (finished.folder / "tomorrow.npz").unlink()
+    assert finished.run("infer_star", over=over).did_nothing
+    assert finished.run("infer_star").did_nothing
+    finished.run("train_star", over={"experiments.star.train.seed": 1})
     assert not (finished.results / "star" / "tomorrow").exists()
+
+
+def test_one_bad_scan_keeps_no_other_from_being_shown(finished):
+    shifted, large = scans.members(seed=1), scans.members(grid=(3, 3), frame_px=64)
+    shifted["data"] = np.fft.fftshift(shifted["data"], axes=(1, 2))
+    over = {"experiments.star.infer.datasets": ["shifted", "large"]}
+    for name, arrays in {"shifted": shifted, "large": large}.items():
+        (finished.folder / name).write_bytes(scans.npz(arrays))
+        over[f"datasets.{name}.files.scan.path"] = name
+    error = finished.attempt("infer_star", "--keep-going", over=over).error
+    assert "datasets.large gives frames of 32×32, but the model" in error
+    assert "its mean frame is unlike" in finished.metrics("star/shifted")["warnings"][0]
 
 
 def test_geometry_retrains_nothing_and_reaches_the_images_and_warnings(finished, config):
@@ -91,6 +110,7 @@ def test_geometry_retrains_nothing_and_reaches_the_images_and_warnings(finished,
         "datasets.second": config["datasets"]["star"] | second,
         "experiments.star.infer.datasets": ["second"],
     }
+    shutil.rmtree(finished.store / "train")
     run = finished.run(over=over)
     assert "its weights serve" in run.output
     assert "epoch 1" not in run.output

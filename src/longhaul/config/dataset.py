@@ -10,7 +10,7 @@ from longhaul.models.ptychonn.simulation import SimulatedScan
 from longhaul.models.ptychonn.steps import Patches, Reconstruct, Synthesise
 from longhaul.prepare.geometry import Geometry
 from longhaul.prepare.images import Bin, Cast, Crop, FftShift, Resize, Threshold
-from longhaul.prepare.samples import FRAMES, LABELLED, SYNTHETIC, ArrayField, FieldSource
+from longhaul.prepare.samples import FRAMES, LABELLED, LABELS, SYNTHETIC, ArrayField, FieldSource
 from longhaul.prepare.splits import Split
 from longhaul.prepare.step import FieldStep, Step
 from longhaul.schema import Effect, Name, Settings
@@ -127,6 +127,12 @@ def _order_fault(step: Step, before: tuple[Step, ...]) -> str | None:
         return "has two reconstruct steps. Keep one"
     if step.tasks() and not reconstructs:
         return f"has a {step.step} step with no reconstruct step before it. Add one"
+    is_cut = any(isinstance(earlier, Patches) for earlier in before)
+    if is_cut and isinstance(step, Bin | Resize) and step.field == LABELS:
+        return (
+            f"has a {step.step} step on labels that were cut in the pixels of the positions, so "
+            "they would not stitch. Set the size of the patches instead"
+        )
     if isinstance(step, Synthesise):
         between = before[reconstructs[0] + 1 :]
         if not between or not all(

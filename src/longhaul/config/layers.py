@@ -10,6 +10,7 @@ import yaml
 
 from longhaul.config.dataset import SOURCE_KINDS
 from longhaul.errors import LonghaulError
+from longhaul.fetch.addresses import Origin, origin
 
 # Their values stay as typed: YAML would read a checksum of digits alone as a number.
 TEXT_KEYS = {
@@ -84,8 +85,17 @@ def _still_valid(base: dict[str, Any], over: dict[str, Any], path: tuple[str, ..
     if section == ("split",) and over.get("by", base.get("by")) != base.get("by"):
         return {}
     if section == ("files",) and len(path) == 4 and any(over.get(kind) for kind in SOURCE_KINDS):
-        return {key: value for key, value in base.items() if key in over or key not in SOURCE_KINDS}
+        outdated = set(SOURCE_KINDS) - set(over)
+        # A token is meant for the host that it was written beside.
+        if base.get("url") and _first_origin(base) != _first_origin(over):
+            outdated.add("token_env")
+        return {key: value for key, value in base.items() if key not in outdated}
     is_field = section == ("fields",) and len(path) == 4
     if is_field and ("raster_step_px" in base) != ("raster_step_px" in over):
         return {}
     return dict(base)
+
+
+def _first_origin(source: dict[str, Any]) -> Origin | None:
+    url = source.get("url")
+    return origin(str(url[0] if isinstance(url, list) and url else url))

@@ -36,6 +36,14 @@ def _broken_references(config: Config) -> Iterator[tuple[Location, str]]:
             if dataset not in config.datasets:
                 cure = suggestion(dataset, config.datasets) if config.datasets else "Add it."
                 yield ("experiments", name, *key), f"names {dataset}, which is no dataset. {cure}"
+        if experiment.dataset in experiment.infer.datasets:
+            yield (
+                ("experiments", name, "infer", "datasets"),
+                (
+                    f"names {experiment.dataset}, which the model trains on and is always run on. "
+                    "List only further scans."
+                ),
+            )
         for key_name in ("fields", "split"):
             if not getattr(config.datasets[experiment.dataset], key_name):
                 location = ("datasets", experiment.dataset, key_name)

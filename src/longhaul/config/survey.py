@@ -8,8 +8,9 @@ from longhaul.config.dataset import Recipe
 from longhaul.config.settings import ModelSettings
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import Files
+from longhaul.models.ptychonn.steps import Patches
 from longhaul.prepare.samples import FRAMES, ArrayField, Samples, Shapes
-from longhaul.prepare.splits import Population, Split, split_masks
+from longhaul.prepare.splits import Population, Split, require_labels, split_masks
 from longhaul.prepare.step import UnfitError, blaming, describe, shapes_after
 from longhaul.schema import Settings
 
@@ -47,15 +48,22 @@ class Survey(Recipe):
         if all(field.file in files.members for field in arrays):
             samples = Samples(self.fields, files)
             shapes |= samples.shapes
-            self._check_selections(files.dataset, samples)
+            self._check_selections(files, samples)
         shapes = shapes_after(self.prepare, shapes, files)
         if self.use:
             self.use.check(files.dataset, shapes)
 
-    def _check_selections(self, dataset: str, samples: Samples) -> None:
-        positions = samples.positions()
-        if self.reconstruct and positions is not None:
-            with blaming(dataset, self.reconstruct):
-                self.reconstruct.chooses(positions)
+    def _check_selections(self, files: Files, samples: Samples) -> None:
+        positions, masks = samples.positions(), {}
         if self.split:
-            split_masks(dataset, self.split, Population(samples.grid, samples.count, positions))
+            population = Population(samples.grid, samples.count, positions)
+            masks = split_masks(files.dataset, self.split, population)
+        if self.reconstruct is None or positions is None:
+            return
+        with blaming(files.dataset, self.reconstruct):
+            chosen = self.reconstruct.chooses(positions)
+        for step in self.prepare:
+            if isinstance(step, Patches) and not step.image:
+                require_labels(files.dataset, masks, chosen)
+                with blaming(files.dataset, step):
+                    step.check_within(self.reconstruct, files)

@@ -19,6 +19,8 @@ from longhaul.prepare.step import FieldStep
 from longhaul.schema import decisive
 from longhaul.store.folders import Store
 
+DEFAULT_GZIP_LEVEL = 4
+
 
 @dataclass(frozen=True)
 class DatasetTasks:
@@ -77,6 +79,8 @@ class DatasetTasks:
     def shard(self) -> Task:
         shards = decisive(self.settings.shards)
         shards.setdefault("samples_per_shard", self.settings.samples_per_part)
+        if shards["compression"] == "gzip":
+            shards.setdefault("level", DEFAULT_GZIP_LEVEL)
         return Task(
             "shard",
             self.name,

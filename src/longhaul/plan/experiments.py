@@ -30,14 +30,10 @@ class ExperimentTasks:
         return Task(
             "train",
             self.name,
-            decisive(
-                {
-                    "model": settings.model,
-                    "train": settings.train,
-                    "geometry": own.settings.geometry,
-                }
-            ),
+            decisive({"model": settings.model, "train": settings.train}),
             {"samples": own.shard},
+            # The model's file carries the geometry, but its weights do not depend on it.
+            layout=decisive({"geometry": own.settings.geometry}),
             options=self._options(own) | {"checkpoint_every_s": settings.train.checkpoint_every_s},
             resources=settings.resources,
             check=own.check,
@@ -60,10 +56,13 @@ class ExperimentTasks:
             inputs = {"samples": data.prepare}
         if data.reference:
             inputs[REFERENCE] = data.reference
+        geometries = {"geometry": data.settings.geometry}
+        if place != OWN:
+            geometries["geometry_in_training"] = self._own.settings.geometry
         return Task(
             "infer",
             name,
-            decisive({"infer": self.settings.infer, "geometry": data.settings.geometry}),
+            decisive({"infer": self.settings.infer} | geometries),
             inputs | {"model": self.train},
             options=self._options(data) | {"batch_size": self.settings.infer.batch_size},
             resources=self.settings.resources,

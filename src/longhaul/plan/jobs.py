@@ -10,7 +10,7 @@ incomplete output that the next one would meet.
 import shutil
 import uuid
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -94,29 +94,47 @@ class Jobs:
     def _plan(self, task: Task) -> str:
         results = self._results_in(task.shown_in[0]) if task.shown_in else None
         title = f"{task.stage} {task.name}"
-        if task.shown_in and results and results.holding(task.shown_in[1], task.key):
-            copies = (str(task.shown_in[0]), task.shown_in[1])
-            job = PlannedJob(message=f"{title}: purged, so it comes back from {copies[0]}")
-        else:
-            copies = None
-            task.check()
-            job = PlannedJob(
-                message=f"{title}: {why(task, self._store, results.keys if results else ())}",
-                needs=tuple(self.need(earlier) for earlier in task.earlier_tasks),
-                resources=task.resources,
-                environment="cuda" if _may_use_gpu(task) else "cpu",
-            )
         description = self._description(
             task.stage,
             task.name,
             stage_version=STAGE_VERSIONS[task.stage],
             key=task.key,
+            identity=task.identity,
             settings=task.settings | task.layout,
-            inputs={role: _reference(source) for role, source in task.inputs.items()},
             options=task.options,
-            copies=copies,
         )
-        return self._add(task.label, description, job)
+        if task.shown_in and results and results.holding(task.shown_in[1], task.key):
+            copies = (str(task.shown_in[0]), task.shown_in[1])
+            job = PlannedJob(message=f"{title}: purged, so it comes back from {copies[0]}")
+            return self._add(task.label, replace(description, copies=copies), job)
+        message = f"{title}: {why(task, self._store, results.keys if results else ())}"
+        if task.stage == "train" and (twin := self._twin(task)):
+            job = PlannedJob(message=f"{message} (the weights stay as they are)")
+            return self._add(task.label, replace(description, options={"twin": twin}), job)
+
+        for source in task.inputs.values():
+            if isinstance(source, LocalFile):
+                source.require()
+        task.check()
+        job = PlannedJob(
+            message=message,
+            needs=tuple(self.need(earlier) for earlier in task.earlier_tasks),
+            resources=task.resources,
+            environment="cuda" if _may_use_gpu(task) else "cpu",
+        )
+        inputs = {role: _reference(source) for role, source in task.inputs.items()}
+        return self._add(task.label, replace(description, inputs=inputs), job)
+
+    def _twin(self, task: Task) -> dict[str, Any] | None:
+        """A finished task that differs only in layout, in the store or in results/."""
+        found = [(f.path, f.finished()) for f in self._store.namesakes(task.stage, task.name)]
+        if task.shown_in:
+            folder, place = task.shown_in
+            found += [(folder / place, r) for r in self._results_in(folder).receipts_in(place)]
+        for path, receipt in found:
+            if receipt and receipt.identity == task.identity:
+                return {"folder": str(path), "receipt": asdict(receipt)}
+        return None
 
     def _add(self, name: str, description: Description, job: PlannedJob) -> str:
         self._planned[name] = job

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from longhaul.config.dataset import FileSettings
 from longhaul.errors import LonghaulError
 from longhaul.fetch.stand_ins import HEAD_BYTES, refuse_stand_in
 from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import checksum, decisive
-from longhaul.store.digests import remembered_digest
+from longhaul.store.digests import last_digest, remembered_digest
 
 
 @dataclass(frozen=True)
@@ -23,24 +24,48 @@ def plan_source(dataset: str, file: str, source: FileSettings, digests: Path) ->
         simulation = Task("simulate", name, {"simulate": decisive(source.simulate)})
         return SourceTasks(simulation, simulation)
     options = {"label": label, "source": source.model_dump(exclude={"simulate"})}
-    if source.url:
+    path = _local_path(source)
+    if path is None:
         # Only the first address names an unpinned file, so that mirrors can come and go. It is
         # stored as a checksum, since it may hold a password or a signature.
-        content = _strongest_pin(source) or {"address": checksum(source.url[0])}
+        content = _strongest_pin(source) or {"address": checksum((source.url or ())[0])}
         download = Task("download", name, content, options=options)
         return SourceTasks(download, Task("decompress", name, {}, {"file": download}, {}, options))
 
     from longhaul.fetch.decompress import is_packed  # here, to keep other plans quick
 
-    path = Path(str(source.path)).expanduser()
-    sha256 = _checked_digest(label, path, source, digests)
-    # The same bytes have the same identity, whether they are downloaded or local.
-    content = _strongest_pin(source) or {"sha256": sha256}
-    local = LocalFile(Task("download", name, content).identity, path, sha256)
+    local = _local_file(label, path, source, digests)
     decompress = Task("decompress", name, {}, {"file": local}, {}, options)
-    if is_packed(path):
+    if local.absence or is_packed(path):
         return SourceTasks(local, decompress)
     return SourceTasks(local, replace(local, identity=decompress.identity))
+
+
+def _local_path(source: FileSettings) -> Path | None:
+    if source.url is None:
+        return Path(str(source.path)).expanduser()
+    # An unpinned file:// is known by its content too, so that an edit is noticed.
+    address = urlsplit(source.url[0])
+    is_local = address.scheme == "file" and len(source.url) == 1 and not source.pins
+    return Path(unquote(address.path)) if is_local else None
+
+
+def _local_file(label: str, path: Path, source: FileSettings, digests: Path) -> LocalFile:
+    absence = None
+    if path.is_file():
+        sha256 = _checked_digest(label, path, source, digests)
+    else:
+        # Raw data gets archived. What was made from it is still found, by the digest it had.
+        fault = "is a folder, not a file" if path.is_dir() else "does not exist"
+        absence = (
+            f"{label}: {path} {fault}. Correct the path; a relative one starts in {Path.cwd()}."
+        )
+        sha256 = last_digest(path, digests) or ""
+        if not (sha256 or source.pins):
+            raise LonghaulError(absence)
+    # The same bytes have the same identity, whether they are downloaded or local.
+    content = _strongest_pin(source) or {"sha256": sha256}
+    return LocalFile(Task("download", "", content).identity, path, sha256, absence)
 
 
 def _strongest_pin(source: FileSettings) -> dict[str, str]:
@@ -49,11 +74,6 @@ def _strongest_pin(source: FileSettings) -> dict[str, str]:
 
 def _checked_digest(label: str, path: Path, source: FileSettings, digests: Path) -> str:
     where = f"{label}: {path}"
-    if not path.is_file():
-        fault = "is a folder, not a file" if path.is_dir() else "does not exist"
-        raise LonghaulError(
-            f"{where} {fault}. Correct the path; a relative one starts in {Path.cwd()}."
-        )
     try:
         with path.open("rb") as stream:
             head = stream.read(HEAD_BYTES)

@@ -51,28 +51,34 @@ class Plan:
             # A scan that has not arrived yet must not hold up the training.
             with suppress(LonghaulError):
                 shown.append(tasks.infer(place))
-        return [self.jobs.show(f"{experiment}.model", tasks.results, [tasks.train], shown)]
+        return [self.jobs.show(f"{experiment}@model", tasks.results, [tasks.train], shown)]
 
     def infer(self, experiment: str) -> list[str]:
         tasks = self.experiments[experiment]
-        shown = [tasks.train, *map(tasks.infer, tasks.places)]
-        # A new model is shown as soon as it is trained, in case inference then fails.
-        after = self.train(experiment) if self.jobs.is_pending(tasks.train) else []
-        return [self.jobs.show(f"{experiment}.predictions", tasks.results, shown, shown, after)]
+        inferences = {place: tasks.infer(place) for place in tasks.places}
+        shown = [tasks.train, *inferences.values()]
+        pending = {place: task for place, task in inferences.items() if self.jobs.is_pending(task)}
+        # Each result is shown as soon as it is there, in case a later one fails.
+        after = self.train(experiment) if pending else []
+        if len(pending) > 1:
+            after += [
+                self.jobs.show(task.name, tasks.results, [tasks.train, task], shown, after[:1])
+                for task in pending.values()
+            ]
+        return [self.jobs.show(f"{experiment}@all", tasks.results, shown, shown, after)]
 
     def report(self) -> list[str]:
-        inputs = {}
+        """The page, and the experiments' own folders, so that they agree with it."""
+        inputs, files = {}, []
         for name, tasks in self.experiments.items():
             inputs[f"train/{name}"] = tasks.train
             inputs |= {f"infer/{name}/{place}": tasks.infer(place) for place in tasks.places}
-        page = Task("report", "report", {}, inputs, shown_in=(self._results, OWN))
-        return [self.jobs.show("report", self._results, [page], [page])]
-
-    def everything(self) -> list[str]:
-        return [*(file for name in self.experiments for file in self.infer(name)), *self.report()]
+            files += self.infer(name)
+        page = Task("report", "page", {}, inputs, shown_in=(self._results, OWN))
+        return [*files, self.jobs.show("@report", self._results, [page], [page])]
 
     def _need(self, sources: Iterable[Task | LocalFile]) -> list[str]:
-        return [self.jobs.need(s) if isinstance(s, Task) else str(s.path) for s in sources]
+        return [self.jobs.need(s) if isinstance(s, Task) else str(s.require()) for s in sources]
 
     def _with_fields(self, name: str) -> DatasetTasks:
         """A scan without fields is read as the first experiment that infers on it reads it."""

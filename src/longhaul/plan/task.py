@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from longhaul.config.settings import Resources
+from longhaul.errors import LonghaulError
 from longhaul.schema import checksum
 from longhaul.store.folders import folder_name
 
@@ -32,6 +33,12 @@ class LocalFile:
     identity: str
     path: Path
     sha256: str
+    absence: str | None = None  # the error, if it is gone; that matters only to a job that reads it
+
+    def require(self) -> Path:
+        if self.absence:
+            raise LonghaulError(self.absence)
+        return self.path
 
 
 @dataclass(frozen=True, eq=False)

@@ -114,14 +114,28 @@ class FftShift(ImageStep):
 
 
 class Threshold(FieldStep):
-    """Set values under `below` to zero; complex values go by their modulus."""
+    """Set values under `below` or over `above` to zero; complex values go by their modulus."""
 
     step: Literal["threshold"] = "threshold"
-    below: float
+    below: float | None = None
+    above: float | None = None
+
+    @model_validator(mode="after")
+    def _leaves_a_range(self) -> Self:
+        low, high = self._limits()
+        if low > high or (self.below is None and self.above is None):
+            raise ValueError("takes below, above, or both with below the lower")
+        return self
 
     def apply(self, values: NDArray[Any]) -> NDArray[Any]:
-        level = np.abs(values) if values.dtype.kind == "c" else values
-        return np.where(level < self.below, values.dtype.type(0), values)
+        level, (low, high) = np.abs(values) if values.dtype.kind == "c" else values, self._limits()
+        return np.where((level < low) | (level > high), values.dtype.type(0), values)
+
+    def _limits(self) -> tuple[float, float]:
+        return (
+            -np.inf if self.below is None else self.below,
+            np.inf if self.above is None else self.above,
+        )
 
 
 DtypeName = Literal[

@@ -149,3 +149,13 @@ def split_masks(dataset: str, split: Split, population: Population) -> dict[str,
                 "smaller gap."
             )
     return masks
+
+
+def require_labels(dataset: str, masks: dict[str, Mask], labelled: Mask) -> None:
+    for name in ("train", "val"):
+        if name in masks and not (masks[name] & labelled).any():
+            raise LonghaulError(
+                f"datasets.{dataset}.split leaves {name} empty: its samples lie outside the rows "
+                "and columns of the reconstruct step, so they have no labels. Move the split, or "
+                "widen the step."
+            )

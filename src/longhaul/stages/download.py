@@ -1,5 +1,8 @@
 """Fetch one file."""
 
+from pathlib import Path
+
+from longhaul import durable
 from longhaul.fetch.download import Expected, download
 from longhaul.fetch.settings import Source
 from longhaul.formats.members import SINGLE_MEMBER
@@ -11,8 +14,12 @@ def run(job: Job) -> Outcome:
     source = Source.model_validate(job.options["source"])
     label, pins = job.options["label"], source.pins
     # Later tasks were made from the first download's bytes, so a second must bring the same.
-    if not pins and (former := read_receipt(job.folder.former_receipt_path)):
-        pins = {"sha256": former.outputs[SINGLE_MEMBER]["sha256"]}
+    # Its digest is noted in the project too, since a purge may take the receipt.
+    note = Path(job.description.state, "downloads", f"{job.description.key[:32]}.json")
+    former = read_receipt(job.folder.former_receipt_path)
+    first = former.outputs[SINGLE_MEMBER] if former else durable.read_json(note)
+    if not pins and first:
+        pins = {"sha256": first["sha256"]}
         label += " (held to the sha256 of its first download; pin a new one to accept a change)"
     target = job.folder.path / SINGLE_MEMBER
     fetched = download(
@@ -26,4 +33,5 @@ def run(job: Job) -> Outcome:
         timeout_s=source.timeout_s,
         guard=job.guard,
     )
+    durable.write_json(note, {"sha256": fetched.sha256})
     return Outcome({target: fetched.sha256}, {"url": fetched.url})

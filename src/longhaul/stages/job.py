@@ -20,6 +20,7 @@ class Outcome:
     outputs: Mapping[Path, str | None]  # with the sha256, where the stage already has it
     facts: dict[str, Any] = field(default_factory=dict)
     rounding: dict[str, Any] = field(default_factory=dict)  # what else shaped the last bits
+    inputs: dict[str, Any] | None = None  # for the receipt, where they were another job's
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def run(job: Job) -> Outcome:
     with blaming(files.dataset, step):
         chosen = step.chooses(positions)
         magnitudes = _magnitudes(samples, chain(recipe.prepare, Context(files, {})), chosen)
-        pie.check_centred(magnitudes)
+        pie.check_frames(magnitudes)
         state = pie.first_guess(magnitudes, positions[chosen], read_image(step.probe, files))
 
     checkpoint = job.folder.work / f"{job.inputs_digest}.npz"

@@ -18,7 +18,6 @@ def run(job: Job) -> Outcome:
 def _section(job: Job, role: str) -> Section:
     _, experiment, place = role.split("/")
     inference, training = job.task(role), job.task(f"train/{experiment}").receipt
-    facts = {name: value for name, value in training.facts.items() if name != "weights_key"}
     title = experiment if place == "." else f"{experiment} on {place}"
-    values = flattened(training.settings) | facts
+    values = flattened(training.settings) | training.facts
     return Section(title, inference.path, values, inference.receipt.key)

@@ -9,10 +9,9 @@ from pydantic import TypeAdapter
 
 from longhaul import durable
 from longhaul.config.dataset import ShardSettings
-from longhaul.errors import LonghaulError
 from longhaul.prepare.parts import BATCH_BYTES, Part
 from longhaul.prepare.samples import LABELLED, POSITIONS
-from longhaul.prepare.splits import Population, Split, split_masks
+from longhaul.prepare.splits import Mask, Population, Split, require_labels, split_masks
 from longhaul.schema import checksum
 from longhaul.shards import Dataset, Shard, write_manifest
 from longhaul.stages.job import Job, Outcome
@@ -52,24 +51,32 @@ def _splits(job: Job, samples: Dataset) -> dict[str, NDArray[np.int64]]:
     known = samples.read(slice(None), [f for f in (POSITIONS, LABELLED) if f in samples.fields])
     population = Population(tuple(samples.attributes["grid"]), len(samples), known.get(POSITIONS))
     masks = split_masks(dataset, split, population)
-    for name in ("train", "val"):
-        if name in masks and LABELLED in known:
-            masks[name] = _labelled(dataset, name, masks[name], known[LABELLED])
+    if LABELLED in known:
+        require_labels(dataset, masks, known[LABELLED])
+        masks = {
+            name: _with_labels(dataset, name, mask, known[LABELLED]) for name, mask in masks.items()
+        }
     return {name: np.flatnonzero(mask) for name, mask in masks.items()}
 
 
-def _labelled(
-    dataset: str, name: str, mask: NDArray[np.bool_], labelled: NDArray[np.bool_]
-) -> NDArray[np.bool_]:
-    cause = "lie outside the rows and columns of the reconstruct step, so they have no labels"
-    if not (mask & labelled).any():
-        raise LonghaulError(
-            f"datasets.{dataset}.split leaves {name} empty: all its samples {cause}. Move the "
-            "split, or widen the step."
-        )
+def _with_labels(dataset: str, name: str, mask: Mask, labelled: Mask) -> Mask:
+    """A sample has a label just when its frame went into the reconstruction."""
+    if name == "test":
+        if seen := int((mask & labelled).sum()):
+            log.warning(
+                "datasets.%s.split: %d test frames helped to make the labels, so scores will "
+                "flatter the model. Narrow the rows of the reconstruct step.",
+                dataset,
+                seen,
+            )
+        return mask
     if lost := int((mask & ~labelled).sum()):
         log.warning(
-            "datasets.%s.split: %d samples are left out of %s: they %s.", dataset, lost, name, cause
+            "datasets.%s.split: %d samples are left out of %s. They lie outside the rows and "
+            "columns of the reconstruct step, so they have no labels.",
+            dataset,
+            lost,
+            name,
         )
     return mask & labelled
 

@@ -15,7 +15,6 @@ from longhaul.config.survey import Use
 from longhaul.models import model_module
 from longhaul.prepare.geometry import Geometry
 from longhaul.prepare.origin import Origin
-from longhaul.schema import checksum
 from longhaul.shards import Dataset
 from longhaul.stages.job import Job, Outcome
 from longhaul.store.receipt import Receipt
@@ -37,22 +36,10 @@ BEST, LAST, HISTORY = "model.pt", "last.pt", "history.csv"
 
 def run(job: Job) -> Outcome:
     geometry = Geometry.model_validate(job.settings["geometry"])
-    # A model carries its geometry, but correcting that must not train it again.
-    weights_key = checksum(
-        [
-            job.description.stage_version,
-            job.settings | {"geometry": None},
-            job.description.inputs["samples"]["identity"],
-        ]
-    )
-    for folder in job.store.namesakes("train", job.description.name):
-        receipt = folder.finished()
-        if receipt and receipt.facts["weights_key"] == weights_key:
-            return _relabel(job, folder.path, receipt, geometry)
-    return _train(job, geometry, weights_key)
+    return _relabel(job, geometry) if "twin" in job.options else _train(job, geometry)
 
 
-def _train(job: Job, geometry: Geometry, weights_key: str) -> Outcome:
+def _train(job: Job, geometry: Geometry) -> Outcome:
     name, shards = job.options["experiment"], job.task("samples")
     device = choose_device(name, job.options["device"], job.options["gpus"])
     make_repeatable(job.threads)
@@ -70,8 +57,13 @@ def _train(job: Job, geometry: Geometry, weights_key: str) -> Outcome:
     model = model_module(model_settings.name, "network").build(model_settings, shapes)
     parameters, rounding = sum(p.numel() for p in model.parameters()), describe_device(device)
     log.info("%s parameters, on %s.", f"{parameters:,}", rounding["device"])
-    belongs_to = {"key": job.description.key, "samples": shards.receipt.facts["samples_digest"]}
+    belongs_to = {
+        "task": job.description.identity,
+        "samples": shards.receipt.facts["samples_digest"],
+    }
     checkpoints = Checkpoints(job.folder.work, belongs_to, job.guard)
+    # An unfinished training under another geometry has the same identity.
+    checkpoints.adopt(each.work for each in job.store.namesakes("train", job.description.name))
     standing = Trainer(name, model, settings, device, checkpoints).fit(train, val)
 
     origin = Origin(**train.attributes, geometry=geometry)
@@ -84,12 +76,12 @@ def _train(job: Job, geometry: Geometry, weights_key: str) -> Outcome:
         "parameters": parameters,
         "best_epoch": best.epoch,
         "best_val_loss": standing.history[best.epoch - 1]["val_loss"],
-        "weights_key": weights_key,
     }
     return Outcome(_outputs(job), facts, rounding)
 
 
-def _relabel(job: Job, source: Path, receipt: Receipt, geometry: Geometry) -> Outcome:
+def _relabel(job: Job, geometry: Geometry) -> Outcome:
+    source, receipt = Path(job.options["twin"]["folder"]), Receipt(**job.options["twin"]["receipt"])
     log.info("Only the geometry differs from %s, so its weights serve.", source)
     for name in (BEST, LAST):
         model = load_model(source / name)
@@ -97,7 +89,7 @@ def _relabel(job: Job, source: Path, receipt: Receipt, geometry: Geometry) -> Ou
         save_model(job.folder.path / name, replace(model, origin=origin), job.guard)
     with durable.replacing(job.folder.path / HISTORY, job.guard) as aside:
         shutil.copyfile(source / HISTORY, aside)
-    return Outcome(_outputs(job), receipt.facts, {"weights_from": receipt.key})
+    return Outcome(_outputs(job), receipt.facts, {"weights_from": receipt.key}, receipt.inputs)
 
 
 def _write_history(job: Job, rows: list[dict[str, Any]]) -> None:

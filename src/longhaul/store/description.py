@@ -21,6 +21,7 @@ class Description:
     name: str
     stage_version: int = 0
     key: str = ""
+    identity: str = ""
     settings: dict[str, Any] = field(default_factory=dict)  # in the key
     # Role → its identity, and a task's stage, name and key or a local file's path and sha256.
     inputs: dict[str, dict[str, str]] = field(default_factory=dict)

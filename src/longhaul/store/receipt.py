@@ -19,8 +19,9 @@ class Receipt:
     stage_version: int
     name: str
     key: str
+    identity: str  # the key, less the settings that decide only the layout
     settings: dict[str, Any]
-    inputs: dict[str, dict[str, Any]]  # role → its key, and the digest of its files
+    inputs: dict[str, dict[str, Any]]  # role → its key, its identity and the digest of its files
     outputs: dict[str, dict[str, Any]]  # path in the task's folder → its size and sha256
     facts: dict[str, Any]  # what the stage found out, for those that follow
     run: dict[str, Any]  # what ran where, and for how long

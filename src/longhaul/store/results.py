@@ -33,12 +33,13 @@ class Results:
     def keys(self) -> set[str]:
         return {receipt.key for _, receipt in self._shown}
 
+    def receipts_in(self, place: str) -> list[Receipt]:
+        """Those of the tasks that have whole copies in that place."""
+        here = [receipt for shown_place, receipt in self._shown if shown_place == place]
+        return [receipt for receipt in here if not receipt.missing(self.folder / place)]
+
     def holding(self, place: str, key: str) -> Receipt | None:
-        """The task's receipt, if whole copies of its outputs are in that place."""
-        for shown_place, receipt in self._shown:
-            if (shown_place, receipt.key) == (place, key):
-                return None if receipt.missing(self.folder / place) else receipt
-        return None
+        return next((receipt for receipt in self.receipts_in(place) if receipt.key == key), None)
 
     def shows(self, tasks: Mapping[tuple[str, str], TaskFolder]) -> bool:
         """Whether `show` would change nothing."""
@@ -48,7 +49,7 @@ class Results:
         )
 
     def show(self, tasks: Mapping[tuple[str, str], TaskFolder], guard: Callable[[], None]) -> None:
-        """Show those of the tasks, by (place, key), that are done, and nothing older."""
+        """Show those of the tasks, by (place, key), that are done, and none that they outdate."""
         wanted = self._choose(tasks)
         kept = [(place, r) for place, r in wanted if self.holding(place, r.key) == r]
         self._write_index(kept, self._files | _files_of(wanted), guard)
@@ -63,10 +64,19 @@ class Results:
 
     def _choose(self, tasks: Mapping[tuple[str, str], TaskFolder]) -> list[tuple[str, Receipt]]:
         # A copy stays when the store has lost its original.
-        return [
+        wanted = [
             (place, receipt)
             for (place, key), folder in tasks.items()
             if (receipt := folder.finished() or self.holding(place, key))
+        ]
+        # Yesterday's scan leaves the config, but its predictions hold while their model is shown.
+        identities, places = {r.identity for _, r in wanted}, {place for place, _ in tasks}
+        return wanted + [
+            (place, receipt)
+            for place, receipt in self._shown
+            if place not in places
+            and any(source["identity"] in identities for source in receipt.inputs.values())
+            and not receipt.missing(self.folder / place)
         ]
 
     def _remove(self, name: str) -> None:

@@ -3,7 +3,7 @@
 import logging
 import pickle
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ VERSION = 1
 @dataclass(frozen=True)
 class Checkpoints:
     folder: Path
-    # The task's key and its inputs' digests: a checkpoint resumes on those alone.
+    # The task's identity and its inputs' digests: a checkpoint resumes on those alone.
     belongs_to: Mapping[str, str]
     guard: Callable[[], None]
 
@@ -32,6 +32,14 @@ class Checkpoints:
     def save(self, state: dict[str, Any]) -> None:
         record = stamp("checkpoint", VERSION) | {"belongs_to": dict(self.belongs_to)}
         save_tensors(self._path, record | {"state": state}, self.guard)
+
+    def adopt(self, folders: Iterable[Path]) -> None:
+        """Lacking a checkpoint, take one from these folders that belongs to the same training."""
+        for path in (folder / self._path.name for folder in folders):
+            if not self._path.exists() and path.exists():
+                stored = load_tensors(path)
+                if stored and stored.get("belongs_to") == self.belongs_to:
+                    durable.link_or_copy(path, self._path)
 
     def load(self) -> dict[str, Any] | None:
         if not self._path.exists():

@@ -1,8 +1,8 @@
 """Settings of a training. Planning reads these, so they import no torch."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from longhaul.schema import Effect, Settings
 
@@ -18,3 +18,10 @@ class TrainSettings(Settings):
     half_cycle_epochs: PositiveFloat = 6.0
     checkpoint_every_s: Annotated[NonNegativeFloat, Effect.NONE] = 300.0
     device: Annotated[DeviceName, Effect.ROUNDING] = "auto"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_an_unused_cycle_out_of_the_key(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("schedule", "cyclic") != "cyclic":
+            return {name: value for name, value in given.items() if name != "half_cycle_epochs"}
+        return given

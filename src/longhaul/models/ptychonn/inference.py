@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.models.ptychonn.canvas import Canvas, Size
-from longhaul.models.ptychonn.prediction import measured_batches, predict, stitched_labels
+from longhaul.models.ptychonn.likeness import likeness
+from longhaul.models.ptychonn.prediction import predict, stitched_labels
 from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
 from longhaul.models.ptychonn.scoring import Picture, reference_picture, scores
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, REFERENCE
@@ -25,7 +26,6 @@ from longhaul.store.versions import stamp
 log = logging.getLogger(__name__)
 
 VERSION = 1
-FLUX_TOLERANCE = 0.1
 
 
 def infer(request: Request) -> list[Path]:
@@ -36,9 +36,10 @@ def infer(request: Request) -> list[Path]:
     held_out = _held_out(request)
     region = canvas.covered(positions[held_out], size)
     reference_name, reference = _reference(request, positions, canvas, size)
-    flux_ratio = _flux_ratio(request)
-    warnings = _warnings(request, flux_ratio, positions[held_out])
-    gain = 1 / flux_ratio if request.settings.match_flux and flux_ratio > 0 else 1.0
+    like = likeness(request, positions[held_out], _reconstruction(request, RECONSTRUCTION))
+    for warning in like.warnings:
+        log.warning("%s", warning)
+    gain = 1 / like.flux_ratio if request.settings.match_flux and like.flux_ratio else 1.0
     pixel_size_m = request.origin.assuming(request.trained_on).pixel_size_m
 
     names = ("predictions.h5", "metrics.json", "reconstruction.png", "amplitude.tif", "phase.tif")
@@ -60,9 +61,9 @@ def infer(request: Request) -> list[Path]:
         "reference": reference_name,
         "frames": len(positions),
         "held_out_frames": int(held_out.sum()),
-        "flux_ratio": flux_ratio,
+        "flux_ratio": like.flux_ratio,
         "pixel_size_m": pixel_size_m,
-        "warnings": warnings,
+        "warnings": like.warnings,
     }
     durable.write_json(metrics_file, metrics | stamp("metrics", VERSION), request.guard)
 
@@ -71,6 +72,8 @@ def infer(request: Request) -> list[Path]:
         columns[reference_name.capitalize()] = vars(reference)
     correlation = metrics.get("phase_correlation")
     caption = f"Held-out phase correlation {correlation:.3f}" if correlation is not None else ""
+    if like.leaked_frames:
+        caption += f" (but {like.leaked_frames} of its frames made labels)"
     log.info("%s", caption or "Nothing to score against: no labels, or no held-out frames.")
     with durable.replacing(figure, request.guard) as aside:
         outline = region if request.splits is not None else None
@@ -115,34 +118,6 @@ def _reference(
     if LABELS in request.samples.fields:
         return "labels", stitched_labels(request, positions, size)
     return None, None
-
-
-def _flux_ratio(request: Request) -> float:
-    total = sum(
-        float(frames.clip(min=0).sum(dtype=np.float64))
-        for _, frames in measured_batches(request, FRAMES)
-    )
-    trained = request.network.get_buffer("flux").item()
-    return total / request.origin.measured / trained if trained else 0.0
-
-
-def _warnings(request: Request, flux_ratio: float, held_out: NDArray[np.float64]) -> list[str]:
-    found = request.origin.differences(request.trained_on)
-    if abs(flux_ratio - 1) > FLUX_TOLERANCE:
-        matched = request.settings.match_flux
-        cure = "the frames were scaled to match" if matched else "infer.match_flux scales it"
-        found.append(f"its flux is {flux_ratio:.3g} times that in training ({cure})")
-    if labels := _reconstruction(request, RECONSTRUCTION):
-        seen = np.isin(held_out @ (1, 1j), labels.positions @ (1, 1j)).sum()
-        if seen:
-            found.append(
-                f"{seen} held-out frames helped to make the labels, so the scores flatter the "
-                "model (narrow the rows of the reconstruct step)"
-            )
-    warnings = [f"datasets.{request.dataset}: {text}." for text in found]
-    for warning in warnings:
-        log.warning("%s", warning)
-    return warnings
 
 
 def _metrics(

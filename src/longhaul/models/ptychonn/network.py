@@ -1,5 +1,6 @@
 """The published network, with its width settable, and its loss."""
 
+import logging
 import math
 from collections.abc import Mapping
 
@@ -13,6 +14,8 @@ from longhaul.models.ptychonn.settings import PtychoNNSettings
 from longhaul.prepare.samples import FRAMES, LABELS, SYNTHETIC
 from longhaul.shards import Dataset
 from longhaul.training.model import Model
+
+log = logging.getLogger(__name__)
 
 CALIBRATION_BATCH = 256
 
@@ -86,6 +89,12 @@ class PtychoNN(Model):
                 "ptychonn needs real frames, and complex labels (amplitude × exp(i × phase)), but "
                 f"they are {train.fields[FRAMES].dtype} and {train.fields[LABELS].dtype}. Check "
                 "the dataset's fields."
+            )
+        some = train.read(slice(None, None, len(train) // CALIBRATION_BATCH + 1), [LABELS])
+        if (typical := np.percentile(np.abs(some[LABELS]), 90)) > 1.05:
+            log.warning(
+                "The labels' amplitude reaches %.3g, and ptychonn gives at most 1. Scale them.",
+                typical,
             )
         roots, counts, fluxes, measured = np.zeros(self.root_mean.shape), 0.0, [], []
         for batch in Loader(train, CALIBRATION_BATCH, fields=(FRAMES, SYNTHETIC)).epoch():

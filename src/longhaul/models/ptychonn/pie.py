@@ -17,6 +17,8 @@ PROBE_FROM_PASS = 2
 SEARCHING = (0.25, 1.0, 0.5)
 SETTLING = (1.0, 0.5, 0.1)
 SETTLING_SHARE = 0.25
+# With counting noise, no live pixel repeats itself this often.
+STUCK_AFTER_FRAMES = 8
 
 
 def magnitudes_of(frames: NDArray[np.generic]) -> NDArray[np.float32]:
@@ -24,12 +26,18 @@ def magnitudes_of(frames: NDArray[np.generic]) -> NDArray[np.float32]:
     return np.asarray(fft.ifftshift(np.sqrt(frames.astype(np.float32).clip(min=0)), axes=(1, 2)))
 
 
-def check_centred(magnitudes: NDArray[np.float32]) -> None:
-    """Frames with the beam in the corner would reconstruct to nonsense, and without a fault."""
+def check_frames(magnitudes: NDArray[np.float32]) -> None:
+    """Refuse frames that would reconstruct to nonsense, with a low error."""
     mean = magnitudes.mean(axis=0)
     middle = tuple(slice(n // 4, n - n // 4) for n in mean.shape)
     if not mean.any():
         raise UnfitError("the frames hold no counts. Check the member, and any threshold")
+    brightest = magnitudes.reshape(len(magnitudes), -1)[:, mean.argmax()]
+    if len(brightest) > STUCK_AFTER_FRAMES and np.ptp(brightest) == 0:
+        raise UnfitError(
+            f"the brightest pixel reads {brightest[0] ** 2:.6g} in every frame, so it is masked or "
+            "saturated. Clear such pixels first, with a threshold step that has `above`"
+        )
     if mean[middle].sum() > fft.fftshift(mean)[middle].sum():
         raise UnfitError(
             "the beam is in the frames' corners, and must be in their centre. Add an fftshift "

@@ -98,6 +98,13 @@ class Patches(Step):
             _image_shape(self.image, files)
         return shapes | {LABELS: self.size}
 
+    def check_within(self, reconstruct: Reconstruct, files: Files) -> None:
+        probe = _image_shape(reconstruct.probe, files)
+        if probe and (self.size[0] > probe[0] or self.size[1] > probe[1]):
+            raise UnfitError(
+                f"{describe(self.size)} is larger than the probe's {describe(probe)}. Lower it"
+            )
+
     def bind(self, context: Context) -> Transform:
         if self.image:
             image = read_image(self.image, context.files)
