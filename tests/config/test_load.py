@@ -77,6 +77,8 @@ def load(tmp_path, monkeypatch):
         ({f"{STAR}.shards.level": 3}, "only gzip takes"),
         ("store: a\nstore: b\n", "line 2: store is given twice"),
         ("experiments:\n\tstar: 1\n", "line 2"),
+        ("store:\u00a0here\nresults: there\n", "line 1 has a no-break space"),
+        ("experiments:\n  star:\n    train:\n      lr:\n", "train.lr is blank"),
         ("- a list", "must hold keys and values"),
         (b"store: caf\xe9\n", "Save it as UTF-8"),
     ],
@@ -101,6 +103,10 @@ def test_later_files_merge_and_null_removes(load):
     train = config.experiments["star"].train
     assert (train.lr, train.batch_size, train.epochs) == (0.5, 16, 60)
     assert load({"experiments.star": None}).experiments == {}
+
+
+def test_a_group_with_every_line_commented_out_changes_nothing(load):
+    assert load("datasets:\nexperiments:\n  star:\n    train:\n      # lr: 1\n") == load("")
 
 
 def test_another_kind_of_source_or_split_replaces_the_old_kind(load):

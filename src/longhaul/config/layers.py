@@ -19,7 +19,9 @@ TEXT_KEYS = {
 }  # fmt: skip
 # YAML reads 010 as 8, and 1:30 as 90. As text, the first is 10 and the second an error.
 MISREAD_NUMBER = re.compile(r"[-+]?(0\d+|[\d.]+:[\d:.]+)")
-TEXT_TAG, NULL_TAG, MERGE_TAG = (f"tag:yaml.org,2002:{kind}" for kind in ("str", "null", "merge"))
+TEXT_TAG, NULL_TAG, MAP_TAG, MERGE_TAG = (
+    f"tag:yaml.org,2002:{kind}" for kind in ("str", "null", "map", "merge")
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class _Loader(yaml.SafeLoader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen: set[Hashable] = set()
-        for key, value in node.value:
+        for place, (key, value) in enumerate(node.value):
             if not isinstance(key, yaml.ScalarNode) or key.tag == MERGE_TAG:
                 continue
             if key.value in seen:
@@ -40,6 +42,9 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(key.value)
             key.tag = TEXT_TAG
+            # A group whose lines are all commented out must not remove the group, as null does.
+            if value.tag == NULL_TAG and not value.value:
+                node.value[place] = (key, yaml.MappingNode(MAP_TAG, []))
             is_text = key.value in TEXT_KEYS
             for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                 is_scalar = isinstance(item, yaml.ScalarNode) and item.tag != NULL_TAG
@@ -50,7 +55,9 @@ class _Loader(yaml.SafeLoader):
 
 def read_layer(path: Path) -> Layer:
     try:
-        values = yaml.load(path.read_bytes(), _Loader)
+        content = path.read_bytes()
+        _refuse_no_break_spaces(path, content)
+        values = yaml.load(content, _Loader)
     except OSError as error:
         raise LonghaulError(f"{path} cannot be read ({error.strerror}). Check its path.") from None
     except yaml.MarkedYAMLError as error:
@@ -64,6 +71,13 @@ def read_layer(path: Path) -> Layer:
     if not isinstance(values, dict | None):
         raise LonghaulError(f"{path} must hold keys and values, such as `experiments:`.")
     return Layer(str(path), values or {})
+
+
+def _refuse_no_break_spaces(path: Path, content: bytes) -> None:
+    """They come with pasted text. YAML takes them for letters, and blames a later line."""
+    for number, line in enumerate(content.decode(errors="replace").splitlines(), 1):
+        if re.match(r"[ -]*\xa0|[^#]*:\xa0", line):
+            raise LonghaulError(f"{path}, line {number} has a no-break space. Type a plain one.")
 
 
 def overlay(base: Any, over: Any, path: tuple[str, ...] = ()) -> Any:
@@ -91,7 +105,7 @@ def _still_valid(base: dict[str, Any], over: dict[str, Any], path: tuple[str, ..
             outdated.add("token_env")
         return {key: value for key, value in base.items() if key not in outdated}
     is_field = section == ("fields",) and len(path) == 4
-    if is_field and ("raster_step_px" in base) != ("raster_step_px" in over):
+    if is_field and over and ("raster_step_px" in base) != ("raster_step_px" in over):
         return {}
     return dict(base)
 

@@ -85,6 +85,8 @@ def _complaint(details: ErrorDetails, root: type[Settings]) -> str:
         return f"cannot be {context['tag']}. {suggestion(context['tag'], known)}"
     if kind == "string_pattern_mismatch":
         return f"cannot be named {given!r}. Use up to 80 letters, digits, _ and -."
+    if given == {}:
+        return "is blank. Give it a value, or null to remove it."
     if kind == "too_short":
         return "is empty. Add an entry."
     if kind == "too_long":
