@@ -1,4 +1,5 @@
 import csv
+import os
 import signal
 import time
 from pathlib import Path
@@ -102,3 +103,25 @@ def test_an_edit_to_the_config_does_not_reach_jobs_that_are_already_planned(fres
     (fresh.folder / "config" / "config.yaml").write_text("not: [valid")
     assert finish(process).code == 0
     assert fresh.receipts("shard")[0]["settings"]["split"]["gap_px"] == 4
+
+
+def test_a_job_that_snakemake_starts_elsewhere_reads_only_its_frozen_description(finished):
+    over, env = {"datasets.star.split.gap_px": 6}, {"PYTHONPATH": KILLER, "KILL_AT": "shard * 1"}
+    assert finished.attempt("shard_star", over=over, env=env).code == -signal.SIGKILL
+    (description,) = finished.folder.glob(".snakemake/longhaul/runs/*/shard/*.json")
+    (finished.folder / "config" / "config.yaml").write_text("not: [valid")
+    job = f"shard:run={description.parents[1].name},job={description.stem}"
+    # As a cluster executor calls it.
+    finished.run("--mode", "remote", "--target-jobs", job, "--cores", "1", "--nolock", "--force")
+    assert {r["settings"]["split"]["gap_px"] for r in finished.receipts("shard")} == {4, 6}
+
+
+def test_ctrl_c_stops_without_a_traceback_and_the_same_command_carries_on(finished):
+    over = EVERY_STEP | {"experiments.star.train.epochs": 40}
+    process = finished.start("train_star", over=over)
+    assert any("epoch 2 of" in line for line in process.stdout)
+    os.killpg(process.pid, signal.SIGINT)
+    stopped = finish(process)
+    assert stopped.code != 0
+    assert "Traceback" not in stopped.output
+    assert "Resuming after" in finished.run("train_star", over=over).output
