@@ -9,7 +9,7 @@ from skimage.transform import resize
 from threadpoolctl import threadpool_limits
 
 from longhaul.prepare.images import Crop, Resize
-from longhaul.prepare.parts import BATCH_BYTES
+from longhaul.prepare.parts import samples_per_batch
 
 TARGET = 10
 TOLERANCE = 1e-5
@@ -19,7 +19,7 @@ def measure(dtype):
     radius = np.hypot(*(np.mgrid[:256, :256] - 128))
     counts = np.random.default_rng(0).poisson(1 + 3000 * np.exp(-radius / 12), (512, 256, 256))
     frames = counts.astype(dtype)
-    crop, shrink, at_once = Crop(margin=32), Resize(size=64), BATCH_BYTES // frames[0].nbytes
+    crop, shrink, at_once = Crop(margin=32), Resize(size=64), samples_per_batch(frames[0].nbytes)
 
     def ours():
         starts = range(0, len(frames), at_once)

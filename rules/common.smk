@@ -64,7 +64,6 @@ def environment(wildcards):
 
 def job_command():
     """Under --sdm conda the libraries are the environment's; longhaul itself is always this one."""
-    methods = {method.name for method in workflow.deployment_settings.deployment_method}
-    python = "python" if methods else sys.executable
+    python = "python" if workflow.deployment_settings.deployment_method else sys.executable
     script = Path(workflow.basedir, "scripts", "job.py")
     return shlex.join([python, str(script), str(Path(longhaul.__file__).parent)])

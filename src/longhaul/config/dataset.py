@@ -1,5 +1,6 @@
 """Settings of a dataset."""
 
+from itertools import takewhile
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
@@ -72,6 +73,10 @@ class Recipe(Settings):
         return next((step for step in self.prepare if isinstance(step, Reconstruct)), None)
 
     @property
+    def steps_before_reconstruct(self) -> tuple[AnyStep, ...]:
+        return tuple(takewhile(lambda step: not isinstance(step, Reconstruct), self.prepare))
+
+    @property
     def frame_steps(self) -> tuple[FieldStep, ...]:
         return tuple(s for s in self.prepare if isinstance(s, FieldStep) and s.field == FRAMES)
 
@@ -112,7 +117,7 @@ class DatasetSettings(Recipe):
     @model_validator(mode="after")
     def _pixel_size_is_known(self) -> Self:
         if self.reconstruct and not self.geometry.pixel_size_m and self.geometry.distance_m:
-            before = self.prepare[: self.prepare.index(self.reconstruct)]
+            before = self.steps_before_reconstruct
             if any(isinstance(step, Crop) and step.field == FRAMES for step in before):
                 raise ValueError(
                     "crops its frames before it reconstructs, which changes the object's pixel "

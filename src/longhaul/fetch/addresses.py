@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from urllib.parse import SplitResult, urlsplit
+from pathlib import Path
+from urllib.parse import SplitResult, unquote, urlsplit
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
 
@@ -33,6 +34,11 @@ def origin(url: str) -> Origin | None:
     if not parts or not parts.hostname or parts.scheme not in DEFAULT_PORTS:
         return None
     return parts.scheme, parts.hostname, parts.port or DEFAULT_PORTS[parts.scheme]
+
+
+def file_path(url: str) -> Path:
+    """Where a file:// address points."""
+    return Path(unquote(urlsplit(url).path, errors="surrogateescape"))
 
 
 def address_fault(url: str) -> str | None:

@@ -18,9 +18,9 @@ from longhaul.durable import flush
 from longhaul.errors import LonghaulError
 from longhaul.fetch.archives import Member, quoted, recognise, tar_members, zip_members
 from longhaul.fetch.compression import DECODERS, Stream, decoded, discard, read_range
+from longhaul.fetch.settings import SINGLE_MEMBER
 from longhaul.progress import Progress
 
-SINGLE_FILE_NAME = "content"
 MAX_NESTING = 8
 MAX_NAME_BYTES = 255
 MAX_PATH_BYTES = 1024
@@ -274,7 +274,7 @@ class _Unpacker:
         # Inside an archive these zeros may well be data; as a whole download they are not.
         if not path and stream.peek(len(_EMPTY_TAR) + 1) == _EMPTY_TAR:
             raise _empty(stream.name)
-        self._tree.add_file(path or SINGLE_FILE_NAME, self._reporting(stream))
+        self._tree.add_file(path or SINGLE_MEMBER, self._reporting(stream))
         if path and layers:
             self._compression_layers[path] = layers
 

@@ -4,15 +4,15 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
+from longhaul.fetch.addresses import file_path
 from longhaul.fetch.checksums import CHUNK_BYTES
 from longhaul.fetch.mirrors import MirrorError, TransientError
 from longhaul.fetch.resuming import Body, Resume, Version
 
 
 def open_file(url: str, resume: Resume | None) -> Body:
-    path = Path(unquote(urlsplit(url).path, errors="surrogateescape"))
+    path = file_path(url)
     version = _version(path)
     fits = resume is not None and resume.offset < (version.size or 0) and resume.fits(version)
     start = resume.offset if resume and fits else 0

@@ -15,6 +15,8 @@ from longhaul.fetch.addresses import address_fault, public_address
 from longhaul.schema import Effect, Settings
 
 ALGORITHMS = ("sha256", "sha1", "md5")
+# The name of the one member of a file that is no archive.
+SINGLE_MEMBER = "content"
 
 
 def _hex_digits(count: int) -> AfterValidator:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from longhaul.errors import LonghaulError
+from longhaul.fetch.settings import SINGLE_MEMBER
 from longhaul.formats.npy import NpyArray, open_npy
 from longhaul.schema import Name, Settings
 
@@ -17,8 +18,6 @@ MEMBERS_LISTED = 10
 FILE_ROLE = "files."
 # In that task's folder, the members lie here.
 MEMBERS_FOLDER = "files"
-# The name of the one member of a file that is no archive.
-SINGLE_MEMBER = "content"
 
 
 def member_name(path: str) -> str:

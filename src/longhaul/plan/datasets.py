@@ -1,8 +1,8 @@
 """The tasks of one dataset."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ from longhaul.config.dataset import DatasetSettings, Recipe
 from longhaul.config.settings import Resources
 from longhaul.config.survey import Survey, Use
 from longhaul.errors import LonghaulError
-from longhaul.formats.members import FILE_ROLE, SINGLE_MEMBER, Files, Member, members_in
+from longhaul.fetch.settings import SINGLE_MEMBER
+from longhaul.formats.members import FILE_ROLE, Files, Member, members_in
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, Reconstruct
 from longhaul.plan.sources import SourceTasks, plan_source
 from longhaul.plan.task import LocalFile, Task
@@ -100,12 +101,13 @@ class DatasetTasks:
         lean = self.settings.model_copy(update={"prepare": steps, "split": None})
         return replace(self, settings=lean)
 
-    def check(self) -> None:
-        self._survey.run(Files(self.name, dict(self._files_at_hand())))
+    @cached_property
+    def check(self) -> Callable[[], None]:
+        """The survey, run once for all the tasks that ask for it."""
+        return cache(lambda: self._survey.run(Files(self.name, dict(self._files_at_hand()))))
 
     def _reconstruct(self, name: str, step: Reconstruct) -> Task:
-        steps, needed = self.settings.prepare, (FRAMES, POSITIONS)
-        before = steps[: [type(each) for each in steps].index(Reconstruct)]
+        before, needed = self.settings.steps_before_reconstruct, (FRAMES, POSITIONS)
         recipe = Recipe(
             fields={name: field for name, field in self.settings.fields.items() if name in needed},
             prepare=(*(s for s in before if isinstance(s, FieldStep) and s.field in needed), step),

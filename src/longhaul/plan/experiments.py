@@ -1,6 +1,6 @@
 """The tasks of one experiment."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from longhaul.config.settings import ExperimentSettings
 from longhaul.config.survey import Use
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, REFERENCE
 from longhaul.plan.datasets import DatasetTasks
-from longhaul.plan.task import Task
+from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import decisive
 
 # The place of an experiment's own results in its folder; a further dataset's place is its name.
@@ -23,6 +23,7 @@ class ExperimentTasks:
     settings: ExperimentSettings
     datasets: dict[str, DatasetTasks]
     results: Path
+    _inferences: dict[str, Task] = field(default_factory=dict, init=False)
 
     @cached_property
     def train(self) -> Task:
@@ -45,24 +46,30 @@ class ExperimentTasks:
         return [OWN, *dict.fromkeys(self.settings.infer.datasets)]
 
     def infer(self, place: str) -> Task:
+        if place not in self._inferences:
+            self._inferences[place] = self._plan_inference(place)
+        return self._inferences[place]
+
+    def _plan_inference(self, place: str) -> Task:
+        inputs: dict[str, Task | LocalFile]
         if place == OWN:
             name, data = self.name, self._own
-            inputs = {"samples": data.shard}
-            if data.reference and (labels := data.prepare.inputs.get(RECONSTRUCTION)):
-                assert isinstance(labels, Task)
+            inputs, geometries = {"samples": data.shard}, {}
+            if labels := data.prepare.inputs.get(RECONSTRUCTION):
                 inputs[RECONSTRUCTION] = labels
         else:
             name, data = f"{self.name}.{place}", self._further(place)
             inputs = {"samples": data.prepare}
+            # The warnings depend on it, and the model's identity leaves it out.
+            geometries = {"geometry_in_training": self._own.settings.geometry}
         if data.reference:
             inputs[REFERENCE] = data.reference
-        geometries = {"geometry": data.settings.geometry}
-        if place != OWN:
-            geometries["geometry_in_training"] = self._own.settings.geometry
         return Task(
             "infer",
             name,
-            decisive({"infer": self.settings.infer} | geometries),
+            decisive(
+                {"infer": self.settings.infer, "geometry": data.settings.geometry} | geometries
+            ),
             inputs | {"model": self.train},
             options=self._options(data) | {"batch_size": self.settings.infer.batch_size},
             resources=self.settings.resources,

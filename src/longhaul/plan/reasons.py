@@ -1,7 +1,7 @@
 """Why a task has to run, in plain words."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from longhaul.plan.task import STAGE_VERSIONS, LocalFile, Task
@@ -23,17 +23,11 @@ def why(task: Task, store: Store, shown_keys: Collection[str]) -> str:
     earlier = [r for each in store.namesakes(task.stage, task.name) if (r := each.receipt())]
     if not earlier:
         return "it has not been run yet"
-
-    def receipt_of(source: Task, key: str) -> Receipt | None:
-        return store.folder(source.stage, source.name, key).receipt()
-
     last = max(earlier, key=lambda receipt: (receipt.key in shown_keys, receipt.run["finished"]))
-    return _some(list(dict.fromkeys(_changes(task, last, receipt_of))))
+    return _some(list(dict.fromkeys(_changes(task, last, store))))
 
 
-def _changes(
-    task: Task, before: Receipt, receipt_of: Callable[[Task, str], Receipt | None]
-) -> list[str]:
+def _changes(task: Task, before: Receipt, store: Store) -> list[str]:
     """What differs from an earlier run, followed upstream to its cause."""
     changes = _setting_changes(before.settings, task.settings | task.layout)
     if before.stage_version != STAGE_VERSIONS[task.stage]:
@@ -46,8 +40,8 @@ def _changes(
             continue
         elif isinstance(source, LocalFile):
             changes.append(f"the content of {source.path} has changed")
-        elif earlier := receipt_of(source, was["key"]):
-            changes += _changes(source, earlier, receipt_of)
+        elif earlier := store.folder(source.stage, source.name, was["key"]).receipt():
+            changes += _changes(source, earlier, store)
         else:
             changes.append(f"its input, {source.stage} {source.name}, has changed")
     changes += [

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from longhaul.config.dataset import FileSettings
 from longhaul.errors import LonghaulError
+from longhaul.fetch.addresses import file_path, origin
 from longhaul.fetch.stand_ins import HEAD_BYTES, refuse_stand_in
 from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import checksum, decisive
@@ -45,9 +45,8 @@ def _local_path(source: FileSettings) -> Path | None:
     if source.url is None:
         return Path(str(source.path)).expanduser()
     # An unpinned file:// is known by its content too, so that an edit is noticed.
-    address = urlsplit(source.url[0])
-    is_local = address.scheme == "file" and len(source.url) == 1 and not source.pins
-    return Path(unquote(address.path)) if is_local else None
+    is_local = origin(source.url[0]) is None and len(source.url) == 1 and not source.pins
+    return file_path(source.url[0]) if is_local else None
 
 
 def _local_file(label: str, path: Path, source: FileSettings, digests: Path) -> LocalFile:
@@ -91,4 +90,4 @@ def _checked_digest(label: str, path: Path, source: FileSettings, digests: Path)
             )
     if not source.pins:
         refuse_stand_in(head, where)
-    return remembered_digest(path, digests)
+    return source.sha256 or remembered_digest(path, digests)

@@ -55,15 +55,15 @@ class Plan:
 
     def infer(self, experiment: str) -> list[str]:
         tasks = self.experiments[experiment]
-        inferences = {place: tasks.infer(place) for place in tasks.places}
-        shown = [tasks.train, *inferences.values()]
-        pending = {place: task for place, task in inferences.items() if self.jobs.is_pending(task)}
+        inferences = [tasks.infer(place) for place in tasks.places]
+        shown = [tasks.train, *inferences]
+        pending = [task for task in inferences if self.jobs.is_pending(task)]
         # Each result is shown as soon as it is there, in case a later one fails.
         after = self.train(experiment) if pending else []
         if len(pending) > 1:
             after += [
                 self.jobs.show(task.name, tasks.results, [tasks.train, task], shown, after[:1])
-                for task in pending.values()
+                for task in pending
             ]
         return [self.jobs.show(f"{experiment}@all", tasks.results, shown, shown, after)]
 

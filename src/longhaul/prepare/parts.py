@@ -28,6 +28,16 @@ class Part:
             yield self.make(start, min(start + self.batch_size, self.stop))
 
 
+def samples_per_batch(sample_bytes: int) -> int:
+    return max(BATCH_BYTES // sample_bytes, 1)
+
+
+def cut_into_parts(recipe: Any, make: Maker, count: int, each: int, batch_size: int) -> list[Part]:
+    """`recipe` is a JSON value of all that decides a part but its range."""
+    ranges = [(start, min(start + each, count)) for start in range(0, count, each)]
+    return [Part(checksum([recipe, *span]), *span, batch_size, make) for span in ranges]
+
+
 @dataclass(frozen=True)
 class Preparation:
     fields: Mapping[str, FieldSource]
@@ -39,20 +49,15 @@ class Preparation:
     def parts(self, samples_each: int) -> list[Part]:
         """The measured samples' parts, then those of each step that adds samples."""
         samples = Samples(self.fields, self.context.files)
-        batch_size = max(BATCH_BYTES // samples.bytes_each, 1)
+        batch_size = samples_per_batch(samples.bytes_each)
         measured = self._finishing(samples.read, 0, synthetic=False)
-        runs: list[tuple[int, int | None, Maker]] = [(samples.count, None, measured)]
-        runs += [
-            (step.count, index, self._adding(samples, index, step))
-            for index, step in enumerate(self.steps)
-            if isinstance(step, AddingStep)
-        ]
-        parts = []
-        for count, added_by, make in runs:
-            recipe = self._recipe(added_by)
-            for start in range(0, count, samples_each):
-                stop = min(start + samples_each, count)
-                parts.append(Part(checksum([recipe, start, stop]), start, stop, batch_size, make))
+        parts = cut_into_parts(
+            self._recipe(None), measured, samples.count, samples_each, batch_size
+        )
+        for index, step in enumerate(self.steps):
+            if isinstance(step, AddingStep):
+                recipe, added = self._recipe(index), self._adding(samples, index, step)
+                parts += cut_into_parts(recipe, added, step.count, samples_each, batch_size)
         return parts
 
     def _adding(self, samples: Samples, index: int, step: AddingStep) -> Maker:

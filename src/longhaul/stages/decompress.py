@@ -2,8 +2,8 @@
 
 from longhaul import durable
 from longhaul.fetch.decompress import decompress, is_packed
-from longhaul.fetch.settings import Source
-from longhaul.formats.members import MEMBERS_FOLDER, SINGLE_MEMBER
+from longhaul.fetch.settings import SINGLE_MEMBER, Source
+from longhaul.formats.members import MEMBERS_FOLDER
 from longhaul.stages.job import Job, Outcome
 
 

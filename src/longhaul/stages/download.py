@@ -4,8 +4,7 @@ from pathlib import Path
 
 from longhaul import durable
 from longhaul.fetch.download import Expected, download
-from longhaul.fetch.settings import Source
-from longhaul.formats.members import SINGLE_MEMBER
+from longhaul.fetch.settings import SINGLE_MEMBER, Source
 from longhaul.stages.job import Job, Outcome
 from longhaul.store.receipt import read_receipt
 

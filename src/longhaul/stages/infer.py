@@ -9,19 +9,12 @@ from longhaul.shards import Dataset
 from longhaul.stages.job import Job, Outcome
 from longhaul.stages.train import BEST
 from longhaul.trained import load_model
-from longhaul.training.devices import (
-    choose_device,
-    describe_device,
-    keep_freed_memory,
-    make_repeatable,
-)
+from longhaul.training.devices import describe_device, open_device
 
 
 def run(job: Job) -> Outcome:
     options, folder = job.options, job.task("samples").path
-    device = choose_device(options["experiment"], options["device"], options["gpus"])
-    make_repeatable(job.threads)
-    keep_freed_memory()
+    device = open_device(options["experiment"], options["device"], options["gpus"], job.threads)
     model, samples = load_model(job.task("model").path / BEST), Dataset(folder)
     use = Use.model_validate(options["use"])
     use.check(options["dataset"], {name: field.shape for name, field in samples.fields.items()})

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from longhaul.errors import LonghaulError
-from longhaul.formats.members import FILE_ROLE, SINGLE_MEMBER, Files, Member, members_in
+from longhaul.fetch.settings import SINGLE_MEMBER
+from longhaul.formats.members import FILE_ROLE, Files, Member, members_in
 from longhaul.schema import checksum
 from longhaul.store.description import Description
 from longhaul.store.digests import DIGESTS, remembered_digest, signature

@@ -7,16 +7,13 @@ from longhaul.prepare.parts import Preparation
 from longhaul.prepare.samples import FRAMES, Samples
 from longhaul.prepare.step import Context
 from longhaul.schema import decisive
-from longhaul.shards import write_manifest
 from longhaul.stages.job import Job, Outcome
-from longhaul.stages.sharding import write_parts
+from longhaul.stages.sharding import index_shards, write_parts
 
 
 def run(job: Job) -> Outcome:
-    recipe, files = (
-        Recipe(fields=job.settings["fields"], prepare=job.settings["prepare"]),
-        job.files(),
-    )
+    recipe = Recipe(fields=job.settings["fields"], prepare=job.settings["prepare"])
+    files = job.files()
     Survey.model_validate(job.options["survey"]).run(files)
     preparation = Preparation(
         recipe.fields,
@@ -33,7 +30,5 @@ def run(job: Job) -> Outcome:
         frame_steps=decisive(recipe.frame_steps),
     )
     attributes = origin.model_dump(mode="json", exclude={"geometry"})
-    index = write_manifest(job.folder.path, shards, attributes=attributes, guard=job.guard)
-    outputs = {job.folder.path / shard.file: shard.sha256 for shard in shards}
     facts = {"samples": sum(s.samples for s in shards), "parts": len(shards), "parts_made": made}
-    return Outcome(outputs | dict.fromkeys(index), facts)
+    return Outcome(index_shards(job, shards, attributes), facts)

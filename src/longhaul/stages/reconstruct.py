@@ -12,7 +12,7 @@ from longhaul.models.ptychonn import pie
 from longhaul.models.ptychonn.ambiguities import normalised
 from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
 from longhaul.models.ptychonn.steps import read_image
-from longhaul.prepare.parts import BATCH_BYTES
+from longhaul.prepare.parts import samples_per_batch
 from longhaul.prepare.samples import FRAMES, Samples
 from longhaul.prepare.step import Context, Transform, blaming, chain
 from longhaul.progress import Progress
@@ -58,7 +58,7 @@ def _magnitudes(
 ) -> NDArray[np.float32]:
     shape = transform(samples.read(0, 1))[FRAMES].shape[1:]
     magnitudes, filled = np.empty((int(chosen.sum()), *shape), np.float32), 0
-    at_once = max(BATCH_BYTES // samples.bytes_each, 1)
+    at_once = samples_per_batch(samples.bytes_each)
     for start in range(0, samples.count, at_once):
         wanted = chosen[start : start + at_once]
         if wanted.any():

@@ -1,7 +1,6 @@
 """Split and index prepared samples. Parts are linked, unless another layout is asked for."""
 
 import logging
-import math
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,13 +8,12 @@ from pydantic import TypeAdapter
 
 from longhaul import durable
 from longhaul.config.dataset import ShardSettings
-from longhaul.prepare.parts import BATCH_BYTES, Part
+from longhaul.prepare.parts import cut_into_parts, samples_per_batch
 from longhaul.prepare.samples import LABELLED, POSITIONS
 from longhaul.prepare.splits import Mask, Population, Split, require_labels, split_masks
-from longhaul.schema import checksum
-from longhaul.shards import Dataset, Shard, write_manifest
+from longhaul.shards import Dataset, Shard
 from longhaul.stages.job import Job, Outcome
-from longhaul.stages.sharding import write_parts
+from longhaul.stages.sharding import index_shards, write_parts
 
 log = logging.getLogger(__name__)
 
@@ -31,18 +29,11 @@ def run(job: Job) -> Outcome:
             durable.link_or_copy(prepared.path / shard.file, job.folder.path / shard.file)
     else:
         shards = _repack(job, samples, layout)
-    index = write_manifest(
-        job.folder.path,
-        shards,
-        splits=splits or None,
-        attributes=samples.attributes,
-        guard=job.guard,
-    )
+    outputs = index_shards(job, shards, samples.attributes, splits)
     counts = {name: len(indices) for name, indices in splits.items()}
     log.info("%s", ", ".join(f"{name}: {n:,} samples" for name, n in counts.items()) or "No split.")
-    outputs = {job.folder.path / shard.file: shard.sha256 for shard in shards}
     facts = {"splits": counts, "samples_digest": prepared.digest}
-    return Outcome(outputs | dict.fromkeys(index), facts)
+    return Outcome(outputs, facts)
 
 
 def _splits(job: Job, samples: Dataset) -> dict[str, NDArray[np.int64]]:
@@ -82,18 +73,12 @@ def _with_labels(dataset: str, name: str, mask: Mask, labelled: Mask) -> Mask:
 
 
 def _repack(job: Job, samples: Dataset, layout: ShardSettings) -> list[Shard]:
-    each = layout.samples_per_shard or len(samples)
-    sample_bytes = sum(math.prod(f.shape) * f.dtype.itemsize for f in samples.fields.values())
-    recipe = [job.description.stage_version, job.task("samples").digest, job.settings["shards"]]
-    parts = [
-        Part(
-            checksum([recipe, start]),
-            start,
-            min(start + each, len(samples)),
-            max(BATCH_BYTES // sample_bytes, 1),
-            lambda start, stop: samples.read(slice(start, stop)),
-        )
-        for start in range(0, len(samples), each)
-    ]
+    parts = cut_into_parts(
+        [job.description.stage_version, job.task("samples").digest, job.settings["shards"]],
+        lambda start, stop: samples.read(slice(start, stop)),
+        len(samples),
+        layout.samples_per_shard or len(samples),
+        samples_per_batch(sum(field.sample_bytes for field in samples.fields.values())),
+    )
     compression = None if layout.compression == "none" else layout.compression
     return write_parts(job, parts, compression, layout.level)[0]

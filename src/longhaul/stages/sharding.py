@@ -1,15 +1,18 @@
-"""Writing parts as shards in parallel, for the prepare and shard stages."""
+"""Writing parts as shards in parallel, and their manifest, for the prepare and shard stages."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
 
+from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from longhaul.prepare.parts import Part
 from longhaul.progress import Progress
-from longhaul.shards import Shard, write_shard
+from longhaul.shards import Shard, write_manifest, write_shard
 from longhaul.stages.job import Job
 from longhaul.store.parts import PartPool
 
@@ -53,3 +56,15 @@ def write_parts(
         shards = list(workers.map(obtain, range(len(parts)), parts))
     log.info("%d parts made, %d reused.", len(made), len(parts) - len(made))
     return shards, len(made)
+
+
+def index_shards(
+    job: Job,
+    shards: Sequence[Shard],
+    attributes: Mapping[str, Any],
+    splits: Mapping[str, NDArray[Any]] | None = None,
+) -> dict[Path, str | None]:
+    """Make a dataset of the shards in the job's folder. Returns all its files, as outputs."""
+    folder = job.folder.path
+    index = write_manifest(folder, shards, splits=splits, attributes=attributes, guard=job.guard)
+    return {folder / shard.file: shard.sha256 for shard in shards} | dict.fromkeys(index)

@@ -20,12 +20,7 @@ from longhaul.stages.job import Job, Outcome
 from longhaul.store.receipt import Receipt
 from longhaul.trained import TrainedModel, load_model, save_model
 from longhaul.training.checkpoint import Checkpoints
-from longhaul.training.devices import (
-    choose_device,
-    describe_device,
-    keep_freed_memory,
-    make_repeatable,
-)
+from longhaul.training.devices import describe_device, open_device
 from longhaul.training.loop import Trainer, weights_of
 from longhaul.training.settings import TrainSettings
 
@@ -41,9 +36,7 @@ def run(job: Job) -> Outcome:
 
 def _train(job: Job, geometry: Geometry) -> Outcome:
     name, shards = job.options["experiment"], job.task("samples")
-    device = choose_device(name, job.options["device"], job.options["gpus"])
-    make_repeatable(job.threads)
-    keep_freed_memory()
+    device = open_device(name, job.options["device"], job.options["gpus"], job.threads)
     train = Dataset(shards.path, "train")
     val = Dataset(shards.path, "val") if "val" in train.splits else None
     shapes = {field_name: field.shape for field_name, field in train.fields.items()}

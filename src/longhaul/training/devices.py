@@ -15,7 +15,15 @@ from longhaul.errors import LonghaulError
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
-def choose_device(experiment: str, wanted: str, gpus: int) -> torch.device:
+def open_device(experiment: str, wanted: str, gpus: int, threads: int) -> torch.device:
+    """Choose the device, and set this process up to compute on it."""
+    device = _choose_device(experiment, wanted, gpus)
+    _make_repeatable(threads)
+    _keep_freed_memory()
+    return device
+
+
+def _choose_device(experiment: str, wanted: str, gpus: int) -> torch.device:
     """CUDA where there is one. A GPU that was asked for is never replaced by the CPU."""
     if wanted == "cpu":
         return torch.device("cpu")
@@ -43,7 +51,7 @@ def _cuda_fault() -> str | None:
     return None
 
 
-def make_repeatable(threads: int) -> None:
+def _make_repeatable(threads: int) -> None:
     # cuBLAS reads this when it starts, and is not deterministic without it.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
@@ -52,7 +60,7 @@ def make_repeatable(threads: int) -> None:
     torch.set_num_threads(threads)
 
 
-def keep_freed_memory() -> None:
+def _keep_freed_memory() -> None:
     """Or glibc hands each step's activations back to the kernel, which zeroes them again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

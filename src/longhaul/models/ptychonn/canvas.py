@@ -13,9 +13,16 @@ from numpy.typing import NDArray
 Size = tuple[int, ...]
 
 
-def pixels(positions: NDArray[np.float64]) -> NDArray[np.int64]:
+def _corners(positions: NDArray[np.float64], size: Size) -> NDArray[np.int64]:
+    """The position (n, 2) of each patch's pixel [0, 0]."""
     # Not np.round, whose ties go to even and would space half-pixel rasters unevenly.
-    return np.floor(positions + 0.5).astype(np.int64)
+    return np.asarray(np.floor(positions + 0.5).astype(np.int64) - np.array(size) // 2)
+
+
+def central(patches: NDArray[Any], size: Size) -> NDArray[Any]:
+    """The `size` pixels about the centre of patches (…, rows, columns)."""
+    top, left = np.array(patches.shape[-2:]) // 2 - np.array(size) // 2
+    return patches[..., top : top + size[0], left : left + size[1]]
 
 
 @dataclass(frozen=True)
@@ -28,16 +35,16 @@ class Canvas:
     @classmethod
     def around(cls, positions: NDArray[np.float64], size: Size) -> Self:
         """The smallest canvas that holds a patch at each of the positions (n, 2)."""
-        corners = pixels(positions) - np.array(size) // 2
+        corners = _corners(positions, size)
         (top, left), (bottom, right) = corners.min(axis=0), corners.max(axis=0) + size
         return cls((int(top), int(left)), (int(bottom - top), int(right - left)))
 
     def windows(self, positions: NDArray[np.float64], size: Size) -> list[tuple[slice, slice]]:
-        corners = pixels(positions) - np.array(size) // 2 - self.origin
+        corners = _corners(positions, size) - self.origin
         return [(slice(r, r + size[0]), slice(c, c + size[1])) for r, c in corners.tolist()]
 
     def holds(self, positions: NDArray[np.float64], size: Size) -> NDArray[np.bool_]:
-        corners = pixels(positions) - np.array(size) // 2 - self.origin
+        corners = _corners(positions, size) - self.origin
         return np.asarray(((corners >= 0) & (corners + size <= self.shape)).all(axis=1))
 
     def covered(self, positions: NDArray[np.float64], size: Size) -> NDArray[np.bool_]:
@@ -68,10 +75,8 @@ class Stitcher:
 
     def add(self, patches: NDArray[Any], positions: NDArray[np.float64]) -> None:
         """Real patches (n, rows, columns) at positions (n, 2)."""
-        top, left = np.array(patches.shape[1:]) // 2 - np.array(self._size) // 2
-        centres = patches[:, top : top + self._size[0], left : left + self._size[1]]
         windows = self._canvas.windows(positions, self._size)
-        for centre, window in zip(centres, windows, strict=True):
+        for centre, window in zip(central(patches, self._size), windows, strict=True):
             self._sums[window] += centre
             self._counts[window] += 1
 

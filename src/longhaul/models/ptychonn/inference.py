@@ -35,8 +35,9 @@ def infer(request: Request) -> list[Path]:
     canvas = Canvas.around(positions, size)
     held_out = _held_out(request)
     region = canvas.covered(positions[held_out], size)
-    reference_name, reference = _reference(request, positions, canvas, size)
-    like = likeness(request, positions[held_out], _reconstruction(request, RECONSTRUCTION))
+    labels = _reconstruction(request, RECONSTRUCTION)
+    reference_name, reference = _reference(request, labels, positions, canvas, size)
+    like = likeness(request, positions[held_out], labels)
     for warning in like.warnings:
         log.warning("%s", warning)
     gain = 1 / like.flux_ratio if request.settings.match_flux and like.flux_ratio else 1.0
@@ -56,7 +57,7 @@ def infer(request: Request) -> list[Path]:
             if picture:
                 file.update({f"{group}/{name}": image for name, image in vars(picture).items()})
 
-    metrics = _metrics(request, found, reference, region, canvas) if reference else {}
+    metrics = _metrics(request, labels, found, reference, region, canvas) if reference else {}
     metrics |= {
         "reference": reference_name,
         "frames": len(positions),
@@ -110,10 +111,13 @@ def _reconstruction(request: Request, role: str) -> Reconstruction | None:
 
 
 def _reference(
-    request: Request, positions: NDArray[np.float64], canvas: Canvas, size: Size
+    request: Request,
+    labels: Reconstruction | None,
+    positions: NDArray[np.float64],
+    canvas: Canvas,
+    size: Size,
 ) -> tuple[str, Picture] | tuple[None, None]:
     if whole := _reconstruction(request, REFERENCE):
-        labels = _reconstruction(request, RECONSTRUCTION)
         return "iterative reconstruction", reference_picture(whole, labels, canvas, size)
     if LABELS in request.samples.fields:
         return "labels", stitched_labels(request, positions, size)
@@ -121,13 +125,17 @@ def _reference(
 
 
 def _metrics(
-    request: Request, found: Picture, reference: Picture, region: NDArray[np.bool_], canvas: Canvas
+    request: Request,
+    labels: Reconstruction | None,
+    found: Picture,
+    reference: Picture,
+    region: NDArray[np.bool_],
+    canvas: Canvas,
 ) -> dict[str, Any]:
     metrics = scores(found, reference, region)
     if request.splits is None:
         return metrics
     # The probe is wider than most gaps, so also score what no training frame could have lit.
-    labels = _reconstruction(request, RECONSTRUCTION)
     lit = labels.probe.shape if labels else request.samples.fields[FRAMES].shape
     seen = [labels.positions] if labels else []
     seen += [

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from longhaul.formats.members import ArrayRef, Files
-from longhaul.models.ptychonn.canvas import Canvas
+from longhaul.models.ptychonn.canvas import Canvas, central
 from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
 from longhaul.models.ptychonn.simulation import measure, turned_patch
 from longhaul.prepare.samples import FRAMES, LABELLED, LABELS, POSITIONS, Batch, Shapes, fractions
@@ -146,7 +146,6 @@ class Synthesise(AddingStep):
         found = Reconstruction.load(context.tasks[RECONSTRUCTION] / FILE)
         low, high, origin = found.positions.min(0), found.positions.max(0), found.canvas.origin
         size = example[LABELS].shape[1:]
-        top, left = np.array(found.probe.shape) // 2 - np.array(size) // 2
         count_dtype = example[FRAMES].dtype
         saturation = np.iinfo(count_dtype).max if count_dtype.kind in "iu" else None
 
@@ -157,7 +156,7 @@ class Synthesise(AddingStep):
                 position = random.uniform(low, high)
                 patch = turned_patch(found.image, position - origin, found.probe.shape, random)
                 batch[FRAMES][row] = measure(patch, found.probe, random).clip(0, saturation)
-                batch[LABELS][row] = patch[top : top + size[0], left : left + size[1]]
+                batch[LABELS][row] = central(patch, size)
                 batch[POSITIONS][row], batch[LABELLED][row] = position, True
             return batch
 
