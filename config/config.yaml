@@ -1,4 +1,4 @@
-# config/README.md explains every key. Lay your own file over this one with --configfile.
+# config/README.md leads to every key. Lay your own file over this one with --configfile.
 store: store
 results: results
 

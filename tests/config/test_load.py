@@ -148,5 +148,6 @@ def test_an_example_names_its_dataset_and_experiment_after_its_file(example):
 def test_the_manual_names_every_setting():
     schema = type(load_config([REPOSITORY / "config" / "config.yaml"])).model_json_schema()
     names = {name for group in (schema, *schema["$defs"].values()) for name in group["properties"]}
-    manual = (REPOSITORY / "config" / "README.md").read_text()
+    pages = [REPOSITORY / "config" / "README.md", *REPOSITORY.glob("docs/*.md")]
+    manual = "".join(page.read_text() for page in pages)
     assert [name for name in sorted(names - {"step"}) if f"`{name}`" not in manual] == []

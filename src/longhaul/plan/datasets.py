@@ -57,7 +57,7 @@ class DatasetTasks:
         if not self.settings.fields:
             raise LonghaulError(
                 f"datasets.{self.name}.fields is missing, so its files cannot become samples. "
-                "Add it, as config/README.md shows."
+                "Add it, as docs/datasets.md shows."
             )
         # The reconstruct step counts through its task's identity, and only if it is used.
         steps = tuple(step for step in self.settings.prepare if not isinstance(step, Reconstruct))
