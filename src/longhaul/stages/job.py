@@ -8,6 +8,7 @@ from typing import Any
 from longhaul.errors import LonghaulError
 from longhaul.fetch.settings import SINGLE_MEMBER
 from longhaul.formats.members import FILE_ROLE, Files, Member, members_in
+from longhaul.pacing import Pace
 from longhaul.schema import checksum
 from longhaul.store.description import Description
 from longhaul.store.digests import DIGESTS, remembered_digest, signature
@@ -68,6 +69,7 @@ class Job:
     inputs: Mapping[str, TaskInput | LocalInput]
     lease: Lease
     threads: int
+    pace: Pace = field(default_factory=Pace)
 
     @property
     def settings(self) -> dict[str, Any]:
