@@ -2,9 +2,10 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
+from pydantic import Field, StringConstraints, model_validator
 
 from longhaul.config.dataset import DatasetSettings
+from longhaul.config.resources import Resources
 from longhaul.models.ptychonn.settings import PtychoNNSettings
 from longhaul.models.settings import InferSettings
 from longhaul.schema import Effect, Name, Settings
@@ -12,13 +13,6 @@ from longhaul.training.settings import TrainSettings
 
 ModelSettings = PtychoNNSettings
 Folder = Annotated[str, StringConstraints(min_length=1), Effect.NONE]
-
-
-class Resources(Settings):
-    runtime: Annotated[PositiveInt, Effect.NONE] = 60  # minutes, for one allocation
-    mem_mb: Annotated[PositiveInt, Effect.NONE] = 4000
-    gpus: Annotated[NonNegativeInt, Effect.ROUNDING] = 0
-    threads: Annotated[PositiveInt | None, Effect.ROUNDING] = None
 
 
 class ExperimentSettings(Settings):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from longhaul.config.dataset import DatasetSettings, Recipe
-from longhaul.config.settings import Resources
+from longhaul.config.resources import Resources
 from longhaul.config.survey import Survey, Use
 from longhaul.errors import LonghaulError
 from longhaul.fetch.settings import SINGLE_MEMBER

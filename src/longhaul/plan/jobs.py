@@ -14,7 +14,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from longhaul.config.settings import Resources
+from longhaul.config.resources import Resources
 from longhaul.errors import LonghaulError
 from longhaul.plan.reasons import why
 from longhaul.plan.task import STAGE_VERSIONS, LocalFile, Task

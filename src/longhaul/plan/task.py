@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from longhaul.config.settings import Resources
+from longhaul.config.resources import Resources
 from longhaul.errors import LonghaulError
 from longhaul.schema import checksum
 from longhaul.store.folders import folder_name
