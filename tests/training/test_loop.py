@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longhaul.errors import LonghaulError
+from longhaul.pacing import Pace, Paused
 from longhaul.shards import Dataset, write_manifest, write_shard
 from longhaul.training.checkpoint import Checkpoints
 from longhaul.training.loop import Trainer
@@ -43,7 +44,7 @@ def data(tmp_path_factory):
     return Dataset(folder, "train"), Dataset(folder, "val")
 
 
-def fit(data, folder, saves=None, digest="a", lr=0.1):
+def fit(data, folder, saves=None, digest="a", lr=0.1, pace=None):
     allowed = iter(range(saves)) if saves is not None else None
 
     def guard():
@@ -56,7 +57,8 @@ def fit(data, folder, saves=None, digest="a", lr=0.1):
         TrainSettings(epochs=4, batch_size=5, lr=lr, half_cycle_epochs=1, checkpoint_every_s=0),
     )
     checkpoints = Checkpoints(Path(folder), {"samples": digest}, guard)
-    standing = Trainer("line", model, chosen, torch.device("cpu"), checkpoints).fit(*data)
+    trainer = Trainer("line", model, chosen, torch.device("cpu"), checkpoints, pace or Pace())
+    standing = trainer.fit(*data)
     history = [row | {"seconds": 0} for row in standing.history]
     best = {name: tensor.tolist() for name, tensor in standing.best_weights.items()}
     return history, standing.best_epoch, best, [p.tolist() for p in model.parameters()]
@@ -70,6 +72,29 @@ def test_a_training_stopped_anywhere_resumes_to_the_same_bits(data, stops):
             with pytest.raises(StoppedError):
                 fit(data, broken, saves)
         assert fit(data, broken) == fit(data, unbroken)
+
+
+class OneStep(Pace):
+    def __init__(self):
+        self.calls, self.asked = [], 0
+
+    def begin(self, done, unit):
+        self.calls.append(done)
+
+    def must_stop(self, needed_s=0.0):
+        self.asked += 1
+        return self.asked > 1
+
+    def kept(self, done):
+        self.calls.append(done)
+
+
+def test_allocations_of_one_step_each_advance_and_repeat_nothing(data, tmp_path):
+    for done in range(4 * 7 - 1):
+        with pytest.raises(Paused):
+            fit(data, tmp_path, pace=(pace := OneStep()))
+        assert (pace.calls[0], pace.calls[-1]) == (done, done + 1)
+    assert fit(data, tmp_path, pace=OneStep()) == fit(data, tmp_path / "unbroken")
 
 
 def test_the_best_weights_are_those_of_the_lowest_validation_loss(data, tmp_path):

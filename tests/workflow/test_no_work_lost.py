@@ -41,7 +41,7 @@ def test_kill_9_in_every_stage_then_the_same_command_gives_the_same_bits(
         "reconstruct */reconstruction.npz 1",
         "prepare */shard-00002.h5 1",
         "shard */manifest.json 1",
-        "train */checkpoint.pt 5",
+        "train */checkpoint.pt 6",
         "train */checkpoint.pt 10",
         "train */last.pt 1",
         "show */model.pt 1",
@@ -73,7 +73,7 @@ def test_kill_9_in_every_stage_then_the_same_command_gives_the_same_bits(
 
 def test_a_geometry_that_is_added_midway_costs_no_training(finished):
     over = EVERY_STEP | {"experiments.star.train.seed": 5}
-    env = {"PYTHONPATH": KILLER, "KILL_AT": "train */checkpoint.pt 4"}
+    env = {"PYTHONPATH": KILLER, "KILL_AT": "train */checkpoint.pt 5"}
     assert finished.attempt("train_star", over=over, env=env).code == -signal.SIGKILL
     run = finished.run("train_star", over=over | {"datasets.star.geometry.pixel_size_m": 1e-8})
     assert "Resuming after 0 epochs and 3 steps" in run.output

@@ -57,7 +57,7 @@ def _train(job: Job, geometry: Geometry) -> Outcome:
     checkpoints = Checkpoints(job.folder.work, belongs_to, job.guard)
     # An unfinished training under another geometry has the same identity.
     checkpoints.adopt(each.work for each in job.store.namesakes("train", job.description.name))
-    standing = Trainer(name, model, settings, device, checkpoints).fit(train, val)
+    standing = Trainer(name, model, settings, device, checkpoints, job.pace).fit(train, val)
 
     origin = Origin(**train.attributes, geometry=geometry)
     best = TrainedModel(model_settings, shapes, origin, standing.best_epoch, standing.best_weights)

@@ -10,6 +10,7 @@ import torch
 
 from longhaul.errors import LonghaulError
 from longhaul.loader import Loader
+from longhaul.pacing import Pace, Paused
 from longhaul.progress import Progress
 from longhaul.shards import Dataset
 from longhaul.training.checkpoint import Checkpoints
@@ -17,6 +18,7 @@ from longhaul.training.devices import to_device
 from longhaul.training.model import Model
 from longhaul.training.schedule import learning_rate
 from longhaul.training.settings import TrainSettings
+from longhaul.training.timings import Timings
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,9 @@ class Standing:
     samples: int = 0
     seconds: float = 0.0
     loss_sum: float = 0.0
+    val_step: int = 0
+    val_sum: float = 0.0
+    done: int = 0  # steps of all epochs, batches of validation included
     history: list[dict[str, Any]] = field(default_factory=list)
     best_epoch: int = 0
     best_loss: float = math.inf
@@ -46,7 +51,10 @@ class Trainer:
         settings: TrainSettings,
         device: torch.device,
         checkpoints: Checkpoints,
+        pace: Pace,
     ) -> None:
+        self._pace, self._timings = pace, Timings()
+        self._kept = -1
         self._name, self._settings, self._device = name, settings, device
         self._checkpoints = checkpoints
         self._model = model.to(device)
@@ -64,8 +72,10 @@ class Trainer:
         )
         if state := self._checkpoints.load():
             self._restore(state)
-        else:
+        self._pace.begin(self._standing.done, "steps")
+        if not state:
             self._model.calibrate(train)
+            self._save()
         standing = self._standing
         done = standing.epoch * len(loader) + standing.step
         with Progress(f"train {self._name}", settings.epochs * len(loader), "steps", done) as bar:
@@ -80,6 +90,10 @@ class Trainer:
         self._model.train()
         began_s = time.perf_counter()
         for arrays in loader.epoch(standing.epoch, standing.step):
+            if self._pace.must_stop(self._timings.needed_s):
+                standing.seconds += time.perf_counter() - began_s
+                self._pause()
+            step_began_s = time.monotonic()
             rate = learning_rate(self._settings, standing.epoch + standing.step / len(loader))
             for group in self._optimiser.param_groups:
                 group["lr"] = rate
@@ -91,6 +105,8 @@ class Trainer:
             self._loss_sum += loss.detach().double() * samples
             standing.samples += samples
             standing.step += 1
+            standing.done += 1
+            self._timings.add("step", time.monotonic() - step_began_s)
             bar.advance()
             if time.monotonic() - self._saved_at_s >= self._settings.checkpoint_every_s:
                 standing.seconds += time.perf_counter() - began_s
@@ -102,11 +118,25 @@ class Trainer:
     @torch.no_grad()
     def _validate(self, val: Dataset) -> float:
         self._model.eval()
-        total = torch.zeros_like(self._loss_sum)
-        for arrays in Loader(val, self._settings.batch_size, fields=self._model.fields).epoch():
+        standing = self._standing
+        loader = Loader(val, self._settings.batch_size, fields=self._model.fields)
+        for arrays in loader.epoch(0, standing.val_step):
+            if self._pace.must_stop(self._timings.needed_s):
+                self._pause()
+            began_s = time.monotonic()
             loss = self._model.loss(to_device(arrays, self._device))
-            total += loss.double() * len(arrays[self._model.fields[0]])
-        return self._finite(total.item()) / len(val)
+            standing.val_sum += self._finite(loss.item()) * len(arrays[self._model.fields[0]])
+            standing.val_step += 1
+            standing.done += 1
+            self._timings.add("check", time.monotonic() - began_s)
+            if time.monotonic() - self._saved_at_s >= self._settings.checkpoint_every_s:
+                self._save()
+        return standing.val_sum / len(val)
+
+    def _pause(self) -> None:
+        if self._kept != self._standing.done:
+            self._save()
+        raise Paused
 
     def _finish_epoch(self, val_loss: float | None) -> None:
         standing = self._standing
@@ -134,6 +164,7 @@ class Trainer:
             standing.samples / standing.seconds,
         )
         standing.step, standing.samples, standing.seconds, standing.loss_sum = 0, 0, 0.0, 0.0
+        standing.val_step, standing.val_sum = 0, 0.0
         self._loss_sum.zero_()
 
     def _collect_loss(self) -> None:
@@ -149,23 +180,30 @@ class Trainer:
 
     def _save(self) -> None:
         self._collect_loss()
+        began_s = time.monotonic()
         on_gpu = self._device.type == "cuda"
         self._checkpoints.save(
             {
                 "weights": self._model.state_dict(),
                 "optimiser": self._optimiser.state_dict(),
                 "standing": vars(self._standing),
+                "timings": self._timings.typical(),
                 "cpu_random": torch.get_rng_state(),
                 "cuda_random": torch.cuda.get_rng_state() if on_gpu else None,
             }
         )
-        self._saved_at_s = time.monotonic()
+        self._saved_at_s, self._kept = time.monotonic(), self._standing.done
+        self._timings.add("save", self._saved_at_s - began_s)
+        self._pace.kept(self._kept)
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._model.load_state_dict(state["weights"])
         self._optimiser.load_state_dict(state["optimiser"])
         self._standing = standing = Standing(**state["standing"])
         self._loss_sum.fill_(standing.loss_sum)
+        self._kept = standing.done
+        for kind, seconds in state["timings"].items():
+            self._timings.add(kind, seconds)
         torch.set_rng_state(state["cpu_random"])
         if self._device.type == "cuda" and state["cuda_random"] is not None:
             torch.cuda.set_rng_state(state["cuda_random"])
