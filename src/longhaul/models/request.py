@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from longhaul.models.settings import InferSettings
+from longhaul.models.sweeps import Sweeps
 from longhaul.prepare.origin import Origin
 from longhaul.shards import Dataset
 from longhaul.training.model import Model
@@ -26,4 +27,5 @@ class Request:
     splits: Mapping[str, Dataset] | None
     tasks: Mapping[str, Path]  # the folders of earlier tasks, by role
     folder: Path  # for the outputs
+    sweeps: Sweeps  # for all work that grows with the number of samples
     guard: Callable[[], None]

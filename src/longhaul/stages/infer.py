@@ -4,6 +4,7 @@ from longhaul.config.survey import Use
 from longhaul.models import model_module
 from longhaul.models.request import Request
 from longhaul.models.settings import InferSettings
+from longhaul.models.sweeps import Sweeps
 from longhaul.prepare.origin import Origin
 from longhaul.shards import Dataset
 from longhaul.stages.job import Job, Outcome
@@ -18,6 +19,8 @@ def run(job: Job) -> Outcome:
     model, samples = load_model(job.task("model").path / BEST), Dataset(folder)
     use = Use.model_validate(options["use"])
     use.check(options["dataset"], {name: field.shape for name, field in samples.fields.items()})
+    # Not tied to the device: a job that moves between kinds of node must still get to its end.
+    work = job.folder.work / f"{job.inputs_digest[:16]}-{options['batch_size']}"
     request = Request(
         experiment=options["experiment"],
         dataset=options["dataset"],
@@ -30,6 +33,7 @@ def run(job: Job) -> Outcome:
         splits={name: Dataset(folder, name) for name in samples.splits} if use.training else None,
         tasks=job.task_folders(),
         folder=job.folder.path,
+        sweeps=Sweeps(work, f"infer {options['dataset']}", job.pace, job.guard),
         guard=job.guard,
     )
     paths = model_module(model.settings.name, "inference").infer(request)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,14 +13,17 @@ from longhaul.models.ptychonn import pie
 from longhaul.models.ptychonn.ambiguities import normalised
 from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
 from longhaul.models.ptychonn.steps import read_image
+from longhaul.pacing import Durations, Pace, Paused
 from longhaul.prepare.parts import samples_per_batch
 from longhaul.prepare.samples import FRAMES, Samples
 from longhaul.prepare.step import Context, Transform, blaming, chain
 from longhaul.progress import Progress
 from longhaul.stages.job import Job, Outcome
+from longhaul.store.arrays import load_arrays, save_arrays
 
 log = logging.getLogger(__name__)
 
+KIND, VERSION = "reconstruction-checkpoint", 1
 CHECKPOINT_EVERY_S = 2.0
 
 
@@ -30,36 +34,67 @@ def run(job: Job) -> Outcome:
     positions = samples.positions()
     assert step is not None
     assert positions is not None
-    with blaming(files.dataset, step):
-        chosen = step.chooses(positions)
-        magnitudes = _magnitudes(samples, chain(recipe.prepare, Context(files, {})), chosen)
-        pie.check_frames(magnitudes)
-        state = pie.first_guess(magnitudes, positions[chosen], read_image(step.probe, files))
-
     checkpoint = job.folder.work / f"{job.inputs_digest}.npz"
-    if checkpoint.exists():
-        state = Reconstruction.load(checkpoint)
-        log.info("Resuming after %d passes.", len(state.errors))
-    passes, saved_at_s = pie.refine(state, magnitudes, step.passes, step.seed), time.monotonic()
-    with Progress(f"reconstruct {files.dataset}", step.passes, "passes", len(state.errors)) as bar:
-        for state in passes:
-            bar.advance()
-            if time.monotonic() - saved_at_s >= CHECKPOINT_EVERY_S:
-                state.save(checkpoint, job.guard)
-                saved_at_s = time.monotonic()
+    state = _restore(checkpoint)
+    done = len(state.errors) if state else 0
+    job.pace.begin(done, "passes")
+    with blaming(files.dataset, step):
+        chosen, transform = step.chooses(positions), chain(recipe.prepare, Context(files, {}))
+        magnitudes = _magnitudes(samples, transform, chosen, job.pace)
+        if state is None:
+            pie.check_frames(magnitudes)
+            state = pie.first_guess(magnitudes, positions[chosen], read_image(step.probe, files))
+
+    passes = pie.refine(state, magnitudes, step.passes, step.seed)
+    durations, saves, saved_at_s = Durations(), Durations(), time.monotonic()
+
+    def save(state: Reconstruction) -> None:
+        nonlocal done, saved_at_s
+        if len(state.errors) > done:
+            with saves.timing():
+                save_arrays(checkpoint, KIND, VERSION, vars(state), job.guard)
+            done, saved_at_s = len(state.errors), time.monotonic()
+            job.pace.kept(done)
+
+    with Progress(f"reconstruct {files.dataset}", step.passes, "passes", done) as bar:
+        try:
+            for _ in range(done, step.passes):
+                if job.pace.must_stop(durations.slowest_s + saves.slowest_s):
+                    raise Paused
+                with durations.timing():
+                    state = next(passes)
+                bar.advance()
+                if time.monotonic() - saved_at_s >= CHECKPOINT_EVERY_S:
+                    save(state)
+        except Paused:
+            save(state)
+            raise
     normalised(state).save(job.folder.path / FILE, job.guard)
     first, last = state.errors[[0, -1]].tolist()
     log.info("%d frames; the error fell from %.4f to %.4f.", len(magnitudes), first, last)
     return Outcome({job.folder.path / FILE: None}, {"frames": len(magnitudes), "error": last})
 
 
+def _restore(checkpoint: Path) -> Reconstruction | None:
+    if not checkpoint.exists():
+        return None
+    arrays = load_arrays(checkpoint, KIND, VERSION)
+    if arrays is None:
+        log.warning("%s is damaged, so the reconstruction starts again.", checkpoint)
+        return None
+    log.info("Resuming after %d passes.", len(arrays["errors"]))
+    return Reconstruction(**arrays)
+
+
 def _magnitudes(
-    samples: Samples, transform: Transform, chosen: NDArray[np.bool_]
+    samples: Samples, transform: Transform, chosen: NDArray[np.bool_], pace: Pace
 ) -> NDArray[np.float32]:
     shape = transform(samples.read(0, 1))[FRAMES].shape[1:]
     magnitudes, filled = np.empty((int(chosen.sum()), *shape), np.float32), 0
     at_once = samples_per_batch(samples.bytes_each)
     for start in range(0, samples.count, at_once):
+        if pace.must_stop():
+            raise Paused
         wanted = chosen[start : start + at_once]
         if wanted.any():
             frames = transform(samples.read(start, start + len(wanted)))[FRAMES][wanted]

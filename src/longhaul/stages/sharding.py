@@ -1,7 +1,8 @@
 """Writing parts as shards in parallel, and their manifest, for the prepare and shard stages."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,7 +11,9 @@ from typing import Any
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
+from longhaul.pacing import Durations, Pace, Paused
 from longhaul.prepare.parts import Part
+from longhaul.prepare.samples import Batch
 from longhaul.progress import Progress
 from longhaul.shards import Shard, write_manifest, write_shard
 from longhaul.stages.job import Job
@@ -23,29 +26,39 @@ def write_parts(
     job: Job, parts: Sequence[Part], compression: str | None = None, level: int | None = None
 ) -> tuple[list[Shard], int]:
     """Put each part in the job's folder. Returns the shards, and how many had to be made."""
-    pool, made = PartPool(job.store.parts), []
+    pool, made, durations = PartPool(job.store.parts), [], Durations()
+    is_held = [pool.record(part.key) is not None for part in parts]
+    done = sum(is_held)
+    job.pace.begin(done, "parts")
+    counting = threading.Lock()
 
-    def obtain(number: int, part: Part) -> Shard:
-        path, count = job.folder.path / f"shard-{number:05d}.h5", part.stop - part.start
+    def obtain(number: int) -> Shard:
+        nonlocal done
+        part, path = parts[number], job.folder.path / f"shard-{number:05d}.h5"
+        count = part.stop - part.start
+        if job.pace.must_stop(0 if is_held[number] else durations.slowest_s):
+            raise Paused
 
         def make() -> dict[str, object]:
             made.append(number)
-            return asdict(
-                write_shard(
-                    path,
-                    part.batches(),
-                    count,
-                    compression=compression,
-                    level=level,
-                    guard=job.guard,
+            batches = _until_stopped(part, job.pace)
+            with durations.timing():
+                shard = write_shard(
+                    path, batches, count, compression=compression, level=level, guard=job.guard
                 )
-            )
+            return asdict(shard)
 
         shard = replace(Shard(**pool.obtain(part.key, path, make)), file=path.name)
+        if not is_held[number]:
+            with counting:
+                done += 1
+                job.pace.kept(done)
         bar.advance(count)
         return shard
 
     label = f"{job.description.stage} {job.description.name}"
+    # The missing parts go first, so that only the last attempt spends time on linking the others.
+    order = sorted(range(len(parts)), key=is_held.__getitem__)
     # Threads, since NumPy lets go of the interpreter and a kill then leaves no orphans. BLAS gets
     # one each, so that the number of workers changes no bit.
     with (
@@ -53,9 +66,19 @@ def write_parts(
         threadpool_limits(1),
         ThreadPoolExecutor(job.threads) as workers,
     ):
-        shards = list(workers.map(obtain, range(len(parts)), parts))
+        shards = dict(zip(order, workers.map(obtain, order), strict=True))
     log.info("%d parts made, %d reused.", len(made), len(parts) - len(made))
-    return shards, len(made)
+    return [shards[number] for number in range(len(parts))], len(made)
+
+
+def _until_stopped(part: Part, pace: Pace) -> Iterator[Batch]:
+    """A part that is begun is given up only when there is no time left at all."""
+    left = len(range(part.start, part.stop, part.batch_size))
+    for batch in part.batches():
+        yield batch
+        left -= 1
+        if left and pace.must_stop():
+            raise Paused
 
 
 def index_shards(

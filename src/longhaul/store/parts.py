@@ -23,16 +23,26 @@ class PartPool:
         `make` is called only if the pool lacks the part. It writes `target`, and returns a
         record that holds the file's `bytes` and `sha256`.
         """
-        note = self.folder / key[:2] / f"{key}.json"
-        if stored := durable.read_json(note):
-            record = unstamp(stored, "part", VERSION, note)
-            if durable.has_size(self._file(note, record), record["bytes"]):
-                durable.link_or_copy(self._file(note, record), target)
-                return record
+        note = self._note(key)
+        if record := self.record(key):
+            durable.link_or_copy(self._file(note, record), target)
+            return record
         record = make()
         durable.link_or_copy(target, self._file(note, record))
         durable.write_json(note, stamp("part", VERSION) | record)
         return record
+
+    def record(self, key: str) -> dict[str, Any] | None:
+        """The part's record, if the pool holds the part."""
+        note = self._note(key)
+        if stored := durable.read_json(note):
+            record = unstamp(stored, "part", VERSION, note)
+            if durable.has_size(self._file(note, record), record["bytes"]):
+                return record
+        return None
+
+    def _note(self, key: str) -> Path:
+        return self.folder / key[:2] / f"{key}.json"
 
     @staticmethod
     def _file(note: Path, record: dict[str, Any]) -> Path:

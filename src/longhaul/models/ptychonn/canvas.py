@@ -73,6 +73,10 @@ class Stitcher:
         self._sums = np.zeros(canvas.shape)
         self._counts = np.zeros(canvas.shape, np.int32)
 
+    def totals(self, prefix: str) -> dict[str, NDArray[Any]]:
+        """All of its state, as arrays that `add` changes in place."""
+        return {f"{prefix}_sums": self._sums, f"{prefix}_counts": self._counts}
+
     def add(self, patches: NDArray[Any], positions: NDArray[np.float64]) -> None:
         """Real patches (n, rows, columns) at positions (n, 2)."""
         windows = self._canvas.windows(positions, self._size)

@@ -12,7 +12,12 @@ from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.models.ptychonn.canvas import Canvas, Size
 from longhaul.models.ptychonn.likeness import likeness
-from longhaul.models.ptychonn.prediction import predict, stitched_labels
+from longhaul.models.ptychonn.prediction import (
+    OUTPUTS,
+    predict,
+    stitched_labels,
+    stitched_predictions,
+)
 from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
 from longhaul.models.ptychonn.scoring import Picture, reference_picture, scores
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, REFERENCE
@@ -42,6 +47,8 @@ def infer(request: Request) -> list[Path]:
         log.warning("%s", warning)
     gain = 1 / like.flux_ratio if request.settings.match_flux and like.flux_ratio else 1.0
     pixel_size_m = request.origin.assuming(request.trained_on).pixel_size_m
+    predicted = predict(request, gain)
+    found = stitched_predictions(request, predicted, positions, held_out, size)
 
     names = ("predictions.h5", "metrics.json", "reconstruction.png", "amplitude.tif", "phase.tif")
     predictions, metrics_file, figure, *tiffs = paths = [request.folder / name for name in names]
@@ -49,7 +56,11 @@ def infer(request: Request) -> list[Path]:
         durable.replacing(predictions, request.guard) as aside,
         h5py.File(aside, "w", locking=False) as file,
     ):
-        found = predict(request, positions, held_out, gain, size, file)
+        shape = (len(positions), *request.samples.fields[FRAMES].shape)
+        stored = {name: file.create_dataset(name, shape, np.float32) for name in OUTPUTS}
+        for rows, piece in predicted.pieces():
+            for name in OUTPUTS:
+                stored[name][rows] = piece[name]
         file.attrs.update(stamp("predictions", VERSION) | {"origin_px": canvas.origin})
         file.attrs.update({"pixel_size_m": pixel_size_m} if pixel_size_m else {})
         file.update({"positions": positions, "held_out": held_out, "stitched/held_out": region})

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from longhaul.models.ptychonn.prediction import measured_batches
+from longhaul.models.ptychonn.prediction import accumulate
 from longhaul.models.ptychonn.reconstruction import Reconstruction
 from longhaul.models.request import Request
 from longhaul.prepare.samples import FRAMES
@@ -48,11 +48,15 @@ def likeness(
 def _compare_frames(request: Request) -> tuple[float, float]:
     """The ratio of the mean counts, and the cosine between the mean square roots."""
     trained = request.network.get_buffer("root_mean").cpu().numpy()
-    roots, counts = np.zeros(trained.shape), 0.0
-    for _, batch in measured_batches(request, FRAMES):
-        frames = batch.astype(np.float32).clip(min=0)
-        roots += np.sqrt(frames).sum(axis=0, dtype=np.float64)
-        counts += float(frames.sum(dtype=np.float64))
+    roots, counts = np.zeros(trained.shape), np.zeros(())
+
+    def add(rows: slice) -> None:
+        frames = request.samples.read(rows, [FRAMES])[FRAMES].astype(np.float32).clip(min=0)
+        roots[...] += np.sqrt(frames).sum(axis=0, dtype=np.float64)
+        counts[...] += frames.sum(dtype=np.float64)
+
+    accumulate(request, "flux", {"roots": roots, "counts": counts}, add)
     flux = request.network.get_buffer("flux").item() * request.origin.measured
     lengths = float(np.linalg.norm(roots) * np.linalg.norm(trained))
-    return counts / flux if flux else 0.0, float(np.vdot(roots, trained)) / (lengths or 1)
+    similarity = float(np.vdot(roots, trained)) / (lengths or 1)
+    return float(counts) / flux if flux else 0.0, similarity

@@ -1,9 +1,7 @@
-"""Running the network over a scan in batches, and stitching as it goes."""
+"""Running the network over a scan, and stitching what it gives."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
 
-import h5py
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -11,48 +9,58 @@ from numpy.typing import NDArray
 from longhaul.models.ptychonn.canvas import Canvas, Size
 from longhaul.models.ptychonn.scoring import Picture, PictureStitcher
 from longhaul.models.request import Request
+from longhaul.models.sweeps import Arrays, Computed
 from longhaul.prepare.samples import FRAMES, LABELS
-from longhaul.progress import Progress
+
+OUTPUTS = ("amplitude", "phase")
 
 
-def measured_batches(request: Request, field: str) -> Iterator[tuple[slice, NDArray[Any]]]:
+def accumulate(request: Request, name: str, totals: Arrays, add: Callable[[slice], None]) -> None:
+    """Sweep over the measured samples."""
     count, size = request.origin.measured, request.settings.batch_size
-    for start in range(0, count, size):
-        rows = slice(start, min(start + size, count))
-        yield rows, request.samples.read(rows, [field])[field]
+    request.sweeps.accumulate(name, count, size, totals, add)
 
 
-@torch.inference_mode()
-def predict(
+def predict(request: Request, gain: float) -> Computed:
+    """Each measured frame's amplitude and phase."""
+
+    @torch.inference_mode()
+    def make(rows: slice) -> Arrays:
+        frames = torch.from_numpy(request.samples.read(rows, [FRAMES])[FRAMES])
+        outputs = request.network(frames.to(request.device).float() * gain)
+        return {name: out.cpu().numpy() for name, out in zip(OUTPUTS, outputs, strict=True)}
+
+    count, size = request.origin.measured, request.settings.batch_size
+    return request.sweeps.compute("predictions", count, size, make)
+
+
+def stitched_predictions(
     request: Request,
+    predicted: Computed,
     positions: NDArray[np.float64],
     held_out: NDArray[np.bool_],
-    gain: float,
     size: Size,
-    file: h5py.File,
 ) -> Picture:
-    """Write each frame's amplitude and phase into `file`, and return them stitched.
-
-    Under the held-out frames the picture comes from those alone: it is what gets scored.
-    """
+    """Under the held-out frames the picture comes from those alone: it is what gets scored."""
     canvas = Canvas.around(positions, size)
     everything, unseen = PictureStitcher(canvas, size), PictureStitcher(canvas, size)
-    shape = (len(positions), *request.samples.fields[FRAMES].shape)
-    stored = [file.create_dataset(name, shape, np.float32) for name in ("amplitude", "phase")]
-    with Progress(f"infer {request.dataset}", len(positions), "frames") as bar:
-        for rows, frames in measured_batches(request, FRAMES):
-            outputs = request.network(torch.from_numpy(frames).to(request.device).float() * gain)
-            amplitude, phase = (output.cpu().numpy() for output in outputs)
-            stored[0][rows], stored[1][rows] = amplitude, phase
-            everything.add(amplitude, phase, positions[rows])
-            some = held_out[rows]
-            unseen.add(amplitude[some], phase[some], positions[rows][some])
-            bar.advance(len(frames))
+
+    def add(rows: slice) -> None:
+        batch, some = predicted.read(rows), held_out[rows]
+        amplitude, phase = (batch[name] for name in OUTPUTS)
+        everything.add(amplitude, phase, positions[rows])
+        unseen.add(amplitude[some], phase[some], positions[rows][some])
+
+    accumulate(request, "stitching", everything.totals("all") | unseen.totals("unseen"), add)
     return unseen.picture().where(canvas.covered(positions[held_out], size), everything.picture())
 
 
 def stitched_labels(request: Request, positions: NDArray[np.float64], size: Size) -> Picture:
     stitcher = PictureStitcher(Canvas.around(positions, size), size)
-    for rows, labels in measured_batches(request, LABELS):
+
+    def add(rows: slice) -> None:
+        labels = request.samples.read(rows, [LABELS])[LABELS]
         stitcher.add(np.abs(labels), np.angle(labels), positions[rows])
+
+    accumulate(request, "labels", stitcher.totals("all"), add)
     return stitcher.picture()

@@ -29,6 +29,9 @@ class PictureStitcher:
     def __init__(self, canvas: Canvas, size: Size) -> None:
         self._amplitude, self._phase = Stitcher(canvas, size), Stitcher(canvas, size)
 
+    def totals(self, prefix: str) -> dict[str, NDArray[Any]]:
+        return self._amplitude.totals(f"{prefix}_amplitude") | self._phase.totals(f"{prefix}_phase")
+
     def add(self, amplitude: NDArray[Any], phase: NDArray[Any], positions: NDArray[Any]) -> None:
         self._amplitude.add(amplitude, positions)
         self._phase.add(phase, positions)

@@ -1,0 +1,48 @@
+"""Unfinished work as named arrays in one file, which shows if it has been damaged."""
+
+import io
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longhaul import durable
+from longhaul.store.versions import stamp, unstamp
+
+
+def save_arrays(
+    path: Path,
+    kind: str,
+    version: int,
+    arrays: Mapping[str, NDArray[Any]],
+    guard: Callable[[], None],
+) -> None:
+    record = stamp(kind, version) | dict(arrays)
+    # The names are an array too, since a zip's checksums do not cover its directory.
+    with durable.replacing(path, guard) as aside, aside.open("wb") as stream:
+        np.savez(stream, *record.values(), names=list(record))
+
+
+def load_arrays(path: Path, kind: str, version: int) -> dict[str, NDArray[Any]] | None:
+    """None if the file is gone, cut or altered."""
+    try:
+        # Read whole first, so that a failing disk is not taken for damage.
+        content = io.BytesIO(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    try:
+        with zipfile.ZipFile(content) as archive:
+
+            def read(name: str) -> Any:
+                # Only reading a member to its end verifies its checksum.
+                return np.load(io.BytesIO(archive.read(f"{name}.npy")))[()]
+
+            record = {str(name): read(f"arr_{n}") for n, name in enumerate(read("names"))}
+    except MemoryError:
+        raise
+    except Exception:  # A damaged zip raises errors of a dozen kinds.
+        return None
+    return unstamp(record, kind, version, path)
