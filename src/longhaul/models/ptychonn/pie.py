@@ -1,6 +1,6 @@
 """Iterative reconstruction by rPIE, of the ePIE family (Maiden, Johnson and Li, 2017)."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,7 +56,11 @@ def first_guess(
 
 
 def refine(
-    state: Reconstruction, magnitudes: NDArray[np.float32], passes: int, seed: int
+    state: Reconstruction,
+    magnitudes: NDArray[np.float32],
+    passes: int,
+    seed: int,
+    between_frames: Callable[[], None] = lambda: None,
 ) -> Iterator[Reconstruction]:
     """Yield the state after each pass that `state` still lacks. Any of them can be resumed."""
     windows = state.canvas.windows(state.positions, state.probe.shape)
@@ -66,6 +70,7 @@ def refine(
         alpha, object_step, probe_step = SETTLING if settling else SEARCHING
         image, probe, error = state.image.copy(), state.probe.copy(), 0.0
         for frame in np.random.default_rng([seed, number]).permutation(len(windows)):
+            between_frames()
             patch = image[windows[frame]]
             far_field = fft.fft2(patch * probe, norm="ortho", overwrite_x=True)
             modulus = np.abs(far_field)
