@@ -10,8 +10,9 @@ import longhaul
 PACKAGE = Path(longhaul.__file__).parent
 # Each may import only those before it.
 ORDER = [
-    "errors", "durable", "pacing", "shards", "loader", "progress", "schema", "fetch", "formats",
-    "store", "prepare", "training", "report", "models", "config", "trained", "plan", "stages",
+    "errors", "durable", "hashing", "pacing", "shards", "loader", "progress", "schema",
+    "fetch", "formats", "store", "prepare", "training", "report", "models", "config", "trained",
+    "plan", "stages",
 ]  # fmt: skip
 
 

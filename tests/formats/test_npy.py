@@ -9,6 +9,7 @@ from hypothesis.extra import numpy as arrays
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.npy import open_npy
+from longhaul.formats.spans import Span
 
 NUMBERS = st.sampled_from(["<u2", ">u2", "<f4", ">f8", ">c8", "?"])
 
@@ -21,7 +22,7 @@ def test_any_run_of_samples_reads_back_in_any_byte_and_axis_order(values, order,
     stop = data.draw(st.integers(start + 1, len(samples)))
     with tempfile.TemporaryDirectory() as folder:
         np.save(Path(folder, "a.npy"), np.asarray(values, order=order))
-        array = open_npy(Path(folder, "a.npy"), "a")
+        array = open_npy(Span(Path(folder, "a.npy")), "a")
         found = array.read(axes, start, stop)
         np.testing.assert_array_equal(array.read_all(), values)
     np.testing.assert_array_equal(found, samples[start:stop])
@@ -43,4 +44,4 @@ def test_a_file_that_is_no_whole_numeric_array_is_named(tmp_path, values, keep, 
     np.save(path, values)
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(LonghaulError, match=f"^the scan {message}"):
-        open_npy(path, "the scan")
+        open_npy(Span(path), "the scan")

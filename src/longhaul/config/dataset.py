@@ -3,15 +3,31 @@
 from itertools import takewhile
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from longhaul.fetch.settings import Source
-from longhaul.formats.members import ArrayRef
+from longhaul.models.autophasenn.steps import Centre, Oversample, Upsample
 from longhaul.models.ptychonn.simulation import SimulatedScan
 from longhaul.models.ptychonn.steps import Patches, Reconstruct, Synthesise
 from longhaul.prepare.geometry import Geometry
 from longhaul.prepare.images import Bin, Cast, Crop, FftShift, Resize, Threshold
-from longhaul.prepare.samples import FRAMES, LABELLED, LABELS, SYNTHETIC, ArrayField, FieldSource
+from longhaul.prepare.samples import (
+    FRAMES,
+    IDENTITY,
+    LABELLED,
+    LABELS,
+    SYNTHETIC,
+    FieldSource,
+    MembersField,
+    RasterField,
+)
 from longhaul.prepare.splits import Split
 from longhaul.prepare.step import FieldStep, Step
 from longhaul.schema import Effect, Name, Settings
@@ -32,7 +48,18 @@ def _name_the_step(value: Any) -> Any:
 
 
 AnyStep = Annotated[
-    Crop | Bin | Resize | FftShift | Threshold | Cast | Patches | Reconstruct | Synthesise,
+    Crop
+    | Bin
+    | Resize
+    | FftShift
+    | Threshold
+    | Cast
+    | Patches
+    | Reconstruct
+    | Synthesise
+    | Upsample
+    | Oversample
+    | Centre,
     Field(discriminator="step"),
     BeforeValidator(_name_the_step),
 ]
@@ -67,6 +94,11 @@ class Recipe(Settings):
 
     fields: dict[Name, FieldSource] = Field(default_factory=dict)
     prepare: tuple[AnyStep, ...] = ()
+    allow_missing: Annotated[NonNegativeInt | None, AfterValidator(lambda n: n or None)] = None
+
+    @property
+    def is_by_members(self) -> bool:
+        return any(isinstance(field, MembersField) for field in self.fields.values())
 
     @property
     def reconstruct(self) -> Reconstruct | None:
@@ -80,9 +112,11 @@ class Recipe(Settings):
     def frame_steps(self) -> tuple[FieldStep, ...]:
         return tuple(s for s in self.prepare if isinstance(s, FieldStep) and s.field == FRAMES)
 
-    def arrays(self) -> list[ArrayRef]:
-        fields = [field for field in self.fields.values() if isinstance(field, ArrayField)]
-        return [*fields, *(ref for step in self.prepare for ref in step.arrays())]
+    def field_files(self) -> list[str]:
+        return [f.file for f in self.fields.values() if not isinstance(f, RasterField)]
+
+    def files_read(self) -> list[str]:
+        return [*self.field_files(), *(ref.file for step in self.prepare for ref in step.arrays())]
 
 
 class DatasetSettings(Recipe):
@@ -95,15 +129,21 @@ class DatasetSettings(Recipe):
 
     @model_validator(mode="after")
     def _fields_are_sound(self) -> Self:
-        for ref in self.arrays():
-            if ref.file not in self.files:
+        for file in self.files_read():
+            if file not in self.files:
                 raise ValueError(
-                    f"reads the file {ref.file}, which is not among its files: "
+                    f"reads the file {file}, which is not among its files: "
                     f"{', '.join(self.files)}. Name one of those"
                 )
-        if self.fields and not any(isinstance(f, ArrayField) for f in self.fields.values()):
-            raise ValueError("has no field that comes from a file. Add frames")
-        if taken := {LABELLED, SYNTHETIC} & set(self.fields):
+        if self.fields and not self.field_files():
+            raise ValueError("has no field that comes from a file. Add one")
+        if self.is_by_members and not all(
+            isinstance(f, MembersField) for f in self.fields.values()
+        ):
+            raise ValueError("has fields with members, and fields without. Give members to all")
+        if self.is_by_members and self.reconstruct:
+            raise ValueError("has fields with members, but reconstruct needs one array of frames")
+        if taken := {IDENTITY, LABELLED, SYNTHETIC} & set(self.fields):
             raise ValueError(f"has a field {taken.pop()}, a name that longhaul uses. Rename it")
         return self
 
@@ -127,6 +167,11 @@ class DatasetSettings(Recipe):
 
 
 def _order_fault(step: Step, before: tuple[Step, ...]) -> str | None:
+    if step.varies_by_epoch:
+        return (
+            f"has fresh noise in its {step.step} step, but stored samples cannot change. Move "
+            "the step to an experiment's while_loading"
+        )
     reconstructs = [n for n, earlier in enumerate(before) if isinstance(earlier, Reconstruct)]
     if isinstance(step, Reconstruct) and reconstructs:
         return "has two reconstruct steps. Keep one"

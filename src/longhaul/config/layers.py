@@ -14,8 +14,8 @@ from longhaul.fetch.addresses import Origin, origin
 
 # Their values stay as typed: YAML would read a checksum of digits alone as a number.
 TEXT_KEYS = {
-    "md5", "sha1", "sha256", "member", "path", "file", "field", "dataset", "datasets", "store",
-    "results",
+    "md5", "sha1", "sha256", "member", "members", "array", "path", "file", "field", "dataset",
+    "datasets", "store", "results",
 }  # fmt: skip
 # YAML reads 010 as 8, and 1:30 as 90. As text, the first is 10 and the second an error.
 MISREAD_NUMBER = re.compile(r"[-+]?(0\d+|[\d.]+:[\d:.]+)")
@@ -107,6 +107,9 @@ def _still_valid(base: dict[str, Any], over: dict[str, Any], path: tuple[str, ..
     is_field = section == ("fields",) and len(path) == 4
     if is_field and over and ("raster_step_px" in base) != ("raster_step_px" in over):
         return {}
+    if is_field and (over.get("member") or over.get("members")):
+        outdated = {"members"} if over.get("member") else {"member", "sample_axes"}
+        return {key: value for key, value in base.items() if key not in outdated}
     return dict(base)
 
 

@@ -8,9 +8,11 @@ from longhaul.config.dataset import Recipe
 from longhaul.config.settings import ModelSettings
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import Files
+from longhaul.formats.opening import LeftToTheJob
 from longhaul.models.ptychonn.steps import Patches
-from longhaul.prepare.samples import FRAMES, ArrayField, Samples, Shapes
-from longhaul.prepare.splits import Population, Split, require_labels, split_masks
+from longhaul.prepare.members import MemberSamples
+from longhaul.prepare.samples import FRAMES, POSITIONS, Samples, Shapes
+from longhaul.prepare.splits import Population, RegionSplit, Split, require_labels, split_masks
 from longhaul.prepare.step import UnfitError, blaming, describe, shapes_after
 from longhaul.schema import Settings
 
@@ -43,9 +45,24 @@ class Survey(Recipe):
     use: Use | None = None
 
     def run(self, files: Files) -> None:
-        arrays = [field for field in self.fields.values() if isinstance(field, ArrayField)]
+        try:
+            self._run(files)
+        except LeftToTheJob:
+            self._run(Files(files.dataset, {}))
+
+    def _run(self, files: Files) -> None:
         shapes: Shapes = dict.fromkeys(self.fields)
-        if all(field.file in files.members for field in arrays):
+        is_at_hand = all(file in files.members for file in self.field_files())
+        if is_at_hand and self.is_by_members:
+            members = MemberSamples(self.fields, files)
+            shapes |= members.shapes(self.allow_missing or 0)
+            # Positions would have to be read from every member.
+            if self.split and not (isinstance(self.split, RegionSplit) and POSITIONS in shapes):
+                count, identities = len(members.rows), members.identities()
+                split_masks(
+                    files.dataset, self.split, Population((count,), count, None, identities)
+                )
+        elif is_at_hand:
             samples = Samples(self.fields, files)
             shapes |= samples.shapes
             self._check_selections(files, samples)

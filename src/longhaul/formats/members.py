@@ -1,8 +1,10 @@
-"""Finding the array that the config names among a dataset's files."""
+"""Finding the arrays that the config names among a dataset's files."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fnmatch import translate
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,10 +12,11 @@ from pydantic import AfterValidator
 
 from longhaul.errors import LonghaulError
 from longhaul.fetch.settings import SINGLE_MEMBER
-from longhaul.formats.npy import NpyArray, open_npy
+from longhaul.formats.arrays import Array, listing
+from longhaul.formats.opening import open_array
+from longhaul.formats.spans import Span
 from longhaul.schema import Name, Settings
 
-MEMBERS_LISTED = 10
 # A task's input with this role, followed by a file's id, is that file after decompression.
 FILE_ROLE = "files."
 # In that task's folder, the members lie here.
@@ -30,20 +33,37 @@ class ArrayRef(Settings):
 
     file: Name
     member: Annotated[str, AfterValidator(member_name)] | None = None
+    array: str | None = None  # within a member that can hold several
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Member:
     path: Path
     sha256: str
+    # Of a list's file, within its pack.
+    offset: int = 0
+    size: int | None = None
+    absence: str | None = None  # why a list's file could not be fetched
+
+    def open(self, array: str | None, where: str, *, planning: bool = False) -> Array:
+        if self.absence:
+            raise LonghaulError(f"{where} could not be fetched: {self.absence}")
+        return open_array(Span(self.path, self.offset, self.size), array, where, planning=planning)
 
 
 def members_in(folder: Path, outputs: Mapping[str, Mapping[str, Any]]) -> dict[str, Member]:
-    """The members in a task's folder, from its receipt's outputs."""
+    """The members in a task's folder, from its receipt's outputs. 2 comes before 10."""
     return {
-        member_name(path.removeprefix(f"{MEMBERS_FOLDER}/")): Member(folder / path, out["sha256"])
-        for path, out in sorted(outputs.items())
+        member_name(path.removeprefix(f"{MEMBERS_FOLDER}/")): Member(
+            folder / path, outputs[path]["sha256"]
+        )
+        for path in sorted(outputs, key=_natural_order)
     }
+
+
+def _natural_order(name: str) -> tuple[list[str | int], str]:
+    pieces = re.split(r"([0-9]+)", name)
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name
 
 
 @dataclass(frozen=True)
@@ -52,6 +72,7 @@ class Files:
 
     dataset: str
     members: Mapping[str, Mapping[str, Member]]  # file id → member name → member
+    planning: bool = False
 
     def find(self, ref: ArrayRef) -> Member:
         members = self.members[ref.file]
@@ -59,22 +80,39 @@ class Files:
             return members[ref.member]
         if ref.member is None and len(members) == 1:
             return next(iter(members.values()))
-        where = f"datasets.{self.dataset}.files.{ref.file}"
-        names = sorted(members)
-        listing = ", ".join(names[:MEMBERS_LISTED]) + ", …" * (len(names) > MEMBERS_LISTED)
+        where, names = self.where(ref.file), sorted(members)
         if ref.member is None:
-            raise LonghaulError(f"{where} holds {listing}. Say which, with `member`.")
+            raise LonghaulError(
+                f"{where} holds {listing(names)}. Say which, with `member`, or make each a "
+                "sample, with `members`."
+            )
         if names == [SINGLE_MEMBER]:
             raise LonghaulError(
-                f"{where} has no member {ref.member}: it is a single file. Leave `member` out."
+                f"{where} has no member {ref.member}: it is a single file. Leave `member` out; "
+                "within HDF5, use `array`."
             )
         close = difflib.get_close_matches(ref.member, names, n=1)
         cure = f"Did you mean {close[0]}?" if close else "Name one of those."
-        raise LonghaulError(f"{where} has no member {ref.member}. It holds {listing}. {cure}")
+        raise LonghaulError(
+            f"{where} has no member {ref.member}. It holds {listing(names)}. {cure}"
+        )
 
-    def open(self, ref: ArrayRef) -> NpyArray:
-        return open_npy(self.find(ref).path, self.describe(ref))
+    def matching(self, file: str, pattern: str) -> list[tuple[str, Member]]:
+        """The members whose names fit a shell's pattern, with or without `.npy`, in order."""
+        fits, members = re.compile(translate(pattern.removeprefix("./"))).match, self.members[file]
+        found = [(n, member) for n, member in members.items() if fits(n) or fits(f"{n}.npy")]
+        if not found:
+            raise LonghaulError(
+                f"{self.where(file)} has no member like {pattern}. It holds "
+                f"{listing(list(members))}. Correct `members`."
+            )
+        return found
+
+    def open(self, ref: ArrayRef) -> Array:
+        return self.find(ref).open(ref.array, self.describe(ref), planning=self.planning)
 
     def describe(self, ref: ArrayRef) -> str:
-        member = f" (member {ref.member})" if ref.member else ""
-        return f"datasets.{self.dataset}.files.{ref.file}{member}"
+        return self.where(ref.file, ref.member)
+
+    def where(self, file: str, member: str | None = None) -> str:
+        return f"datasets.{self.dataset}.files.{file}" + (f" (member {member})" if member else "")

@@ -1,9 +1,11 @@
-"""NumPy's .npy files, read a run of samples at a time."""
+"""NumPy's .npy files, and the .npz files of a list, which are not unpacked."""
 
+import io
 import math
 import tokenize
+import zipfile
+import zlib
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,58 +13,82 @@ from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
+from longhaul.formats.arrays import Array, choose_array, require_numbers
+from longhaul.formats.spans import Span
+
+# NumPy itself refuses a longer header.
+HEADER_BYTES = 10_240
 
 
 @dataclass(frozen=True)
-class NpyArray:
-    path: Path
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    fortran_order: bool
-    offset: int
+class PlainArray(Array):
+    """Its values lie one after another, from the start of `span`."""
 
-    def read_all(self) -> NDArray[Any]:
-        """The whole array, in C order and this machine's byte order."""
-        return self.read(0, 0, 1)[0]  # type: ignore[no-any-return]
+    span: Span
+    fortran_order: bool = False
 
-    def read(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
-        """Samples `start` to `stop`, counted in C order over the first `sample_axes` axes.
-
-        Returns (stop - start, *shape[sample_axes:]), in C order and this machine's byte order.
-        """
-        shape = self.shape[sample_axes:]
+    def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
+        path, offset = self.span.path, self.span.offset
         if self.fortran_order:
             # A sample is scattered over the whole file.
-            whole = np.memmap(self.path, self.dtype, "r", self.offset, self.shape, "F")
+            whole = np.memmap(path, self.dtype, "r", offset, self.shape, "F")
             places = np.unravel_index(np.arange(start, stop), (1, *self.shape[:sample_axes]))
-            values = whole[np.newaxis][places]
-        else:
-            # Read, not mapped: mapped pages would count towards the job's memory.
-            size = math.prod(shape)
-            offset = self.offset + start * size * self.dtype.itemsize
-            values = np.fromfile(self.path, self.dtype, (stop - start) * size, offset=offset)
-        native = self.dtype.newbyteorder("=")
-        return np.ascontiguousarray(values.reshape(stop - start, *shape), native)
+            return whole[np.newaxis][places]
+        # Read, not mapped: mapped pages would count towards the job's memory.
+        size = self._sample_size(sample_axes)
+        offset += start * size * self.dtype.itemsize
+        return np.fromfile(path, self.dtype, (stop - start) * size, offset=offset)
 
 
-def open_npy(path: Path, where: str) -> NpyArray:
+@dataclass(frozen=True)
+class _LoadedArray(Array):
+    values: NDArray[Any]
+
+    def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
+        return self.values.reshape(-1, *self.shape[sample_axes:])[start:stop]
+
+
+def open_npy(span: Span, where: str) -> Array:
     """Read the header, and check the file against it. `where` names the file in an error."""
+    stream = io.BytesIO(span.head(HEADER_BYTES))
     try:
-        with path.open("rb") as stream:
-            if npy_format.read_magic(stream) == (1, 0):
-                shape, fortran_order, dtype = npy_format.read_array_header_1_0(stream)
-            else:
-                shape, fortran_order, dtype = npy_format.read_array_header_2_0(stream)
-            offset = stream.tell()
+        if npy_format.read_magic(stream) == (1, 0):
+            shape, fortran_order, dtype = npy_format.read_array_header_1_0(stream)
+        else:
+            shape, fortran_order, dtype = npy_format.read_array_header_2_0(stream)
     except (ValueError, SyntaxError, tokenize.TokenError):
         raise LonghaulError(
-            f"{where} is not a NumPy array. Save it as .npy or .npz, with numpy.save or savez."
+            f"{where} is not a NumPy array, nor TIFF or HDF5. Save it as one of those."
         ) from None
-    if dtype.kind not in "biufc":
-        raise LonghaulError(f"{where} holds {dtype}, not numbers. Save a plain numeric array.")
-    size, whole = path.stat().st_size, offset + math.prod(shape) * dtype.itemsize
+    return plain_array(span, stream.tell(), shape, dtype, where, fortran_order=fortran_order)
+
+
+def plain_array(
+    span: Span,
+    start: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    where: str,
+    *,
+    fortran_order: bool = False,
+) -> Array:
+    """The array whose values begin `start` bytes into `span`."""
+    require_numbers(dtype, where)
+    size, whole = span.length(), start + math.prod(shape) * dtype.itemsize
     if size < whole:
         raise LonghaulError(
             f"{where} is cut off: it has {size:,} of {whole:,} bytes. Get a whole copy."
         )
-    return NpyArray(path, shape, dtype, fortran_order, offset)
+    return PlainArray(shape, dtype, Span(span.path, span.offset + start), fortran_order)
+
+
+def open_npz(span: Span, wanted: str | None, where: str) -> Array:
+    try:
+        with span.open() as stream, np.load(stream) as archive:
+            values = archive[choose_array(archive.files, wanted, where)]
+    except (ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error):
+        values = None
+    if not isinstance(values, np.ndarray):
+        raise LonghaulError(f"{where} is not a whole .npz file of numbers. Get a sound copy.")
+    require_numbers(values.dtype, where)
+    return _LoadedArray(values.shape, values.dtype, values)

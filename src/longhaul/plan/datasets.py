@@ -61,7 +61,9 @@ class DatasetTasks:
             )
         # The reconstruct step counts through its task's identity, and only if it is used.
         steps = tuple(step for step in self.settings.prepare if not isinstance(step, Reconstruct))
-        recipe = Recipe(fields=self.settings.fields, prepare=steps)
+        recipe = Recipe(
+            fields=self.settings.fields, prepare=steps, allow_missing=self.settings.allow_missing
+        )
         inputs = self._files_for(recipe)
         if self.reconstruction and any(step.tasks() for step in steps):
             inputs[RECONSTRUCTION] = self.reconstruction
@@ -104,7 +106,9 @@ class DatasetTasks:
     @cached_property
     def check(self) -> Callable[[], None]:
         """The survey, run once for all the tasks that ask for it."""
-        return cache(lambda: self._survey.run(Files(self.name, dict(self._files_at_hand()))))
+        return cache(
+            lambda: self._survey.run(Files(self.name, dict(self._files_at_hand()), planning=True))
+        )
 
     def _reconstruct(self, name: str, step: Reconstruct) -> Task:
         before, needed = self.settings.steps_before_reconstruct, (FRAMES, POSITIONS)
@@ -118,13 +122,17 @@ class DatasetTasks:
         )
 
     def _files_for(self, recipe: Recipe) -> dict[str, Task | LocalFile]:
-        return {FILE_ROLE + ref.file: self.sources[ref.file].unpacked for ref in recipe.arrays()}
+        return {FILE_ROLE + file: self.sources[file].unpacked for file in recipe.files_read()}
 
     @cached_property
     def _survey(self) -> Survey:
         settings = self.settings
         return Survey(
-            fields=settings.fields, prepare=settings.prepare, split=settings.split, use=self.use
+            fields=settings.fields,
+            prepare=settings.prepare,
+            allow_missing=settings.allow_missing,
+            split=settings.split,
+            use=self.use,
         )
 
     @property

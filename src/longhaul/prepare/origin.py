@@ -12,13 +12,14 @@ GEOMETRY_TOLERANCE = 0.01
 
 class Origin(Settings):
     grid: tuple[int, ...]  # of the measured samples, which come first
+    copies: int = 1  # that steps made of each; they lie together
     raw_frame_shape: tuple[int, ...] = ()
     frame_steps: tuple[dict[str, Any], ...] = ()  # from a raw frame to a prepared one
     geometry: Geometry = Geometry()
 
     @property
     def measured(self) -> int:
-        return math.prod(self.grid)
+        return math.prod(self.grid) * self.copies
 
     @property
     def pixel_size_m(self) -> float | None:

@@ -1,14 +1,33 @@
 """Cutting a dataset's preparation into parts, each keyed by what decides it alone."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from longhaul.errors import LonghaulError
 from longhaul.formats.members import ArrayRef
-from longhaul.prepare.samples import SYNTHETIC, ArrayField, Batch, FieldSource, Samples
-from longhaul.prepare.step import AddingStep, Context, Maker, Step, blaming, chain
+from longhaul.prepare.members import MemberSamples, Row
+from longhaul.prepare.samples import (
+    IDENTITY,
+    SYNTHETIC,
+    VOLUMES,
+    ArrayField,
+    Batch,
+    FieldSource,
+    Samples,
+)
+from longhaul.prepare.step import (
+    AddingStep,
+    Context,
+    Maker,
+    Step,
+    blaming,
+    chain,
+    copies_made,
+    describe,
+)
 from longhaul.schema import checksum, decisive
 
 # Of raw samples, for each worker: a small batch bounds the memory, and stays in the cache.
@@ -32,10 +51,22 @@ def samples_per_batch(sample_bytes: int) -> int:
     return max(BATCH_BYTES // sample_bytes, 1)
 
 
-def cut_into_parts(recipe: Any, make: Maker, count: int, each: int, batch_size: int) -> list[Part]:
-    """`recipe` is a JSON value of all that decides a part but its range."""
+def cut_into_parts(
+    recipe: Any, make: Maker, count: int, each: int, batch_size: int, copies: int = 1
+) -> list[Part]:
+    """`recipe` is a JSON value of all that decides a part but its range.
+
+    `make` gives `copies` samples for each of the `count`, and those stay in one part.
+    """
+    each, count = max(each // copies, 1) * copies, count * copies
     ranges = [(start, min(start + each, count)) for start in range(0, count, each)]
-    return [Part(checksum([recipe, *span]), *span, batch_size, make) for span in ranges]
+
+    def make_copies(start: int, stop: int) -> Batch:
+        return make(start // copies, stop // copies)
+
+    return [
+        Part(checksum([recipe, *span]), *span, batch_size * copies, make_copies) for span in ranges
+    ]
 
 
 @dataclass(frozen=True)
@@ -49,31 +80,56 @@ class Preparation:
     def parts(self, samples_each: int) -> list[Part]:
         """The measured samples' parts, then those of each step that adds samples."""
         samples = Samples(self.fields, self.context.files)
-        batch_size = samples_per_batch(samples.bytes_each)
-        measured = self._finishing(samples.read, 0, synthetic=False)
+        # An upsampled volume is many times its raw size.
+        batch_size = 1 if VOLUMES & set(self.fields) else samples_per_batch(samples.bytes_each)
+
+        def read(start: int, stop: int) -> Batch:
+            return samples.read(start, stop) | {IDENTITY: np.arange(start, stop, dtype=np.uint64)}
+
+        measured, copies = self._finishing(read, 0, synthetic=False), copies_made(self.steps)
         parts = cut_into_parts(
-            self._recipe(None), measured, samples.count, samples_each, batch_size
+            self._recipe(None), measured, samples.count, samples_each, batch_size, copies
         )
         for index, step in enumerate(self.steps):
             if isinstance(step, AddingStep):
-                recipe, added = self._recipe(index), self._adding(samples, index, step)
+                recipe, added = self._recipe(index), self._adding(read, index, step)
                 parts += cut_into_parts(recipe, added, step.count, samples_each, batch_size)
         return parts
 
-    def _adding(self, samples: Samples, index: int, step: AddingStep) -> Maker:
-        example = chain(self.steps[:index], self.context)(samples.read(0, 1))
+    def member_parts(
+        self, samples: MemberSamples, samples_each: int, left_out: Container[int]
+    ) -> list[Part]:
+        """A part is keyed by its own members, so more members leave it as it is.
+
+        The rows whose numbers are `left_out` move no boundary.
+        """
+        copies, recipe = copies_made(self.steps), checksum(self._recipe(None))
+        each, count = max(samples_each // copies, 1), len(samples.rows)
+        groups = [
+            [samples.rows[n] for n in range(start, min(start + each, count)) if n not in left_out]
+            for start in range(0, count, each)
+        ]
+        groups = [rows for rows in groups if rows]
+        finish = _MemberFinisher(samples, self.steps, self.context, groups[0][0])
+
+        def part(rows: list[Row]) -> Part:
+            key = checksum([recipe, [row.content for row in rows]])
+            return Part(key, 0, len(rows) * copies, copies, lambda n, _: finish(rows[n // copies]))
+
+        return [part(rows) for rows in groups]
+
+    def _adding(self, read: Maker, index: int, step: AddingStep) -> Maker:
+        example = chain(self.steps[:index], self.context)(read(0, 1))
         with blaming(self.context.files.dataset, step):
             make = step.bind_maker(self.context, example)
         return self._finishing(make, index + 1, synthetic=True)
 
     def _finishing(self, read: Maker, first_step: int, *, synthetic: bool) -> Maker:
         transform = chain(self.steps[first_step:], self.context)
-        return lambda start, stop: (
-            transform(read(start, stop)) | {SYNTHETIC: np.full(stop - start, synthetic)}
-        )
+        return lambda start, stop: _marked(transform(read(start, stop)), synthetic=synthetic)
 
     def _recipe(self, added_by: int | None) -> dict[str, Any]:
-        """All that decides a part but its range.
+        """All that decides a part but its range, or its members.
 
         Inputs count by their bytes: one that was made again may have rounded differently.
         """
@@ -93,3 +149,39 @@ class Preparation:
             "arrays": [self.context.files.find(ref).sha256 for ref in refs],
             "tasks": [self.task_digests[role] for step in steps for role in step.tasks()],
         }
+
+
+def _marked(batch: Batch, *, synthetic: bool) -> Batch:
+    return batch | {SYNTHETIC: np.full(len(batch[IDENTITY]), synthetic)}
+
+
+class _MemberFinisher:
+    """Runs the steps on one member's sample, and names the member if that fails."""
+
+    def __init__(
+        self, samples: MemberSamples, steps: Sequence[Step], context: Context, first: Row
+    ) -> None:
+        self._samples, self._transform, self._first = samples, chain(steps, context), first
+        self._kinds = _kinds(self._finish(first))
+
+    def __call__(self, row: Row) -> Batch:
+        batch = self._finish(row)
+        for name, kind in _kinds(batch).items():
+            if kind != self._kinds[name]:
+                raise LonghaulError(
+                    f"{self._samples.describe(row)} gives {name} of {kind}, but "
+                    f"{self._first.names[0]} gives {self._kinds[name]}. Add a step that makes "
+                    "them alike, or leave that member out."
+                )
+        return batch
+
+    def _finish(self, row: Row) -> Batch:
+        raw = self._samples.read(row)
+        try:
+            return _marked(self._transform(raw), synthetic=False)
+        except LonghaulError as error:
+            raise LonghaulError(f"{error} The sample is {self._samples.describe(row)}.") from None
+
+
+def _kinds(batch: Batch) -> dict[str, str]:
+    return {name: f"{describe(each.shape[1:])} {each.dtype}" for name, each in batch.items()}

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Discriminator, PositiveFloat, PositiveInt, Tag
+from pydantic import Discriminator, NonNegativeInt, PositiveFloat, Tag
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import ArrayRef, Files
-from longhaul.schema import Settings
+from longhaul.schema import Name, Settings
 
 # Field name → values, with samples on the first axis.
 Batch = dict[str, NDArray[Any]]
@@ -22,16 +22,33 @@ FRAMES = "frames"
 LABELS = "labels"
 # (row, column) of a frame's centre, in the pixels of the labels and the stitched image.
 POSITIONS = "positions"
+# Volumes about a Bragg peak: the complex wave, its modulus, the counts, and the crystal itself.
+DIFFRACTION = "diffraction"
+MAGNITUDE = "magnitude"
+INTENSITY = "intensity"
+OBJECT = "object"
+VOLUMES = frozenset({DIFFRACTION, MAGNITUDE, INTENSITY, OBJECT})
 # Fields that preparation adds: whether a sample has a label, and whether a step made it up.
 LABELLED = "labelled"
 SYNTHETIC = "synthetic"
+# A sample's number, or a hash of its member's name. It decides its noise, and a random split.
+IDENTITY = "identity"
 
 MAX_SCAN_PIXELS = 2**28
 
 
 class ArrayField(ArrayRef):
-    # How many leading axes count samples. By default all but an image's two, or a position's one.
-    sample_axes: PositiveInt | None = None
+    # How many leading axes count samples. By default all but those of an image, a volume or a
+    # position.
+    sample_axes: NonNegativeInt | None = None
+
+
+class MembersField(Settings):
+    """Each member of a file that fits the pattern `members` is one sample."""
+
+    file: Name
+    members: str
+    array: str | None = None
 
 
 class RasterField(Settings):
@@ -41,12 +58,16 @@ class RasterField(Settings):
 
 
 def _field_kind(value: Any) -> str:
-    is_raster = "raster_step_px" in value if isinstance(value, dict) else False
-    return "<raster>" if is_raster or isinstance(value, RasterField) else "<array>"
+    keys = value if isinstance(value, dict) else getattr(value, "__dict__", ())
+    return (
+        "<raster>" if "raster_step_px" in keys else "<members>" if "members" in keys else "<array>"
+    )
 
 
 FieldSource = Annotated[
-    Annotated[ArrayField, Tag("<array>")] | Annotated[RasterField, Tag("<raster>")],
+    Annotated[ArrayField, Tag("<array>")]
+    | Annotated[MembersField, Tag("<members>")]
+    | Annotated[RasterField, Tag("<raster>")],
     Discriminator(_field_kind),
 ]
 
@@ -107,7 +128,11 @@ class Samples:
 
     def _sample_axes(self, name: str, field: ArrayField) -> int:
         shape = self._arrays[name].shape
-        axes = field.sample_axes or max(len(shape) - (1 if name == POSITIONS else 2), 1)
+        axes = field.sample_axes
+        if axes is None and name in VOLUMES:
+            axes = max(len(shape) - 3, 0)
+        elif axes is None:
+            axes = max(len(shape) - (1 if name == POSITIONS else 2), 1)
         if axes > len(shape) or 0 in shape:
             raise LonghaulError(
                 f"{self._where}.{name} has the shape {shape}, which holds no samples on its "

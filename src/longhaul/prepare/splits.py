@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from longhaul.errors import LonghaulError
+from longhaul.hashing import hashed
 from longhaul.prepare.samples import fractions
 from longhaul.prepare.step import UnfitError, describe
 from longhaul.schema import Settings
@@ -23,6 +24,7 @@ class Population:
     grid: tuple[int, ...]
     count: int
     positions: NDArray[np.float64] | None = None  # (count, 2)
+    identities: NDArray[np.uint64] | None = None  # (count,); by default the samples' numbers
 
     @property
     def measured(self) -> Mask:
@@ -121,8 +123,10 @@ class RandomSplit(Settings):
         return self
 
     def masks(self, population: Population) -> dict[str, Mask]:
-        # A counter-based generator: its n-th word is a hash of (seed, n), in any NumPy.
-        words = np.random.Philox(key=self.seed).random_raw(population.count)
+        identities = population.identities
+        if identities is None:
+            identities = np.arange(population.count, dtype=np.uint64)
+        words = hashed(identities, f"split {self.seed}")
         lots = np.where(population.measured, (words >> 11) / 2**53, 1.0)
         masks = {"train": lots >= self.test + self.val}
         if self.val:

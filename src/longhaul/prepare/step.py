@@ -1,5 +1,6 @@
 """What a preparation step is, and running a list of them."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,12 +30,22 @@ class Context:
 
     files: Files
     tasks: Mapping[str, Path]  # the folders of earlier tasks, by role
+    epoch: int = 0  # of the training, for steps that run while it loads
 
 
 class Step(Settings):
     """A step treats each sample alone, so no result depends on batches, parts or workers."""
 
     step: str
+
+    @property
+    def copies(self) -> int:
+        """How many samples it makes of each. They lie together, and share an identity."""
+        return 1
+
+    @property
+    def varies_by_epoch(self) -> bool:
+        return False
 
     def arrays(self) -> tuple[ArrayRef, ...]:
         """The arrays in the dataset's files that it reads whole."""
@@ -80,6 +91,10 @@ class AddingStep(Step):
     def bind_maker(self, context: Context, example: Batch) -> Maker:
         """What makes the new samples, with the fields, shapes and dtypes of `example`."""
         raise NotImplementedError
+
+
+def copies_made(steps: Sequence[Step]) -> int:
+    return math.prod(step.copies for step in steps)
 
 
 def require(shapes: Shapes, *fields: str) -> None:

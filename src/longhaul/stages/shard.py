@@ -8,8 +8,9 @@ from pydantic import TypeAdapter
 
 from longhaul import durable
 from longhaul.config.dataset import ShardSettings
+from longhaul.prepare.origin import Origin
 from longhaul.prepare.parts import cut_into_parts, samples_per_batch
-from longhaul.prepare.samples import LABELLED, POSITIONS
+from longhaul.prepare.samples import IDENTITY, LABELLED, POSITIONS
 from longhaul.prepare.splits import Mask, Population, Split, require_labels, split_masks
 from longhaul.shards import Dataset, Shard
 from longhaul.stages.job import Job, Outcome
@@ -39,15 +40,21 @@ def run(job: Job) -> Outcome:
 def _splits(job: Job, samples: Dataset) -> dict[str, NDArray[np.int64]]:
     dataset = job.options["dataset"]
     split: Split = TypeAdapter(Split).validate_python(job.settings["split"])
-    known = samples.read(slice(None), [f for f in (POSITIONS, LABELLED) if f in samples.fields])
-    population = Population(tuple(samples.attributes["grid"]), len(samples), known.get(POSITIONS))
+    origin = Origin.model_validate(samples.attributes)
+    # The copies of a sample are too alike to lie in different splits.
+    originals = slice(None, None, origin.copies)
+    known = samples.read(
+        originals, [f for f in (IDENTITY, POSITIONS, LABELLED) if f in samples.fields]
+    )
+    identities = known[IDENTITY]
+    population = Population(origin.grid, len(identities), known.get(POSITIONS), identities)
     masks = split_masks(dataset, split, population)
     if LABELLED in known:
         require_labels(dataset, masks, known[LABELLED])
         masks = {
             name: _with_labels(dataset, name, mask, known[LABELLED]) for name, mask in masks.items()
         }
-    return {name: np.flatnonzero(mask) for name, mask in masks.items()}
+    return {name: np.flatnonzero(mask.repeat(origin.copies)) for name, mask in masks.items()}
 
 
 def _with_labels(dataset: str, name: str, mask: Mask, labelled: Mask) -> Mask:

@@ -41,6 +41,14 @@ class PartPool:
                 return record
         return None
 
+    def fact(self, key: str) -> dict[str, Any] | None:
+        """What `remember` was told under that key, unless it has been purged."""
+        stored = durable.read_json(self._note(key))
+        return stored and unstamp(stored, "fact", VERSION, self._note(key))
+
+    def remember(self, key: str, fact: dict[str, Any]) -> None:
+        durable.write_json(self._note(key), stamp("fact", VERSION) | fact)
+
     def _note(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.json"
 

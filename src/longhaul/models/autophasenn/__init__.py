@@ -1,0 +1,1 @@
+"""AutoPhaseNN: from a 3D Bragg diffraction magnitude to the crystal."""

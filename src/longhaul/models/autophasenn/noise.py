@@ -1,0 +1,63 @@
+"""Poisson counts for a whole volume, several times as fast as NumPy draws them, by the same law.
+
+A sum of Poisson counts is a Poisson count. So a mean is cut into a multiple of 1/16, whose count
+is looked up in a table of quantiles, and a small rest, whose few events are strewn over the volume.
+"""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+ROWS_PER_COUNT = 16
+# Larger means are rare in a diffraction pattern, and NumPy draws them.
+LARGEST_MEAN = 64
+ROWS = ROWS_PER_COUNT * LARGEST_MEAN
+CELL_BITS = 10
+CELLS = 1 << CELL_BITS
+# At the largest mean, a higher count has a chance of under 1e-20.
+COUNTS = 160
+UNDECIDED = 255
+
+
+def poisson(means: NDArray[np.float32], random: np.random.Generator) -> NDArray[np.float32]:
+    """A count for each of `means`, which are finite and not negative."""
+    flat, (quantiles, ladder) = means.reshape(-1), _tables()
+    scaled = np.minimum(flat, LARGEST_MEAN)
+    scaled *= ROWS_PER_COUNT
+    cells = scaled.astype(np.int32)
+    cells <<= CELL_BITS
+    words = random.bit_generator.random_raw(-(-flat.size // 4)).astype("<u8", copy=False)
+    words &= (CELLS - 1) * 0x0001_0001_0001_0001
+    cells |= words.view("<u2")[: flat.size]
+    looked_up = quantiles.take(cells, mode="wrap")
+    counts = looked_up.astype(np.float32)
+
+    undecided = np.flatnonzero(looked_up == UNDECIDED)
+    is_large = cells[undecided] >= ROWS * CELLS
+    large, between = undecided[is_large], undecided[~is_large]
+    counts[large] = random.poisson(flat[large])
+    # More digits of the same uniform number settle a cell that two counts share.
+    counts[between] = ladder.searchsorted(cells[between] + random.random(len(between))) % COUNTS
+
+    # Events at the rate of a whole row, each kept in proportion to its voxel's rest.
+    places = random.integers(flat.size, size=random.poisson(flat.size / ROWS_PER_COUNT))
+    reached = scaled.take(places)
+    is_kept = random.random(len(places), np.float32) < reached - np.floor(reached)
+    np.add.at(counts, places.compress(is_kept), np.float32(1))
+    return counts.reshape(means.shape)
+
+
+@cache
+def _tables() -> tuple[NDArray[np.uint8], NDArray[np.float64]]:
+    """The count in each cell of each row; and, in cells from the start, where each count ends."""
+    means = np.arange(ROWS)[:, np.newaxis] / ROWS_PER_COUNT
+    chances = np.cumprod(np.hstack([np.exp(-means), means / np.arange(1, COUNTS)]), axis=1)
+    ends = np.minimum(np.cumsum(chances, axis=1), 1)
+    ends[:, -1] = 1
+    ladder = ((ends + np.arange(ROWS)[:, np.newaxis]) * CELLS).reshape(-1)
+    first = ladder.searchsorted(np.arange(ROWS * CELLS, dtype=np.float64), "right")
+    quantiles = np.full((ROWS + 1) * CELLS, UNDECIDED, np.uint8)
+    is_decided = ladder[first] >= np.arange(1, ROWS * CELLS + 1)
+    quantiles[: ROWS * CELLS][is_decided] = first[is_decided] % COUNTS
+    return quantiles, ladder

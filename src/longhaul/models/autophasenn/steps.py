@@ -1,0 +1,238 @@
+"""Preparation steps for Bragg diffraction volumes: the upsampling recipes, and centring."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, model_validator
+
+from longhaul.formats.members import Files
+from longhaul.models.autophasenn import recipes
+from longhaul.models.autophasenn.noise import poisson
+from longhaul.prepare.samples import (
+    DIFFRACTION,
+    IDENTITY,
+    INTENSITY,
+    MAGNITUDE,
+    OBJECT,
+    Batch,
+    Shapes,
+)
+from longhaul.prepare.step import Context, Step, Transform, UnfitError, describe, require
+
+PUBLISHED_RATIOS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 2, 2), (2, 1, 2), (2, 2, 1))
+# Well below where float32 overflows and where NumPy refuses a mean.
+LARGEST_MAGNITUDE = 1e18
+
+
+def _thrice(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else (value,) * 3
+
+
+# One number stands for all three axes.
+Triple = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt], BeforeValidator(_thrice)]
+
+
+class Upsample(Step):
+    """Raise the oversampling of a complex diffraction volume, by padding its object."""
+
+    # What a recipe means by a setting that is left out.
+    DEFAULTS: ClassVar[dict[str, dict[str, Any]]] = {
+        "noisy": {"threshold": 0.1, "noise": "fixed"},
+        "defect_free": {"crop": 40},
+    }
+
+    step: Literal["upsample"] = "upsample"
+    recipe: Literal["noisy", "defect_free"] = "noisy"
+    size: Triple = (64, 64, 64)
+    crop: Triple | None = None
+    about: recipes.About = "brightest"
+    threshold: NonNegativeFloat = 0.0
+    noise: Literal["none", "fixed", "fresh"] = "none"
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_the_recipe(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        recipe = given.get("recipe", cls.model_fields["recipe"].default)
+        return cls.DEFAULTS.get(str(recipe), {}) | given
+
+    @model_validator(mode="after")
+    def _crop_fits(self) -> Self:
+        if self.crop and np.greater(self.crop, self.size).any():
+            raise ValueError(
+                f"would pad a crop of {describe(self.crop)} to {describe(self.size)}. Lower crop, "
+                "or raise size"
+            )
+        return self
+
+    @property
+    def copies(self) -> int:
+        return len(self._ratios)
+
+    @property
+    def varies_by_epoch(self) -> bool:
+        return self.noise == "fresh"
+
+    @property
+    def _ratios(self) -> tuple[tuple[int, ...], ...]:
+        return ((1, 1, 1),)
+
+    def shapes_after(self, shapes: Shapes, files: Files) -> Shapes:
+        require(shapes, DIFFRACTION)
+        if (shape := shapes[DIFFRACTION]) is not None:
+            self._check(shape)
+        kept = {name: each for name, each in shapes.items() if name != DIFFRACTION}
+        return kept | {MAGNITUDE: self.size, OBJECT: self.size}
+
+    def bind(self, context: Context) -> Transform:
+        epoch = context.epoch if self.varies_by_epoch else 0
+
+        def upsample(batch: Batch) -> Batch:
+            volumes = batch[DIFFRACTION]
+            self._check(volumes.shape[1:])
+            if volumes.dtype.kind != "c":
+                raise UnfitError(
+                    f"{DIFFRACTION} is {volumes.dtype}, and without its phase it gives no object. "
+                    f"Call a measured volume {MAGNITUDE} or {INTENSITY}, and use the step centre"
+                )
+            pairs = [
+                pair
+                for volume, identity in zip(volumes, batch[IDENTITY].tolist(), strict=True)
+                for pair in self._pairs(volume, identity, epoch)
+            ]
+            kept = {n: v.repeat(self.copies, axis=0) for n, v in batch.items() if n != DIFFRACTION}
+            magnitudes, objects = zip(*pairs, strict=True)
+            return kept | {MAGNITUDE: _stacked(magnitudes), OBJECT: _stacked(objects)}
+
+        return upsample
+
+    def _pairs(
+        self, volume: NDArray[Any], identity: int, epoch: int
+    ) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+        """The magnitude and the padded object, at each ratio."""
+        if self.crop:
+            volume = recipes.centred(volume, self.crop, self.about)
+        is_defect_free = self.recipe == "defect_free"
+        whole, pairs = recipes.object_of(volume, shifted=is_defect_free), []
+        for copy, ratios in enumerate(self._ratios):
+            crystal = recipes.shrunk(whole, ratios)
+            modulus = np.abs(crystal)
+            largest = float(modulus.max())
+            self._check_scale(largest, modulus.size)
+            scale = 1 / largest if is_defect_free else 1
+            small = crystal.astype(np.complex64)
+            small *= (modulus >= self.threshold) * np.float32(scale)
+            magnitude = recipes.magnitude_of(small, self.size)
+            if self.noise != "none":
+                # Words of one length, so that no two samples can spell the same seed.
+                words = np.array([self.seed, identity, copy, epoch], "<u8").view("<u4")
+                magnitude = poisson(magnitude, np.random.Generator(np.random.SFC64(words)))
+            pairs.append((magnitude, recipes.centred(small, self.size)))
+        return pairs
+
+    def _check(self, shape: tuple[int, ...]) -> None:
+        _require_volume(DIFFRACTION, shape)
+        box = self.crop or shape
+        if np.greater(box, shape).any():
+            raise UnfitError(
+                f"a crop of {describe(box)} does not fit in {describe(shape)}. Lower crop"
+            )
+        if np.greater(box, self.size).any():
+            raise UnfitError(
+                f"{describe(box)} cannot be padded to {describe(self.size)}. Raise size, or "
+                "set crop"
+            )
+        if np.greater(self._ratios, box).any():
+            raise UnfitError(f"a ratio leaves nothing of {describe(box)}. Lower it")
+
+    def _check_scale(self, largest: float, voxels: int) -> None:
+        if not largest or largest < self.threshold:
+            raise UnfitError(
+                f"nothing is left of the object, whose largest modulus is {largest:.3g}. Check "
+                "the volume, or lower the threshold"
+            )
+        if not 1 / LARGEST_MAGNITUDE < largest < LARGEST_MAGNITUDE / voxels:
+            raise UnfitError(f"the object's modulus reaches {largest:.3g}. Scale it to about 1")
+
+
+class Oversample(Upsample):
+    """Upsample each crystal once for each of `ratios`, by which its object is shrunk."""
+
+    DEFAULTS: ClassVar[dict[str, dict[str, Any]]] = {
+        "noisy": Upsample.DEFAULTS["noisy"],
+        "defect_free": {"crop": 32, "about": "middle", "threshold": 0.1},
+    }
+
+    step: Literal["oversample"] = "oversample"  # type: ignore[assignment]
+    recipe: Literal["noisy", "defect_free"] = "defect_free"
+    ratios: Annotated[tuple[Triple, ...], Field(min_length=1)] = PUBLISHED_RATIOS
+
+    @property
+    def _ratios(self) -> tuple[tuple[int, ...], ...]:
+        return self.ratios
+
+
+class Centre(Step):
+    """Crop or pad a measured volume to `size` about its Bragg peak, and give its magnitude."""
+
+    step: Literal["centre"] = "centre"
+    size: Triple = (64, 64, 64)
+    about: recipes.About = "brightest"
+
+    def shapes_after(self, shapes: Shapes, files: Files) -> Shapes:
+        field = self._field(shapes)
+        if (shape := shapes[field]) is not None:
+            _require_volume(field, shape)
+        return {name: each for name, each in shapes.items() if name != field} | {
+            MAGNITUDE: self.size
+        }
+
+    def bind(self, context: Context) -> Transform:
+        def centre(batch: Batch) -> Batch:
+            field = self._field(batch)
+            _require_volume(field, batch[field].shape[1:])
+            boxes = [self._magnitude(field, volume) for volume in batch[field]]
+            kept = {name: values for name, values in batch.items() if name != field}
+            return kept | {MAGNITUDE: _stacked(boxes)}
+
+        return centre
+
+    def _magnitude(self, field: str, volume: NDArray[Any]) -> NDArray[np.float32]:
+        # Detectors mark their gaps and dead pixels with negative counts.
+        is_signed = field == DIFFRACTION or volume.dtype.kind == "c"
+        level = np.abs(volume) if is_signed else volume.clip(min=0)
+        if not 0 < (largest := float(level.max())) < LARGEST_MAGNITUDE:
+            raise UnfitError(
+                f"the largest value of {field} is {largest:.3g}, which is no Bragg peak. Check "
+                "the volume"
+            )
+        level = level.astype(np.float32)
+        magnitude = np.sqrt(level, out=level) if field == INTENSITY else level
+        return recipes.centred(magnitude, self.size, self.about)
+
+    @staticmethod
+    def _field(fields: Shapes | Batch) -> str:
+        found = [name for name in (MAGNITUDE, INTENSITY, DIFFRACTION) if name in fields]
+        if len(found) != 1:
+            raise UnfitError(
+                f"it takes one of the fields {MAGNITUDE}, {INTENSITY} and {DIFFRACTION}, and "
+                f"there are {', '.join(fields)}. Name the volume as one of those"
+            )
+        return found[0]
+
+
+def _require_volume(field: str, shape: tuple[int, ...]) -> None:
+    if len(shape) != 3:
+        raise UnfitError(
+            f"a sample of {field} is {describe(shape)}, not a volume. Check the file, and "
+            "`sample_axes`"
+        )
+
+
+def _stacked(volumes: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Volumes mostly come one at a time, and then need no copy."""
+    return volumes[0][np.newaxis] if len(volumes) == 1 else np.stack(volumes)

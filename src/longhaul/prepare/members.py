@@ -1,0 +1,104 @@
+"""Samples that each have a file of their own: the members of an archive, a list or a simulation."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longhaul.errors import LonghaulError
+from longhaul.formats.arrays import Array
+from longhaul.formats.members import Files, Member
+from longhaul.prepare.samples import (
+    IDENTITY,
+    POSITIONS,
+    VOLUMES,
+    Batch,
+    FieldSource,
+    MembersField,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One sample's members, in the order of the fields' names."""
+
+    names: tuple[str, ...]
+    members: tuple[Member, ...]
+
+    @property
+    def identity(self) -> int:
+        """By its name and not its place or bytes, which a longer list or a purge can change."""
+        digest = hashlib.sha256(self.names[0].encode(errors="surrogatepass")).digest()
+        return int.from_bytes(digest[:8], "little")
+
+    @property
+    def content(self) -> list[str]:
+        """All of it that decides the prepared sample."""
+        return [self.names[0], *(member.sha256 for member in self.members)]
+
+
+class MemberSamples:
+    """The raw samples of a dataset whose fields all have `members`. Making one opens no file."""
+
+    def __init__(self, fields: Mapping[str, FieldSource], files: Files) -> None:
+        self._files = files
+        self._fields = {n: f for n, f in sorted(fields.items()) if isinstance(f, MembersField)}
+        columns = {n: files.matching(f.file, f.members) for n, f in self._fields.items()}
+        if len({len(column) for column in columns.values()}) > 1:
+            counts = ", ".join(f"{name} has {len(each):,}" for name, each in columns.items())
+            raise LonghaulError(
+                f"datasets.{files.dataset}.fields differ in their number of samples: {counts}. "
+                "Check `members`."
+            )
+        self.rows = [
+            Row(tuple(name for name, _ in row), tuple(member for _, member in row))
+            for row in zip(*columns.values(), strict=True)
+        ]
+
+    def identities(self) -> NDArray[np.uint64]:
+        return np.array([row.identity for row in self.rows], np.uint64)
+
+    def shapes(self, allow_missing: int = 0) -> dict[str, tuple[int, ...]]:
+        """Of the first sample that opens. Others may differ, if a step makes them alike."""
+        for row in self.rows[: min(allow_missing, len(self.rows) - 1)]:
+            try:
+                return self._shapes(row)
+            except LonghaulError:
+                continue
+        return self._shapes(self.rows[min(allow_missing, len(self.rows) - 1)])
+
+    def read(self, row: Row) -> Batch:
+        """A batch of that one sample."""
+        batch: Batch = {IDENTITY: np.array([row.identity], np.uint64)}
+        for name, where, array in self._open(row):
+            values = array.read_all().reshape(1, *_sample_shape(name, array))
+            if values.dtype.kind in "fc" and not np.isfinite(values).all():
+                raise LonghaulError(f"{where} holds NaN or infinity. Replace those values.")
+            batch[name] = values.astype(np.float64) if name == POSITIONS else values
+        return batch
+
+    def describe(self, row: Row) -> str:
+        return self._files.where(next(iter(self._fields.values())).file, row.names[0])
+
+    def _shapes(self, row: Row) -> dict[str, tuple[int, ...]]:
+        return {name: _sample_shape(name, array) for name, _, array in self._open(row)}
+
+    def _open(self, row: Row) -> list[tuple[str, str, Array]]:
+        opened = []
+        for (name, field), called, member in zip(
+            self._fields.items(), row.names, row.members, strict=True
+        ):
+            where = self._files.where(field.file, called)
+            array = member.open(field.array, where, planning=self._files.planning)
+            if 0 in array.shape:
+                raise LonghaulError(f"{where} is an empty array. Save it again.")
+            opened.append((name, where, array))
+        return opened
+
+
+def _sample_shape(field: str, array: Array) -> tuple[int, ...]:
+    """A volume may have been saved as a stack of one."""
+    is_stack_of_one = field in VOLUMES and set(array.shape[:-3]) == {1}
+    return array.shape[-3:] if is_stack_of_one else array.shape
