@@ -19,6 +19,7 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.dry_run
 	$(BIN)/python -m benchmarks.resize
+	$(BIN)/python -m benchmarks.checkpoints
 
 # ONLY="siemens_star conda" picks some of the runs.
 acceptance: .venv/installed-dev

@@ -16,9 +16,8 @@ from longhaul.models import model_module
 from longhaul.prepare.origin import Origin
 from longhaul.prepare.step import UnfitError, describe
 from longhaul.store.versions import stamp, unstamp
-from longhaul.training.checkpoint import load_tensors, save_tensors
-from longhaul.training.loop import Weights
-from longhaul.training.model import Model
+from longhaul.training.model import Model, Weights
+from longhaul.training.tensors import load_tensors, save_tensors
 
 __all__ = ["load_model"]
 

@@ -36,6 +36,15 @@ def load(tmp_path, monkeypatch):
         ({f"{TRAIN}.epochs": True}, f"{TRAIN}.epochs is not a switch"),
         ({f"{TRAIN}.lr": float("nan")}, f"{TRAIN}.lr must be a finite number"),
         ({f"{TRAIN}.device": "gpu"}, "must be 'auto', 'cpu' or 'cuda', not 'gpu'."),
+        ({f"{TRAIN}.init_from": "base"}, "init_from names base, which is no experiment"),
+        ({f"{TRAIN}.init_from": "star"}, "init_from goes round in a circle: star → star."),
+        (
+            {
+                "experiments.a": BASE["experiments"]["star"] | {"train": {"init_from": "star"}},
+                f"{TRAIN}.init_from": "a",
+            },
+            "circle: star → a → star.",
+        ),
         ({TRAIN: 5}, f"{TRAIN} must be a group of keys and values, not 5."),
         ({"experiments.star.dataset": "stra"}, "which is no dataset. Did you mean star?"),
         ({"experiments.star.infer.datasets": ["x"]}, "infer.datasets names x, which is no dataset"),

@@ -76,3 +76,17 @@ def test_a_key_ignores_order_and_spelling_but_no_value(settings):
     assert checksum(decisive(respelt)) == checksum(decisive(settings))
     changed = settings | {min(settings): 100}
     assert checksum(decisive(changed)) != checksum(decisive(settings))
+
+
+def test_first_weights_are_keyed_by_their_content_or_training_and_not_their_name(tmp_path):
+    def key(source, **others):
+        over = {f"experiments.{name}": each for name, each in others.items()}
+        over["experiments.star.train.init_from"] = str(source)
+        config = Config.model_validate(overlay(BASE, nested(over)))
+        return Plan(config, tmp_path, dry_run=True).experiments["star"].train.key
+
+    for name, content in {"a.pt": b"1", "b.pt": b"1", "c.pt": b"2"}.items():
+        (tmp_path / name).write_bytes(content)
+    assert key(tmp_path / "a.pt") == key(tmp_path / "b.pt") != key(tmp_path / "c.pt")
+    base = BASE["experiments"]["star"]
+    assert key("a", a=base) == key("b", b=base) != key("a", a=base | {"train": {"seed": 1}})

@@ -1,133 +1,163 @@
-from pathlib import Path
-from tempfile import TemporaryDirectory
+import time
+from itertools import count
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from longhaul.errors import LonghaulError
-from longhaul.pacing import Pace, Paused
-from longhaul.shards import Dataset, write_manifest, write_shard
-from longhaul.training.checkpoint import Checkpoints
-from longhaul.training.loop import Trainer
-from longhaul.training.model import Model
-from longhaul.training.schedule import learning_rate
-from longhaul.training.settings import TrainSettings
+from longhaul.loader import Loader
+from longhaul.pacing import Paused
+from longhaul.shards import Dataset, write_manifest
+from longhaul.training import loop
+from tests.training.toys import STEPS, TRAIN, Allocation, Plain, build, fit, write_data
 
 
-class Line(Model):
-    """It drops out at random, so that a resume must bring the generator back too."""
-
-    fields = ("x", "y")
-
-    def __init__(self):
-        super().__init__()
-        self.layers = torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(3, 1))
-
-    def loss(self, batch):
-        return (self.layers(batch["x"])[:, 0] - batch["y"]).square().mean()
-
-
-class StoppedError(Exception):
+class KilledError(Exception):
     pass
 
 
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    folder, x = tmp_path_factory.mktemp("data"), np.random.default_rng(0).random((30, 3), "f4")
-    # The validation samples disagree with the rest, so the last epoch is not the best.
-    y = np.r_[np.full(22, 9), np.full(8, 1)].astype("f4")
-    shard = write_shard(folder / "0.h5", [{"x": x, "y": y}], 30)
-    write_manifest(folder, [shard], splits={"train": np.arange(22), "val": np.arange(22, 30)})
-    return Dataset(folder, "train"), Dataset(folder, "val")
-
-
-def fit(data, folder, saves=None, digest="a", lr=0.1, pace=None):
-    allowed = iter(range(saves)) if saves is not None else None
+def killer(allowed):
+    calls = count()
 
     def guard():
-        if allowed and next(allowed, None) is None:
-            raise StoppedError
+        if next(calls) == allowed:
+            raise KilledError
 
-    torch.manual_seed(0)
-    model, chosen = (
-        Line(),
-        TrainSettings(epochs=4, batch_size=5, lr=lr, half_cycle_epochs=1, checkpoint_every_s=0),
-    )
-    checkpoints = Checkpoints(Path(folder), {"samples": digest}, guard)
-    trainer = Trainer("line", model, chosen, torch.device("cpu"), checkpoints, pace or Pace())
-    standing = trainer.fit(*data)
-    history = [row | {"seconds": 0} for row in standing.history]
-    best = {name: tensor.tolist() for name, tensor in standing.best_weights.items()}
-    return history, standing.best_epoch, best, [p.tolist() for p in model.parameters()]
+    return guard
 
 
-@settings(max_examples=10)
-@given(st.lists(st.integers(0, 6), min_size=1, max_size=3))
-def test_a_training_stopped_anywhere_resumes_to_the_same_bits(data, stops):
-    with TemporaryDirectory() as broken, TemporaryDirectory() as unbroken:
-        for saves in stops:
-            with pytest.raises(StoppedError):
-                fit(data, broken, saves)
-        assert fit(data, broken) == fit(data, unbroken)
+@settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.integers(0, 9), min_size=1, max_size=3),
+    st.sampled_from(["cyclic", "one_cycle", "step", "plateau"]),
+    st.sampled_from([None, 2, 4]),
+)
+def test_a_training_killed_anywhere_resumes_to_the_same_bits(data, apart, kills, schedule, micro):
+    chosen, folder = {"schedule": schedule, "decay_epochs": 1, "micro_batch_size": micro}, apart()
+    for allowed in kills:
+        with pytest.raises(KilledError):
+            fit(data, folder, guard=killer(allowed), checkpoint_every_s=0, **chosen)
+    assert fit(data, folder, **chosen) == fit(data, apart(), **chosen)
 
 
-class OneStep(Pace):
-    def __init__(self):
-        self.calls, self.asked = [], 0
-
-    def begin(self, done, unit):
-        self.calls.append(done)
-
-    def must_stop(self, needed_s=0.0):
-        self.asked += 1
-        return self.asked > 1
-
-    def kept(self, done):
-        self.calls.append(done)
-
-
-def test_allocations_of_one_step_each_advance_and_repeat_nothing(data, tmp_path):
-    for done in range(4 * 7 - 1):
+@pytest.mark.parametrize("precision", ["float32", "bf16", "fp16"])
+def test_allocations_of_one_step_each_advance_and_repeat_nothing(data, folder, apart, precision):
+    chosen = {"precision": precision, "epochs": 2, "weight_decay": 0.1}
+    seen, calibrations = [], 0
+    for done in range(2 * STEPS - 1):
         with pytest.raises(Paused):
-            fit(data, tmp_path, pace=(pace := OneStep()))
-        assert (pace.calls[0], pace.calls[-1]) == (done, done + 1)
-    assert fit(data, tmp_path, pace=OneStep()) == fit(data, tmp_path / "unbroken")
+            fit(data, folder, model := build(), pace := Allocation(1), **chosen)
+        assert (pace.reported[0], pace.reported[-1]) == (done, done + 1)
+        seen, calibrations = seen + model.seen[True], calibrations + model.calibrations
+    assert (sorted(seen), calibrations) == (sorted(2 * [*range(TRAIN)]), 1)
+    assert fit(data, folder, pace=Allocation(1), **chosen) == fit(data, apart(), **chosen)
 
 
-def test_the_best_weights_are_those_of_the_lowest_validation_loss(data, tmp_path):
-    history, best_epoch, best, last = fit(data, tmp_path)
-    assert best_epoch == min(history, key=lambda row: row["val_loss"])["epoch"] < 4
-    assert list(best.values()) != last
-    assert [row["samples"] for row in history] == [22] * 4
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.half)])
+def test_mixed_precision_computes_in_half_and_learns(data, apart, precision, dtype):
+    # The scaler skips fp16's first steps, whose gradients overflow at its first scale.
+    chosen = {"precision": precision, "epochs": 16, "schedule": "constant"}
+    history = fit(data, apart(), model := build(Plain), **chosen)["history"]
+    assert model.output.dtype == dtype
+    assert history[-1]["train_loss"] < history[0]["train_loss"] / 100
 
 
-def test_a_checkpoint_of_other_data_or_a_damaged_one_is_not_resumed(data, tmp_path, caplog):
-    expected = fit(data, tmp_path / "clean")
-    fit(data, tmp_path, digest="other", lr=0.5)
-    assert fit(data, tmp_path) == expected
-    assert "was made from other data" in caplog.text
+def test_an_allocation_knows_how_long_a_step_takes_before_its_first(data, folder):
+    class Slow(Plain):
+        def loss(self, batch):
+            time.sleep(0.3)
+            return super().loss(batch)
 
-    stored = bytearray((tmp_path / "checkpoint.pt").read_bytes())
-    stored[stored.index(np.array(expected[3][0], "f4").tobytes())] ^= 1
-    (tmp_path / "checkpoint.pt").write_bytes(stored)
-    assert fit(data, tmp_path) == expected
-    assert "is damaged" in caplog.text
-
-
-def test_a_loss_that_is_not_finite_stops_the_training(data, tmp_path):
-    with pytest.raises(LonghaulError, match=r"experiments\.line: the loss became .* Lower train"):
-        fit(data, tmp_path, lr=1e30)
+    with pytest.raises(Paused):
+        fit(data, folder, build(Slow), Allocation(1))
+    saved = (folder / "work" / "checkpoint.pt").stat().st_ino
+    with pytest.raises(Paused):
+        fit(data, folder, build(Slow), pace := Allocation(0))
+    assert pace.needed_s[0] > 0.3
+    assert (pace.reported, (folder / "work" / "checkpoint.pt").stat().st_ino) == ([1], saved)
 
 
-def test_the_cyclic_rate_is_torchs_triangular2():
-    optimiser = torch.optim.Adam(Line().parameters())
-    theirs = torch.optim.lr_scheduler.CyclicLR(
-        optimiser, 1e-4, 1e-3, step_size_up=6 * 7, mode="triangular2", cycle_momentum=False
+@pytest.mark.parametrize("micro", [None, 4])
+def test_the_steps_are_those_of_a_plain_loop_with_adamw(data, folder, micro):
+    ours = fit(
+        data,
+        folder,
+        build(Plain),
+        schedule="step",
+        decay_epochs=3,
+        weight_decay=0.3,
+        micro_batch_size=micro,
     )
-    for step in range(60 * 7):
-        assert learning_rate(TrainSettings(), step / 7) == pytest.approx(theirs.get_last_lr()[0])
-        optimiser.step()
-        theirs.step()
+    model = build(Plain)
+    optimiser = torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0.3)
+    schedule = torch.optim.lr_scheduler.StepLR(optimiser, 3, 0.5)
+    for epoch in range(4):
+        for batch in Loader(Dataset(data, "train"), 6, shuffle=True).epoch(epoch):
+            optimiser.zero_grad()
+            model.loss({name: torch.from_numpy(each) for name, each in batch.items()}).backward()
+            optimiser.step()
+        schedule.step()
+    last = {name: torch.tensor(values) for name, values in ours["last"].items()}
+    torch.testing.assert_close(last, dict(model.state_dict()), rtol=1e-4, atol=1e-5)
+
+
+def test_running_statistics_move_once_a_step_by_the_mean_of_the_micro_batches(data, folder):
+    x = torch.from_numpy(Dataset(data, "train").read(slice(None))["x"])
+    mean = build().layers[:2](x[:, None]).mean((0, 2))
+    last = fit(data, folder, epochs=1, batch_size=TRAIN, micro_batch_size=7)["last"]
+    assert last["layers.2.0.running_mean"] == pytest.approx((0.1 * mean).tolist(), abs=1e-7)
+    assert last["layers.2.0.num_batches_tracked"] == 1
+
+
+def test_the_best_weights_are_kept_and_patience_ends_the_run(data, folder, apart):
+    run = fit(data, folder, epochs=50, patience=2)
+    assert run["best_epoch"] == min(run["history"], key=lambda row: row["val_loss"])["epoch"]
+    assert len(run["history"]) == run["best_epoch"] + 2
+    assert run["best"] == fit(data, apart(), epochs=run["best_epoch"])["last"] != run["last"]
+
+
+def test_a_plateau_slows_the_steps_that_follow_it(data, apart):
+    constant = fit(data, apart(), schedule="constant")
+    cut = fit(data, apart(), schedule="plateau", decay_epochs=1)
+    same = constant["best_epoch"] + 1
+    assert cut["history"][:same] == constant["history"][:same]
+    assert cut["history"][same]["train_loss"] > constant["history"][same]["train_loss"]
+
+
+@pytest.mark.parametrize("chosen", [{"patience": 1}, {"schedule": "plateau"}])
+def test_what_follows_the_validation_loss_is_refused_without_one(tmp_path, folder, chosen):
+    shards = Dataset(write_data(tmp_path)).shards
+    write_manifest(tmp_path, shards, splits={"train": [0, 1], "val": []})
+    with pytest.raises(LonghaulError, match=r"toy\.train\..* Raise its split\.val"):
+        fit(tmp_path, folder, **chosen)
+
+
+class Diverging(Plain):
+    """At its third step. The root of 0 is finite, and its gradient is not."""
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        return loss + (0 * loss - self.offset).sqrt() if len(self.seen[True]) == 18 else loss
+
+
+@pytest.mark.parametrize(
+    ("offset", "what"), [(1, "the loss became nan"), (0, "the weights ceased")]
+)
+def test_a_state_that_is_not_finite_never_replaces_a_checkpoint(data, folder, apart, offset, what):
+    model = build(Diverging)
+    model.offset = offset
+    with pytest.raises(LonghaulError, match=rf"experiments\.toy: {what}.* Lower train\.lr"):
+        fit(data, folder, model, checkpoint_every_s=0)
+    assert fit(data, folder, build(Plain), pace := Allocation()) == fit(data, apart(), build(Plain))
+    assert pace.reported[0] == 2
+
+
+def test_a_loss_that_is_not_finite_is_reported_before_the_epoch_ends(data, folder, monkeypatch):
+    monkeypatch.setattr(loop, "LOOK_EVERY_S", 0)
+    model = build(Diverging)
+    model.offset = 1
+    with pytest.raises(LonghaulError, match="the loss became nan in epoch 1"):
+        fit(data, folder, model)
+    assert len(model.seen[True]) == 18

@@ -117,7 +117,7 @@ def test_a_job_that_snakemake_starts_elsewhere_reads_only_its_frozen_description
 
 
 def test_ctrl_c_stops_without_a_traceback_and_the_same_command_carries_on(finished):
-    over = EVERY_STEP | {"experiments.star.train.epochs": 40}
+    over = EVERY_STEP | {"experiments.star.train.epochs": 40, "experiments.star.train.seed": 2}
     process = finished.start("train_star", over=over)
     assert any("epoch 2 of" in line for line in process.stdout)
     os.killpg(process.pid, signal.SIGINT)

@@ -44,7 +44,23 @@ def _broken_references(config: Config) -> Iterator[tuple[Location, str]]:
                     "List only further scans."
                 ),
             )
+        if complaint := _broken_descent(config, name):
+            yield ("experiments", name, "train", "init_from"), complaint
         for key_name in ("fields", "split"):
             if not getattr(config.datasets[experiment.dataset], key_name):
                 location = ("datasets", experiment.dataset, key_name)
                 yield location, f"is missing, and experiments.{name} trains on it. Add it."
+
+
+def _broken_descent(config: Config, name: str) -> str | None:
+    line, parent = [name], config.experiments[name].train.parent
+    if parent and parent not in config.experiments:
+        others = set(config.experiments) - {name}
+        cure = suggestion(parent, others) if others else "Add it."
+        return f"names {parent}, which is no experiment. {cure} For a file, write ./{parent}."
+    while parent in config.experiments and parent not in line:
+        line.append(parent)
+        parent = config.experiments[parent].train.parent
+    if parent == name:
+        return f"goes round in a circle: {' → '.join([*line, name])}. Remove one of these links."
+    return None

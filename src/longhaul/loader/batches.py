@@ -1,6 +1,6 @@
 """Cutting an epoch into batches."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -26,8 +26,12 @@ class Loader:
         seed: int = 0,
         drop_last: bool = False,
         prefetch: int = 2,
+        share: Callable[[int], slice] | None = None,
     ) -> None:
-        """`prefetch` is how many batches a background thread reads ahead; 0 uses no thread."""
+        """`prefetch` is how many batches a background thread reads ahead; 0 uses no thread.
+
+        `share` takes a batch's size, and gives the part of it that this process reads.
+        """
         if batch_size < 1:
             raise LonghaulError(f"batch_size is {batch_size}. Set it to 1 or more.")
         if prefetch < 0:
@@ -35,7 +39,7 @@ class Loader:
         # An empty read opens no file, and refuses an unknown field now and not at the first step.
         self._fields = tuple(dataset.read([], fields))
         self._dataset, self._batch_size, self._prefetch = dataset, batch_size, prefetch
-        self._shuffle, self._seed, self._drop_last = shuffle, seed, drop_last
+        self._shuffle, self._seed, self._drop_last, self._share = shuffle, seed, drop_last, share
 
     def __len__(self) -> int:
         """The number of steps in an epoch."""
@@ -55,7 +59,10 @@ class Loader:
         order = shuffled_order(len(self._dataset), self._seed, epoch) if self._shuffle else None
 
         def load(step: int) -> Batch:
-            span = slice(step * self._batch_size, (step + 1) * self._batch_size)
+            places = range(len(self._dataset))[step * self._batch_size :][: self._batch_size]
+            if self._share:
+                places = places[self._share(len(places))]
+            span = slice(places.start, places.stop, places.step)
             return self._dataset.read(span if order is None else order[span], self._fields)
 
         return prefetched(load, range(start_step, len(self)), self._prefetch)

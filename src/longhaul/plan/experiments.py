@@ -10,6 +10,7 @@ from longhaul.config.settings import ExperimentSettings
 from longhaul.config.survey import Use
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, REFERENCE
 from longhaul.plan.datasets import DatasetTasks
+from longhaul.plan.sources import plan_file
 from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import decisive
 
@@ -22,6 +23,7 @@ class ExperimentTasks:
     name: str
     settings: ExperimentSettings
     datasets: dict[str, DatasetTasks]
+    experiments: dict[str, "ExperimentTasks"] = field(repr=False)
     results: Path
     _inferences: dict[str, Task] = field(default_factory=dict, init=False)
 
@@ -32,7 +34,7 @@ class ExperimentTasks:
             "train",
             self.name,
             decisive({"model": settings.model, "train": settings.train}),
-            {"samples": own.shard},
+            {"samples": own.shard, **self._first_weights()},
             # The model's file carries the geometry, but its weights do not depend on it.
             layout=decisive({"geometry": own.settings.geometry}),
             options=self._options(own) | {"checkpoint_every_s": settings.train.checkpoint_every_s},
@@ -49,6 +51,14 @@ class ExperimentTasks:
         if place not in self._inferences:
             self._inferences[place] = self._plan_inference(place)
         return self._inferences[place]
+
+    def _first_weights(self) -> dict[str, Task | LocalFile]:
+        train, label = self.settings.train, f"experiments.{self.name}.train.init_from"
+        if train.parent:
+            return {"init_from": self.experiments[train.parent].train}
+        if train.init_from:
+            return {"init_from": plan_file(label, train.init_from, self._own.digests)}
+        return {}
 
     def _plan_inference(self, place: str) -> Task:
         inputs: dict[str, Task | LocalFile]

@@ -41,6 +41,11 @@ def plan_source(dataset: str, file: str, source: FileSettings, digests: Path) ->
     return SourceTasks(local, replace(local, identity=decompress.identity))
 
 
+def plan_file(label: str, path: str, digests: Path) -> LocalFile:
+    """A file that belongs to no dataset. `label` is the setting that names it."""
+    return _local_file(label, Path(path).expanduser(), FileSettings(path=path), digests)
+
+
 def _local_path(source: FileSettings) -> Path | None:
     if source.url is None:
         return Path(str(source.path)).expanduser()

@@ -27,10 +27,11 @@ class Plan:
             name: DatasetTasks(name, settings, store, state / DIGESTS)
             for name, settings in config.datasets.items()
         }
-        self.experiments = {
-            name: ExperimentTasks(name, settings, self.datasets, self._results / name)
-            for name, settings in config.experiments.items()
-        }
+        self.experiments: dict[str, ExperimentTasks] = {}
+        for name, settings in config.experiments.items():
+            self.experiments[name] = ExperimentTasks(
+                name, settings, self.datasets, self.experiments, self._results / name
+            )
 
     def download(self, dataset: str) -> list[str]:
         return self._need(tasks.fetched for tasks in self.datasets[dataset].sources.values())

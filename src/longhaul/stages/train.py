@@ -15,13 +15,17 @@ from longhaul.config.survey import Use
 from longhaul.models import model_module
 from longhaul.prepare.geometry import Geometry
 from longhaul.prepare.origin import Origin
+from longhaul.schema import checksum
 from longhaul.shards import Dataset
-from longhaul.stages.job import Job, Outcome
+from longhaul.stages.job import Job, Outcome, TaskInput
 from longhaul.store.receipt import Receipt
 from longhaul.trained import TrainedModel, load_model, save_model
 from longhaul.training.checkpoint import Checkpoints
 from longhaul.training.devices import describe_device, open_device
-from longhaul.training.loop import Trainer, weights_of
+from longhaul.training.finetuning import read_weights, start_from
+from longhaul.training.loop import Trainer
+from longhaul.training.model import weights_of
+from longhaul.training.ranks import Ranks, joined
 from longhaul.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -30,35 +34,44 @@ BEST, LAST, HISTORY = "model.pt", "last.pt", "history.csv"
 
 
 def run(job: Job) -> Outcome:
+    """Every rank calls this. Only rank 0 writes, and only its outcome counts."""
     geometry = Geometry.model_validate(job.settings["geometry"])
-    return _relabel(job, geometry) if "twin" in job.options else _train(job, geometry)
+    with joined() as ranks:
+        if "twin" not in job.options:
+            return _train(job, geometry, ranks)
+        return _relabel(job, geometry) if ranks.leads else Outcome({})
 
 
-def _train(job: Job, geometry: Geometry) -> Outcome:
-    name, shards = job.options["experiment"], job.task("samples")
-    device = open_device(name, job.options["device"], job.options["gpus"], job.threads)
+def _train(job: Job, geometry: Geometry, ranks: Ranks) -> Outcome:
+    options, shards = job.options, job.task("samples")
+    name = options["experiment"]
+    device = open_device(name, options["device"], options["gpus"], job.threads, ranks.local_rank)
     train = Dataset(shards.path, "train")
     val = Dataset(shards.path, "val") if "val" in train.splits else None
     shapes = {field_name: field.shape for field_name, field in train.fields.items()}
-    Use.model_validate(job.options["use"]).check(job.options["dataset"], dict(shapes))
+    Use.model_validate(options["use"]).check(options["dataset"], dict(shapes))
 
     model_settings = ModelSettings.model_validate(job.settings["model"])
     settings = TrainSettings(
-        **job.settings["train"], checkpoint_every_s=job.options["checkpoint_every_s"]
+        **job.settings["train"], checkpoint_every_s=options["checkpoint_every_s"]
     )
     torch.manual_seed(settings.seed)
     model = model_module(model_settings.name, "network").build(model_settings, shapes)
     parameters, rounding = sum(p.numel() for p in model.parameters()), describe_device(device)
-    log.info("%s parameters, on %s.", f"{parameters:,}", rounding["device"])
-    belongs_to = {
-        "task": job.description.identity,
-        "samples": shards.receipt.facts["samples_digest"],
-    }
-    checkpoints = Checkpoints(job.folder.work, belongs_to, job.guard)
-    # An unfinished training under another geometry has the same identity.
-    checkpoints.adopt(each.work for each in job.store.namesakes("train", job.description.name))
-    standing = Trainer(name, model, settings, device, checkpoints, job.pace).fit(train, val)
+    lineage = {"task": _open_ended_key(job), "samples": shards.receipt.facts["samples_digest"]}
+    if ranks.leads:
+        times = f" × {ranks.count} ranks" * (ranks.count > 1)
+        log.info("%s parameters, on %s%s.", f"{parameters:,}", rounding["device"], times)
+        if source := job.inputs.get("init_from"):
+            label = f"experiments.{name}.train.init_from"
+            path = source.path / BEST if isinstance(source, TaskInput) else source.path
+            lineage["init_from"] = start_from(model, read_weights(path, label), f"{label}: {path}")
+    checkpoints = Checkpoints(job.folder, lineage, job.guard)
+    standing = Trainer(name, model, settings, device, checkpoints, job.pace, ranks).fit(train, val)
+    if not ranks.leads:
+        return Outcome({})
 
+    checkpoints.keep_final()
     origin = Origin(**train.attributes, geometry=geometry)
     best = TrainedModel(model_settings, shapes, origin, standing.best_epoch, standing.best_weights)
     last = replace(best, epoch=standing.epoch, weights=weights_of(model))
@@ -70,7 +83,21 @@ def _train(job: Job, geometry: Geometry) -> Outcome:
         "best_epoch": best.epoch,
         "best_val_loss": standing.history[best.epoch - 1]["val_loss"],
     }
-    return Outcome(_outputs(job), facts, rounding)
+    course = {
+        "ranks": ranks.count,
+        "rank_counts": standing.rank_counts,
+        "continued_from": standing.continued_from,
+    }
+    return Outcome(_outputs(job), facts, rounding | course)
+
+
+def _open_ended_key(job: Job) -> str:
+    """The task's identity, less the settings that say only when to stop."""
+    train = job.settings["train"]
+    endings = ("patience",) if train["schedule"] == "one_cycle" else ("patience", "epochs")
+    steps = {name: value for name, value in train.items() if name not in endings}
+    inputs = {role: source["identity"] for role, source in job.description.inputs.items()}
+    return checksum([job.description.stage_version, job.settings["model"], steps, inputs])
 
 
 def _relabel(job: Job, geometry: Geometry) -> Outcome:

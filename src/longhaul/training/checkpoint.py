@@ -1,73 +1,82 @@
-"""Saving a training's state, and finding it again."""
+"""Saving a training's state, and finding it again: its own, or that of a shorter training."""
 
 import logging
-import pickle
-import zipfile
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from longhaul import durable
+from longhaul.errors import LonghaulError
+from longhaul.store.folders import TaskFolder
 from longhaul.store.versions import stamp, unstamp
+from longhaul.training.tensors import read_sealed, write_sealed
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
+LATEST, PREVIOUS = "checkpoint.pt", "checkpoint.previous.pt"
+# These two outlast the work folder, but are in no receipt: results/ gets no copy of them, and
+# their purge makes nothing run again.
+FINAL, LINEAGE = "state.pt", "lineage.json"
 
 
-@dataclass(frozen=True)
 class Checkpoints:
-    folder: Path
-    # The task's identity and its inputs' digests: a checkpoint resumes on those alone.
-    belongs_to: Mapping[str, str]
-    guard: Callable[[], None]
-
-    @property
-    def _path(self) -> Path:
-        return self.folder / "checkpoint.pt"
+    def __init__(
+        self, folder: TaskFolder, lineage: Mapping[str, str], guard: Callable[[], None]
+    ) -> None:
+        """Trainings of one `lineage` take the same steps, for as long as each of them lasts."""
+        self._folder, self._lineage, self._guard = folder, dict(lineage), guard
+        self._latest, self._previous = folder.work / LATEST, folder.work / PREVIOUS
+        self._latest_is_sound = False
 
     def save(self, state: dict[str, Any]) -> None:
-        record = stamp("checkpoint", VERSION) | {"belongs_to": dict(self.belongs_to)}
-        save_tensors(self._path, record | {"state": state}, self.guard)
-
-    def adopt(self, folders: Iterable[Path]) -> None:
-        """Lacking a checkpoint, take one from these folders that belongs to the same training."""
-        for path in (folder / self._path.name for folder in folders):
-            if not self._path.exists() and path.exists():
-                stored = load_tensors(path)
-                if stored and stored.get("belongs_to") == self.belongs_to:
-                    durable.link_or_copy(path, self._path)
+        if not self._latest_is_sound:
+            durable.write_json(self._folder.path / LINEAGE, self._label, self._guard)
+        record = stamp("checkpoint", VERSION) | {"lineage": self._lineage, "state": state}
+        with durable.replacing(self._latest, self._guard) as aside:
+            write_sealed(aside, record)
+            # By a link and not a rename, so that there is no moment without a latest one.
+            if self._latest_is_sound and self._latest.exists():
+                self._guard()
+                durable.link_or_copy(self._latest, self._previous)
+        self._latest_is_sound = True
 
     def load(self) -> dict[str, Any] | None:
-        if not self._path.exists():
-            return None
-        stored = load_tensors(self._path)
-        if stored is None:
-            log.warning("%s is damaged, so training starts again.", self._path)
-            return None
-        record = unstamp(stored, "checkpoint", VERSION, self._path)
-        if record["belongs_to"] != self.belongs_to:
-            log.warning("%s was made from other data, so training starts again.", self._path)
-            return None
-        return dict(record["state"])
-
-
-def save_tensors(path: Path, value: Any, guard: Callable[[], None]) -> None:
-    # Given a path, torch would write its temporary name into the file.
-    with durable.replacing(path, guard) as aside, aside.open("wb") as stream:
-        torch.save(value, stream)
-
-
-def load_tensors(path: Path) -> Any:
-    """What was saved, on the CPU; None if the file is damaged. It can run no code."""
-    try:
-        # The file is a zip with a CRC for each tensor, which torch itself does not check.
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():
-                return None
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError, ValueError):
+        """The newest state that is sound."""
+        for path in filter(Path.exists, (self._latest, self._previous)):
+            record = _read(path)
+            if record and record["lineage"] == self._lineage:
+                self._latest_is_sound = path == self._latest
+                if path == self._previous:
+                    log.warning("Training goes back to the checkpoint before the last, %s.", path)
+                return dict(record["state"])
+            fault = "was made from other data" if record else "is damaged"
+            log.warning("%s %s, and is not used.", path, fault)
         return None
+
+    def keep_final(self) -> None:
+        """Keep the latest state when the work folder goes, for a longer training to start from."""
+        self._guard()
+        durable.link_or_copy(self._latest, self._folder.path / FINAL)
+
+    def of_relatives(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The store's other states of this lineage, finished or not, by their folders' names."""
+        for folder in map(TaskFolder, sorted(self._folder.path.parent.iterdir())):
+            for path in (folder.path / FINAL, folder.work / LATEST, folder.work / PREVIOUS):
+                # It may be another user's or a newer release's, or be deleted as it is read.
+                with suppress(OSError, LonghaulError):
+                    if durable.read_json(folder.path / LINEAGE) != self._label:
+                        break
+                    if (record := _read(path)) and record["lineage"] == self._lineage:
+                        yield folder.path.name, record["state"]
+                        break
+
+    @property
+    def _label(self) -> dict[str, Any]:
+        return stamp("lineage", VERSION) | self._lineage
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    stored = read_sealed(path)
+    return None if stored is None else unstamp(stored, "checkpoint", VERSION, path)

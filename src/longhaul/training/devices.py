@@ -15,21 +15,23 @@ from longhaul.errors import LonghaulError
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
-def open_device(experiment: str, wanted: str, gpus: int, threads: int) -> torch.device:
+def open_device(
+    experiment: str, wanted: str, gpus: int, threads: int, local_rank: int = 0
+) -> torch.device:
     """Choose the device, and set this process up to compute on it."""
-    device = _choose_device(experiment, wanted, gpus)
+    device = _choose_device(experiment, wanted, gpus, local_rank)
     _make_repeatable(threads)
     _keep_freed_memory()
     return device
 
 
-def _choose_device(experiment: str, wanted: str, gpus: int) -> torch.device:
+def _choose_device(experiment: str, wanted: str, gpus: int, local_rank: int) -> torch.device:
     """CUDA where there is one. A GPU that was asked for is never replaced by the CPU."""
     if wanted == "cpu":
         return torch.device("cpu")
-    fault = _cuda_fault()
+    fault = _cuda_fault(local_rank)
     if fault is None:
-        return torch.device("cuda")
+        return torch.device("cuda", torch.cuda.current_device())
     if wanted == "cuda" or gpus:
         key = "resources.gpus" if gpus else "train.device"
         raise LonghaulError(
@@ -39,12 +41,14 @@ def _choose_device(experiment: str, wanted: str, gpus: int) -> torch.device:
     return torch.device("cpu")
 
 
-def _cuda_fault() -> str | None:
+def _cuda_fault(local_rank: int) -> str | None:
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         return f"torch {torch.__version__} is a CPU build. Install a CUDA build (envs/cuda.yaml)"
     if not torch.cuda.is_available():
         return "CUDA finds none. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
     try:
+        # A launcher may show each rank all the node's GPUs, or only its own.
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())
         torch.ones(1, device="cuda").sum().item()
     except RuntimeError as error:
         return f"it cannot be used ({str(error).splitlines()[0]}). Check the driver"

@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,36 +15,25 @@ from longhaul.pacing import Pace, Paused
 from longhaul.progress import Progress
 from longhaul.shards import Dataset
 from longhaul.training.checkpoint import Checkpoints
-from longhaul.training.devices import to_device
-from longhaul.training.model import Model
-from longhaul.training.schedule import learning_rate
+from longhaul.training.learner import Learner, reseed
+from longhaul.training.model import Model, learnt
+from longhaul.training.ranks import Ranks
+from longhaul.training.schedule import learning_rate, plateau_factor
 from longhaul.training.settings import TrainSettings
+from longhaul.training.standing import Standing
 from longhaul.training.timings import Timings
 
 log = logging.getLogger(__name__)
 
-Weights = dict[str, torch.Tensor]
-
-
-@dataclass
-class Standing:
-    """How far a training has come. With the model and the optimiser, it is the whole state."""
-
-    epoch: int = 0  # epochs finished
-    step: int = 0  # steps finished in this epoch
-    samples: int = 0
-    seconds: float = 0.0
-    loss_sum: float = 0.0
-    val_step: int = 0
-    val_sum: float = 0.0
-    done: int = 0  # steps of all epochs, batches of validation included
-    history: list[dict[str, Any]] = field(default_factory=list)
-    best_epoch: int = 0
-    best_loss: float = math.inf
-    best_weights: Weights = field(default_factory=dict)
+# Looking at the loss waits for the GPU.
+LOOK_EVERY_S = 2.0
+# The first save has only the weights. Later ones add the best weights and Adam's two moments.
+LATER_SAVES_ARE_LARGER_BY = 4
 
 
 class Trainer:
+    """Every rank runs one. Only rank 0 uses the checkpoints, and reports."""
+
     def __init__(
         self,
         name: str,
@@ -52,167 +42,189 @@ class Trainer:
         device: torch.device,
         checkpoints: Checkpoints,
         pace: Pace,
+        ranks: Ranks,
     ) -> None:
-        self._pace, self._timings = pace, Timings()
-        self._kept = -1
-        self._name, self._settings, self._device = name, settings, device
-        self._checkpoints = checkpoints
-        self._model = model.to(device)
-        self._optimiser = torch.optim.Adam(model.parameters(), settings.lr, fused=True)
-        self._standing = Standing()
+        self._name, self._model, self._settings, self._device = name, model, settings, device
+        self._checkpoints, self._pace, self._ranks = checkpoints, pace, ranks
+        self._learner = Learner(model, settings, device, ranks)
+        self._standing, self._timings = Standing(), Timings()
         # Summed on the device, so that no step waits for a number to come back.
-        self._loss_sum = torch.zeros((), dtype=torch.float64, device=device)
-        self._saved_at_s = time.monotonic()
+        self._loss_sums = torch.zeros(2, dtype=torch.float64, device=device)
+        self._kept = 0
+        self._saved_at_s = self._looked_at_s = time.monotonic()
 
     def fit(self, train: Dataset, val: Dataset | None) -> Standing:
         """Train to the last epoch, from the checkpoint if there is one."""
-        settings = self._settings
-        loader = Loader(
-            train, settings.batch_size, fields=self._model.fields, shuffle=True, seed=settings.seed
-        )
-        if state := self._checkpoints.load():
-            self._restore(state)
-        self._pace.begin(self._standing.done, "steps")
-        if not state:
-            self._model.calibrate(train)
+        settings, leads = self._settings, self._ranks.leads
+        self._check_settings(train, val)
+        self._start(train)
+        standing, val_samples = self._standing, len(val) if val else 0
+        steps = sum(math.ceil(n / settings.batch_size) for n in (len(train), val_samples))
+        label, total = f"train {self._name}", settings.epochs * steps
+        with Progress(label, total, "steps", standing.done) if leads else nullcontext() as bar:
+            while standing.epoch < standing.last_epoch(settings):
+                self._run_epoch(train, val, bar.advance if bar else lambda: None)
+                row = standing.finish_epoch(self._model, val_samples)
+                self._loss_sums.zero_()
+                if leads:
+                    self._report(row)
+        if leads:
             self._save()
-        standing = self._standing
-        done = standing.epoch * len(loader) + standing.step
-        with Progress(f"train {self._name}", settings.epochs * len(loader), "steps", done) as bar:
-            while standing.epoch < settings.epochs:
-                self._train_epoch(loader, bar)
-                self._finish_epoch(self._validate(val) if val else None)
-        self._save()
         return standing
 
-    def _train_epoch(self, loader: Loader, bar: Progress) -> None:
-        standing = self._standing
-        self._model.train()
-        began_s = time.perf_counter()
-        for arrays in loader.epoch(standing.epoch, standing.step):
-            if self._pace.must_stop(self._timings.needed_s):
-                standing.seconds += time.perf_counter() - began_s
-                self._pause()
-            step_began_s = time.monotonic()
-            rate = learning_rate(self._settings, standing.epoch + standing.step / len(loader))
-            for group in self._optimiser.param_groups:
-                group["lr"] = rate
-            loss = self._model.loss(to_device(arrays, self._device))
-            self._optimiser.zero_grad()
-            loss.backward()  # type: ignore[no-untyped-call]
-            self._optimiser.step()
-            samples = len(arrays[self._model.fields[0]])
-            self._loss_sum += loss.detach().double() * samples
-            standing.samples += samples
-            standing.step += 1
-            standing.done += 1
-            self._timings.add("step", time.monotonic() - step_began_s)
-            bar.advance()
-            if time.monotonic() - self._saved_at_s >= self._settings.checkpoint_every_s:
-                standing.seconds += time.perf_counter() - began_s
-                self._save()
-                began_s = time.perf_counter()
-        self._collect_loss()
-        standing.seconds += time.perf_counter() - began_s
+    def _check_settings(self, train: Dataset, val: Dataset | None) -> None:
+        settings, where = self._settings, f"experiments.{self._name}.train"
+        if not val and (settings.patience or settings.schedule == "plateau"):
+            key = "patience" if settings.patience else "schedule: plateau"
+            raise LonghaulError(
+                f"{where}.{key} follows the validation loss, but the dataset has no samples to "
+                "validate on. Raise its split.val."
+            )
+        batch, ranks = min(settings.batch_size, len(train)), self._ranks.count
+        count = self._learner.micro_batches(batch)
+        if count < ranks:
+            cure = f"Set micro_batch_size to {batch // ranks}" if batch >= ranks else "Enlarge it"
+            raise LonghaulError(
+                f"{where}: a batch of {batch} makes {count} micro-batch{'es' * (count > 1)}, which "
+                f"{ranks} ranks cannot share. {cure}, or ask for fewer ranks."
+            )
+        if count % ranks and self._ranks.leads:
+            log.warning(
+                "%s: %d ranks share %d micro-batches, so some wait for others.", where, ranks, count
+            )
 
-    @torch.no_grad()
-    def _validate(self, val: Dataset) -> float:
-        self._model.eval()
+    def _start(self, train: Dataset) -> None:
+        if not self._ranks.leads:
+            self._restore(self._ranks.from_lead(None))
+            return
+        if state := self._checkpoints.load() or self._inherited():
+            self._restore(state)
         standing = self._standing
-        loader = Loader(val, self._settings.batch_size, fields=self._model.fields)
-        for arrays in loader.epoch(0, standing.val_step):
-            if self._pace.must_stop(self._timings.needed_s):
-                self._pause()
-            began_s = time.monotonic()
-            loss = self._model.loss(to_device(arrays, self._device))
-            standing.val_sum += self._finite(loss.item()) * len(arrays[self._model.fields[0]])
-            standing.val_step += 1
-            standing.done += 1
-            self._timings.add("check", time.monotonic() - began_s)
-            if time.monotonic() - self._saved_at_s >= self._settings.checkpoint_every_s:
-                self._save()
-        return standing.val_sum / len(val)
+        self._pace.begin(standing.done, "steps")
+        if self._ranks.count not in standing.rank_counts:
+            standing.rank_counts.append(self._ranks.count)
+        if state:
+            log.info("Resuming after %d epochs and %d steps.", standing.epoch, standing.step)
+        else:
+            reseed(self._device, self._settings.seed)
+            self._model.calibrate(train)
+            self._timings.add("save", LATER_SAVES_ARE_LARGER_BY * self._save())
+        self._ranks.from_lead(self._state())
 
-    def _pause(self) -> None:
-        if self._kept != self._standing.done:
+    def _inherited(self) -> dict[str, Any] | None:
+        """The furthest point of this training that another has reached."""
+        furthest: dict[str, Any] | None = None
+        for name, state in self._checkpoints.of_relatives():
+            standing = Standing(**state["standing"])
+            is_further = furthest is None or standing.done > furthest["standing"]["done"]
+            if is_further and standing.lies_within(self._settings):
+                furthest = state | {"standing": vars(standing) | {"continued_from": name}}
+        if furthest:
+            log.info("Continuing from %s.", furthest["standing"]["continued_from"])
+            self._checkpoints.save(furthest)
+        return furthest
+
+    def _run_epoch(self, train: Dataset, val: Dataset | None, advance: Callable[[], None]) -> None:
+        settings, standing, first = self._settings, self._standing, 0
+        factor = plateau_factor(settings, standing.val_losses)
+        for part, dataset in enumerate([train, val] if val else [train]):
+            learns = part == 0
+            loader = Loader(
+                dataset,
+                settings.batch_size,
+                fields=self._model.fields,
+                shuffle=learns,
+                seed=settings.seed,
+                share=self._learner.share,
+            )
+            self._model.train(learns)
+            start = min(standing.step - first, len(loader))
+            batches = loader.epoch(standing.epoch, start)
+            for step in range(start, len(loader)):
+                began_s = time.monotonic()
+                self._pause_if_asked()
+                samples = min(settings.batch_size, len(dataset) - step * settings.batch_size)
+                if learns:
+                    rate = factor * learning_rate(settings, standing.epoch + step / len(loader))
+                    loss = self._learner.learn(next(batches), samples, standing.done, rate)
+                else:
+                    loss = self._learner.evaluate(next(batches), samples, standing.done)
+                self._loss_sums[part] += loss.double() * samples
+                if step == len(loader) - 1 or began_s - self._looked_at_s >= LOOK_EVERY_S:
+                    self._look_at_loss()
+                self._count_step(samples if learns else 0, time.monotonic() - began_s)
+                advance()
+            first += len(loader)
+
+    def _count_step(self, samples_learnt: int, seconds: float) -> None:
+        standing = self._standing
+        standing.step += 1
+        standing.done += 1
+        if samples_learnt:
+            standing.samples += samples_learnt
+            standing.seconds += seconds
+        self._timings.add("step" if samples_learnt else "validation", seconds)
+        is_due = time.monotonic() - self._saved_at_s >= self._settings.checkpoint_every_s
+        if is_due and self._ranks.leads:
             self._save()
-        raise Paused
 
-    def _finish_epoch(self, val_loss: float | None) -> None:
-        standing = self._standing
-        standing.epoch += 1
-        train_loss = standing.loss_sum / standing.samples
-        standing.history.append(
-            {
-                "epoch": standing.epoch,
-                "train_loss": train_loss,
-                "val_loss": val_loss,
-                "samples": standing.samples,
-                "seconds": round(standing.seconds, 4),
-            }
-        )
-        # With nothing to validate on, the last weights are the best.
-        if val_loss is None or val_loss < standing.best_loss:
-            standing.best_epoch, standing.best_weights = standing.epoch, weights_of(self._model)
-            standing.best_loss = math.inf if val_loss is None else val_loss
+    def _pause_if_asked(self) -> None:
+        if self._ranks.any(self._pace.must_stop(self._timings.needed_s)):
+            if self._ranks.leads and self._kept != self._standing.done:
+                self._save()
+            # A launcher may end all ranks once one has gone, so none goes before the save is over.
+            self._ranks.any()
+            raise Paused
+
+    def _report(self, row: dict[str, Any]) -> None:
+        settings, standing = self._settings, self._standing
         log.info(
             "epoch %d of %d: train loss %.5f, val loss %s, %.0f samples/s",
-            standing.epoch,
-            self._settings.epochs,
-            train_loss,
-            "none" if val_loss is None else f"{val_loss:.5f}",
-            standing.samples / standing.seconds,
+            row["epoch"],
+            settings.epochs,
+            row["train_loss"],
+            "none" if row["val_loss"] is None else f"{row['val_loss']:.5f}",
+            row["samples"] / max(row["seconds"], 1e-4),
         )
-        standing.step, standing.samples, standing.seconds, standing.loss_sum = 0, 0, 0.0, 0.0
-        standing.val_step, standing.val_sum = 0, 0.0
-        self._loss_sum.zero_()
+        factor = plateau_factor(settings, standing.val_losses)
+        if standing.epoch == standing.last_epoch(settings) < settings.epochs:
+            log.info("Stopping early: no epoch has bettered epoch %d.", standing.best_epoch)
+        elif factor != plateau_factor(settings, standing.val_losses[:-1]):
+            log.info("The learning rate falls to %.3g.", factor * settings.lr)
 
-    def _collect_loss(self) -> None:
-        self._standing.loss_sum = self._finite(self._loss_sum.item())
+    def _look_at_loss(self) -> None:
+        self._standing.loss_sums, self._looked_at_s = self._loss_sums.tolist(), time.monotonic()
+        if not math.isfinite(total := sum(self._standing.loss_sums)):
+            raise self._diverged(f"the loss became {total}")
 
-    def _finite(self, loss: float) -> float:
-        if not math.isfinite(loss):
-            raise LonghaulError(
-                f"experiments.{self._name}: the loss became {loss} in epoch "
-                f"{self._standing.epoch + 1}. Lower train.lr, or check the samples' values."
-            )
-        return loss
+    def _diverged(self, what: str) -> LonghaulError:
+        wider = " set train.precision to bf16," * (self._settings.precision == "fp16")
+        return LonghaulError(
+            f"experiments.{self._name}: {what} in epoch {self._standing.epoch + 1}. Lower "
+            f"train.lr,{wider} or check the samples' values."
+        )
 
-    def _save(self) -> None:
-        self._collect_loss()
+    def _save(self) -> float:
+        """Gives the seconds that it took."""
         began_s = time.monotonic()
-        on_gpu = self._device.type == "cuda"
-        self._checkpoints.save(
-            {
-                "weights": self._model.state_dict(),
-                "optimiser": self._optimiser.state_dict(),
-                "standing": vars(self._standing),
-                "timings": self._timings.typical(),
-                "cpu_random": torch.get_rng_state(),
-                "cuda_random": torch.cuda.get_rng_state() if on_gpu else None,
-            }
-        )
+        self._look_at_loss()
+        # A finite loss can have a gradient that is not, and only the next loss would show it.
+        if not all(values.isfinite().all() for values in learnt(self._model).values()):
+            raise self._diverged("the weights ceased to be finite")
+        self._checkpoints.save(self._state())
         self._saved_at_s, self._kept = time.monotonic(), self._standing.done
         self._timings.add("save", self._saved_at_s - began_s)
         self._pace.kept(self._kept)
+        return self._saved_at_s - began_s
+
+    def _state(self) -> dict[str, Any]:
+        own = {"standing": vars(self._standing), "timings": self._timings.typical()}
+        return self._learner.state() | own
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self._model.load_state_dict(state["weights"])
-        self._optimiser.load_state_dict(state["optimiser"])
-        self._standing = standing = Standing(**state["standing"])
-        self._loss_sum.fill_(standing.loss_sum)
-        self._kept = standing.done
+        self._learner.restore(state)
+        self._standing = Standing(**state["standing"])
+        self._loss_sums.copy_(torch.tensor(self._standing.loss_sums, dtype=torch.float64))
+        self._kept = self._standing.done
         for kind, seconds in state["timings"].items():
             self._timings.add(kind, seconds)
-        torch.set_rng_state(state["cpu_random"])
-        if self._device.type == "cuda" and state["cuda_random"] is not None:
-            torch.cuda.set_rng_state(state["cuda_random"])
-        log.info("Resuming after %d epochs and %d steps.", standing.epoch, standing.step)
-
-
-def weights_of(model: Model) -> Weights:
-    """A copy on the CPU, in the default layout."""
-    return {
-        name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in model.state_dict().items()
-    }

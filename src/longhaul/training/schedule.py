@@ -1,8 +1,9 @@
-"""The learning rate is a pure function of the step, so it has no state to save."""
+"""The learning rate follows from the step and the losses so far, and has no state to save."""
 
 import math
 
 from longhaul.training.settings import TrainSettings
+from longhaul.training.standing import stalls
 
 CYCLIC_FLOOR = 0.1
 ONE_CYCLE_START = 0.04
@@ -22,4 +23,12 @@ def learning_rate(settings: TrainSettings, epochs_done: float) -> float:
             return settings.lr * (ONE_CYCLE_START + (1 - ONE_CYCLE_START) * share / ONE_CYCLE_RISE)
         fallen = (share - ONE_CYCLE_RISE) / (1 - ONE_CYCLE_RISE)
         return settings.lr * (1 + math.cos(math.pi * fallen)) / 2
+    if settings.schedule == "step":
+        return settings.lr * settings.decay_factor ** int(epochs_done // settings.decay_epochs)
     return settings.lr
+
+
+def plateau_factor(settings: TrainSettings, val_losses: list[float]) -> float:
+    """What that rate is multiplied by, after epochs with these losses."""
+    cuts = len(stalls(val_losses, settings.decay_epochs)) if settings.schedule == "plateau" else 0
+    return settings.decay_factor**cuts

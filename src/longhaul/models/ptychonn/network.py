@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from longhaul.errors import LonghaulError
-from longhaul.loader import Loader
+from longhaul.loader.order import shuffled_order
 from longhaul.models.ptychonn.settings import PtychoNNSettings
 from longhaul.prepare.samples import FRAMES, LABELS, SYNTHETIC
 from longhaul.shards import Dataset
@@ -18,6 +18,7 @@ from longhaul.training.model import Model
 log = logging.getLogger(__name__)
 
 CALIBRATION_BATCH = 256
+CALIBRATION_SAMPLES = 16384
 
 
 def _convolutions(before: int, after: int) -> list[nn.Module]:
@@ -46,6 +47,7 @@ def _decoder(width: int) -> nn.Sequential:
 
 class PtychoNN(Model):
     fields = (FRAMES, LABELS)
+    separable = True
 
     root_mean: torch.Tensor  # (rows, columns): the mean of the training frames' square roots
     root_spread: torch.Tensor  # their standard deviation about it, over all pixels
@@ -75,7 +77,8 @@ class PtychoNN(Model):
         if self._standardise:
             frames = (frames.clamp(min=0).sqrt() - self.root_mean) / self.root_spread
         code = self.encoder(frames[..., None].permute(0, 3, 1, 2))
-        return self.amplitude(code)[:, 0].sigmoid(), math.pi * self.phase(code)[:, 0].tanh()
+        amplitude, phase = (decoder(code)[:, 0].float() for decoder in (self.amplitude, self.phase))
+        return amplitude.sigmoid(), math.pi * phase.tanh()
 
     def loss(self, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
         amplitude, phase = self(batch[FRAMES])
@@ -97,14 +100,16 @@ class PtychoNN(Model):
                 typical,
             )
         roots, counts, fluxes, measured = np.zeros(self.root_mean.shape), 0.0, [], []
-        for batch in Loader(train, CALIBRATION_BATCH, fields=(FRAMES, SYNTHETIC)).epoch():
+        chosen = np.sort(shuffled_order(len(train), 0, 0)[:CALIBRATION_SAMPLES])
+        for start in range(0, len(chosen), CALIBRATION_BATCH):
+            batch = train.read(chosen[start : start + CALIBRATION_BATCH], (FRAMES, SYNTHETIC))
             frames = batch[FRAMES].astype(np.float64).clip(min=0)
             roots += np.sqrt(frames).sum(axis=0)
             counts += frames.sum()
             fluxes.append(frames.sum(axis=(1, 2)))
             measured.append(~batch[SYNTHETIC])
-        mean = roots / len(train)
-        variance = counts / (len(train) * mean.size) - np.mean(mean**2)
+        mean = roots / len(chosen)
+        variance = counts / (len(chosen) * mean.size) - np.mean(mean**2)
         self.root_mean.copy_(torch.from_numpy(mean))
         self.root_spread.fill_(math.sqrt(max(variance, 1e-12)))
         flux, is_measured = np.concatenate(fluxes), np.concatenate(measured)

@@ -1,0 +1,43 @@
+import shutil
+
+import torch
+
+from tests.workflow.test_no_work_lost import losses
+
+
+def test_more_epochs_continue_a_finished_run_of_any_name_to_a_fresh_runs_bits(
+    finished, unbroken, config
+):
+    shutil.rmtree(finished.store / "train")
+    shutil.rmtree(finished.results)
+    star = config["experiments"]["star"]
+    short = star | {"train": star["train"] | {"epochs": 2}}
+    finished.run("train_short", over={"experiments.short": short})
+    output = finished.run("train_star").output
+    assert "Resuming after 2 epochs and 0 steps" in output
+    assert "epoch 2 of" not in output
+    for name in ("star/model.pt", "star/last.pt"):
+        assert finished.result(name) == unbroken.result(name)
+    assert losses(finished) == losses(unbroken)
+    assert finished.receipts("train")[1]["run"]["continued_from"].startswith("short-")
+
+    assert not list(finished.results.rglob("state.pt"))
+    (finished.task("train", "star") / "state.pt").unlink()
+    assert finished.run("train_star", "-n").did_nothing
+
+
+def test_fine_tuning_starts_from_an_experiment_or_a_file(finished, config):
+    shutil.copy(finished.results / "star" / "model.pt", finished.folder / "given.pt")
+    star, slow = config["experiments"]["star"], {"epochs": 1, "lr": 1e-7, "seed": 1}
+    over = {
+        f"experiments.{name}": star | {"train": slow | {"init_from": source}}
+        for name, source in {"named": "star", "filed": "given.pt"}.items()
+    }
+    run = finished.run("train_named", "train_filed", over=over)
+    assert "train star" not in run.jobs
+    parent, named, filed = (
+        torch.load(finished.results / name / "model.pt")["weights"]
+        for name in ("star", "named", "filed")
+    )
+    torch.testing.assert_close(named, parent, rtol=0, atol=1e-5)
+    torch.testing.assert_close(named, filed, rtol=0, atol=0)
