@@ -24,9 +24,11 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
+from longhaul import durable
 from longhaul.errors import LonghaulError
-from longhaul.fetch import decompress as decompressing
 from longhaul.fetch.decompress import decompress, is_packed
+from longhaul.fetch.unpacking import tree as building
+from longhaul.fetch.unpacking.attempt import RECORD
 
 LABEL = "datasets.star.files.scan"
 NOISE = random.Random(0).randbytes(700)
@@ -110,6 +112,10 @@ def read_tree(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
+def left_in(work):
+    return [path.name for path in work.glob("*/*")]
+
+
 def run(folder, packed, **options):
     (folder / "source").write_bytes(packed)
     return decompress(folder / "source", folder / "target", folder / "work", label=LABEL, **options)
@@ -123,10 +129,11 @@ def unpack(packed, **options):
             digests = run(folder, packed, **options)
         except LonghaulError:
             assert sorted(os.listdir(folder)) == ["source", "work"]
+            assert os.listdir(folder / "work") == []
             raise
         finally:
-            assert os.listdir(folder / "work") == []
             assert (folder / "source").read_bytes() == packed
+        assert left_in(folder / "work") == [RECORD]
         files = read_tree(folder / "target")
     assert digests == {path: hashlib.sha256(data).hexdigest() for path, data in files.items()}
     return files
@@ -154,7 +161,8 @@ def looks_packed(folder, data):
 def flushed(monkeypatch):
     """Record flushes instead of waiting for the disk."""
     paths = []
-    monkeypatch.setattr(decompressing, "flush", paths.append)
+    monkeypatch.setattr(building, "flush", paths.append)
+    monkeypatch.setattr(durable, "flush", paths.append)
     return paths
 
 
@@ -626,10 +634,10 @@ def test_files_are_flushed_then_the_guard_runs_then_the_target_is_replaced(tmp_p
         assert {path.name for path in flushed} >= {"a.txt", "b.bin", "empty", "deep", "er"}
 
     run(tmp_path, tar(FILES), guard=guard)
-    assert seen == [{"old": b"old"}]
+    assert seen == 2 * [{"old": b"old"}]  # before the record, and before the rename
     assert read_tree(tmp_path / "target") == FILES
     assert flushed[-1] == tmp_path
-    assert os.listdir(tmp_path / "work") == []
+    assert left_in(tmp_path / "work") == [RECORD]
 
 
 def test_a_guard_that_raises_leaves_the_old_target(tmp_path):
@@ -640,13 +648,13 @@ def test_a_guard_that_raises_leaves_the_old_target(tmp_path):
     with pytest.raises(LonghaulError, match=r"^taken over$"):
         run(tmp_path, tar(FILES), guard=guard)
     assert read_tree(tmp_path / "target") == {"old": b"old"}
-    assert os.listdir(tmp_path / "work") == []
 
 
 def test_an_earlier_attempt_is_cleared_away_and_cannot_publish(tmp_path):
     def take_over():
         run(tmp_path, tar(FILES))
-        assert os.listdir(tmp_path / "work") == ["download"]
+        assert (tmp_path / "work" / "download").exists()
+        assert left_in(tmp_path / "work") == [RECORD]
 
     (tmp_path / "work").mkdir()
     (tmp_path / "work" / "download").touch()
@@ -669,5 +677,4 @@ def test_a_full_disk_is_not_called_corruption(sample, tmp_path, monkeypatch):
     )
     with pytest.raises(OSError, match="No space left"):
         run(tmp_path, SAMPLES[sample][0])
-    assert os.listdir(tmp_path / "work") == []
     assert not (tmp_path / "target").exists()

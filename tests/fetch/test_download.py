@@ -97,7 +97,7 @@ def second():
 def waits(monkeypatch):
     """The waits asked for, on a clock that only they advance."""
     waits = []
-    monkeypatch.setattr("longhaul.fetch.download.sleep", waits.append)
+    monkeypatch.setattr("longhaul.fetch.download.sleep", lambda s, _: waits.append(s))
     monkeypatch.setattr("longhaul.fetch.download.monotonic", lambda: sum(waits))
     return waits
 

@@ -178,3 +178,20 @@ def test_reconstruct_starts_again_from_a_damaged_checkpoint(stages, kept_bytes, 
     os.truncate(checkpoint, kept_bytes)
     assert stage.run(job, Pace()) == stage.expected
     assert f"{checkpoint} is damaged" in caplog.text
+
+
+@pytest.mark.parametrize("moment", ["*/unpacking.json 12", "*/unpacking.json 24", "*/files 1"])
+def test_decompress_killed_anywhere_carries_on(stages, moment, tmp_path):
+    stage = stages["decompress"]
+    job = stage.job(tmp_path)
+    setup = (
+        "from longhaul.fetch import compression; compression.CHUNK_BYTES = 2**16; "
+        "from longhaul.fetch.unpacking import checkpoints as c; "
+        "c.SAVE_EVERY_S = c.WORK_PER_RECORD = 0"
+    )
+    stage.kill(job, moment, setup)
+    assert stage.run(job, pace := StopAt()) == stage.expected
+    assert pace.began > 0
+    assert {
+        name: durable.file_digest(job.folder.path / name) for name in stage.expected
+    } == stage.expected

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from longhaul.fetch.stand_ins import HEAD_BYTES, stand_in_fault
+from longhaul.pacing import Pace, Paused
 from longhaul.progress import Progress
 
 CHUNK_BYTES = 1 << 20
@@ -47,9 +48,11 @@ class Tally:
         for digest in self._hashes.values():
             digest.update(chunk)
 
-    def add_file(self, path: Path, label: str) -> None:
+    def add_file(self, path: Path, label: str, pace: Pace) -> None:
         with path.open("rb") as file, Progress(label, path.stat().st_size, "B") as progress:
             while chunk := file.read(CHUNK_BYTES):
+                if pace.must_stop():
+                    raise Paused
                 self.add(chunk)
                 progress.advance(len(chunk))
 

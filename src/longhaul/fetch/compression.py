@@ -28,14 +28,23 @@ _ZSTD_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
 _PZSTD_ANNOUNCEMENT = b"\x50\x2a\x4d\x18\x04\x00\x00\x00"
 
 
+class UnpackError(LonghaulError):
+    """A fault of the packed file itself."""
+
+
 class Stream:
     """Bytes that are read once, front to back. Errors call them `name`."""
 
-    def __init__(self, chunks: Iterable[bytes], name: str) -> None:
-        self.name = name
+    def __init__(self, chunks: Iterable[bytes], name: str, position: int = 0) -> None:
+        """`position` is how many bytes came before the first of `chunks`."""
+        self.name, self._fetched = name, position
         self._chunks = filter(None, chunks)
         self._buffer = b""
         self._at = 0
+
+    @property
+    def position(self) -> int:
+        return self._fetched - (len(self._buffer) - self._at)
 
     def peek(self, size: int) -> bytes:
         """The next `size` bytes, or all that remain, without consuming them."""
@@ -45,6 +54,7 @@ class Stream:
             while held < size and (chunk := next(self._chunks, b"")):
                 parts.append(chunk)
                 held += len(chunk)
+                self._fetched += len(chunk)
             self._buffer, self._at = b"".join(parts), 0
         return self._buffer[self._at : self._at + size]
 
@@ -78,12 +88,12 @@ class Stream:
     def __iter__(self) -> Iterator[bytes]:
         return iter(self.read_some, b"")
 
-    def cut_off(self) -> LonghaulError:
+    def cut_off(self) -> UnpackError:
         return damaged(self.name, "it ends too early")
 
 
-def damaged(name: str, detail: object) -> LonghaulError:
-    return LonghaulError(
+def damaged(name: str, detail: object) -> UnpackError:
+    return UnpackError(
         f"{name} is cut off or corrupt ({detail}). "
         "Get a whole copy from its publisher, or make the archive again."
     )
@@ -146,10 +156,20 @@ def _is_zstd(stream: Stream) -> bool:
     return bool(_ZSTD_FRAME.match(head)) and not reserved_bit
 
 
-def decoded(stream: Stream, compression: str) -> Iterator[bytes]:
-    """The content of all the gzip members, bzip2 or xz streams, or zstd frames in `stream`."""
+def decoded(
+    stream: Stream, compression: str, starting: Callable[[int], None] | None = None
+) -> Iterator[bytes]:
+    """The content of all the gzip members, bzip2 or xz streams, or zstd frames in `stream`.
+
+    `starting` is called before each of those, with the number of bytes given so far.
+    """
+    given = 0
     while stream.peek(1):
-        yield from DECODERS[compression](stream)
+        if starting:
+            starting(given)
+        for chunk in DECODERS[compression](stream):
+            given += len(chunk)
+            yield chunk
         stream.skip_zeros()
 
 
@@ -226,8 +246,8 @@ def _decode_zstd_frame(stream: Stream) -> Iterator[bytes]:
         raise stream.cut_off()
 
 
-def _window_too_large(stream: Stream) -> LonghaulError:
-    return LonghaulError(
+def _window_too_large(stream: Stream) -> UnpackError:
+    return UnpackError(
         f"{stream.name} needs a window of more than {MAX_WINDOW_BYTES >> 20} MiB to decompress, "
         "or is corrupt. Compress it again with a standard preset."
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from time import monotonic, sleep
+from time import monotonic
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
@@ -22,10 +22,12 @@ from longhaul.fetch.mirrors import (
     describe_failure,
     next_mirror,
 )
-from longhaul.fetch.partial import Partial, read_state
+from longhaul.fetch.partial import Partial, held_bytes, read_state
 from longhaul.fetch.resuming import Body
 from longhaul.fetch.tokens import read_token
 from longhaul.fetch.transfer import SpliceError, transfer
+from longhaul.fetch.waiting import sleep
+from longhaul.pacing import Pace, Paused
 
 __all__ = ["Downloaded", "Expected", "download"]
 
@@ -52,18 +54,22 @@ def download(
     retries: int = 5,
     timeout_s: float = 60.0,
     guard: Callable[[], None] | None = None,
+    pace: Pace | None = None,
 ) -> Downloaded:
     """Fetch the file that all of `urls` serve to `target`, going on from what `work` holds.
 
     `work` belongs to this one file, and to one process at a time. `label` starts every error.
     `retries` counts, for each mirror, the attempts that get no further. `timeout_s` is the longest
     silence. `guard` runs just before the rename, and raises to prevent it. A fault of the local
-    disk comes out as OSError, and the partial file stays.
+    disk comes out as OSError, and the partial file stays. It also stays when `pace` asks for a
+    stop, which raises `Paused`.
     """
     _check_arguments(urls, label, retries, timeout_s)
+    pace = pace or Pace()
+    pace.begin(held_bytes(work, expected), "bytes")
     if target.exists():
         tally = Tally(expected)
-        tally.add_file(target, f"{label} (checking)")
+        tally.add_file(target, f"{label} (checking)", pace)
         if not tally.fault():
             durable.flush(target.parent)
             address = read_state(work).address or public_address(urls[0])
@@ -71,9 +77,16 @@ def download(
         log.warning("%s: %s is not the expected file, so it is fetched again", label, target)
 
     token = read_token(token_env, urls[0], label) if token_env else None
-    with Partial(work, expected, label) as partial, HttpSource(token, timeout_s) as http:
+    with (
+        Partial(work, expected, label, pace) as partial,
+        HttpSource(token, timeout_s, pace) as http,
+    ):
         if not partial.is_whole:
-            _Attempts(partial, http, expected, label, retries, target.name).fetch(urls)
+            try:
+                _Attempts(partial, http, expected, label, retries, target.name, pace).fetch(urls)
+            except Paused:
+                partial.save()
+                raise
         partial.publish(target, guard)
         return Downloaded(partial.tally.sha256, partial.size, partial.state.address)
 
@@ -98,6 +111,7 @@ class _Attempts:
     label: str
     retries: int
     name: str
+    pace: Pace
     _most_held: int = 0
 
     def fetch(self, urls: Sequence[str]) -> None:
@@ -108,7 +122,7 @@ class _Attempts:
         while mirror := next_mirror(queue):
             if (wait_s := mirror.ready_at_s - monotonic()) > 0:
                 log.info("%s: trying %s again in %.0f s", self.label, mirror.address, wait_s)
-                sleep(wait_s)
+                sleep(wait_s, self.pace)
             try:
                 self._while_advancing(mirror)
             except MirrorError as error:
@@ -153,9 +167,13 @@ class _Attempts:
         """
         is_named_gzip = bool(_GZIP_NAME.search(f"{mirror.address} {self.name}"))
         decode = is_named_gzip if mirror.encoding_fault else not is_named_gzip
+        if self.pace.must_stop():
+            raise Paused
         with self._open(mirror.url, decode) as body:
             try:
-                return transfer(mirror.url, body, self.partial, self.expected, self.label)
+                return transfer(
+                    mirror.url, body, self.partial, self.expected, self.label, self.pace
+                )
             except WrongBytesError as error:
                 may_be_the_splice = isinstance(error, SpliceError) and not mirror.was_refetched
                 if may_be_the_splice or not body.is_gzip_encoded or self.expected == Expected():

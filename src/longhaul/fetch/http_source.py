@@ -2,9 +2,11 @@
 
 import logging
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Self
 from urllib.parse import urljoin
 
@@ -17,6 +19,8 @@ from longhaul.fetch.checksums import CHUNK_BYTES
 from longhaul.fetch.mirrors import MirrorError, TransientError, WrongBytesError
 from longhaul.fetch.resuming import Body, Resume, Version
 from longhaul.fetch.tokens import Token, login_cure
+from longhaul.fetch.waiting import result_of, watching
+from longhaul.pacing import Pace, Paused
 
 LONGEST_CONNECT_S = 10.0
 MOST_REDIRECTS = 20
@@ -46,8 +50,8 @@ class _HideSecrets(logging.Filter):
 class HttpSource:
     """The connections and cookies of one download. Use it as a context manager."""
 
-    def __init__(self, token: Token | None, timeout_s: float) -> None:
-        self._token = token
+    def __init__(self, token: Token | None, timeout_s: float, pace: Pace) -> None:
+        self._token, self._pace = token, pace
         self._timeouts_s = (min(timeout_s, LONGEST_CONNECT_S), timeout_s)
         self._session = _Session()
         self._session.headers["Accept-Encoding"] = "identity"
@@ -62,13 +66,42 @@ class HttpSource:
         if resume:
             with self._get(url, _range_headers(resume)) as response:
                 if response.status_code != 416 and (body := self._body(response, resume, decode)):
-                    yield body
+                    with self._stoppable(body, response) as body:
+                        yield body
                     return
         with self._get(url, {}) as response:
             body = self._body(response, None, decode)
             if body is None:
                 raise TransientError("the server sent a part, not the whole file. Add a mirror.")
-            yield body
+            with self._stoppable(body, response) as body:
+                yield body
+
+    @contextmanager
+    def _stoppable(self, body: Body, response: requests.Response) -> Iterator[Body]:
+        """The same body, but a stop does not wait for a server that has gone silent."""
+        is_cut = threading.Event()
+
+        def cut() -> None:
+            is_cut.set()
+            # The reply may just have ended.
+            with suppress(OSError, RuntimeError, ValueError):
+                response.raw.shutdown()
+
+        def chunks() -> Iterator[bytes]:
+            # Whatever a read gives after the cut, be it bytes, an end or an error, means nothing.
+            try:
+                for chunk in body.chunks:
+                    if is_cut.is_set():
+                        break
+                    yield chunk
+            except Exception:
+                if not is_cut.is_set():
+                    raise
+            if is_cut.is_set():
+                raise Paused
+
+        with watching(self._pace, cut):
+            yield replace(body, chunks=chunks())
 
     def _body(
         self, response: requests.Response, resume: Resume | None, decode: bool
@@ -82,7 +115,7 @@ class HttpSource:
 
     def _get(self, url: str, headers: dict[str, str]) -> requests.Response:
         for _ in range(MOST_REDIRECTS + 1):
-            response = self._send(url, headers)
+            response = result_of(partial(self._send, url, headers), self._pace)
             if not response.is_redirect:
                 return response
             response.close()

@@ -13,7 +13,10 @@ from longhaul import durable
 from longhaul.fetch.addresses import fingerprint, public_address
 from longhaul.fetch.checksums import Expected, Tally
 from longhaul.fetch.resuming import Resume, Version, plan_resume
+from longhaul.pacing import Pace
+from longhaul.store.versions import stamp, unstamp
 
+VERSION = 1
 PARTIAL_NAME = "download.part"
 STATE_NAME = "download.json"
 SAVE_EVERY_S = 2.0
@@ -30,23 +33,35 @@ class State:
 
 
 def read_state(work: Path) -> State:
-    record = durable.read_json(work / STATE_NAME) or {}
+    stored = durable.read_json(work / STATE_NAME) or {}
+    if "format" not in stored:
+        return State()
     try:
+        record = unstamp(stored, "download", VERSION, work / STATE_NAME)
         version = Version(**record["version"])
         return State(record["address"], record["fingerprint"], version, int(record["flushed"]))
     except (KeyError, TypeError, ValueError):
         return State()
 
 
+def held_bytes(work: Path, expected: Expected) -> int:
+    """How much of the partial file can be gone on from."""
+    path = work / PARTIAL_NAME
+    state, found = read_state(work), path.stat().st_size if path.exists() else 0
+    trusted = found if expected.checksums else state.flushed
+    is_too_long = expected.size is not None and trusted > expected.size
+    return 0 if trusted > found or is_too_long else trusted
+
+
 class Partial:
     """The bytes held so far, hashed as they come. Use it as a context manager."""
 
-    def __init__(self, work: Path, expected: Expected, label: str) -> None:
+    def __init__(self, work: Path, expected: Expected, label: str, pace: Pace) -> None:
         work.mkdir(parents=True, exist_ok=True)
         durable.remove_unfinished(work)
         self._work, self._path, self._expected = work, work / PARTIAL_NAME, expected
         self._file: BinaryIO | None = None
-        self._saved_at_s = time.monotonic()
+        self._pace, self._saved_size, self._saved_at_s = pace, 0, time.monotonic()
         self.state = read_state(work)
         self.tally = Tally(expected)
         # The source of each stretch of the held bytes; None for what an earlier process left.
@@ -91,7 +106,7 @@ class Partial:
         self._file.flush()
         self.tally.add(chunk)
         # Saving at each doubling too means that an early kill loses at most half.
-        has_doubled = self.size >= max(2 * self.state.flushed, FIRST_SAVE_BYTES)
+        has_doubled = self.size >= max(2 * self._saved_size, FIRST_SAVE_BYTES)
         if has_doubled or time.monotonic() - self._saved_at_s >= SAVE_EVERY_S:
             self.save()
 
@@ -100,6 +115,11 @@ class Partial:
         if self.size > self.state.flushed and not self._expected.checksums:
             durable.flush(self._path)
             self._write_state(replace(self.state, flushed=self.size))
+        # Bytes that the next attempt would fetch again are no progress.
+        can_resume = self._expected.checksums or self.state.version.validator
+        if self.size > self._saved_size and can_resume and not self.times_emptied:
+            self._pace.kept(self.size)
+        self._saved_size, self._saved_at_s = self.size, time.monotonic()
 
     def discard(self) -> None:
         self._close()
@@ -107,6 +127,7 @@ class Partial:
         (self._work / STATE_NAME).unlink(missing_ok=True)
         self.times_emptied += self.size > 0
         self.state, self.tally, self.stretches = State(), Tally(self._expected), []
+        self._saved_size = 0
 
     def publish(self, target: Path, guard: Callable[[], None] | None) -> None:
         """Move the file to `target`. The record stays, to tell a later call its source."""
@@ -127,18 +148,17 @@ class Partial:
         durable.flush(target.parent)
 
     def _take_over(self, label: str) -> None:
-        found = self._path.stat().st_size if self._path.exists() else 0
-        trusted = found if self._expected.checksums else self.state.flushed
-        is_too_long = self._expected.size is not None and trusted > self._expected.size
-        if not 0 < trusted <= found or is_too_long:
+        trusted = held_bytes(self._work, self._expected)
+        if not trusted:
             self.discard()
             return
         os.truncate(self._path, trusted)
-        self.tally.add_file(self._path, f"{label} (checking)")
+        self.tally.add_file(self._path, f"{label} (checking)", self._pace)
+        self._saved_size = trusted
         self.stretches.append(None)
 
     def _write_state(self, state: State) -> None:
-        durable.write_json(self._work / STATE_NAME, asdict(state))
+        durable.write_json(self._work / STATE_NAME, stamp("download", VERSION) | asdict(state))
         self.state, self._saved_at_s = state, time.monotonic()
 
     def _close(self) -> None:

@@ -10,6 +10,7 @@ from longhaul.fetch.mirrors import MirrorError, TransientError, WrongBytesError
 from longhaul.fetch.partial import Partial
 from longhaul.fetch.resuming import Body
 from longhaul.fetch.stand_ins import HEAD_BYTES, stand_in_fault
+from longhaul.pacing import Pace, Paused
 from longhaul.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,9 @@ class SpliceError(WrongBytesError):
         self.sources = sources
 
 
-def transfer(url: str, body: Body, partial: Partial, expected: Expected, label: str) -> None:
+def transfer(
+    url: str, body: Body, partial: Partial, expected: Expected, label: str, pace: Pace
+) -> None:
     """Return only if `partial` now holds the whole, verified file; raise MirrorError if not."""
     _refuse_announced_size(body, expected)
     chunks = body.chunks if body.start else _screened(body.chunks, expected)
@@ -40,6 +43,8 @@ def transfer(url: str, body: Body, partial: Partial, expected: Expected, label: 
                 raise _rejection(partial, cause or "it sent more than it announced. Add a mirror.")
             partial.append(chunk)
             progress.advance(len(chunk))
+            if partial.size != size and pace.must_stop():
+                raise Paused
     _judge(partial, expected, size, body.marks_its_end)
 
 

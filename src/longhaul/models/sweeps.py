@@ -130,7 +130,8 @@ class Computed:
 
     def read(self, rows: slice) -> Arrays:
         """The arrays for `slice(start, stop)`, which is not empty. Reading in order is fastest."""
-        pieces, at = [], rows.start
+        pieces: list[Arrays] = []
+        at = rows.start
         while at < rows.stop:
             span, arrays = self._part_with(at)
             within = slice(at - span.start, rows.stop - span.start)

@@ -18,8 +18,10 @@ def run(job: Job) -> Outcome:
         target,
         job.folder.work,
         label=job.options["label"],
+        identity=job.inputs_digest,
         max_bytes=round(source.max_expanded_gb * 1e9) if source.max_expanded_gb else None,
         max_members=source.max_members,
         guard=job.guard,
+        pace=job.pace,
     )
     return Outcome({target / name: sha256 for name, sha256 in digests.items()})

@@ -7,6 +7,9 @@ from longhaul.fetch.download import Expected, download
 from longhaul.fetch.settings import SINGLE_MEMBER, Source
 from longhaul.stages.job import Job, Outcome
 from longhaul.store.receipt import read_receipt
+from longhaul.store.versions import stamp, unstamp
+
+KIND, VERSION = "first-download", 1
 
 
 def run(job: Job) -> Outcome:
@@ -16,7 +19,10 @@ def run(job: Job) -> Outcome:
     # Its digest is noted in the project too, since a purge may take the receipt.
     note = Path(job.description.state, "downloads", f"{job.description.key[:32]}.json")
     former = read_receipt(job.folder.former_receipt_path)
-    first = former.outputs[SINGLE_MEMBER] if former else durable.read_json(note)
+    noted = durable.read_json(note)
+    first = (
+        former.outputs[SINGLE_MEMBER] if former else noted and unstamp(noted, KIND, VERSION, note)
+    )
     if not pins and first:
         pins = {"sha256": first["sha256"]}
         label += " (held to the sha256 of its first download; pin a new one to accept a change)"
@@ -31,6 +37,7 @@ def run(job: Job) -> Outcome:
         retries=source.retries,
         timeout_s=source.timeout_s,
         guard=job.guard,
+        pace=job.pace,
     )
-    durable.write_json(note, {"sha256": fetched.sha256})
+    durable.write_json(note, stamp(KIND, VERSION) | {"sha256": fetched.sha256})
     return Outcome({target: fetched.sha256}, {"url": fetched.url})

@@ -1,0 +1,29 @@
+"""Recognising packed files by their content, and listing the members of tars and zips.
+
+The headers are parsed here because the standard readers are too trusting. tarfile takes a cut or
+a damaged header for the end, and reads extended headers of any size. zipfile takes a cut zip for
+the zip stored inside it, and expands a bzip2 or LZMA member in memory without bound.
+"""
+
+from longhaul.fetch.archives.member import Member, quoted
+from longhaul.fetch.archives.tar import BLOCK_BYTES, is_tar_header, tar_members
+from longhaul.fetch.archives.zip import is_zip, zip_members
+from longhaul.fetch.compression import Stream, recognise_compression
+
+__all__ = ["Member", "quoted", "recognise", "tar_members", "zip_members"]
+
+
+def recognise(stream: Stream) -> str | None:
+    """One of "tar", "zip", "7z", "rar" and the compressions; None for plain data."""
+    head = stream.peek(BLOCK_BYTES)
+    # A tar begins with a member's name, which may look like anything: so it is tried first.
+    if is_tar_header(head):
+        return "tar"
+    if is_zip(head):
+        return "zip"
+    if head.startswith(b"7z\xbc\xaf\x27\x1c"):
+        return "7z"
+    if head.startswith((b"Rar!\x1a\x07\x00", b"Rar!\x1a\x07\x01\x00")):
+        return "rar"
+    is_damaged_tar = head[257:265] in (b"ustar\x0000", b"ustar  \x00")
+    return recognise_compression(stream) or ("tar" if is_damaged_tar else None)

@@ -1,0 +1,1 @@
+"""The parts of `decompress`: walking down the layers, the tree of files, and its checkpoint."""

@@ -1,0 +1,162 @@
+"""The folder in which files are gathered, and the record by which a later attempt takes it over."""
+
+import json
+import logging
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from longhaul import durable
+from longhaul.fetch.compression import UnpackError
+from longhaul.fetch.unpacking.names import clash
+from longhaul.fetch.unpacking.state import Contents, Place, State
+from longhaul.fetch.unpacking.tree import ROOT, in_root, parents
+from longhaul.schema import checksum
+from longhaul.store.versions import stamp, unstamp
+
+log = logging.getLogger(__name__)
+
+KIND, VERSION = "unpacking", 1
+RECORD = "unpacking.json"
+
+_PREFIX = "decompress-"
+
+
+class Attempt:
+    """Takes over what earlier attempts left in `work`, if it came from the same `identity`."""
+
+    def __init__(self, work: Path, target: Path, identity: str, label: str) -> None:
+        work.mkdir(parents=True, exist_ok=True)
+        self._target, self._identity = target, identity
+        found: tuple[Path, State] | None = None
+        for leftover in sorted(work.glob(f"{_PREFIX}*")):
+            # Renamed first, so that an owner who still runs can neither add to it nor publish it.
+            try:
+                self.folder = leftover.rename(_new_name(work))
+            except FileNotFoundError:
+                continue
+            if not found and (state := self._restore(label)):
+                found = self.folder, state
+            else:
+                self.remove()
+        self.folder, self.state = found or (_new_name(work), State())
+        if not found:
+            (self.folder / ROOT).mkdir(parents=True)
+        durable.flush(work)
+
+    def save(self, state: State, guard: Callable[[], None]) -> None:
+        """All that `state` lists must be on the disk."""
+        values = vars(state) | {"place": vars(state.place), "contents": vars(state.contents)}
+        record = {"identity": self._identity, "checksum": checksum(values), "state": values}
+        self.folder.stat()  # Or `replacing` would make anew a folder that has been taken over.
+        with durable.replacing(self.folder / RECORD, guard) as aside:
+            aside.write_text(json.dumps(stamp(KIND, VERSION) | record), encoding="utf-8")
+        self.state = state
+
+    def publish(self, guard: Callable[[], None]) -> dict[str, str]:
+        """Make the finished tree the target, and return each file's sha256.
+
+        It may be called again after a kill at any point. The record stays for that.
+        """
+        root = self.folder / ROOT
+        if root.exists():
+            _rename(root, self.state.renames or [])
+            guard()
+            _replace_folder(root, self._target, self.folder / "replaced")
+        self._remove_all_but({RECORD})
+        return {path: sha256 for path, (_, sha256) in sorted(_renamed(self.state).items())}
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _restore(self, label: str) -> State | None:
+        """The recorded state, with the folder put back to it."""
+        path = self.folder / RECORD
+        if not path.exists():
+            return None
+        record = durable.read_json(path) or {}
+        if record.keys() >= stamp(KIND, VERSION).keys():
+            record = unstamp(record, KIND, VERSION, path)
+        if record.get("identity", self._identity) != self._identity:
+            return None
+        if (values := record.get("state")) and checksum(values) == record.get("checksum"):
+            place, contents = Place(**values["place"]), Contents(**values["contents"])
+            state = State(place, contents, values["begun"], values["renames"])
+            if self._roll_back(state) if state.renames is None else self._is_whole(state):
+                return state
+        log.warning("%s: what was unpacked so far is damaged or purged, so it starts again", label)
+        return None
+
+    def _roll_back(self, state: State) -> bool:
+        sizes = {in_root(path): size for path, (size, _) in state.contents.files.items()}
+        folders = [*map(in_root, state.contents.folders)]
+        try:
+            if not (
+                all(durable.has_size(self.folder / name, size) for name, size in sizes.items())
+                and all((self.folder / name).stat().st_size >= n for name, n in state.begun.items())
+                and all((self.folder / name).is_dir() for name in folders)
+            ):
+                return False
+        except FileNotFoundError:
+            return False
+        for name, size in state.begun.items():
+            os.truncate(self.folder / name, size)
+        folders += [parent for name in state.begun for parent in parents(name)]
+        self._remove_all_but({RECORD, *sizes, *state.begun, *folders})
+        return True
+
+    def _is_whole(self, state: State) -> bool:
+        root = self.folder / ROOT
+        if root.exists():
+            with suppress(FileNotFoundError, UnpackError):
+                _rename(root, state.renames or [])
+        else:
+            root = self._target
+        return all(durable.has_size(root / path, n) for path, (n, _) in _renamed(state).items())
+
+    def _remove_all_but(self, names: set[str], inside: str = "") -> None:
+        for entry in list(os.scandir(self.folder / inside)):
+            name = f"{inside}/{entry.name}" if inside else entry.name
+            if name not in names:
+                (shutil.rmtree if entry.is_dir() else os.unlink)(entry.path)
+            elif entry.is_dir():
+                self._remove_all_but(names, name)
+
+
+def _new_name(work: Path) -> Path:
+    return work / f"{_PREFIX}{uuid.uuid4().hex[:12]}"
+
+
+def _renamed(state: State) -> dict[str, tuple[int, str]]:
+    files = dict(state.contents.files)
+    for old, new in state.renames or []:
+        files[new] = files.pop(old)
+    return files
+
+
+def _rename(root: Path, renames: list[tuple[str, str]]) -> None:
+    """Each new name was free at its turn, so one that exists shows that its rename is done."""
+    taken = {new for _, new in renames}
+    for old, new in renames:
+        if not (root / new).exists():
+            (root / old).rename(root / new)
+        elif old not in taken and (root / old).exists():  # The file system ignores case.
+            raise clash(new)
+    for folder in {(root / new).parent for new in taken}:
+        durable.flush(folder)
+
+
+def _replace_folder(new: Path, target: Path, aside: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileNotFoundError):
+        target.rename(aside)
+    try:
+        new.rename(target)
+    except BaseException:
+        with suppress(OSError):
+            aside.rename(target)
+        raise
+    durable.flush(target.parent)

@@ -1,0 +1,247 @@
+"""Walking down through the layers of packing, and putting what is plain into the tree."""
+
+import os
+import posixpath
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from typing import BinaryIO
+
+from longhaul.fetch.archives import Member, quoted, recognise, tar_members, zip_members
+from longhaul.fetch.compression import DECODERS, Stream, UnpackError, decoded, discard, read_range
+from longhaul.fetch.settings import SINGLE_MEMBER
+from longhaul.fetch.unpacking.budget import MAX_NESTING, Budget
+from longhaul.fetch.unpacking.checkpoints import Checkpoints
+from longhaul.fetch.unpacking.names import (
+    SOURCE,
+    clash,
+    empty,
+    is_macos_litter,
+    link_target,
+    refused,
+    safe_parts,
+    without_suffixes,
+)
+from longhaul.fetch.unpacking.tree import SPOOL
+from longhaul.progress import Progress
+
+_EMPTY_TAR = bytes(10240)
+_MAX_LINK_HOPS = 40
+
+
+class Unpacker:
+    """The outermost archive or file is entered at the checkpoint; what is nested, at its start."""
+
+    def __init__(
+        self, source: BinaryIO, checkpoints: Checkpoints, budget: Budget, progress: Progress
+    ) -> None:
+        self._source, self._size = source, source.seek(0, os.SEEK_END)
+        self._checkpoints, self._budget, self._progress = checkpoints, budget, progress
+        self._tree, self._found = checkpoints.tree, checkpoints.tree.contents
+        self._reported_bytes = 0
+
+    def unpack_source(self) -> None:
+        compressions, packing = self._survey()
+        if packing == "zip":
+            self._add_outermost_zip(compressions)
+        elif packing == "tar":
+            stream = self._reopened(compressions)
+
+            def passed() -> None:
+                self._checkpoints.reached(stream.position)
+                self._checkpoints.passed_member()
+
+            self._add_archive(tar_members(stream, passed), SOURCE, "", len(compressions) + 1)
+        else:
+            stream = self._reopened(compressions)
+            self._tree.add_file(SINGLE_MEMBER, self._followed(stream), stream.position)
+        self._checkpoints.finish(self._renames())
+
+    def _survey(self) -> tuple[list[str], str | None]:
+        """The compressions of the source, outermost first, and the archive under them if any."""
+        stream, compressions = self._source_from(0), list[str]()
+        while (packing := _packing(stream, len(compressions))) in DECODERS:
+            compressions.append(packing)
+            stream = self._passing(decoded(stream, packing), SOURCE)
+        if not packing and not compressions:
+            raise UnpackError(
+                f"{SOURCE} is empty, cut off, or not a tar, zip, gz, bz2, xz or zst. "
+                "Check that its source is the file that you mean."
+            )
+        # Inside an archive these zeros may well be data; as a whole download they are not.
+        if not packing and stream.peek(len(_EMPTY_TAR) + 1) == _EMPTY_TAR:
+            raise empty(SOURCE)
+        return compressions, packing
+
+    def _reopened(self, compressions: list[str]) -> Stream:
+        """The source with its compressions undone, from the checkpoint's place on."""
+        place = self._checkpoints.place
+        source_offset, offset = place.restart if compressions else (place.offset, place.offset)
+        stream = source = self._source_from(source_offset)
+
+        def starting(given: int) -> None:
+            self._checkpoints.can_restart_at(source.position, offset + given)
+
+        for compression in compressions:
+            chunks = decoded(stream, compression, starting if len(compressions) == 1 else None)
+            stream = self._passing(chunks, SOURCE, offset)
+        discard(stream.take(place.offset - offset))
+        return stream
+
+    def _add_outermost_zip(self, compressions: list[str]) -> None:
+        checkpoints = self._checkpoints
+
+        def add(file: BinaryIO) -> None:
+            skip, passed = checkpoints.place.members, checkpoints.passed_member
+            members = zip_members(file, SOURCE, self._budget.expect, skip, passed)
+            self._add_archive(members, SOURCE, "", len(compressions) + 1)
+
+        if not compressions:
+            add(self._source)
+            return
+        if not checkpoints.place.is_spooled:
+            stream = self._reopened(compressions)
+            self._tree.write(SPOOL, self._followed(stream), stream.position)
+            checkpoints.spooled()
+        with (self._tree.folder / SPOOL).open("rb") as spool:
+            add(spool)
+
+    def _unpack(self, stream: Stream, path: str, depth: int, layers: int = 0) -> None:
+        """`depth` counts all the packing around `stream`; `layers`, the compressions of `path`."""
+        packing = _packing(stream, depth)
+        if packing is None:
+            self._tree.add_file(path, self._reporting(stream))
+            if layers:
+                self._found.compression_layers[path] = layers
+            return
+        stream, tick = self._passing(stream, stream.name), self._checkpoints.tick
+        if packing in DECODERS:
+            self._unpack(Stream(decoded(stream, packing), stream.name), path, depth + 1, layers + 1)
+        elif packing == "tar":
+            self._add_archive(tar_members(stream, tick), stream.name, path, depth + 1)
+        else:
+            # A zip is read from its end, so a nested one has to be written out first.
+            with tempfile.TemporaryFile(dir=self._tree.folder) as file:
+                for chunk in self._reporting(stream):
+                    self._budget.spend(size=len(chunk))
+                    file.write(chunk)
+                members = zip_members(file, stream.name, self._budget.expect, 0, tick)
+                self._add_archive(members, stream.name, path, depth + 1)
+
+    def _add_archive(self, members: Iterable[Member], name: str, root: str, depth: int) -> None:
+        if root:
+            self._tree.add_new_folder(root)
+        files_before, links = (len(self._found.files), {}) if root else (0, self._found.links)
+        for member in members:
+            self._budget.spend(members=1)
+            self._add_member(member, root, depth, links)
+        for path in links:
+            self._add_link(path, self._linked_file(path, links))
+        if len(self._found.files) == files_before:
+            raise empty(name)
+        self._found.nested_archives[root] = None
+
+    def _add_member(self, member: Member, root: str, depth: int, links: dict[str, str]) -> None:
+        name = quoted(posixpath.join(root, "") + member.name)
+        parts = safe_parts(member, name)
+        path = posixpath.join(root, *parts)
+        self._check_outside_nested_archives(root, parts)
+        content = Stream(member.chunks, name)
+        if member.kind == "special":
+            raise refused(name, "is a device, a FIFO or another special file")
+        if is_macos_litter(parts, content):
+            discard(self._passing(content, name))
+        elif member.kind == "folder":
+            self._tree.add_folder(path)
+        elif member.kind == "file":
+            self._budget.expect(0, member.size)
+            self._unpack(content, path, depth)
+        elif path in links:
+            raise clash(path)
+        else:
+            self._tree.add_folder(posixpath.dirname(path))
+            links[path] = posixpath.join(root, link_target(member, parts, name))
+
+    def _check_outside_nested_archives(self, root: str, parts: list[str]) -> None:
+        """A nested archive was a file, so no other member may treat it as a folder."""
+        for part in parts:
+            root = posixpath.join(root, part)
+            if root in self._found.nested_archives:
+                raise clash(root)
+
+    def _linked_file(self, path: str, links: dict[str, str]) -> str:
+        original = path
+        for _ in range(_MAX_LINK_HOPS):
+            original = links.get(original, original)
+        if original not in self._found.files and original not in self._found.nested_archives:
+            fault = f"is a link to {quoted(links[path])}, which is not a file in the archive"
+            raise refused(quoted(path), fault)
+        return original
+
+    def _add_link(self, path: str, original: str) -> None:
+        """Give a second name to a file, or to each file that came out of a nested archive."""
+        if original in self._found.folders:
+            self._tree.add_new_folder(path)
+            for name in os.listdir(self._tree.root / original):
+                self._budget.spend(members=1)
+                self._add_link(f"{path}/{name}", f"{original}/{name}")
+            return
+        self._tree.add_link(path, original)
+        if original in self._found.compression_layers:
+            self._found.compression_layers[path] = self._found.compression_layers[original]
+
+    def _renames(self) -> list[tuple[str, str]]:
+        """Suffixes go last, so that the order of the members cannot decide who gets a name."""
+        renames, is_taken = [], dict[str, bool]()
+        for path, layers in sorted(self._found.compression_layers.items()):
+            bare = without_suffixes(path, layers)
+            if not is_taken.get(bare, os.path.lexists(self._tree.root / bare)):
+                renames.append((path, bare))
+                is_taken |= {path: False, bare: True}
+        return renames
+
+    def _source_from(self, offset: int) -> Stream:
+        chunks = read_range(self._source, offset, self._size - offset)
+        return Stream(_calling(self._checkpoints.tick, self._reporting(chunks)), SOURCE, offset)
+
+    def _passing(self, chunks: Iterable[bytes], name: str, position: int = 0) -> Stream:
+        """What goes from one level to the next is bounded, and a stop is noticed in it."""
+        return Stream(
+            _calling(self._checkpoints.tick, self._budget.passing(chunks)), name, position
+        )
+
+    def _followed(self, stream: Stream) -> Iterator[bytes]:
+        """For a stream that becomes one file, which can be carried on from any byte."""
+        for chunk in stream:
+            yield chunk
+            self._checkpoints.reached(stream.position)
+
+    def _reporting(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        return _calling(self._report, chunks)
+
+    def _report(self) -> None:
+        """Progress is the position in the source, since only its size is known beforehand."""
+        advance = max(0, self._source.tell() - self._reported_bytes)
+        self._reported_bytes += advance
+        self._progress.advance(advance)
+
+
+def _calling(call: Callable[[], None], chunks: Iterable[bytes]) -> Iterator[bytes]:
+    for chunk in chunks:
+        call()
+        yield chunk
+
+
+def _packing(stream: Stream, depth: int) -> str | None:
+    """One of "tar", "zip" and the compressions; None for plain data."""
+    packing = recognise(stream)
+    if packing and depth >= MAX_NESTING:
+        raise UnpackError(
+            f"{stream.name} is nested more than {MAX_NESTING} levels deep. "
+            "Make the archive again with fewer levels."
+        )
+    if packing and packing not in ("tar", "zip", *DECODERS):
+        raise UnpackError(
+            f"{stream.name} is a {packing} archive, which is not supported. "
+            "Unpack it yourself, or pack it again as a tar or a zip."
+        )
+    return packing
