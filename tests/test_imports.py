@@ -11,7 +11,7 @@ PACKAGE = Path(longhaul.__file__).parent
 # Each may import only those before it.
 ORDER = [
     "errors", "durable", "hashing", "pacing", "shards", "loader", "progress", "schema",
-    "fetch", "formats", "store", "prepare", "training", "report", "models", "config", "trained",
+    "store", "fetch", "formats", "prepare", "training", "report", "models", "config", "trained",
     "plan", "stages",
 ]  # fmt: skip
 

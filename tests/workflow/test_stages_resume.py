@@ -16,7 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longhaul import durable
-from longhaul.models.ptychonn import pie
+from longhaul.models.ptychonn import pie, simulation
+from longhaul.models.ptychonn.simulation import SimulatedScan
+from longhaul.models.sweeps import Sweeps
 from longhaul.pacing import Pace, Paused
 from longhaul.prepare import parts
 from longhaul.shards import Dataset
@@ -154,8 +156,8 @@ def test_prepare_gives_up_a_part_between_its_batches_on_a_signal(stages, stops):
 
 
 @settings(max_examples=6)
-@given(stops=stops(6))
-def test_reconstruct_stops_between_passes_and_repeats_none(stages, stops):
+@given(stops=stops(500))
+def test_reconstruct_stops_inside_a_pass_and_repeats_none_that_was_finished(stages, stops):
     numbers, refine = [], pie.refine
 
     def counted(*arguments):
@@ -180,7 +182,7 @@ def test_reconstruct_starts_again_from_a_damaged_checkpoint(stages, kept_bytes, 
     assert f"{checkpoint} is damaged" in caplog.text
 
 
-@pytest.mark.parametrize("moment", ["*/unpacking.json 12", "*/unpacking.json 24", "*/files 1"])
+@pytest.mark.parametrize("moment", ["*/unpacking.json 19", "*/unpacking.json 40", "*/files 1"])
 def test_decompress_killed_anywhere_carries_on(stages, moment, tmp_path):
     stage = stages["decompress"]
     job = stage.job(tmp_path)
@@ -195,3 +197,20 @@ def test_decompress_killed_anywhere_carries_on(stages, moment, tmp_path):
     assert {
         name: durable.file_digest(job.folder.path / name) for name in stage.expected
     } == stage.expected
+
+
+@settings(max_examples=5)
+@given(stops=stops(4))
+def test_simulate_stops_anywhere_and_makes_no_frame_twice(stops):
+    scan = SimulatedScan(name="ptychography", grid=(16, 12), step_px=1, frame_px=8)
+
+    def write(folder, sweeps=None):
+        return [path.read_bytes() for path in scan.write(folder, lambda: None, sweeps)]
+
+    with tempfile.TemporaryDirectory() as name, spy(simulation, "measure") as measure:
+        folder = Path(name)
+        files, _ = in_attempts(
+            lambda pace: write(folder, Sweeps(folder / "work", "test", pace, lambda: None)), stops
+        )
+        assert measure.call_count == 16 * 12
+        assert files == write(folder / "whole")

@@ -45,7 +45,11 @@ def run(job: Job) -> Outcome:
             pie.check_frames(magnitudes)
             state = pie.first_guess(magnitudes, positions[chosen], read_image(step.probe, files))
 
-    passes = pie.refine(state, magnitudes, step.passes, step.seed)
+    def stop_if_told(needed_s: float = 0.0) -> None:
+        if job.pace.must_stop(needed_s):
+            raise Paused
+
+    passes = pie.refine(state, magnitudes, step.passes, step.seed, stop_if_told)
     durations, saves, saved_at_s = Durations(), Durations(), time.monotonic()
 
     def save(state: Reconstruction) -> None:
@@ -59,8 +63,7 @@ def run(job: Job) -> Outcome:
     with Progress(f"reconstruct {files.dataset}", step.passes, "passes", done) as bar:
         try:
             for _ in range(done, step.passes):
-                if job.pace.must_stop(durations.slowest_s + saves.slowest_s):
-                    raise Paused
+                stop_if_told(durations.slowest_s + saves.slowest_s)
                 with durations.timing():
                     state = next(passes)
                 bar.advance()

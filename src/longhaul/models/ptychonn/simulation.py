@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,10 @@ from longhaul import durable
 from longhaul.models.ptychonn.canvas import Canvas
 from longhaul.schema import Pair, Settings
 
+if TYPE_CHECKING:  # Planning imports this module.
+    from longhaul.models.sweeps import Sweeps
+
+FRAMES_AT_ONCE = 64
 SHAPE_RADII_PX = (24.0, 14.0)
 SHAPE_PHASE = -1.0
 SHAPE_ABSORPTION = 0.25
@@ -37,7 +41,10 @@ class SimulatedScan(Settings):
     photons: Annotated[PositiveFloat, Field(le=1e12)] = 1e6
     seed: NonNegativeInt = 0
 
-    def write(self, folder: Path, guard: Callable[[], None]) -> list[Path]:
+    def write(
+        self, folder: Path, guard: Callable[[], None], sweeps: "Sweeps | None" = None
+    ) -> list[Path]:
+        """Without `sweeps`, the frames are made in memory and all at once."""
         random = np.random.default_rng([self.seed, 0])
         size = (self.frame_px, self.frame_px)
         # Jitter keeps the grid's period out of a reconstruction.
@@ -49,16 +56,25 @@ class SimulatedScan(Settings):
         image = _test_pattern(shape[0], shape[1], random)
         probe = _defocused_probe(self.frame_px, self.photons)
         arrays: dict[str, Any] = {"positions": positions, "object": image, "probe": probe}
+        windows = Canvas((0, 0), (shape[0], shape[1])).windows(positions, size)
+
+        def make(rows: slice) -> dict[str, NDArray[Any]]:
+            frames = np.empty((rows.stop - rows.start, *size), "<f4")
+            for number, frame in enumerate(frames, rows.start):
+                noise = np.random.default_rng([self.seed, 1, number])
+                frame[...] = measure(image[windows[number]], probe, noise)
+            return {"frames": frames}
+
+        made = sweeps.compute("frames", len(windows), FRAMES_AT_ONCE, make) if sweeps else None
         for name, values in arrays.items():
             with durable.replacing(folder / f"{name}.npy", guard) as aside, aside.open("wb") as out:
                 np.save(out, values)
         with durable.replacing(folder / "frames.npy", guard) as aside, aside.open("wb") as out:
             header = {"descr": "<f4", "fortran_order": False, "shape": (*self.grid, *size)}
             np.lib.format.write_array_header_1_0(out, header)
-            windows = Canvas((0, 0), (shape[0], shape[1])).windows(positions, size)
-            for number, window in enumerate(windows):
-                noise = np.random.default_rng([self.seed, 1, number])
-                out.write(measure(image[window], probe, noise).astype("<f4").tobytes())
+            whole = slice(0, len(windows))
+            for _, piece in made.pieces() if made else [(whole, make(whole))]:
+                out.write(piece["frames"].tobytes())
         return [folder / f"{name}.npy" for name in (*arrays, "frames")]
 
 
