@@ -6,6 +6,7 @@ min_version("9.27")
 
 
 include: "rules/common.smk"
+include: "rules/cluster.smk"
 include: "rules/job.smk"
 include: "rules/fetch.smk"
 include: "rules/prepare.smk"

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import longhaul
+from longhaul.cluster.frozen import as_submitted
 from longhaul.config.load import load_config
 from longhaul.config.settings import Config
 from longhaul.errors import LonghaulError
@@ -31,7 +32,7 @@ def read_config():
         return Config()
     given = workflow.config_settings
     files = [Path("config", "config.yaml"), *given.configfiles]
-    return load_config(files, given.config)
+    return load_config(as_submitted(files), given.config)
 
 
 with one_message():

@@ -15,15 +15,14 @@ rule job:
         job_file("job", "log"),
     conda:
         environment
-    threads: lambda wildcards: planned(wildcards).resources.threads or workflow.cores
+    threads: local_threads
     resources:
-        runtime=lambda wildcards: planned(wildcards).resources.runtime,
-        mem_mb=lambda wildcards: planned(wildcards).resources.mem_mb,
-        gpu=lambda wildcards: planned(wildcards).resources.gpus or None,
+        **{name: resource(name) for name in request.NAMES.values()},
     params:
         command=job_command(),
+        spread=spread,
         why=lambda wildcards: planned(wildcards).message,
     message:
         "{params.why}"
     shell:
-        "{params.command} {output.ticket:q} --log {log:q} --threads {threads}"
+        "{params.command} {output.ticket:q} --log {log:q} --threads {threads} {params.spread}"

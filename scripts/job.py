@@ -1,4 +1,4 @@
-"""Run one job: job.py PACKAGE_FOLDER TICKET --log FILE [--threads N]."""
+"""Run one job: job.py PACKAGE_FOLDER TICKET --log FILE [OPTIONS]."""
 
 import importlib.util
 import sys

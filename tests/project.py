@@ -67,7 +67,7 @@ class Project:
         """With the shipped config, or with this one in its place."""
         for name in ("config", "envs", "profiles", "rules", "scripts"):
             shutil.copytree(REPOSITORY / name, folder / name)
-        for name in ("Snakefile", "local"):
+        for name in ("Snakefile", "local", "slurm"):
             shutil.copy(REPOSITORY / name, folder / name, follow_symlinks=False)
         if config is not None:
             (folder / "config" / "config.yaml").write_text(yaml.safe_dump(config))

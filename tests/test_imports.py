@@ -10,9 +10,9 @@ import longhaul
 PACKAGE = Path(longhaul.__file__).parent
 # Each may import only those before it.
 ORDER = [
-    "errors", "durable", "hashing", "pacing", "shards", "loader", "progress", "schema",
+    "errors", "durable", "hashing", "pacing", "slurm", "shards", "loader", "progress", "schema",
     "store", "fetch", "formats", "prepare", "training", "report", "models", "config", "trained",
-    "plan", "stages",
+    "plan", "cluster", "stages", "cli",
 ]  # fmt: skip
 
 

@@ -15,7 +15,8 @@ from longhaul.fetch.addresses import Origin, origin
 # Their values stay as typed: YAML would read a checksum of digits alone as a number.
 TEXT_KEYS = {
     "md5", "sha1", "sha256", "member", "members", "array", "path", "file", "field", "dataset",
-    "datasets", "store", "results",
+    "datasets", "store", "results", "account", "partition", "qos", "constraint", "gpu_model",
+    "setup", "container",
 }  # fmt: skip
 # YAML reads 010 as 8, and 1:30 as 90. As text, the first is 10 and the second an error.
 MISREAD_NUMBER = re.compile(r"[-+]?(0\d+|[\d.]+:[\d:.]+)")

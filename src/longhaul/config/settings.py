@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from longhaul.config.dataset import DatasetSettings
-from longhaul.config.resources import Resources
+from longhaul.config.resources import Resources, SiteResources
 from longhaul.models.ptychonn.settings import PtychoNNSettings
 from longhaul.models.settings import InferSettings
 from longhaul.schema import Effect, Name, Settings
@@ -32,5 +32,6 @@ class ExperimentSettings(Settings):
 class Config(Settings):
     store: Folder = "store"
     results: Folder = "results"
+    resources: SiteResources = SiteResources()
     datasets: dict[Name, DatasetSettings] = Field(default_factory=dict)
     experiments: dict[Name, ExperimentSettings] = Field(default_factory=dict)

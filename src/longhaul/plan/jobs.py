@@ -14,7 +14,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from longhaul.config.resources import Resources
+from longhaul.config.resources import Resources, SiteResources
 from longhaul.errors import LonghaulError
 from longhaul.plan.reasons import why
 from longhaul.plan.task import STAGE_VERSIONS, LocalFile, Task
@@ -32,8 +32,8 @@ class PlannedJob(Settings):
 
 
 class Jobs:
-    def __init__(self, store: Store, state: Path, *, dry_run: bool) -> None:
-        self._store, self._state, self._dry_run = store, state, dry_run
+    def __init__(self, store: Store, state: Path, site: SiteResources, *, dry_run: bool) -> None:
+        self._store, self._state, self._site, self._dry_run = store, state, site, dry_run
         self._folder = state / "runs" / uuid.uuid4().hex[:8]
         self._planned: dict[str, PlannedJob] = {}
         self._needed: dict[str, str] = {}
@@ -82,7 +82,8 @@ class Jobs:
     def faults(self) -> list[str]:
         """What this command's jobs have reported. Two jobs may have met the same fault."""
         paths = self._folder.glob(f"*/*{FAULT_SUFFIX}")
-        return sorted({path.read_text(encoding="utf-8") for path in paths})
+        texts = (path.read_text(encoding="utf-8") for path in paths)
+        return sorted({text.partition("\n")[0]: text for text in texts}.values())
 
     def forget(self) -> None:
         """Delete this command's tickets and descriptions, once all its jobs are over."""
@@ -119,7 +120,7 @@ class Jobs:
         job = PlannedJob(
             message=message,
             needs=tuple(self.need(earlier) for earlier in task.earlier_tasks),
-            resources=task.resources,
+            resources=task.resources if task.stage == "train" else task.resources.for_one_process(),
             environment="cuda" if _may_use_gpu(task) else "cpu",
         )
         inputs = {role: _reference(source) for role, source in task.inputs.items()}
@@ -137,9 +138,12 @@ class Jobs:
         return None
 
     def _add(self, name: str, description: Description, job: PlannedJob) -> str:
-        self._planned[name] = job
+        self._planned[name] = job = job.model_copy(
+            update={"resources": job.resources.over(self._site)}
+        )
         if not self._dry_run:
-            frozen = replace(description, schedule=job.model_dump(exclude={"needs"}))
+            schedule = job.model_dump(exclude={"needs"}) | {"resources": job.resources.given}
+            frozen = replace(description, schedule=schedule)
             freeze(self._folder / description.stage / f"{name}.json", frozen)
         return str(self._folder / description.stage / f"{name}.done")
 

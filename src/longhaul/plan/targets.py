@@ -22,7 +22,7 @@ class Plan:
     def __init__(self, config: Config, state: Path, *, dry_run: bool) -> None:
         store = Store(Path(config.store).expanduser())
         self._results = Path(config.results).expanduser()
-        self.jobs = Jobs(store, state, dry_run=dry_run)
+        self.jobs = Jobs(store, state, config.resources, dry_run=dry_run)
         self.datasets = {
             name: DatasetTasks(name, settings, store, state / DIGESTS)
             for name, settings in config.datasets.items()

@@ -1,7 +1,10 @@
 """What a stage is given, and what it gives back."""
 
+import importlib
+import importlib.metadata
+import platform
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +109,12 @@ class Job:
             if role.startswith(FILE_ROLE)
         }
         return Files(self.options["dataset"], members)
+
+
+def run_stage(job: Job) -> Outcome:
+    outcome: Outcome = importlib.import_module(f"longhaul.stages.{job.description.stage}").run(job)
+    versions = {"python": platform.python_version(), "numpy": importlib.metadata.version("numpy")}
+    return replace(outcome, rounding=versions | outcome.rounding)
 
 
 def open_inputs(description: Description, store: Store) -> dict[str, TaskInput | LocalInput]:

@@ -1,90 +1,113 @@
-"""A job's process: its arguments, its log, and how it reports a failure."""
+"""A job's process: its arguments, and what it does when its work ends, fails or has to pause."""
 
 import argparse
-import errno
-import logging
 import os
-import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from tqdm import tqdm
-
-from longhaul.errors import LonghaulError
+from longhaul import slurm
+from longhaul.cluster.clock import TIME, Clock
+from longhaul.cluster.request import AGAIN, container_command
+from longhaul.config.resources import Resources
+from longhaul.pacing import Paused
+from longhaul.stages import rank
+from longhaul.stages.attempts import RankLost
+from longhaul.stages.logs import in_words, log, log_to_file, log_to_terminal
+from longhaul.stages.ranks import Launch
 from longhaul.stages.runner import run_task
 from longhaul.stages.show import show
 from longhaul.store.description import FAULT_SUFFIX, thaw
-
-log = logging.getLogger("longhaul")
-
-CURES = {
-    errno.ENOSPC: "Free some space",
-    errno.EDQUOT: "Free some of your quota",
-    errno.EACCES: "Get permission, or choose another folder",
-    errno.EROFS: "Choose a folder that can be written",
-}
-
-
-class _Terminal(logging.Handler):
-    """Writes lines above a progress bar rather than through it."""
-
-    def __init__(self, job_name: str) -> None:
-        super().__init__()
-        self._job_name = job_name
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.name == "longhaul.progress" and sys.stderr.isatty():
-            return
-        is_trouble = record.levelno >= logging.WARNING
-        prefix = f"{record.levelname.capitalize()}:" if is_trouble else f"[{self._job_name}]"
-        tqdm.write(f"{prefix} {self.format(record)}", file=sys.stderr)
+from longhaul.store.logs import last_lines
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(description="Run the job behind a ticket.")
-    parser.add_argument("ticket", type=Path, help="its frozen description lies beside it")
-    parser.add_argument("--log", type=Path, required=True, help="becomes a link to the task's log")
-    parser.add_argument("--threads", type=int, default=1)
-    given = parser.parse_args(arguments)
-    log.setLevel(logging.INFO)
-
-    def open_log(path: Path) -> None:
-        # Snakemake deletes a declared log before each attempt, so the real one lies elsewhere.
-        handler = logging.FileHandler(path, encoding="utf-8")
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        log.addHandler(handler)
-        given.log.unlink(missing_ok=True)
-        given.log.symlink_to(os.path.abspath(path))
-
-    log.addHandler(_Terminal(f"{given.ticket.parent.name} {given.ticket.stem.rsplit('-', 1)[0]}"))
+    clock = Clock()
+    clock.catch_signals()
+    given = _parse(arguments)
+    if given.rank is not None:
+        return rank.main(given.ticket, given.rank, clock)
+    log_to_terminal(given.ticket)
     try:
-        description = thaw(given.ticket.with_suffix(".json"))
-        if description.stage == "show":
-            show(description)
-        else:
-            run_task(description, given.threads, open_log)
-    except LonghaulError as error:
-        _report(given.ticket, given.log, str(error))
-    except OSError as error:
-        cure = CURES.get(error.errno or 0, "Put that right")
-        where = error.filename or f"Writing to the store or results, for {given.ticket.stem}"
-        message = f"{where}: {error.strerror or error}. {cure}, and run the same command."
-        _report(given.ticket, given.log, message)
-    except KeyboardInterrupt:
-        log.info("Interrupted. The same command carries on from here.")
-    except Exception:
-        log.exception("longhaul has met a fault of its own. Please report this:")
+        _run(given, clock)
+    except (Paused, RankLost, KeyboardInterrupt):
+        if given.batch and clock.cause != "SIGINT":
+            return _come_back()
+        cause = "its allocation's end" if clock.cause == TIME else clock.cause or "a rank's death"
+        _report(given, f"{given.ticket.stem} was stopped by {cause}. The same command carries on.")
+    except Exception as error:
+        _report(given, in_words(error, given.ticket.stem), quote_log=True)
     else:
         return 0
     return 1
 
 
-def _report(ticket: Path, job_log: Path, message: str) -> None:
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Run the job behind a ticket.")
+    parser.add_argument("ticket", type=Path, help="its frozen description lies beside it")
+    parser.add_argument("--threads", type=int, default=1, help="for all ranks of a node together")
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--nodes", type=int, default=1)
+    parser.add_argument("--batch", action="store_true", help="the SLURM job is this job's own")
+    parser.add_argument("--rank", help="be this one rank of a job; `srun` if SLURM says which")
+    parser.add_argument("--log", type=Path, help="becomes a link to the task's log")
+    return parser.parse_args(arguments)
+
+
+def _run(given: argparse.Namespace, clock: Clock) -> None:
+    description = thaw(given.ticket.with_suffix(".json"))
+    if description.stage == "show":
+        show(description)
+        return None
+    resources = Resources(**description.schedule["resources"])
+    clock.watch_allocation(60 * resources.runtime if given.batch else None)
+    launch = Launch(
+        given.ticket,
+        given.threads,
+        given.ranks,
+        given.nodes if given.nodes <= int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) else 1,
+        container_command(resources, description.store) if given.batch else (),
+    )
+
+    @cache
+    def open_log(path: Path) -> None:
+        # Snakemake deletes a declared log before each attempt, so the real one lies elsewhere.
+        log_to_file(path)
+        given.log.unlink(missing_ok=True)
+        given.log.symlink_to(os.path.abspath(path))
+
+    while True:
+        try:
+            return run_task(description, launch, clock, open_log)
+        except RankLost as lost:
+            # Among several nodes, one may be dead: SLURM has to choose them anew.
+            log.warning("%s", lost)
+            if clock.cause or launch.nodes > 1:
+                raise
+        except Paused:
+            if given.batch or clock.cause != "SIGUSR1":
+                raise
+            clock.cause = None
+
+
+def _come_back() -> int:
+    """A job that SLURM is already ending is left to it: that tells scancel from preemption."""
+    job_id = str(slurm.own_job_id())
+    with suppress(slurm.NoAnswer):
+        job = slurm.find(job_id)
+        if job and job.state == "RUNNING":
+            slurm.ask("scontrol", "requeue", job_id)
+    return AGAIN
+
+
+def _report(given: argparse.Namespace, message: str, *, quote_log: bool = False) -> None:
     """Leave the message for the command to show last, and once, wherever the job ran."""
+    fault = given.ticket.with_suffix(FAULT_SUFFIX)
     try:
-        ticket.with_suffix(FAULT_SUFFIX).write_text(message, encoding="utf-8")
-        with job_log.open("a", encoding="utf-8") as stream:
+        fault.write_text(message + (last_lines(given.log) if quote_log else ""), encoding="utf-8")
+        with given.log.open("a", encoding="utf-8") as stream:
             print(f"Stopped: {message}", file=stream)
     except OSError:
-        ticket.with_suffix(FAULT_SUFFIX).unlink(missing_ok=True)
+        fault.unlink(missing_ok=True)
         log.error("%s", message)

@@ -1,21 +1,21 @@
 """Running one task: take its lease, do its stage, and write its receipt last."""
 
-import importlib
-import importlib.metadata
 import logging
-import platform
 import shutil
 import socket
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from longhaul import __version__, durable
+from longhaul.cluster.clock import Clock
 from longhaul.errors import LonghaulError
 from longhaul.plan.task import STAGE_VERSIONS
-from longhaul.stages.job import Job, Outcome, open_inputs
+from longhaul.stages.attempts import JobPace, attempt
+from longhaul.stages.job import Job, open_inputs, run_stage
+from longhaul.stages.ranks import Launch, run_ranks
+from longhaul.store.allocations import Allocations, explained, timestamp
 from longhaul.store.description import Description
 from longhaul.store.folders import Store, TaskFolder
 from longhaul.store.lease import Lease, leased
@@ -24,10 +24,16 @@ from longhaul.store.results import Results, copy_outputs
 
 log = logging.getLogger(__name__)
 
+# A wait for the lease that is no excuse for an idle allocation.
+BRIEF_S = 5.0
 
-def run_task(description: Description, threads: int, open_log: Callable[[Path], None]) -> None:
-    root = Path(description.store)
-    with leased(Store(root).lock(description.key)) as lease:
+
+def run_task(
+    description: Description, launch: Launch, clock: Clock, open_log: Callable[[Path], None]
+) -> None:
+    root, asked_s = Path(description.store), time.monotonic()
+    with leased(Store(root).lock(description.key), must_stop=clock.must_stop) as lease:
+        has_waited = time.monotonic() - asked_s > BRIEF_S
         # Looked up only now: another project may have made the folder while we waited.
         store = Store(root)
         folder = store.folder(description.stage, description.name, description.key)
@@ -40,8 +46,12 @@ def run_task(description: Description, threads: int, open_log: Callable[[Path], 
             receipt = _bring_back(description, folder, lease)
             write_receipt(folder.receipt_path, receipt, lease.check)
         else:
-            job = Job(description, store, folder, open_inputs(description, store), lease, threads)
-            write_receipt(folder.receipt_path, _do(job), job.guard)
+            record = Allocations(folder.work, lease.check)
+            title = f"{description.stage} {description.name}"
+            with attempt(title, launch.ticket.parents[1].name, record, clock, has_waited):
+                inputs, pace = open_inputs(description, store), JobPace(clock, record)
+                job = Job(description, store, folder, inputs, lease, launch.threads_each, pace)
+                write_receipt(folder.receipt_path, _do(job, launch, pace, record), job.guard)
         shutil.rmtree(folder.work, ignore_errors=True)
 
 
@@ -65,15 +75,16 @@ def _bring_back(description: Description, folder: TaskFolder, lease: Lease) -> R
     return receipt
 
 
-def _do(job: Job) -> Receipt:
+def _do(job: Job, launch: Launch, pace: JobPace, record: Allocations) -> Receipt:
     description = job.description
     if description.stage_version != STAGE_VERSIONS[description.stage]:
         raise LonghaulError(
             f"longhaul's {description.stage} stage has been upgraded since this job was planned. "
             "Run the same command again."
         )
-    started, began_s = _now(), time.perf_counter()
-    outcome: Outcome = importlib.import_module(f"longhaul.stages.{description.stage}").run(job)
+    started, began_s = timestamp(), time.perf_counter()
+    is_plain = launch.is_plain or "twin" in job.options
+    outcome = run_stage(job) if is_plain else run_ranks(job, launch, pace)
     outputs = {
         path.relative_to(job.folder.path).as_posix(): {
             "size": path.stat().st_size,
@@ -81,17 +92,17 @@ def _do(job: Job) -> Receipt:
         }
         for path, sha256 in sorted(outcome.outputs.items())
     }
+    record.close("finished")
     run = {
         "started": started,
-        "finished": _now(),
+        "finished": timestamp(),
         "seconds": round(time.perf_counter() - began_s, 3),
         "attempt": job.lease.attempt,
         "host": socket.gethostname(),
         "threads": job.threads,
         "longhaul": __version__,
-        "python": platform.python_version(),
-        "numpy": importlib.metadata.version("numpy"),
-    }
+        "allocations": explained(record.rows),
+    } | ({"container": list(launch.container)} if launch.container else {})
     return Receipt(
         stage=description.stage,
         stage_version=description.stage_version,
@@ -110,7 +121,3 @@ def _input_record(job: Job, role: str) -> dict[str, Any]:
     source = job.description.inputs[role]
     key = source.get("key", source["identity"])
     return {"identity": source["identity"], "key": key, "digest": job.inputs[role].digest}
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds")

@@ -11,15 +11,17 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from longhaul import durable
+from longhaul import durable, slurm
 from longhaul.errors import LonghaulError
+from longhaul.pacing import Paused
 from longhaul.store.versions import stamp, unstamp
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ VERSION = 1
 SILENT_AFTER_S = 120.0
 RENEWALS_PER_SILENCE = 12
 POLL_S = 0.5
+ASK_SLURM_EVERY_S = 30
 
 
 class Lease:
@@ -46,9 +49,13 @@ class Lease:
 
 
 @contextmanager
-def leased(folder: Path, silent_after_s: float = SILENT_AFTER_S) -> Iterator[Lease]:
+def leased(
+    folder: Path,
+    silent_after_s: float = SILENT_AFTER_S,
+    must_stop: Callable[[], bool] = lambda: False,
+) -> Iterator[Lease]:
     """Hold the lease in `folder`, waiting for as long as a living owner has it."""
-    attempt = _acquire(folder, silent_after_s)
+    attempt = _acquire(folder, silent_after_s, must_stop)
     claim = _claim_path(folder, attempt)
     released = threading.Event()
 
@@ -70,7 +77,13 @@ def leased(folder: Path, silent_after_s: float = SILENT_AFTER_S) -> Iterator[Lea
             os.utime(claim, (0, 0))
 
 
-def _acquire(folder: Path, silent_after_s: float) -> int:
+def holder(folder: Path, silent_after_s: float = SILENT_AFTER_S) -> str | None:
+    """Whoever is at work under this lease, in words."""
+    latest = _latest_attempt(folder)
+    return _living_owner(_claim_path(folder, latest), silent_after_s) if latest else None
+
+
+def _acquire(folder: Path, silent_after_s: float, must_stop: Callable[[], bool]) -> int:
     announced = None
     while True:
         folder.mkdir(parents=True, exist_ok=True)
@@ -83,6 +96,8 @@ def _acquire(folder: Path, silent_after_s: float) -> int:
         if owner != announced:
             log.info("Waiting for %s, which is at work on the same task.", owner)
             announced = owner
+        if must_stop():
+            raise Paused
         time.sleep(min(POLL_S, silent_after_s / RENEWALS_PER_SILENCE))
 
 
@@ -136,7 +151,29 @@ def _living_owner(claim: Path, silent_after_s: float) -> str | None:
         started_s = _started_s(owner["pid"])
         if started_s is None or abs(started_s - owner["started_s"]) > 2:
             return None
-    return f"process {owner['pid']} on {owner['host']}"
+    job = owner.get("job")
+    if job and _is_over(**job, period=time.monotonic() // ASK_SLURM_EVERY_S):
+        return None
+    return f"process {owner['pid']} on {owner['host']}" + (f" (job {job['id']})" if job else "")
+
+
+@lru_cache(64)
+def _is_over(cluster: str, id: str, restarts: int, period: float) -> bool:
+    """Whether SLURM has ended that allocation. The answer is kept for one `period`."""
+    try:
+        if cluster != slurm.cluster_name():
+            return False
+        if id == slurm.own_job_id():
+            return restarts < _restarts()
+        job = slurm.find(id)
+    except slurm.NoAnswer:
+        return False
+    # A site may hide other users' jobs, so one that is not listed is left to fall silent.
+    return job is not None and (job.has_ended or job.state == "PENDING")
+
+
+def _restarts() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
 def _file_system_time_s(folder: Path) -> float:
@@ -150,8 +187,10 @@ def _file_system_time_s(folder: Path) -> float:
 
 
 def _this_process() -> dict[str, Any]:
-    pid = os.getpid()
+    pid, cluster = os.getpid(), os.environ.get("SLURM_CLUSTER_NAME")
+    job = {"cluster": cluster, "id": slurm.own_job_id(), "restarts": _restarts()}
     return {
+        "job": job if cluster and job["id"] else None,
         "host": socket.gethostname(),
         "machine": _machine(),
         "pid": pid,

@@ -1,0 +1,46 @@
+# Jobs' resources, and the executor that takes them to SLURM.
+
+import runpy
+
+from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
+
+from longhaul.cluster import request
+
+# In place of the plugin's own, so that any profile with `executor: slurm` gets it.
+if "slurm" in ExecutorPluginRegistry().get_registered_plugins():
+    ExecutorPluginRegistry().get_plugin("slurm").executor = runpy.run_path(
+        str(Path(workflow.basedir, "scripts", "executor.py"))
+    )["Executor"]
+
+
+def resource(name):
+    """From the config, or else the profile's default-resources, or else our default."""
+    default = workflow.resource_settings._parsed_default_resources.get(name)
+
+    def value(wildcards, input, attempt, threads, rulename, async_run):
+        stated = request.stated(planned(wildcards).resources)
+        # Snakemake's own guess at memory has no `raw` text either, and is too low.
+        if name in stated or default.raw is None:
+            return stated.get(name, request.DEFAULTS.get(name))
+        return default.evaluate(
+            wildcards,
+            input=input,
+            attempt=attempt,
+            threads=threads,
+            rulename=rulename,
+            async_run=async_run,
+        ).value
+
+    return value
+
+
+def local_threads(wildcards):
+    """For all ranks together, since a local run puts them all on this machine."""
+    asked = planned(wildcards).resources
+    ranks = asked.ranks or asked.gpus or asked.nodes
+    return asked.threads * ranks if asked.threads else workflow.cores
+
+
+def spread(wildcards, output, resources):
+    stage = Path(output.ticket).parent.name
+    return "--ranks {} --nodes {}".format(*request.ranks_and_nodes(stage, dict(resources.items())))

@@ -1,0 +1,177 @@
+"""Seeing a task through on SLURM: find its job or submit one, and again for as long as it advances.
+
+All that this knows comes from SLURM and the store, so a new command takes over from a dead one.
+"""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from longhaul import slurm
+from longhaul.cluster.request import AGAIN
+from longhaul.errors import LonghaulError
+from longhaul.schema import checksum
+from longhaul.store.allocations import IDLE_LIMIT, SLURM_ENDINGS, Allocations
+from longhaul.store.description import FAULT_SUFFIX, thaw
+from longhaul.store.folders import Store, TaskFolder
+from longhaul.store.lease import SILENT_AFTER_S, holder
+from longhaul.store.logs import last_lines
+
+SCRIPT_SUFFIX, OUTPUT_SUFFIX = ".sh", ".out"
+# SLURM accepts such a job, and then keeps it waiting for ever.
+HOPELESS = re.compile(r"Partition(Time|Node)Limit|PartitionConfig|Max\w+Per(Job|Node)|InvalidQOS")
+PASSING_REFUSAL = re.compile(r"timed out|Unable to contact|temporarily|MaxSubmitJob")
+# Without progress, another allocation would end in the same way.
+CURES = {"TIMEOUT": "Raise resources.runtime", "OUT_OF_MEMORY": "Raise resources.mem_mb"}
+CANCEL_WAIT_S = 60
+
+
+class Follower:
+    def __init__(
+        self, ticket: Path, submit: Callable[[str], str], say: Callable[[str], None]
+    ) -> None:
+        """`submit` takes a job's name, and returns the new job's id."""
+        self._ticket, self._submit, self._say = ticket, submit, say
+        self._task = task = thaw(ticket.with_suffix(".json"))
+        self._title = f"{task.stage} {task.name}"
+        self._tag = checksum([os.path.realpath(task.store), task.key])[:12]
+        self.job_id: str | None = None
+        # The ticket of the job that is followed, which may be an earlier command's.
+        self._its_ticket, self._relayed = ticket, 0
+        self._done_before, self._idle = 0, list[str]()
+        self._said, self._completed_at_s = "", 0.0
+        self.changed_at_s = time.monotonic()
+
+    def is_done(self, queue: Sequence[slurm.SlurmJob]) -> bool:
+        """Take the next step, given the user's jobs. Raises once the task has failed."""
+        if self.job_id is None:
+            return self._start(queue)
+        job = next((job for job in queue if job.id == self.job_id), None)
+        self._relay()
+        if job and not job.has_ended:
+            self._watch(job)
+            return False
+        if self._folder().finished():
+            return True
+        accounted = [] if job else slurm.history([self.job_id])[-1:]
+        self._judge(job or next(iter(accounted), slurm.SlurmJob(self.job_id, "LOST")))
+        return False
+
+    def _start(self, queue: Sequence[slurm.SlurmJob]) -> bool:
+        if self._folder().finished():
+            return True
+        found = [job for job in queue if job.name.endswith(f".{self._tag}") and not job.has_ended]
+        if found and found[0].state == "COMPLETING":
+            # It may have been cancelled just before this command, or be about to queue again.
+            self._tell(f"job {found[0].id} is ending; waiting for that.")
+        elif found:
+            self._follow(found[0].id, Path(found[0].script))
+            self._tell(f"following job {self.job_id}, which an earlier command submitted.")
+        elif owner := holder(Store(Path(self._task.store)).lock(self._task.key)):
+            self._tell(f"waiting for {owner}, which is at work on it.")
+        else:
+            self._submit_anew()
+        return False
+
+    def _submit_anew(self) -> None:
+        self._follow(None, self._ticket)
+        try:
+            self.job_id = self._submit(f"{self._task.stage}-{self._task.name}.{self._tag}")
+        except slurm.NoAnswer as refusal:
+            if not PASSING_REFUSAL.search(str(refusal)):
+                raise LonghaulError(
+                    f"SLURM refused {self._title}: {refusal}. Check `resources` in the config, "
+                    "and the profile."
+                ) from None
+            self._tell(f"SLURM cannot take it just now ({refusal}); trying on.")
+        else:
+            output = self._ticket.with_suffix(OUTPUT_SUFFIX)
+            self._tell(f"submitted with SLURM jobid {self.job_id} (log: {output}).")
+
+    def _follow(self, job_id: str | None, ticket: Path) -> None:
+        output = ticket.with_suffix(OUTPUT_SUFFIX)
+        self.job_id, self._its_ticket = job_id, ticket
+        self._relayed = output.stat().st_size if output.exists() else 0
+        self._done_before = self._work_done()
+
+    def _watch(self, job: slurm.SlurmJob) -> None:
+        if job.state == "PENDING" and HOPELESS.search(job.reason):
+            cancel([job.id])
+            raise LonghaulError(
+                f"SLURM would never start {self._title} ({job.reason}). Ask for less in "
+                "`resources`, above all a shorter runtime, or for another partition."
+            )
+        if job.state == "RUNNING":
+            self._tell(f"job {job.id} runs on {job.nodes}.")
+        elif job.state == "PENDING" and job.reason != "None":
+            self._tell(f"job {job.id} waits in the queue ({job.reason}).")
+
+    def _judge(self, job: slurm.SlurmJob) -> None:
+        """Raise, or arrange for another job: this one has ended and the task is not done."""
+        fault = self._its_ticket.with_suffix(FAULT_SUFFIX)
+        if fault.exists():
+            raise LonghaulError(fault.read_text(encoding="utf-8"))
+        if job.state == "CANCELLED":
+            raise LonghaulError(
+                f"{self._title} was cancelled (job {job.id}). The same command carries on."
+            )
+        if job.state == "COMPLETED":
+            # A file server may show the receipt here only later.
+            self._completed_at_s = self._completed_at_s or time.monotonic()
+            if time.monotonic() - self._completed_at_s < SILENT_AFTER_S:
+                return
+            raise self._failure(job, "left no receipt. Put the store on a shared file system")
+        if job.state == "DEADLINE" or (job.state == "FAILED" and job.exit_code in range(1, 128)):
+            if job.exit_code != AGAIN:
+                raise self._failure(job, f"failed ({job.state}, exit code {job.exit_code})")
+            ending = "paused"
+        else:
+            ending = SLURM_ENDINGS.get(job.state, "killed")
+        self._idle = [] if self._work_done() > self._done_before else [*self._idle, ending]
+        if self._idle and job.state in CURES:
+            raise self._failure(job, f"saved nothing ({ending}). {CURES[job.state]}")
+        if len(self._idle) >= IDLE_LIMIT:
+            endings = ", ".join(self._idle)
+            raise self._failure(job, f"is the last of {IDLE_LIMIT} to save nothing ({endings})")
+        self._tell(f"job {job.id} has ended ({ending}); another will carry on.")
+        self.job_id = None
+
+    def _failure(self, job: slurm.SlurmJob, what: str) -> LonghaulError:
+        lines = last_lines(self._its_ticket.with_suffix(OUTPUT_SUFFIX))
+        return LonghaulError(f"Job {job.id}, for {self._title}, {what}.{lines}")
+
+    def _relay(self) -> None:
+        """Show the whole lines that the job has written since the last look."""
+        with suppress(OSError), self._its_ticket.with_suffix(OUTPUT_SUFFIX).open("rb") as stream:
+            stream.seek(self._relayed)
+            lines, end, _ = stream.read().rpartition(b"\n")
+            self._relayed += len(lines + end)
+            if lines:
+                self._say(lines.decode(errors="replace"))
+
+    def _tell(self, news: str) -> None:
+        if news != self._said:
+            self._said, self.changed_at_s = news, time.monotonic()
+            self._say(f"[{self._title}] {news}")
+
+    def _folder(self) -> TaskFolder:
+        task = self._task
+        return Store(Path(task.store)).folder(task.stage, task.name, task.key)
+
+    def _work_done(self) -> int:
+        return Allocations(self._folder().work).work_done
+
+
+def cancel(job_ids: Iterable[str]) -> None:
+    """Wait until the jobs have saved and gone: one that was just requeueing would come back."""
+    left, deadline = set(job_ids), time.monotonic() + CANCEL_WAIT_S
+    while left and time.monotonic() < deadline:
+        with suppress(slurm.NoAnswer):
+            jobs = [job for job in slurm.my_jobs() if job.id in left and not job.has_ended]
+            left = {job.id for job in jobs}
+            if alive := [job.id for job in jobs if job.state != "COMPLETING"]:
+                slurm.ask("scancel", *alive)
+        time.sleep(1 if left else 0)

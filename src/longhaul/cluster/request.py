@@ -1,0 +1,106 @@
+"""From a task's resources to what SLURM is asked for, and to the script that it runs."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from longhaul.config.resources import Resources
+from longhaul.errors import LonghaulError
+
+# A job's exit code for "I have saved; run me again". It is EX_TEMPFAIL.
+AGAIN = 75
+# Our names for resources, and those of Snakemake and its SLURM plugin.
+NAMES = {
+    "runtime": "runtime",
+    "mem_mb": "mem_mb",
+    "threads": "cpus_per_task",
+    "account": "slurm_account",
+    "partition": "slurm_partition",
+    "qos": "qos",
+    "constraint": "constraint",
+    "sbatch": "slurm_extra",
+    "gpus": "gpu",
+    "gpu_model": "gpu_model",
+    "nodes": "nodes",
+    "ranks": "tasks",
+}
+DEFAULTS = {"runtime": Resources().runtime, "mem_mb": Resources().mem_mb}
+# A login node may have far more cores than a job can use, or be given.
+MOST_THREADS_UNASKED = 8
+
+
+def stated(resources: Resources) -> dict[str, Any]:
+    """What the config states, under Snakemake's names."""
+    given = resources.given | ({"sbatch": shlex.join(resources.sbatch)} if resources.sbatch else {})
+    return {NAMES[name]: value for name, value in given.items() if name in NAMES and value != ()}
+
+
+def ranks_and_nodes(stage: str, asked: Mapping[str, Any]) -> tuple[int, int]:
+    """`asked` is a job's resources as Snakemake has them, so a profile's count too."""
+    if stage != "train":
+        return 1, 1
+    nodes = int(asked.get("nodes") or 1)
+    return int(asked.get("tasks") or asked.get("gpu") or nodes), nodes
+
+
+def for_sbatch(stage: str, asked: Mapping[str, Any], cores: int) -> dict[str, Any]:
+    """The resources from which the plugin makes an equal share for each node and each rank."""
+    ranks, nodes = ranks_and_nodes(stage, asked)
+    gpus, model = int(asked.get("gpu") or 0), asked.get("gpu_model")
+    if ranks % nodes or gpus % nodes:
+        raise LonghaulError(
+            f"{ranks} ranks and {gpus} GPUs cannot be spread evenly over {nodes} nodes. Check "
+            "`resources` in the config, and the profile."
+        )
+    per_node = ranks // nodes
+    replaced = ("gpu", "gpu_model", "tasks", "tasks_per_node", "mpi")
+    request = {name: value for name, value in asked.items() if name not in replaced}
+    threads = asked.get("cpus_per_task") or max(1, min(cores // per_node, MOST_THREADS_UNASKED))
+    request |= {"nodes": nodes, "cpus_per_task": threads, "tasks_per_gpu": 0}
+    if gpus:
+        # --gpus would let SLURM give the nodes unequal numbers.
+        request["gres"] = ":".join(str(part) for part in ("gpu", model, gpus // nodes) if part)
+    if ranks > 1:
+        request |= {"mpi": "srun"} | ({"tasks_per_node": per_node} if per_node > 1 else {})
+        request |= {"tasks": ranks} if per_node == 1 else {}
+    return request
+
+
+def batch_script(setup: Sequence[str], threads: int, command: str) -> str:
+    """`exec`, since SLURM may signal only the script's own process."""
+    lines = [
+        "#!/usr/bin/env bash",
+        # The `module` command is a shell function, which only a login shell is sure to have.
+        *(["type module &>/dev/null || source /etc/profile"] if _loads_modules(setup) else []),
+        "set -e",
+        *setup,
+        *(f"export {library}_NUM_THREADS={threads}" for library in ("OMP", "MKL", "OPENBLAS")),
+        f"exec {command}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _loads_modules(setup: Sequence[str]) -> bool:
+    return any(line.split()[0] in ("module", "ml") for line in setup)
+
+
+def container_command(resources: Resources, store: str) -> tuple[str, ...]:
+    """What to put before `python`. One word is an image for Apptainer; more are a command."""
+    words = resources.container
+    if len(words) == 1 and not os.path.exists(words[0]):
+        words = tuple(shlex.split(words[0]))
+    if len(words) != 1:
+        return words
+    is_older = shutil.which("singularity") and not shutil.which("apptainer")
+    # The project, the store, and longhaul itself, which the image need not hold.
+    folders = [os.path.realpath(path) for path in (".", store, str(Path(__file__).parents[1]))]
+    return (
+        "singularity" if is_older else "apptainer",
+        "exec",
+        *(["--nv"] if "CUDA_VISIBLE_DEVICES" in os.environ else []),
+        *(f"--bind={folder}" for folder in folders),
+        words[0],
+    )

@@ -1,0 +1,79 @@
+"""One attempt at a task: its pace, its line in the record, and when more attempts are in vain."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from longhaul.cluster.clock import TIME, Clock
+from longhaul.errors import LonghaulError
+from longhaul.pacing import Pace, Paused
+from longhaul.store.allocations import IDLE_LIMIT, Allocations, explained
+
+log = logging.getLogger(__name__)
+
+# Small parts may be saved far more often than their count is worth writing down.
+WRITE_EVERY_S = 2.0
+
+
+class RankLost(Exception):
+    """A rank died with no fault of the work's: another attempt may well succeed."""
+
+
+@contextmanager
+def attempt(
+    title: str, command: str, record: Allocations, clock: Clock, has_waited: bool
+) -> Iterator[None]:
+    """Enter an attempt in the record, and its end unless that is success."""
+    if len(idle := record.idle(command)) >= IDLE_LIMIT:
+        endings = ", ".join(row["why"] for row in reversed(explained(idle)))
+        raise LonghaulError(
+            f"{title} has saved nothing in {len(idle)} attempts in a row ({endings}). If it was "
+            "killed, raise resources.mem_mb, or lower train.checkpoint_every_s. The same command "
+            "tries again."
+        )
+    record.open(command, clock.allocated)
+    try:
+        yield
+    except Paused:
+        row = record.rows[-1]
+        record.close(str(clock.cause))
+        if clock.cause == TIME and not row.advanced and not has_waited:
+            raise LonghaulError(
+                f"The allocation is too short for {title} to start, take one step and save. Raise "
+                "resources.runtime."
+            ) from None
+        log.info("Paused (%s) with %s %s saved.", clock.cause, f"{row.done_after:,}", row.unit)
+        raise
+    except BaseException as error:
+        endings_by_kind = {RankLost: "rank lost", KeyboardInterrupt: "SIGINT"}
+        # The fault may be a full disk, or the loss of the lease.
+        with suppress(OSError, LonghaulError):
+            record.close(endings_by_kind.get(type(error), "fault"))
+        raise
+
+
+class JobPace(Pace):
+    def __init__(self, clock: Clock, record: Allocations) -> None:
+        self.clock, self._record = clock, record
+        self._lock = threading.Lock()
+        self._is_starting, self._written_at_s = False, 0.0
+
+    def begin(self, done: int, unit: str) -> None:
+        with self._lock:
+            self._record.begin(done, unit)
+            self._is_starting = True
+
+    def must_stop(self, needed_s: float = 0.0) -> bool:
+        if self._is_starting:
+            self._is_starting = False
+            self._record.started_up()
+        return self.clock.must_stop(needed_s)
+
+    def kept(self, done: int) -> None:
+        with self._lock:
+            is_due = time.monotonic() - self._written_at_s >= WRITE_EVERY_S
+            self._record.kept(done, write=is_due)
+            if is_due and self._record.rows[-1].advanced:
+                self._written_at_s = time.monotonic()
