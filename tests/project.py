@@ -18,6 +18,8 @@ REPOSITORY = Path(__file__).parents[1]
 REAL_DATA = Path(os.environ.get("LONGHAUL_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
 SNAKEMAKE = str(Path(sys.executable).with_name("snakemake"))
 
+LONGHAUL = str(Path(sys.executable).with_name("longhaul"))
+
 
 def nested(values):
     """{"a.b": 1} → {"a": {"b": 1}}"""
@@ -78,13 +80,13 @@ class Project:
         shutil.copytree(self.folder, folder, symlinks=True, copy_function=shutil.copyfile)
         return Project(folder)
 
-    def start(self, *arguments, over=None, files=(), env=None):
+    def start(self, *arguments, over=None, files=(), env=None, program=SNAKEMAKE):
         """`over` maps dotted keys to values, which are laid over the config and `files`."""
         if over:
             (self.folder / "over.yaml").write_text(yaml.safe_dump(nested(over)))
             files = [*files, "over.yaml"]
         return subprocess.Popen(
-            [SNAKEMAKE, *arguments, *(["--configfile", *files] if files else [])],
+            [program, *arguments, *(["--configfile", *files] if files else [])],
             cwd=self.folder,
             env=os.environ | (env or {}),
             stdin=subprocess.DEVNULL,

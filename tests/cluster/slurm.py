@@ -87,6 +87,18 @@ class Cluster:
         assert done.returncode == 0 or not check, done.stderr
         return done.stdout.strip()
 
+    def cancel_all(self):
+        """Returns whether the queue was empty."""
+        jobs = self.run("squeue", "-h", "-o", "%i").split()
+        if jobs:
+            self.run("scancel", *jobs, check=False)
+        return not jobs
+
+    def occupy(self, partition, seconds):
+        """Take both nodes. From `urgent`, that preempts what runs there."""
+        whole = ("--nodes=2", "--exclusive", "--mem=100", "--output=/dev/null", "--chdir=/")
+        return self.run("sbatch", "--parsable", *whole, "-p", partition, f"--wrap=sleep {seconds}")
+
     def kill_node(self, node):
         """As when its power fails: its daemon and its jobs get no warning."""
         daemon = self._daemons.get(node)
@@ -98,6 +110,10 @@ class Cluster:
             with suppress(psutil.NoSuchProcess):
                 alive.append(psutil.Process(pid))
         _kill(alive)
+
+    def revive_node(self, node):
+        self._daemons[node].wait()
+        self._spawn(node, "slurmd", "-D", "-N", node)
 
     def _configure(self):
         folder, user = self.folder, getpass.getuser()

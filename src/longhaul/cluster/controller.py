@@ -1,7 +1,7 @@
 """Snakemake itself as a batch job, for as many allocations as its work takes.
 
-Each allocation first submits its successor, to start when it ends for whatever reason. That needs no
-requeueing, and no last act from a node that dies. An allocation that sees the command end cancels it.
+Each job first submits its successor, to start when it ends for whatever reason. That needs no
+requeueing, and no last act from a node that dies. The job that sees the command end cancels it.
 """
 
 import os
@@ -54,7 +54,8 @@ def submit(arguments: Sequence[str], sbatch_options: Sequence[str]) -> tuple[str
     }
     options = [f"--{name}={value}" for name, value in named.items() if value]
     options += ["--open-mode=append", "--no-requeue", "--export=ALL", *site.sbatch, *sbatch_options]
-    _write(folder, {"arguments": list(arguments), "sbatch": options, "deaths": 0})
+    kept = [frozen.copy_for(argument, folder) for argument in arguments]
+    _write(folder, {"arguments": kept, "sbatch": options, "deaths": 0})
     command = shlex.join([sys.executable, "-m", __name__, str(folder)])
     (folder / SCRIPT).write_text(f'#!/bin/sh\nexec {command} "$@"\n', encoding="utf-8")
     try:

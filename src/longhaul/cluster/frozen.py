@@ -1,5 +1,6 @@
 """A command that runs as a batch job starts many times, and must read one config each time."""
 
+import filecmp
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,3 +27,13 @@ def as_submitted(files: Sequence[str | Path]) -> Sequence[str | Path]:
 
 def copies_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("config-*"))
+
+
+def copy_for(argument: str, folder: Path) -> str:
+    """Snakemake reads each --configfile too, and would fail on one that is half edited or gone."""
+    option, equals, name = argument.partition("=") if argument[:2] == "--" else ("", "", argument)
+    for copy in copies_in(folder):
+        is_namesake = copy.name.split("-", 2)[2] == os.path.basename(name)
+        if is_namesake and os.path.isfile(name) and filecmp.cmp(name, copy, shallow=False):
+            return f"{option}{equals}{copy}"
+    return argument

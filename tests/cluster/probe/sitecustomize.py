@@ -1,0 +1,48 @@
+"""On PYTHONPATH, this notes each training step in steps.txt, and obeys files in the project.
+
+slow      each step first sleeps for that many seconds
+raise     the next step raises
+die       the next step sends its process kill -9
+die-save  the next save does, just before its rename; once
+"""
+
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+
+def before_step(*_):
+    if Path("raise").exists():
+        raise ZeroDivisionError("as the test asked")
+    if Path("die").exists():
+        os.kill(os.getpid(), signal.SIGKILL)
+    with suppress(FileNotFoundError, ValueError):
+        until = time.monotonic() + float(Path("slow").read_text())
+        while time.monotonic() < until and Path("slow").exists():
+            time.sleep(0.05)
+
+
+def after_step(*_):
+    where = [os.environ.get(name, "0") for name in ("RANK", "SLURMD_NODENAME")]
+    with open("steps.txt", "a") as steps:
+        steps.write(f"{time.time()} {os.getpid()} {' '.join(where)}\n")
+
+
+def watch(event, arguments):
+    if event == "os.rename" and os.fspath(arguments[1]).endswith("/checkpoint.pt"):
+        with suppress(FileNotFoundError):
+            os.remove("die-save")
+            os.kill(os.getpid(), signal.SIGKILL)
+    # The hooks are set as late as can be, so that the job starts as it would without them.
+    if event == "import" and arguments[0] == "longhaul.training.loop":
+        from torch.optim import optimizer
+
+        optimizer.register_optimizer_step_pre_hook(before_step)
+        optimizer.register_optimizer_step_post_hook(after_step)
+
+
+if any("/train/" in argument for argument in sys.orig_argv):
+    sys.addaudithook(watch)
