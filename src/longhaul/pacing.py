@@ -12,6 +12,10 @@ class Paused(Exception):
     """The work has been saved and is not finished. Running it again carries on."""
 
 
+class RankLostError(Exception):
+    """A rank has died or gone silent. The work is sound, and running it again carries on."""
+
+
 class Pace:
     """This one never asks for a stop. A job's own watches its allocation's clock and signals.
 

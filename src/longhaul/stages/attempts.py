@@ -8,17 +8,13 @@ from contextlib import contextmanager, suppress
 
 from longhaul.cluster.clock import TIME, Clock
 from longhaul.errors import LonghaulError
-from longhaul.pacing import Pace, Paused
+from longhaul.pacing import Pace, Paused, RankLostError
 from longhaul.store.allocations import IDLE_LIMIT, Allocations, explained
 
 log = logging.getLogger(__name__)
 
 # Small parts may be saved far more often than their count is worth writing down.
 WRITE_EVERY_S = 2.0
-
-
-class RankLost(Exception):
-    """A rank died with no fault of the work's: another attempt may well succeed."""
 
 
 @contextmanager
@@ -47,7 +43,7 @@ def attempt(
         log.info("Paused (%s) with %s %s saved.", clock.cause, f"{row.done_after:,}", row.unit)
         raise
     except BaseException as error:
-        endings_by_kind = {RankLost: "rank lost", KeyboardInterrupt: "SIGINT"}
+        endings_by_kind = {RankLostError: "rank lost", KeyboardInterrupt: "SIGINT"}
         # The fault may be a full disk, or the loss of the lease.
         with suppress(OSError, LonghaulError):
             record.close(endings_by_kind.get(type(error), "fault"))

@@ -11,9 +11,8 @@ from longhaul import slurm
 from longhaul.cluster.clock import TIME, Clock
 from longhaul.cluster.request import AGAIN, container_command
 from longhaul.config.resources import Resources
-from longhaul.pacing import Paused
+from longhaul.pacing import Paused, RankLostError
 from longhaul.stages import rank
-from longhaul.stages.attempts import RankLost
 from longhaul.stages.logs import in_words, log, log_to_file, log_to_terminal
 from longhaul.stages.ranks import Launch
 from longhaul.stages.runner import run_task
@@ -31,7 +30,7 @@ def main(arguments: Sequence[str]) -> int:
     log_to_terminal(given.ticket)
     try:
         _run(given, clock)
-    except (Paused, RankLost, KeyboardInterrupt):
+    except (Paused, RankLostError, KeyboardInterrupt):
         if given.batch and clock.cause != "SIGINT":
             return _come_back()
         cause = "its allocation's end" if clock.cause == TIME else clock.cause or "a rank's death"
@@ -80,7 +79,7 @@ def _run(given: argparse.Namespace, clock: Clock) -> None:
     while True:
         try:
             return run_task(description, launch, clock, open_log)
-        except RankLost as lost:
+        except RankLostError as lost:
             # Among several nodes, one may be dead: SLURM has to choose them anew.
             log.warning("%s", lost)
             if clock.cause or launch.nodes > 1:

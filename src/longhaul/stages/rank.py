@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from longhaul.cluster.clock import Clock
-from longhaul.pacing import Pace, Paused
+from longhaul.pacing import Pace, Paused, RankLostError
 from longhaul.stages.job import Job, open_inputs, run_stage
 from longhaul.stages.logs import in_words, log_to_file, log_to_terminal
 from longhaul.stages.ranks import MARK
@@ -31,7 +31,9 @@ class _RankPace(Pace):
         if self._is_starting:
             self._is_starting = False
             _report(working=True)
-        return self._clock.must_stop(needed_s)
+        if must_stop := self._clock.must_stop(needed_s):
+            _report(cause=self._clock.cause)
+        return must_stop
 
     def kept(self, done: int) -> None:
         _report(kept=done)
@@ -59,12 +61,11 @@ def main(ticket: Path, which: str, clock: Clock) -> NoReturn:
             _report(outcome=asdict(outcome) | {"outputs": outputs})
     except (Paused, KeyboardInterrupt):
         if rank == 0:
-            _report(paused=clock.cause)
+            _report(paused=True)
+    except RankLostError:
+        _report(lost=f"rank {rank} was cut off from the others")
     except Exception as error:
-        if _is_from_a_dead_peer(error):
-            _report(lost=f"rank {rank} was cut off from the others")
-        else:
-            _report(fault=in_words(error, ticket.stem))
+        _report(fault=in_words(error, ticket.stem))
     # Exit handlers may wait for ever for a peer that is gone.
     os._exit(0)
 
@@ -97,9 +98,3 @@ def _report(**report: Any) -> None:
     # In one write, so that threads do not mix their lines.
     sys.stdout.write(f"{MARK}{json.dumps(report)}\n")
     sys.stdout.flush()
-
-
-def _is_from_a_dead_peer(error: Exception) -> bool:
-    """gloo raises plain RuntimeErrors, which name its source files."""
-    kinds = {kind.__name__ for kind in type(error).__mro__}
-    return "DistError" in kinds or ("RuntimeError" in kinds and "gloo/transport" in str(error))

@@ -22,8 +22,8 @@ from typing import IO, Any
 from longhaul import slurm
 from longhaul.cluster.clock import TIME
 from longhaul.errors import LonghaulError
-from longhaul.pacing import Paused
-from longhaul.stages.attempts import JobPace, RankLost
+from longhaul.pacing import Paused, RankLostError
+from longhaul.stages.attempts import JobPace
 from longhaul.stages.job import Job, Outcome
 
 # Tells a report from what a container or a library prints.
@@ -96,9 +96,10 @@ def _supervise(
             case {"outcome": outcome}:
                 outputs = {Path(path): sha256 for path, sha256 in outcome["outputs"].items()}
                 return Outcome(**outcome | {"outputs": outputs})
-            case {"paused": cause}:
-                # With no cause of rank 0's own, it was another rank that had to stop.
-                clock.cause = clock.cause or cause or TIME
+            case {"cause": cause}:
+                clock.cause = clock.cause or cause
+            case {"paused": _}:
+                clock.cause = clock.cause or TIME
                 raise Paused
             case {"exit": code} if code == 0 and len(processes) > 1:
                 pass
@@ -111,7 +112,7 @@ def _supervise(
                 # Another rank's report of the real fault may be just behind.
                 loss, give_up_at_s = report, time.monotonic() + 1
     assert loss
-    raise RankLost(f"A rank was lost: {loss.get('lost') or _death(loss['exit'])}.")
+    raise RankLostError(f"A rank was lost: {loss.get('lost') or _death(loss['exit'])}.")
 
 
 def _death(code: int) -> str:

@@ -18,13 +18,9 @@ import torch
 import torch.distributed as dist
 
 from longhaul.errors import LonghaulError
-from longhaul.pacing import Paused
+from longhaul.pacing import Paused, RankLostError
 
 TIMEOUT = timedelta(minutes=10)
-
-
-class RankLostError(Exception):
-    """Another rank has died or gone silent. The work is sound, and running it again carries on."""
 
 
 class Ranks:
