@@ -158,6 +158,8 @@ class Cluster:
             "--no-defaults",
             f"--datadir={folder}/db",
             f"--user={user}",
+            # A server that starts deletes all temporary tables that it finds.
+            f"--tmpdir={folder}",
             "--innodb-log-file-size=8M",
             "--innodb-flush-method=nosync",
         ]
