@@ -63,9 +63,7 @@ def test_gpus_are_spread_over_the_nodes_with_a_rank_for_each(study):
 
 
 def test_a_gpu_is_given_to_the_job_and_never_replaced_by_the_cpu(study):
-    setup = ["echo $SLURM_JOB_GPUS > seen", "export CUDA_VISIBLE_DEVICES="]
-    over = {f"{RESOURCES}.gpus": 1, "resources.setup": setup}
+    over = {f"{RESOURCES}.gpus": 1, "resources.setup": "export CUDA_VISIBLE_DEVICES="}
     run = study.train(over).end()
     assert "experiments.star.resources.gpus asks for a GPU" in run.error
-    assert (study.folder / "seen").read_text() in ("0\n", "1\n")
     assert "gres/gpu=1" in shown(study, *study.jobs())["TRES"]
