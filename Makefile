@@ -20,6 +20,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.dry_run
 	$(BIN)/python -m benchmarks.resize
 	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.resume
 
 # ONLY="siemens_star conda" picks some of the runs.
 acceptance: .venv/installed-dev

@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -13,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from tests import scans
+from tests.cluster.slurm import Cluster
 from tests.project import REAL_DATA, REPOSITORY, Project, finish
 from tests.server import Server
 
@@ -89,11 +92,15 @@ def published(project):
 
 
 def conda(project):
-    """Builds envs/cpu.yaml, and runs every job in it."""
+    """Builds envs/cpu.yaml, and runs every job in it: the training on SLURM, the rest here."""
     if not shutil.which("conda"):
         return [report("conda", "is not on PATH", "installed", met=False)]
     over = {"experiments.ptychonn.train.epochs": 1}
-    seconds, _ = measured(project, "all", "--sdm", "conda", over=over)
+    seconds, _ = measured(project, "shard_ptychonn", "--sdm", "conda", over=over)
+    with Cluster() as slurm:
+        on_slurm = ("--profile", "slurm", "train_ptychonn", "--sdm", "conda")
+        seconds += measured(project, *on_slurm, over=over, env=slurm.env)[0]
+    seconds += measured(project, "all", "--sdm", "conda", over=over)[0]
     run = project.receipts("train")[0]["run"]
     (python,) = {path.resolve() for path in project.folder.glob(".snakemake/conda/*/bin/python")}
     found = f"Python {run['python']}, torch {run['torch']}, after {seconds:.0f} s"
@@ -101,8 +108,15 @@ def conda(project):
     return [report("trained with", found, f"the environment's {python.name}", is_theirs)]
 
 
+def cluster(_):
+    """Every test on SLURM, those that wait out whole allocations too."""
+    pytest = [sys.executable, "-m", "pytest", "-q", "-n", "4", "-m", "", "tests/cluster"]
+    code = subprocess.run(pytest, cwd=REPOSITORY, env=os.environ | {"CI": "true"}).returncode
+    return [report("pytest's exit code", code, "0", code == 0)]
+
+
 def main():
-    runs = {run.__name__: run for run in (default, siemens_star, published, conda)}
+    runs = {run.__name__: run for run in (default, siemens_star, published, conda, cluster)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="|".join(runs))
     met = []

@@ -66,9 +66,8 @@ def history(job_ids: Iterable[str]) -> list[SlurmJob]:
         return []
     jobs = []
     for job_id, state, ending, started in (line.split("|") for line in lines if "|" in line):
-        code, signal = map(int, ending.split(":"))
         # As in "CANCELLED by 1000".
-        jobs.append(SlurmJob(job_id, state.split()[0], -signal or code, _number(started)))
+        jobs.append(SlurmJob(job_id, state.split()[0], exit_code_in(ending), _number(started)))
     return jobs
 
 
@@ -121,6 +120,13 @@ def seconds_in(duration: str) -> float | None:
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
+def exit_code_in(text: str) -> int:
+    """From code:signal, or from the one number that wait() gives, which older squeues print."""
+    parts = [_number(part) or 0 for part in text.split(":")]
+    code, signal = parts if len(parts) == 2 else divmod(parts[0], 256)
+    return -(signal & 0x7F) or code
+
+
 def _queue(which: str) -> list[SlurmJob]:
     fields = QUEUE_FIELDS.split()
     form = ":|,".join(fields) + ":"
@@ -131,12 +137,8 @@ def _queue(which: str) -> list[SlurmJob]:
 
 def _queued_job(*row: str) -> SlurmJob:
     job_id, state, status, reason, started, left, nodes, name, script = row
-    # As wait() gives it: the exit code in the high byte, or else a signal in the low one.
-    code, signal = divmod(_number(status) or 0, 256)
-    exit_code = -(signal & 0x7F) or code
-    return SlurmJob(
-        job_id, state, exit_code, _number(started), reason, seconds_in(left), nodes, name, script
-    )
+    ending, began, left_s = exit_code_in(status), _number(started), seconds_in(left)
+    return SlurmJob(job_id, state, ending, began, reason, left_s, nodes, name, script)
 
 
 def _number(text: str) -> int | None:

@@ -28,6 +28,10 @@ def test_durations_that_are_words():
     assert [*map(slurm.seconds_in, ["UNLIMITED", "NOT_SET", "INVALID"])] == [None, None, 0]
 
 
+def test_both_forms_of_an_exit_code():
+    assert [*map(slurm.exit_code_in, ["19200", "75:0", "9", "0:9", "0"])] == [75, 75, -9, -9, 0]
+
+
 def test_a_sites_banner_is_not_taken_for_the_job():
     assert slurm.submitted_id("You have 12 hours left\n4711;alps\nThank you\n") == "4711"
 
