@@ -1,4 +1,4 @@
-# From files to samples: reconstruct (for labels) → prepare → shard.
+# From files to samples: reconstruct (for labels) → prepare → shard → export.
 
 
 use rule job as reconstruct with:
@@ -22,6 +22,18 @@ use rule job as shard with:
         job_file("shard", "log"),
 
 
+use rule job as export with:
+    output:
+        ticket=touch(job_file("export", "done")),
+    log:
+        job_file("export", "log"),
+
+
+# It only links the shards.
+localrules:
+    export,
+
+
 for dataset in plan.datasets:
 
     rule:
@@ -41,3 +53,9 @@ for dataset in plan.datasets:
             f"shard_{dataset}"
         input:
             target(Plan.shard, dataset),
+
+    rule:
+        name:
+            f"export_{dataset}"
+        input:
+            target(Plan.export, dataset),

@@ -61,6 +61,13 @@ def test_the_defect_free_recipe_at_any_size_and_ratio(seed, crop, padding, ratio
     assert_matches(run(step, [data]), 0, expected)
 
 
+def test_a_voxel_at_the_threshold_falls_as_in_double_precision():
+    crystal = volumes.crystal(0, 12)
+    crystal[:2] = 0.1 + np.random.default_rng(0).uniform(-1e-8, 1e-8, (2, 12, 12))
+    data = np.fft.fftshift(np.fft.fftn(crystal))
+    assert_matches(run(Upsample(size=16, noise="none"), [data]), 0, volumes.noisy(data, 16))
+
+
 def chi_squared_p(counts, mean):
     edges = np.unique(stats.poisson.ppf(np.r_[1e-5, 1e-4, 1e-3, 0.01:1:0.01, 0.999, 0.9999], mean))
     expected = np.diff(np.r_[0, stats.poisson.cdf(edges, mean), 1]) * counts.size
@@ -105,7 +112,7 @@ def test_noise_goes_by_identity_seed_copy_and_only_if_fresh_by_epoch():
 
 def test_a_recipes_default_spelled_out_is_the_same_setting():
     assert decisive(Upsample()) == decisive(Upsample(threshold=0.1, size=64, noise="fixed"))
-    assert Upsample(recipe="defect_free", crop=None).crop is None
+    assert Upsample(recipe="defect_free", crop=None) == Upsample(recipe="defect_free", crop=40)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from longhaul.fetch.settings import Source
+from longhaul.fetch.settings import MOST_CONNECTIONS, Source
 from longhaul.models.autophasenn.steps import Centre, Oversample, Upsample
 from longhaul.models.ptychonn.simulation import SimulatedScan
 from longhaul.models.ptychonn.steps import Patches, Reconstruct, Synthesise
@@ -29,7 +29,7 @@ from longhaul.prepare.samples import (
     RasterField,
 )
 from longhaul.prepare.splits import Split
-from longhaul.prepare.step import FieldStep, Step
+from longhaul.prepare.step import FieldStep, Step, steps_on
 from longhaul.schema import Effect, Name, Settings
 
 SOURCE_KINDS = ("url", "path", "simulate")
@@ -63,15 +63,42 @@ AnyStep = Annotated[
     Field(discriminator="step"),
     BeforeValidator(_name_the_step),
 ]
+# Those that need nothing but the sample, and so can run anywhere.
+SampleStep = Annotated[
+    Crop | Bin | Resize | FftShift | Threshold | Cast | Upsample | Oversample | Centre,
+    Field(discriminator="step"),
+    BeforeValidator(_name_the_step),
+]
 
 
 class FileSettings(Source):
     simulate: SimulatedScan | None = None
+    list: bool = False  # whether the file only lists the addresses of the data
+    limit: PositiveInt | None = None
+    connections: Annotated[int, Field(ge=1, le=MOST_CONNECTIONS), Effect.NONE] = 16
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         if sum(getattr(self, kind) is not None for kind in SOURCE_KINDS) != 1:
             raise ValueError("needs exactly one of url, path and simulate")
+        return self
+
+    @model_validator(mode="after")
+    def _list_is_declared(self) -> Self:
+        if self.list and self.simulate:
+            raise ValueError("is simulated, so it is no list. Remove list")
+        if not self.list and (given := {"limit", "connections"} & self.model_fields_set):
+            raise ValueError(f"has {min(given)}, which only a list takes. Add list: true")
+        return self
+
+
+class ReferenceSettings(Source):
+    """The index of a dataset that another project has exported."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.url is None) == (self.path is None):
+            raise ValueError("needs exactly one of url and path")
         return self
 
 
@@ -110,7 +137,7 @@ class Recipe(Settings):
 
     @property
     def frame_steps(self) -> tuple[FieldStep, ...]:
-        return tuple(s for s in self.prepare if isinstance(s, FieldStep) and s.field == FRAMES)
+        return steps_on(FRAMES, self.prepare)
 
     def field_files(self) -> list[str]:
         return [f.file for f in self.fields.values() if not isinstance(f, RasterField)]
@@ -120,12 +147,25 @@ class Recipe(Settings):
 
 
 class DatasetSettings(Recipe):
-    files: Annotated[dict[Name, FileSettings], Field(min_length=1)]
+    files: dict[Name, FileSettings] = Field(default_factory=dict)
+    reference: ReferenceSettings | None = None
     geometry: Geometry = Geometry()
     split: Split | None = None
     shards: ShardSettings = ShardSettings()
     samples_per_part: PositiveInt = 1024
     workers: Annotated[PositiveInt | None, Effect.NONE] = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if not self.reference and not self.files:
+            raise ValueError("needs files, or the reference of an exported dataset. Add one")
+        if self.reference and (self.files or self.fields):
+            raise ValueError(
+                "has a reference, which brings its own samples. Remove files and fields"
+            )
+        if self.reference and not all(step.stands_alone for step in self.prepare):
+            raise ValueError("has a reference, and a step that needs its files. Remove the step")
+        return self
 
     @model_validator(mode="after")
     def _fields_are_sound(self) -> Self:
@@ -149,9 +189,8 @@ class DatasetSettings(Recipe):
 
     @model_validator(mode="after")
     def _steps_are_in_order(self) -> Self:
-        for index, step in enumerate(self.prepare):
-            if fault := _order_fault(step, self.prepare[:index]):
-                raise ValueError(fault)
+        if fault := order_fault(self.prepare):
+            raise ValueError(fault)
         return self
 
     @model_validator(mode="after")
@@ -166,12 +205,19 @@ class DatasetSettings(Recipe):
         return self
 
 
-def _order_fault(step: Step, before: tuple[Step, ...]) -> str | None:
-    if step.varies_by_epoch:
-        return (
-            f"has fresh noise in its {step.step} step, but stored samples cannot change. Move "
-            "the step to an experiment's while_loading"
-        )
+def order_fault(stored: tuple[Step, ...], while_loading: tuple[Step, ...] = ()) -> str | None:
+    for step in stored:
+        if step.varies_by_epoch:
+            return (
+                f"has fresh noise in its {step.step} step, but stored samples cannot change. Move "
+                "the step to an experiment's while_loading"
+            )
+    steps = (*stored, *while_loading)
+    faults = (_step_fault(step, steps[:index]) for index, step in enumerate(steps))
+    return next(filter(None, faults), None)
+
+
+def _step_fault(step: Step, before: tuple[Step, ...]) -> str | None:
     reconstructs = [n for n, earlier in enumerate(before) if isinstance(earlier, Reconstruct)]
     if isinstance(step, Reconstruct) and reconstructs:
         return "has two reconstruct steps. Keep one"

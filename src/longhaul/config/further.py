@@ -1,23 +1,43 @@
 """A further scan, such as tomorrow's, needs only its files: the rest comes from the model."""
 
-from longhaul.config.dataset import DatasetSettings
+from collections.abc import Collection, Sequence
+
+from longhaul.config.dataset import DatasetSettings, Recipe
+from longhaul.config.settings import ModelSettings
 from longhaul.errors import LonghaulError
-from longhaul.prepare.samples import FRAMES, POSITIONS, ArrayField, FieldSource
+from longhaul.prepare.samples import FieldSource, RasterField
+from longhaul.prepare.step import Step
 
 
-def completed(name: str, scan: DatasetSettings, trained_on: DatasetSettings) -> DatasetSettings:
-    """The scan, with the training set's fields and frame steps where it has none of its own."""
-    inherited = {
+def completed(
+    name: str, scan: DatasetSettings, trained_on: Recipe, model: ModelSettings
+) -> DatasetSettings:
+    """The scan, with the training's fields and steps for each input that it does not state."""
+    if scan.reference:
+        return scan
+    lacking = [f for choice in model.inputs if not scan.fields.keys() & choice for f in choice]
+    fields = {
         field: _in_files(name, scan, source)
         for field, source in trained_on.fields.items()
-        if field in (FRAMES, POSITIONS) and field not in scan.fields
-    }
-    steps = scan.prepare or trained_on.frame_steps
-    return scan.model_copy(update={"fields": inherited | scan.fields, "prepare": steps})
+        if field in lacking
+    } | scan.fields
+    inputs = [field for choice in model.inputs for field in choice if field in fields]
+    steps = scan.prepare or model.further_steps(_steps_on(inputs, trained_on.prepare))
+    return scan.model_copy(update={"fields": fields, "prepare": steps})
+
+
+def _steps_on(fields: Collection[str], steps: Sequence[Step]) -> tuple[Step, ...]:
+    """Those that work on these fields, or on what comes of them."""
+    reached, kept = set(fields), []
+    for step in steps:
+        if reached.intersection(step.reads):
+            reached.update(step.writes)
+            kept.append(step)
+    return tuple(kept)
 
 
 def _in_files(name: str, scan: DatasetSettings, source: FieldSource) -> FieldSource:
-    if not isinstance(source, ArrayField) or source.file in scan.files:
+    if isinstance(source, RasterField) or source.file in scan.files:
         return source
     if len(scan.files) > 1:
         raise LonghaulError(

@@ -18,6 +18,8 @@ TEXT_KEYS = {
     "datasets", "store", "results", "account", "partition", "qos", "constraint", "gpu_model",
     "setup", "container",
 }  # fmt: skip
+# A reference dataset takes the place of these.
+DONE_BY_EXPORT = {"files", "fields", "prepare", "allow_missing", "split", "shards"}
 # YAML reads 010 as 8, and 1:30 as 90. As text, the first is 10 and the second an error.
 MISREAD_NUMBER = re.compile(r"[-+]?(0\d+|[\d.]+:[\d:.]+)")
 TEXT_TAG, NULL_TAG, MAP_TAG, MERGE_TAG = (
@@ -99,8 +101,16 @@ def _still_valid(base: dict[str, Any], over: dict[str, Any], path: tuple[str, ..
     section = path[2:3] if path[:1] == ("datasets",) else ()
     if section == ("split",) and over.get("by", base.get("by")) != base.get("by"):
         return {}
-    if section == ("files",) and len(path) == 4 and any(over.get(kind) for kind in SOURCE_KINDS):
+    if path[:1] == ("datasets",) and len(path) == 2:
+        outdated = {"reference"} if over.get("files") else set()
+        if over.get("reference") and not base.get("reference"):
+            outdated = DONE_BY_EXPORT
+        return {key: value for key, value in base.items() if key not in outdated}
+    is_source = (section, len(path)) in ((("files",), 4), (("reference",), 3))
+    if is_source and any(over.get(kind) for kind in SOURCE_KINDS):
         outdated = set(SOURCE_KINDS) - set(over)
+        if over.get("simulate"):
+            outdated |= {"list", "limit", "connections"}
         # A token is meant for the host that it was written beside.
         if base.get("url") and _first_origin(base) != _first_origin(over):
             outdated.add("token_env")

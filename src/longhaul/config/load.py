@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from longhaul.config.dataset import order_fault
 from longhaul.config.layers import Layer, overlay, read_layer
 from longhaul.config.messages import Location, blame, dotted, explain, suggestion
 from longhaul.config.settings import Config
@@ -46,8 +47,11 @@ def _broken_references(config: Config) -> Iterator[tuple[Location, str]]:
             )
         if complaint := _broken_descent(config, name):
             yield ("experiments", name, "train", "init_from"), complaint
-        for key_name in ("fields", "split"):
-            if not getattr(config.datasets[experiment.dataset], key_name):
+        data = config.datasets[experiment.dataset]
+        if fault := order_fault((*data.prepare, *experiment.prepare), experiment.while_loading):
+            yield ("experiments", name), f"{fault}."
+        for key_name in () if data.reference else ("fields", "split"):
+            if not getattr(data, key_name):
                 location = ("datasets", experiment.dataset, key_name)
                 yield location, f"is missing, and experiments.{name} trains on it. Add it."
 

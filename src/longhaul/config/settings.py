@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from longhaul.config.dataset import DatasetSettings
+from longhaul.config.dataset import DatasetSettings, SampleStep
 from longhaul.config.resources import Resources, SiteResources
 from longhaul.models.ptychonn.settings import PtychoNNSettings
 from longhaul.models.settings import InferSettings
@@ -17,6 +17,9 @@ Folder = Annotated[str, StringConstraints(min_length=1), Effect.NONE]
 
 class ExperimentSettings(Settings):
     dataset: Name
+    # After the dataset's own steps: those whose result is stored, and those whose result is not.
+    prepare: tuple[SampleStep, ...] = ()
+    while_loading: tuple[SampleStep, ...] = ()
     model: ModelSettings
     train: TrainSettings = TrainSettings()
     infer: InferSettings = InferSettings()

@@ -66,6 +66,10 @@ class Survey(Recipe):
             samples = Samples(self.fields, files)
             shapes |= samples.shapes
             self._check_selections(files, samples)
+        self.run_from(shapes, files)
+
+    def run_from(self, shapes: Shapes, files: Files) -> None:
+        """Check the steps and the model, on samples of these shapes."""
         shapes = shapes_after(self.prepare, shapes, files)
         if self.use:
             self.use.check(files.dataset, shapes)

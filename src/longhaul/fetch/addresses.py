@@ -36,6 +36,10 @@ def origin(url: str) -> Origin | None:
     return parts.scheme, parts.hostname, parts.port or DEFAULT_PORTS[parts.scheme]
 
 
+def is_named_gzip(address: str) -> bool:
+    return bool(re.search(r"\.t?gz\b", address, re.IGNORECASE))
+
+
 def file_path(url: str) -> Path:
     """Where a file:// address points."""
     return Path(unquote(urlsplit(url).path, errors="surrogateescape"))

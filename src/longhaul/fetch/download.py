@@ -1,7 +1,6 @@
 """Downloading one file from its mirrors, so that it appears whole and verified or not at all."""
 
 import logging
-import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from time import monotonic
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
-from longhaul.fetch.addresses import address_fault, origin, public_address
+from longhaul.fetch.addresses import address_fault, is_named_gzip, origin, public_address
 from longhaul.fetch.checksums import Expected, Tally
 from longhaul.fetch.file_source import open_file
 from longhaul.fetch.http_source import HttpSource
@@ -32,8 +31,6 @@ from longhaul.pacing import Pace, Paused
 __all__ = ["Downloaded", "Expected", "download"]
 
 log = logging.getLogger(__name__)
-
-_GZIP_NAME = re.compile(r"\.t?gz\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -165,8 +162,8 @@ class _Attempts:
 
         The file's name gives the likelier reading; if the pins refute it, the other is tried.
         """
-        is_named_gzip = bool(_GZIP_NAME.search(f"{mirror.address} {self.name}"))
-        decode = is_named_gzip if mirror.encoding_fault else not is_named_gzip
+        is_gzip = is_named_gzip(f"{mirror.address} {self.name}")
+        decode = is_gzip if mirror.encoding_fault else not is_gzip
         if self.pace.must_stop():
             raise Paused
         with self._open(mirror.url, decode) as body:

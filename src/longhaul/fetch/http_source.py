@@ -3,18 +3,18 @@
 import logging
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 from urllib.parse import urljoin
 
 import requests
 import urllib3
 
 from longhaul.fetch import http_replies as replies
-from longhaul.fetch.addresses import origin
+from longhaul.fetch.addresses import Origin, origin
 from longhaul.fetch.checksums import CHUNK_BYTES
 from longhaul.fetch.mirrors import MirrorError, TransientError, WrongBytesError
 from longhaul.fetch.resuming import Body, Resume, Version
@@ -50,11 +50,13 @@ class _HideSecrets(logging.Filter):
 class HttpSource:
     """The connections and cookies of one download. Use it as a context manager."""
 
-    def __init__(self, token: Token | None, timeout_s: float, pace: Pace) -> None:
+    def __init__(self, token: Token | None, timeout_s: float, pace: Pace | None) -> None:
+        """With no `pace`, nothing interrupts a wait, and a request costs no further thread."""
         self._token, self._pace = token, pace
         self._timeouts_s = (min(timeout_s, LONGEST_CONNECT_S), timeout_s)
         self._session = _Session()
         self._session.headers["Accept-Encoding"] = "identity"
+        self._settings: dict[Origin | None, Mapping[str, Any]] = {}
         self._log_filter = _HideSecrets()
 
     @contextmanager
@@ -79,6 +81,9 @@ class HttpSource:
     @contextmanager
     def _stoppable(self, body: Body, response: requests.Response) -> Iterator[Body]:
         """The same body, but a stop does not wait for a server that has gone silent."""
+        if self._pace is None:
+            yield body
+            return
         is_cut = threading.Event()
 
         def cut() -> None:
@@ -115,9 +120,14 @@ class HttpSource:
 
     def _get(self, url: str, headers: dict[str, str]) -> requests.Response:
         for _ in range(MOST_REDIRECTS + 1):
-            response = result_of(partial(self._send, url, headers), self._pace)
+            send = partial(self._send, url, headers)
+            response = result_of(send, self._pace) if self._pace else send()
             if not response.is_redirect:
                 return response
+            # Only a reply that has been read to its end leaves its connection open.
+            length = replies.content_length(response.headers)
+            if self._pace is None and length is not None and length <= CHUNK_BYTES:
+                response.raw.drain_conn()
             response.close()
             url = _redirected(url, response.headers["Location"])
         raise MirrorError("too many redirects, as to and from a login page. Use a direct link.")
@@ -128,8 +138,11 @@ class HttpSource:
             address = str(request.url)
             if self._token and self._token.is_for(address):
                 request.headers["Authorization"] = f"Bearer {self._token.secret}"
-            settings = self._session.merge_environment_settings(address, {}, True, None, None)
-            return self._session.send(request, timeout=self._timeouts_s, **settings)
+            # Looking for proxies takes longer than a small file does.
+            if (host := origin(address)) not in self._settings:
+                merge = self._session.merge_environment_settings
+                self._settings[host] = merge(address, {}, True, None, None)
+            return self._session.send(request, timeout=self._timeouts_s, **self._settings[host])
         except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
             raise replies.network_error(error) from None
         except OSError as error:

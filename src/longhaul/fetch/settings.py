@@ -17,6 +17,8 @@ from longhaul.schema import Effect, Settings
 ALGORITHMS = ("sha256", "sha1", "md5")
 # The name of the one member of a file that is no archive.
 SINGLE_MEMBER = "content"
+# Of one list, to all its hosts together.
+MOST_CONNECTIONS = 64
 
 
 def _hex_digits(count: int) -> AfterValidator:

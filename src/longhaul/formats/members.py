@@ -2,15 +2,16 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from fnmatch import translate
+from fnmatch import fnmatchcase, translate
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
 from longhaul.errors import LonghaulError
+from longhaul.fetch.lists.packs import INDEX_PATTERN, read_pack
 from longhaul.fetch.settings import SINGLE_MEMBER
 from longhaul.formats.arrays import Array, listing
 from longhaul.formats.opening import open_array
@@ -52,13 +53,29 @@ class Member:
 
 
 def members_in(folder: Path, outputs: Mapping[str, Mapping[str, Any]]) -> dict[str, Member]:
-    """The members in a task's folder, from its receipt's outputs. 2 comes before 10."""
+    """The members in a task's folder, from its receipt's outputs.
+
+    They are in the order of their list, or else of their names, with 2 before 10.
+    """
+    if indexes := sorted(name for name in outputs if fnmatchcase(name, INDEX_PATTERN)):
+        return {name: member for index in indexes for name, member in _packed(folder / index)}
     return {
         member_name(path.removeprefix(f"{MEMBERS_FOLDER}/")): Member(
             folder / path, outputs[path]["sha256"]
         )
         for path in sorted(outputs, key=_natural_order)
     }
+
+
+def _packed(index: Path) -> Iterator[tuple[str, Member]]:
+    pack = read_pack(index)
+    if pack is None:
+        raise LonghaulError(f"{index} is damaged. Delete it, and run the same command again.")
+    for name, file in pack.files.items():
+        if isinstance(file, str):
+            yield name, Member(pack.path, "", absence=file)
+        else:
+            yield name, Member(pack.path, file.sha256, file.offset, file.size)
 
 
 def _natural_order(name: str) -> tuple[list[str | int], str]:
@@ -76,8 +93,8 @@ class Files:
 
     def find(self, ref: ArrayRef) -> Member:
         members = self.members[ref.file]
-        if ref.member is not None and ref.member in members:
-            return members[ref.member]
+        if ref.member and (found := members.get(ref.member) or members.get(f"{ref.member}.npy")):
+            return found
         if ref.member is None and len(members) == 1:
             return next(iter(members.values()))
         where, names = self.where(ref.file), sorted(members)

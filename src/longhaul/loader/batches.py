@@ -57,12 +57,13 @@ class Loader:
                 "Resume with the dataset and batch size that the run began with."
             )
         order = shuffled_order(len(self._dataset), self._seed, epoch) if self._shuffle else None
+        dataset = self._dataset.in_epoch(epoch)
 
         def load(step: int) -> Batch:
             places = range(len(self._dataset))[step * self._batch_size :][: self._batch_size]
             if self._share:
                 places = places[self._share(len(places))]
             span = slice(places.start, places.stop, places.step)
-            return self._dataset.read(span if order is None else order[span], self._fields)
+            return dataset.read(span if order is None else order[span], self._fields)
 
         return prefetched(load, range(start_step, len(self)), self._prefetch)

@@ -1,26 +1,41 @@
 """The tasks of one dataset."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from longhaul.config.dataset import DatasetSettings, Recipe
+from longhaul.config.dataset import AnyStep, DatasetSettings, Recipe, ShardSettings
 from longhaul.config.resources import Resources
 from longhaul.config.survey import Survey, Use
 from longhaul.errors import LonghaulError
 from longhaul.fetch.settings import SINGLE_MEMBER
 from longhaul.formats.members import FILE_ROLE, Files, Member, members_in
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, Reconstruct
-from longhaul.plan.sources import SourceTasks, plan_source
+from longhaul.plan.provenance import lineage
+from longhaul.plan.sources import SourceTasks, plan_reference, plan_source
 from longhaul.plan.task import LocalFile, Task
+from longhaul.prepare.origin import WHILE_LOADING
 from longhaul.prepare.samples import FRAMES, LABELS, POSITIONS
 from longhaul.prepare.step import FieldStep
 from longhaul.schema import decisive
 from longhaul.store.folders import Store
 
 DEFAULT_GZIP_LEVEL = 4
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The steps that an experiment adds to its dataset's."""
+
+    name: str = ""
+    prepare: tuple[AnyStep, ...] = ()
+    while_loading: tuple[AnyStep, ...] = ()
+
+    @property
+    def steps(self) -> tuple[AnyStep, ...]:
+        return *self.prepare, *self.while_loading
 
 
 @dataclass(frozen=True)
@@ -32,13 +47,31 @@ class DatasetTasks:
     store: Store
     digests: Path
     use: Use | None = None
+    variant: Variant = field(default_factory=Variant)
 
     @cached_property
     def sources(self) -> dict[str, SourceTasks]:
         return {
-            file: plan_source(self.name, file, source, self.digests)
+            file: plan_source(self.name, file, source, self.digests, self.settings.allow_missing)
             for file, source in self.settings.files.items()
         }
+
+    @property
+    def all_sources(self) -> list[SourceTasks]:
+        imported = self._imported
+        return [SourceTasks(imported, imported)] if imported else list(self.sources.values())
+
+    @property
+    def whole_recipe(self) -> Recipe:
+        """From the files to what the model is given."""
+        steps = (*self.settings.prepare, *self.variant.steps)
+        return Recipe(
+            fields=self.settings.fields, prepare=steps, allow_missing=self.settings.allow_missing
+        )
+
+    @property
+    def labels_from(self) -> Task | None:
+        return self.reconstruction if any(s.tasks() for s in self.settings.prepare) else None
 
     @cached_property
     def reconstruction(self) -> Task | None:
@@ -54,45 +87,45 @@ class DatasetTasks:
 
     @cached_property
     def prepare(self) -> Task:
-        if not self.settings.fields:
-            raise LonghaulError(
-                f"datasets.{self.name}.fields is missing, so its files cannot become samples. "
-                "Add it, as docs/datasets.md shows."
-            )
-        # The reconstruct step counts through its task's identity, and only if it is used.
-        steps = tuple(step for step in self.settings.prepare if not isinstance(step, Reconstruct))
-        recipe = Recipe(
-            fields=self.settings.fields, prepare=steps, allow_missing=self.settings.allow_missing
-        )
-        inputs = self._files_for(recipe)
-        if self.reconstruction and any(step.tasks() for step in steps):
-            inputs[RECONSTRUCTION] = self.reconstruction
-        return Task(
-            "prepare",
-            self.name,
-            decisive(recipe),
-            inputs,
-            layout={"samples_per_part": self.settings.samples_per_part},
-            options=self._options,
-            resources=Resources(threads=self.settings.workers),
-            check=self.check,
-        )
+        own, later = self.settings.prepare, self.variant.prepare
+        name = f"{self.name}.{self.variant.name}" if later else self.name
+        if self._imported:
+            shared = self._from_shards(self.name, self._imported, own, later)
+        elif own:
+            shared = self._from_files(self.name, own)
+        else:
+            # Nothing but the files is shared, so the key is that of a dataset with these steps.
+            return self._from_files(name, later)
+        return self._from_shards(name, shared, later)
 
     @cached_property
     def shard(self) -> Task:
-        shards = decisive(self.settings.shards)
-        shards.setdefault("samples_per_shard", self.settings.samples_per_part)
+        shards, variant = decisive(self.settings.shards), self.variant
+        # Imported shards stay as they came, unless the config says otherwise.
+        if self.prepare is not self._imported or self.settings.shards != ShardSettings():
+            shards.setdefault("samples_per_shard", self.settings.samples_per_part)
         if shards["compression"] == "gzip":
             shards.setdefault("level", DEFAULT_GZIP_LEVEL)
         return Task(
             "shard",
-            self.name,
-            decisive({"split": self.settings.split}),
+            f"{self.name}.{variant.name}" if variant.steps else self.name,
+            decisive({"split": self.settings.split, WHILE_LOADING: variant.while_loading or None}),
             {"samples": self.prepare},
             layout={"shards": shards},
-            options={"dataset": self.name},
+            options={"dataset": self.name, "trains": bool(self.use and self.use.training)},
             resources=Resources(threads=self.settings.workers),
             check=self.check,
+        )
+
+    def export(self, folder: Path) -> Task:
+        return Task(
+            "export",
+            self.name,
+            decisive({"geometry": self.settings.geometry}),
+            {"samples": self.shard},
+            layout=self.prepare.layout | self.shard.layout,
+            options={"lineage": lineage(self.shard)},
+            shown_in=(folder, "."),
         )
 
     def for_inference(self) -> "DatasetTasks":
@@ -106,19 +139,69 @@ class DatasetTasks:
     @cached_property
     def check(self) -> Callable[[], None]:
         """The survey, run once for all the tasks that ask for it."""
-        return cache(
-            lambda: self._survey.run(Files(self.name, dict(self._files_at_hand()), planning=True))
+
+        def check() -> None:
+            # A reference dataset's fields are known only once it has come.
+            if not self.settings.reference:
+                self._survey.run(Files(self.name, dict(self._files_at_hand()), planning=True))
+
+        return cache(check)
+
+    @cached_property
+    def _imported(self) -> Task | None:
+        source = self.settings.reference
+        return plan_reference(self.name, source, self.digests) if source else None
+
+    def _from_files(self, name: str, steps: tuple[AnyStep, ...]) -> Task:
+        if not self.settings.fields:
+            raise LonghaulError(
+                f"datasets.{self.name}.fields is missing, so its files cannot become samples. "
+                "Add it, as docs/datasets.md shows."
+            )
+        # The reconstruct step counts through its task's identity, and only if it is used.
+        steps = tuple(step for step in steps if not isinstance(step, Reconstruct))
+        recipe = self.whole_recipe.model_copy(update={"prepare": steps})
+        inputs = self._files_for(recipe)
+        if self.labels_from:
+            inputs[RECONSTRUCTION] = self.labels_from
+        return self._prepare(name, recipe, inputs, self._survey)
+
+    def _from_shards(
+        self, name: str, samples: Task, steps: tuple[AnyStep, ...], later: tuple[AnyStep, ...] = ()
+    ) -> Task:
+        if not steps:
+            return samples
+        survey = Survey(prepare=(*steps, *later, *self.variant.while_loading), use=self.use)
+        return self._prepare(name, Recipe(prepare=steps), {"samples": samples}, survey)
+
+    def _prepare(
+        self, name: str, recipe: Recipe, inputs: dict[str, Task | LocalFile], survey: Survey
+    ) -> Task:
+        return Task(
+            "prepare",
+            name,
+            decisive(recipe),
+            inputs,
+            layout={"samples_per_part": self.settings.samples_per_part},
+            options=self._options(survey),
+            resources=Resources(threads=self.settings.workers),
+            check=self.check,
         )
 
     def _reconstruct(self, name: str, step: Reconstruct) -> Task:
         before, needed = self.settings.steps_before_reconstruct, (FRAMES, POSITIONS)
         recipe = Recipe(
-            fields={name: field for name, field in self.settings.fields.items() if name in needed},
+            fields={name: each for name, each in self.settings.fields.items() if name in needed},
             prepare=(*(s for s in before if isinstance(s, FieldStep) and s.field in needed), step),
         )
         inputs = self._files_for(recipe)
         return Task(
-            "reconstruct", name, decisive(recipe), inputs, options=self._options, check=self.check
+            "reconstruct",
+            name,
+            decisive(recipe),
+            inputs,
+            options=self._options(self._survey),
+            check=self.check,
         )
 
     def _files_for(self, recipe: Recipe) -> dict[str, Task | LocalFile]:
@@ -126,24 +209,19 @@ class DatasetTasks:
 
     @cached_property
     def _survey(self) -> Survey:
-        settings = self.settings
-        return Survey(
-            fields=settings.fields,
-            prepare=settings.prepare,
-            allow_missing=settings.allow_missing,
-            split=settings.split,
-            use=self.use,
-        )
+        return Survey(**dict(self.whole_recipe), split=self.settings.split, use=self.use)
 
-    @property
-    def _options(self) -> dict[str, Any]:
-        return {"dataset": self.name, "survey": self._survey.model_dump(mode="json")}
+    def _options(self, survey: Survey) -> dict[str, Any]:
+        return {"dataset": self.name, "survey": survey.model_dump(mode="json")}
 
     def _files_at_hand(self) -> Iterable[tuple[str, dict[str, Member]]]:
         for file, tasks in self.sources.items():
             source = tasks.unpacked
             if isinstance(source, LocalFile):
                 yield file, {SINGLE_MEMBER: Member(source.path, source.sha256)}
+                continue
+            # A list's members are too many to look at in a dry run.
+            if self.settings.files[file].list:
                 continue
             folder = self.store.folder(source.stage, source.name, source.key)
             if receipt := folder.finished():

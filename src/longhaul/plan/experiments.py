@@ -9,7 +9,7 @@ from longhaul.config.further import completed
 from longhaul.config.settings import ExperimentSettings
 from longhaul.config.survey import Use
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, REFERENCE
-from longhaul.plan.datasets import DatasetTasks
+from longhaul.plan.datasets import DatasetTasks, Variant
 from longhaul.plan.sources import plan_file
 from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import decisive
@@ -52,6 +52,11 @@ class ExperimentTasks:
             self._inferences[place] = self._plan_inference(place)
         return self._inferences[place]
 
+    def completed(self, name: str) -> DatasetTasks:
+        """A further dataset, read as this experiment's own is where it does not say otherwise."""
+        scan, recipe = self.datasets[name], self._own.whole_recipe
+        return replace(scan, settings=completed(name, scan.settings, recipe, self.settings.model))
+
     def _first_weights(self) -> dict[str, Task | LocalFile]:
         train, label = self.settings.train, f"experiments.{self.name}.train.init_from"
         if train.parent:
@@ -65,7 +70,7 @@ class ExperimentTasks:
         if place == OWN:
             name, data = self.name, self._own
             inputs, geometries = {"samples": data.shard}, {}
-            if labels := data.prepare.inputs.get(RECONSTRUCTION):
+            if labels := data.labels_from:
                 inputs[RECONSTRUCTION] = labels
         else:
             name, data = f"{self.name}.{place}", self._further(place)
@@ -89,12 +94,14 @@ class ExperimentTasks:
 
     @cached_property
     def _own(self) -> DatasetTasks:
-        return replace(self.datasets[self.settings.dataset], use=self._use(training=True))
+        settings = self.settings
+        variant = Variant(self.name, settings.prepare, settings.while_loading)
+        return replace(
+            self.datasets[settings.dataset], use=self._use(training=True), variant=variant
+        )
 
     def _further(self, name: str) -> DatasetTasks:
-        scan = self.datasets[name]
-        settings = completed(name, scan.settings, self._own.settings)
-        return replace(scan, settings=settings, use=self._use(training=False)).for_inference()
+        return replace(self.completed(name), use=self._use(training=False)).for_inference()
 
     def _use(self, *, training: bool) -> Use:
         return Use(

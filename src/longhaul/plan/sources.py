@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from longhaul.config.dataset import FileSettings
 from longhaul.errors import LonghaulError
 from longhaul.fetch.addresses import file_path, origin
+from longhaul.fetch.lists.reading import read_list
+from longhaul.fetch.reference import INDEX, index_address
+from longhaul.fetch.settings import Source
 from longhaul.fetch.stand_ins import HEAD_BYTES, refuse_stand_in
 from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import checksum, decisive
@@ -18,27 +22,65 @@ class SourceTasks:
     unpacked: Task | LocalFile
 
 
-def plan_source(dataset: str, file: str, source: FileSettings, digests: Path) -> SourceTasks:
+def plan_source(
+    dataset: str, file: str, source: FileSettings, digests: Path, allow_missing: int | None = None
+) -> SourceTasks:
     name, label = f"{dataset}.{file}", f"datasets.{dataset}.files.{file}"
     if source.simulate:
         simulation = Task("simulate", name, {"simulate": decisive(source.simulate)})
         return SourceTasks(simulation, simulation)
-    options = {"label": label, "source": source.model_dump(exclude={"simulate"})}
-    path = _local_path(source)
-    if path is None:
-        # Only the first address names an unpinned file, so that mirrors can come and go. It is
-        # stored as a checksum, since it may hold a password or a signature.
-        content = _strongest_pin(source) or {"address": checksum((source.url or ())[0])}
-        download = Task("download", name, content, options=options)
-        return SourceTasks(download, Task("decompress", name, {}, {"file": download}, {}, options))
+    if source.list:
+        files = _plan_list(name, label, source, digests, allow_missing)
+        return SourceTasks(files, files)
+    fetched = _fetched(name, label, source, digests)
+    decompress = Task("decompress", name, {}, {"file": fetched}, {}, _options(label, source))
+    if isinstance(fetched, Task):
+        return SourceTasks(fetched, decompress)
 
     from longhaul.fetch.decompress import is_packed  # here, to keep other plans quick
 
-    local = _local_file(label, path, source, digests)
-    decompress = Task("decompress", name, {}, {"file": local}, {}, options)
-    if local.absence or is_packed(path):
-        return SourceTasks(local, decompress)
-    return SourceTasks(local, replace(local, identity=decompress.identity))
+    if fetched.absence or is_packed(fetched.path):
+        return SourceTasks(fetched, decompress)
+    return SourceTasks(fetched, replace(fetched, identity=decompress.identity))
+
+
+def plan_reference(dataset: str, source: Source, digests: Path) -> Task:
+    """The task that fetches an exported dataset's shards."""
+    label = f"datasets.{dataset}.reference"
+    if source.url:
+        source = source.model_copy(update={"url": tuple(map(index_address, source.url))})
+    elif not str(source.path).endswith(".json"):
+        source = source.model_copy(update={"path": str(Path(str(source.path), INDEX))})
+    index = _fetched(f"{dataset}.reference.index", label, source, digests)
+    options = _options(label, source)
+    return Task("download", f"{dataset}.reference", {}, {"reference": index}, options=options)
+
+
+def _plan_list(
+    name: str, label: str, source: FileSettings, digests: Path, allow_missing: int | None
+) -> Task:
+    listing = _fetched(f"{name}.list", label, source, digests)
+
+    def check() -> None:
+        if isinstance(listing, LocalFile):
+            read_list(listing.path, source.limit, f"{label}: {listing.path}")
+
+    settings = decisive({"limit": source.limit, "allow_missing": allow_missing})
+    options = _options(label, source) | {"connections": source.connections}
+    return Task("download", name, settings, {"list": listing}, options=options, check=check)
+
+
+def _fetched(name: str, label: str, source: Source, digests: Path) -> Task | LocalFile:
+    if path := _local_path(source):
+        return _local_file(label, path, source, digests)
+    # Only the first address names an unpinned file, so that mirrors can come and go. It is stored
+    # as a checksum, since it may hold a password or a signature.
+    content = _strongest_pin(source) or {"address": checksum((source.url or ())[0])}
+    return Task("download", name, content, options=_options(label, source))
+
+
+def _options(label: str, source: Source) -> dict[str, Any]:
+    return {"label": label, "source": source.model_dump(include=set(Source.model_fields))}
 
 
 def plan_file(label: str, path: str, digests: Path) -> LocalFile:
@@ -46,7 +88,7 @@ def plan_file(label: str, path: str, digests: Path) -> LocalFile:
     return _local_file(label, Path(path).expanduser(), FileSettings(path=path), digests)
 
 
-def _local_path(source: FileSettings) -> Path | None:
+def _local_path(source: Source) -> Path | None:
     if source.url is None:
         return Path(str(source.path)).expanduser()
     # An unpinned file:// is known by its content too, so that an edit is noticed.
@@ -54,7 +96,7 @@ def _local_path(source: FileSettings) -> Path | None:
     return file_path(source.url[0]) if is_local else None
 
 
-def _local_file(label: str, path: Path, source: FileSettings, digests: Path) -> LocalFile:
+def _local_file(label: str, path: Path, source: Source, digests: Path) -> LocalFile:
     absence = None
     if path.is_file():
         sha256 = _checked_digest(label, path, source, digests)
@@ -72,11 +114,11 @@ def _local_file(label: str, path: Path, source: FileSettings, digests: Path) -> 
     return LocalFile(Task("download", "", content).identity, path, sha256, absence)
 
 
-def _strongest_pin(source: FileSettings) -> dict[str, str]:
+def _strongest_pin(source: Source) -> dict[str, str]:
     return dict(list(source.pins.items())[:1])
 
 
-def _checked_digest(label: str, path: Path, source: FileSettings, digests: Path) -> str:
+def _checked_digest(label: str, path: Path, source: Source, digests: Path) -> str:
     where = f"{label}: {path}"
     try:
         with path.open("rb") as stream:

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
-from longhaul.config.further import completed
 from longhaul.config.settings import Config
 from longhaul.errors import LonghaulError
 from longhaul.plan.datasets import DatasetTasks
@@ -34,16 +32,22 @@ class Plan:
             )
 
     def download(self, dataset: str) -> list[str]:
-        return self._need(tasks.fetched for tasks in self.datasets[dataset].sources.values())
+        return self._need(tasks.fetched for tasks in self.datasets[dataset].all_sources)
 
     def decompress(self, dataset: str) -> list[str]:
-        return self._need(tasks.unpacked for tasks in self.datasets[dataset].sources.values())
+        return self._need(tasks.unpacked for tasks in self.datasets[dataset].all_sources)
 
     def prepare(self, dataset: str) -> list[str]:
         return self._need([self._with_fields(dataset).prepare])
 
     def shard(self, dataset: str) -> list[str]:
         return self._need([self._with_fields(dataset).shard])
+
+    def export(self, dataset: str) -> list[str]:
+        # No experiment's name has a dot.
+        folder = self._results / f"{dataset}.export"
+        export = self._with_fields(dataset).export(folder)
+        return [self.jobs.show(f"{dataset}@export", folder, [export], [export])]
 
     def train(self, experiment: str) -> list[str]:
         tasks = self.experiments[experiment]
@@ -86,6 +90,5 @@ class Plan:
         data = self.datasets[name]
         for tasks in self.experiments.values():
             if not data.settings.fields and name in tasks.settings.infer.datasets:
-                trained_on = self.datasets[tasks.settings.dataset].settings
-                data = replace(data, settings=completed(name, data.settings, trained_on))
+                data = tasks.completed(name)
         return data

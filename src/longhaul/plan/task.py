@@ -20,6 +20,7 @@ STAGE_VERSIONS = {
     "reconstruct": 1,
     "prepare": 2,
     "shard": 2,
+    "export": 1,
     "train": 1,
     "infer": 1,
     "report": 1,

@@ -1,13 +1,17 @@
 """How prepared samples came about. Shards carry this, and so does a model trained on them."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from longhaul.prepare.geometry import Geometry
-from longhaul.prepare.step import describe
-from longhaul.schema import Settings
+from longhaul.prepare.samples import FRAMES
+from longhaul.prepare.step import Step, copies_made, describe, steps_on
+from longhaul.schema import Settings, decisive
 
 GEOMETRY_TOLERANCE = 0.01
+# Beside an origin, in a manifest's attributes: the steps that a reader has yet to run.
+WHILE_LOADING = "while_loading"
 
 
 class Origin(Settings):
@@ -16,6 +20,20 @@ class Origin(Settings):
     raw_frame_shape: tuple[int, ...] = ()
     frame_steps: tuple[dict[str, Any], ...] = ()  # from a raw frame to a prepared one
     geometry: Geometry = Geometry()
+
+    @classmethod
+    def of(cls, attributes: Mapping[str, Any]) -> "Origin":
+        """Of the samples as they are stored."""
+        return cls.model_validate({k: v for k, v in attributes.items() if k != WHILE_LOADING})
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"geometry"})
+
+    def after(self, steps: Sequence[Step]) -> "Origin":
+        frame_steps = (*self.frame_steps, *decisive(steps_on(FRAMES, steps)))
+        copies = self.copies * copies_made(steps)
+        return self.model_copy(update={"frame_steps": frame_steps, "copies": copies})
 
     @property
     def measured(self) -> int:

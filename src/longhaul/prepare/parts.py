@@ -1,7 +1,8 @@
 """Cutting a dataset's preparation into parts, each keyed by what decides it alone."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from longhaul.prepare.step import (
     describe,
 )
 from longhaul.schema import checksum, decisive
+from longhaul.shards import Dataset
 
 # Of raw samples, for each worker: a small batch bounds the memory, and stays in the cache.
 BATCH_BYTES = 2**23
@@ -41,6 +43,8 @@ class Part:
     stop: int
     batch_size: int
     make: Maker
+    # Where a part can grow: the key that it would have with only its first n samples.
+    key_of_first: Callable[[int], str] | None = None
 
     def batches(self) -> Iterator[Batch]:
         for start in range(self.start, self.stop, self.batch_size):
@@ -113,8 +117,11 @@ class Preparation:
         finish = _MemberFinisher(samples, self.steps, self.context, groups[0][0])
 
         def part(rows: list[Row]) -> Part:
-            key = checksum([recipe, [row.content for row in rows]])
-            return Part(key, 0, len(rows) * copies, copies, lambda n, _: finish(rows[n // copies]))
+            def key(count: int) -> str:
+                return checksum([recipe, [row.content for row in rows[: count // copies]]])
+
+            count = len(rows) * copies
+            return Part(key(count), 0, count, copies, lambda n, _: finish(rows[n // copies]), key)
 
         return [part(rows) for rows in groups]
 
@@ -149,6 +156,26 @@ class Preparation:
             "arrays": [self.context.files.find(ref).sha256 for ref in refs],
             "tasks": [self.task_digests[role] for step in steps for role in step.tasks()],
         }
+
+
+def parts_of_shards(
+    samples: Dataset, steps: Sequence[Step], context: Context, version: int, samples_each: int
+) -> list[Part]:
+    """For steps on samples that are already prepared. A part is keyed by its shard's bytes."""
+    transform, start, parts = chain(steps, context), 0, []
+    sample_bytes = sum(field.sample_bytes for field in samples.fields.values())
+    batch_size = 1 if VOLUMES & set(samples.fields) else samples_per_batch(sample_bytes)
+
+    def make(offset: int, start: int, stop: int) -> Batch:
+        return transform(samples.read(slice(offset + start, offset + stop)))
+
+    for shard in samples.shards:
+        recipe, of_shard = [version, decisive(steps), shard.sha256], partial(make, start)
+        parts += cut_into_parts(
+            recipe, of_shard, shard.samples, samples_each, batch_size, copies_made(steps)
+        )
+        start += shard.samples
+    return parts
 
 
 def _marked(batch: Batch, *, synthetic: bool) -> Batch:

@@ -31,6 +31,7 @@ class Context:
     files: Files
     tasks: Mapping[str, Path]  # the folders of earlier tasks, by role
     epoch: int = 0  # of the training, for steps that run while it loads
+    only_copy: int | None = None  # where a step makes several, and just that one is wanted
 
 
 class Step(Settings):
@@ -46,6 +47,21 @@ class Step(Settings):
     @property
     def varies_by_epoch(self) -> bool:
         return False
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether it needs nothing but the sample."""
+        return not self.arrays() and not self.tasks()
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """If it stands alone: the fields that it works on, whichever of them is there."""
+        return ()
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        """If it stands alone: the fields that it makes or changes."""
+        return self.reads
 
     def arrays(self) -> tuple[ArrayRef, ...]:
         """The arrays in the dataset's files that it reads whole."""
@@ -69,6 +85,10 @@ class FieldStep(Step):
 
     field: Name = FRAMES
 
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (self.field,)
+
     def apply(self, values: NDArray[Any]) -> NDArray[Any]:
         raise NotImplementedError
 
@@ -91,6 +111,10 @@ class AddingStep(Step):
     def bind_maker(self, context: Context, example: Batch) -> Maker:
         """What makes the new samples, with the fields, shapes and dtypes of `example`."""
         raise NotImplementedError
+
+
+def steps_on(field: str, steps: Sequence[Step]) -> tuple[FieldStep, ...]:
+    return tuple(step for step in steps if isinstance(step, FieldStep) and step.field == field)
 
 
 def copies_made(steps: Sequence[Step]) -> int:

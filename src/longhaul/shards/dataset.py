@@ -67,6 +67,10 @@ class Dataset:
                 batch[name][places] = values
         return batch
 
+    def in_epoch(self, epoch: int) -> Self:
+        """What a loader reads in that epoch. A subclass may give other samples in each."""
+        return self
+
     def close(self) -> None:
         """Let go of all files. A read in progress finishes, and a later one opens them again."""
         self._pool = None

@@ -52,6 +52,14 @@ class ShardReader:
         return layouts
 
 
+def open_unlisted(path: Path, shard: Shard) -> tuple[ShardReader, list[str]]:
+    """A reader of a shard that no manifest describes, and its fields' names."""
+    with reading(path):
+        layouts = read_layout(path, shard)
+    fields = {name: layout.field for name, layout in layouts.items()}
+    return ShardReader(path, shard, fields, fingerprint(layouts)), list(fields)
+
+
 class _ShardFile:
     """One state of a shard's file, as told by `stamp`."""
 

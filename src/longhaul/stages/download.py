@@ -1,10 +1,11 @@
-"""Fetch one file."""
+"""Fetch one file; or else the files that a list or a reference dataset's index names."""
 
 from pathlib import Path
 
 from longhaul import durable
 from longhaul.fetch.download import Expected, download
 from longhaul.fetch.settings import SINGLE_MEMBER, Source
+from longhaul.stages import download_list
 from longhaul.stages.job import Job, Outcome
 from longhaul.store.receipt import read_receipt
 from longhaul.store.versions import stamp, unstamp
@@ -13,6 +14,12 @@ KIND, VERSION = "first-download", 1
 
 
 def run(job: Job) -> Outcome:
+    if "list" in job.inputs:
+        return download_list.run(job)
+    if "reference" in job.inputs:
+        from longhaul.stages import download_reference  # here, since it takes h5py
+
+        return download_reference.run(job)
     source = Source.model_validate(job.options["source"])
     label, pins = job.options["label"], source.pins
     # Later tasks were made from the first download's bytes, so a second must bring the same.

@@ -6,17 +6,17 @@ from longhaul.models.request import Request
 from longhaul.models.settings import InferSettings
 from longhaul.models.sweeps import Sweeps
 from longhaul.prepare.origin import Origin
-from longhaul.shards import Dataset
 from longhaul.stages.job import Job, Outcome
+from longhaul.stages.samples import open_samples
 from longhaul.stages.train import BEST
 from longhaul.trained import load_model
 from longhaul.training.devices import describe_device, open_device
 
 
 def run(job: Job) -> Outcome:
-    options, folder = job.options, job.task("samples").path
+    options = job.options
     device = open_device(options["experiment"], options["device"], options["gpus"], job.threads)
-    model, samples = load_model(job.task("model").path / BEST), Dataset(folder)
+    model, samples = load_model(job.task("model").path / BEST), open_samples(job)
     use = Use.model_validate(options["use"])
     use.check(options["dataset"], {name: field.shape for name, field in samples.fields.items()})
     # Not tied to the device: a job that moves between kinds of node must still get to its end.
@@ -30,7 +30,7 @@ def run(job: Job) -> Outcome:
         trained_on=model.origin,
         samples=samples,
         origin=Origin(**samples.attributes, geometry=job.settings["geometry"]),
-        splits={name: Dataset(folder, name) for name in samples.splits} if use.training else None,
+        splits={name: open_samples(job, name) for name in samples.splits} if use.training else None,
         tasks=job.task_folders(),
         folder=job.folder.path,
         sweeps=Sweeps(work, f"infer {options['dataset']}", job.pace, job.guard),

@@ -1,20 +1,24 @@
 """Run a dataset's steps over its samples, in parts that are already shards."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from longhaul.config.dataset import Recipe
 from longhaul.config.survey import Survey
+from longhaul.prepare.loading import with_copies
 from longhaul.prepare.members import MemberSamples
 from longhaul.prepare.origin import Origin
-from longhaul.prepare.parts import Preparation
+from longhaul.prepare.parts import Part, Preparation, parts_of_shards
 from longhaul.prepare.samples import FRAMES, Samples
 from longhaul.prepare.step import Context, copies_made
-from longhaul.schema import decisive
+from longhaul.shards import Dataset
+from longhaul.stages.extending import extending, note_last
 from longhaul.stages.job import Job, Outcome
 from longhaul.stages.screening import screen
 from longhaul.stages.sharding import index_shards, write_parts
+from longhaul.store.parts import PartPool
 
 log = logging.getLogger(__name__)
 
@@ -22,36 +26,52 @@ log = logging.getLogger(__name__)
 def run(job: Job) -> Outcome:
     settings = dict(job.settings)
     samples_each = settings.pop("samples_per_part")
-    recipe, files = Recipe.model_validate(settings), job.files()
-    Survey.model_validate(job.options["survey"]).run(files)
-    preparation = Preparation(
-        recipe.fields,
-        recipe.prepare,
-        Context(files, job.task_folders()),
-        {role: source.digest for role, source in job.inputs.items()},
-        job.description.stage_version,
-    )
-    facts: dict[str, Any] = {}
-    grid: tuple[int, ...]
+    recipe, survey = Recipe.model_validate(settings), Survey.model_validate(job.options["survey"])
+    context = Context(job.files(), job.task_folders())
+    if "samples" in job.inputs:
+        return _from_shards(job, recipe, survey, context, samples_each)
+    survey.run(context.files)
+    digests = {role: source.digest for role, source in job.inputs.items()}
+    version = job.description.stage_version
+    preparation = Preparation(recipe.fields, recipe.prepare, context, digests, version)
     if recipe.is_by_members:
-        members, allowed = MemberSamples(recipe.fields, files), recipe.allow_missing or 0
-        faults, pace = screen(job, members, allowed) if allowed else ({}, job.pace)
-        job = replace(job, pace=pace)
-        for fault in faults.values():
-            log.warning("Left out: %s", fault)
-        facts["missing"] = {members.rows[n].names[0]: fault for n, fault in faults.items()}
-        parts = preparation.member_parts(members, samples_each, faults)
-        grid, shapes = (len(members.rows) - len(faults),), members.shapes(allowed)
-    else:
-        samples, parts = Samples(recipe.fields, files), preparation.parts(samples_each)
-        grid, shapes = samples.grid, samples.shapes
-    shards, made = write_parts(job, parts)
+        return _from_members(job, preparation, recipe.allow_missing or 0, samples_each)
+    samples = Samples(recipe.fields, context.files)
+    origin = Origin(grid=samples.grid, raw_frame_shape=samples.shapes.get(FRAMES, ()))
+    return _write(job, preparation.parts(samples_each), origin.after(recipe.prepare))
+
+
+def _from_members(job: Job, preparation: Preparation, allowed: int, samples_each: int) -> Outcome:
+    members = MemberSamples(preparation.fields, preparation.context.files)
+    faults, pace = screen(job, members, allowed) if allowed else ({}, job.pace)
+    for fault in faults.values():
+        log.warning("Left out: %s", fault)
     origin = Origin(
-        grid=grid,
-        copies=copies_made(recipe.prepare),
-        raw_frame_shape=shapes.get(FRAMES, ()),
-        frame_steps=decisive(recipe.frame_steps),
+        grid=(len(members.rows) - len(faults),),
+        raw_frame_shape=members.shapes(allowed).get(FRAMES, ()),
     )
-    attributes = origin.model_dump(mode="json", exclude={"geometry"})
-    facts |= {"samples": sum(s.samples for s in shards), "parts": len(shards), "parts_made": made}
-    return Outcome(index_shards(job, shards, attributes), facts)
+    pool = PartPool(job.store.parts)
+    parts = [extending(p, pool) for p in preparation.member_parts(members, samples_each, faults)]
+    outcome = _write(replace(job, pace=pace), parts, origin.after(preparation.steps))
+    note_last(parts[-1], pool)
+    missing = {members.rows[number].names[0]: fault for number, fault in faults.items()}
+    return replace(outcome, facts=outcome.facts | {"missing": missing})
+
+
+def _from_shards(
+    job: Job, recipe: Recipe, survey: Survey, context: Context, samples_each: int
+) -> Outcome:
+    folder, steps = job.task("samples").path, recipe.prepare
+    samples, copies = Dataset(folder), copies_made(steps)
+    survey.run_from({name: field.shape for name, field in samples.fields.items()}, context.files)
+    parts = parts_of_shards(samples, steps, context, job.description.stage_version, samples_each)
+    splits = {name: with_copies(Dataset(folder, name).indices, copies) for name in samples.splits}
+    return _write(job, parts, Origin.of(samples.attributes).after(steps), splits)
+
+
+def _write(
+    job: Job, parts: Sequence[Part], origin: Origin, splits: Mapping[str, Any] | None = None
+) -> Outcome:
+    shards, made = write_parts(job, parts)
+    facts = {"samples": sum(s.samples for s in shards), "parts": len(shards), "parts_made": made}
+    return Outcome(index_shards(job, shards, origin.attributes, splits), facts)

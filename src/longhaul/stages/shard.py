@@ -8,7 +8,8 @@ from pydantic import TypeAdapter
 
 from longhaul import durable
 from longhaul.config.dataset import ShardSettings
-from longhaul.prepare.origin import Origin
+from longhaul.errors import LonghaulError
+from longhaul.prepare.origin import WHILE_LOADING, Origin
 from longhaul.prepare.parts import cut_into_parts, samples_per_batch
 from longhaul.prepare.samples import IDENTITY, LABELLED, POSITIONS
 from longhaul.prepare.splits import Mask, Population, Split, require_labels, split_masks
@@ -22,15 +23,25 @@ log = logging.getLogger(__name__)
 def run(job: Job) -> Outcome:
     prepared, layout = job.task("samples"), ShardSettings.model_validate(job.settings["shards"])
     samples = Dataset(prepared.path)
-    splits = _splits(job, samples) if "split" in job.settings else {}
-    as_prepared = ShardSettings(samples_per_shard=prepared.receipt.settings["samples_per_part"])
+    if "split" in job.settings:
+        splits = _splits(job, samples)
+    else:
+        # A reference dataset brings its own.
+        splits = {name: Dataset(prepared.path, name).indices for name in samples.splits}
+    if job.options["trains"] and "train" not in splits:
+        raise LonghaulError(
+            f"datasets.{job.options['dataset']} was exported without a split, and an experiment "
+            "trains on it. Add split."
+        )
+    as_prepared = ShardSettings(samples_per_shard=prepared.receipt.settings.get("samples_per_part"))
     if layout == as_prepared:
         shards = list(samples.shards)
         for shard in shards:
             durable.link_or_copy(prepared.path / shard.file, job.folder.path / shard.file)
     else:
         shards = _repack(job, samples, layout)
-    outputs = index_shards(job, shards, samples.attributes, splits)
+    left = {WHILE_LOADING: job.settings[WHILE_LOADING]} if WHILE_LOADING in job.settings else {}
+    outputs = index_shards(job, shards, {**samples.attributes, **left}, splits)
     counts = {name: len(indices) for name, indices in splits.items()}
     log.info("%s", ", ".join(f"{name}: {n:,} samples" for name, n in counts.items()) or "No split.")
     facts = {"splits": counts, "samples_digest": prepared.digest}
@@ -40,7 +51,7 @@ def run(job: Job) -> Outcome:
 def _splits(job: Job, samples: Dataset) -> dict[str, NDArray[np.int64]]:
     dataset = job.options["dataset"]
     split: Split = TypeAdapter(Split).validate_python(job.settings["split"])
-    origin = Origin.model_validate(samples.attributes)
+    origin = Origin.of(samples.attributes)
     # The copies of a sample are too alike to lie in different splits.
     originals = slice(None, None, origin.copies)
     known = samples.read(

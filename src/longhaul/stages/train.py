@@ -16,8 +16,8 @@ from longhaul.models import model_module
 from longhaul.prepare.geometry import Geometry
 from longhaul.prepare.origin import Origin
 from longhaul.schema import checksum
-from longhaul.shards import Dataset
 from longhaul.stages.job import Job, Outcome, TaskInput
+from longhaul.stages.samples import open_samples
 from longhaul.store.receipt import Receipt
 from longhaul.trained import TrainedModel, load_model, save_model
 from longhaul.training.checkpoint import Checkpoints
@@ -46,8 +46,8 @@ def _train(job: Job, geometry: Geometry, ranks: Ranks) -> Outcome:
     options, shards = job.options, job.task("samples")
     name = options["experiment"]
     device = open_device(name, options["device"], options["gpus"], job.threads, ranks.local_rank)
-    train = Dataset(shards.path, "train")
-    val = Dataset(shards.path, "val") if "val" in train.splits else None
+    train = open_samples(job, "train")
+    val = open_samples(job, "val") if "val" in train.splits else None
     shapes = {field_name: field.shape for field_name, field in train.fields.items()}
     Use.model_validate(options["use"]).check(options["dataset"], dict(shapes))
 

@@ -63,6 +63,9 @@ class Store:
         found = self._listing(stage).get(key[:KEY_CHARACTERS])
         return TaskFolder(self.root / stage / (found or folder_name(name, key)))
 
+    def folders(self, stage: str) -> list[TaskFolder]:
+        return [TaskFolder(self.root / stage / entry) for entry in self._listing(stage).values()]
+
     def namesakes(self, stage: str, name: str) -> list[TaskFolder]:
         """The folders that this name has had, under any key."""
         return [

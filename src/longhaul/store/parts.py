@@ -25,10 +25,10 @@ class PartPool:
         """
         note = self._note(key)
         if record := self.record(key):
-            durable.link_or_copy(self._file(note, record), target)
+            durable.link_or_copy(self.file(key, record), target)
             return record
         record = make()
-        durable.link_or_copy(target, self._file(note, record))
+        durable.link_or_copy(target, self.file(key, record))
         durable.write_json(note, stamp("part", VERSION) | record)
         return record
 
@@ -37,7 +37,7 @@ class PartPool:
         note = self._note(key)
         if stored := durable.read_json(note):
             record = unstamp(stored, "part", VERSION, note)
-            if durable.has_size(self._file(note, record), record["bytes"]):
+            if durable.has_size(self.file(key, record), record["bytes"]):
                 return record
         return None
 
@@ -52,7 +52,6 @@ class PartPool:
     def _note(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.json"
 
-    @staticmethod
-    def _file(note: Path, record: dict[str, Any]) -> Path:
+    def file(self, key: str, record: dict[str, Any]) -> Path:
         # Two machines may make one part at once and round differently: each keeps its own name.
-        return note.with_suffix(f".{record['sha256'][:16]}.h5")
+        return self._note(key).with_suffix(f".{record['sha256'][:16]}.h5")

@@ -13,39 +13,53 @@ ROWS_PER_COUNT = 16
 # Larger means are rare in a diffraction pattern, and NumPy draws them.
 LARGEST_MEAN = 64
 ROWS = ROWS_PER_COUNT * LARGEST_MEAN
-CELL_BITS = 10
+CELL_BITS = 11
 CELLS = 1 << CELL_BITS
 # At the largest mean, a higher count has a chance of under 1e-20.
 COUNTS = 160
 UNDECIDED = 255
+# Voxels whose temporaries fit in a core's own cache.
+PIECE = 1 << 16
 
 
 def poisson(means: NDArray[np.float32], random: np.random.Generator) -> NDArray[np.float32]:
     """A count for each of `means`, which are finite and not negative."""
     flat, (quantiles, ladder) = means.reshape(-1), _tables()
-    scaled = np.minimum(flat, LARGEST_MEAN)
-    scaled *= ROWS_PER_COUNT
-    cells = scaled.astype(np.int32)
-    cells <<= CELL_BITS
     words = random.bit_generator.random_raw(-(-flat.size // 4)).astype("<u8", copy=False)
     words &= (CELLS - 1) * 0x0001_0001_0001_0001
-    cells |= words.view("<u2")[: flat.size]
-    looked_up = quantiles.take(cells, mode="wrap")
+    lots, looked_up = words.view("<u2")[: flat.size], np.empty(flat.size, np.uint8)
+    for start in range(0, flat.size, PIECE):
+        piece = slice(start, start + PIECE)
+        looked_up[piece] = quantiles.take(_cells(flat[piece], lots[piece]))
     counts = looked_up.astype(np.float32)
 
     undecided = np.flatnonzero(looked_up == UNDECIDED)
-    is_large = cells[undecided] >= ROWS * CELLS
+    is_large = flat[undecided] >= LARGEST_MEAN
     large, between = undecided[is_large], undecided[~is_large]
     counts[large] = random.poisson(flat[large])
     # More digits of the same uniform number settle a cell that two counts share.
-    counts[between] = ladder.searchsorted(cells[between] + random.random(len(between))) % COUNTS
+    exact = _cells(flat[between], lots[between]) + random.random(len(between))
+    counts[between] = ladder.searchsorted(exact, "right") % COUNTS
 
     # Events at the rate of a whole row, each kept in proportion to its voxel's rest.
     places = random.integers(flat.size, size=random.poisson(flat.size / ROWS_PER_COUNT))
-    reached = scaled.take(places)
+    reached = _in_rows(flat.take(places))
     is_kept = random.random(len(places), np.float32) < reached - np.floor(reached)
     np.add.at(counts, places.compress(is_kept), np.float32(1))
     return counts.reshape(means.shape)
+
+
+def _in_rows(means: NDArray[np.float32]) -> NDArray[np.float32]:
+    rows = means.clip(np.float32(0), np.float32(LARGEST_MEAN))
+    rows *= ROWS_PER_COUNT
+    return rows
+
+
+def _cells(means: NDArray[np.float32], lots: NDArray[np.uint16]) -> NDArray[np.int32]:
+    cells = _in_rows(means).astype(np.int32)
+    cells <<= CELL_BITS
+    cells |= lots
+    return cells
 
 
 @cache
@@ -56,8 +70,7 @@ def _tables() -> tuple[NDArray[np.uint8], NDArray[np.float64]]:
     ends = np.minimum(np.cumsum(chances, axis=1), 1)
     ends[:, -1] = 1
     ladder = ((ends + np.arange(ROWS)[:, np.newaxis]) * CELLS).reshape(-1)
-    first = ladder.searchsorted(np.arange(ROWS * CELLS, dtype=np.float64), "right")
-    quantiles = np.full((ROWS + 1) * CELLS, UNDECIDED, np.uint8)
-    is_decided = ladder[first] >= np.arange(1, ROWS * CELLS + 1)
-    quantiles[: ROWS * CELLS][is_decided] = first[is_decided] % COUNTS
-    return quantiles, ladder
+    whole = ladder.astype(np.int64)
+    quantiles = np.tile(np.arange(COUNTS, dtype=np.uint8), ROWS).repeat(np.diff(whole, prepend=0))
+    quantiles[whole[whole < ladder]] = UNDECIDED
+    return np.append(quantiles, np.full(CELLS, UNDECIDED, np.uint8)), ladder

@@ -14,6 +14,11 @@ from numpy.typing import NDArray
 About = Literal["brightest", "mass", "middle"]
 Size = tuple[int, ...]
 
+# A bound on the error of a transform in single precision, as a share of its largest value.
+SINGLE_ERROR = 2e-6
+# Of the result, at a time: their complex values then stay in a core's own cache.
+PLANES = 16
+
 
 def centred(volume: NDArray[Any], size: Size, about: About = "middle") -> NDArray[Any]:
     """A box of `size` whose middle is the voxel that `about` names. What it lacks is zero."""
@@ -37,27 +42,43 @@ def _centre(volume: NDArray[Any], about: About) -> Sequence[int]:
     return [round(float(np.average(np.arange(len(each)), weights=each))) for each in profiles]
 
 
-def object_of(diffraction: NDArray[Any], *, shifted: bool) -> NDArray[np.complex128]:
-    """ifftn(ifftshift(diffraction)), and then an ifftshift if `shifted`.
+def object_of(
+    diffraction: NDArray[Any], ratios: Size, threshold: float, *, shifted: bool
+) -> tuple[NDArray[np.complex64], float]:
+    """The object, zero where its modulus is under `threshold`; and its largest modulus.
 
-    In double precision, since a threshold follows: one voxel more or less changes every magnitude.
+    It is ifftn(ifftshift(diffraction)), ifftshifted again if `shifted`, on a grid that is `ratios`
+    times as coarse.
     """
-    matrices = [_inverse(n, shifted) for n in diffraction.shape]
-    return _along_each_axis(diffraction.astype(np.complex128), matrices)
+    for dtype in (np.complex64, np.complex128):
+        with np.errstate(over="ignore", invalid="ignore"):
+            crystal = _inverse(diffraction.astype(dtype, copy=False), ratios, shifted)
+            modulus = np.abs(crystal)
+        largest = float(modulus.max())
+        # One voxel more or less changes every magnitude, so a close call gets double precision.
+        doubt = SINGLE_ERROR * largest
+        if np.isfinite(largest) and not (threshold and np.abs(modulus - threshold).min() < doubt):
+            break
+    crystal *= modulus >= threshold
+    with np.errstate(over="ignore"):
+        return crystal.astype(np.complex64, copy=False), largest
 
 
-def shrunk(crystal: NDArray[np.complex128], ratios: Size) -> NDArray[np.complex128]:
-    """The object on a grid that is `ratios` times as coarse, by cropping its spectrum."""
+def _inverse(diffraction: NDArray[Any], ratios: Size, shifted: bool) -> NDArray[Any]:
+    crystal = np.fft.ifftn(np.fft.ifftshift(diffraction))
+    crystal = np.fft.ifftshift(crystal) if shifted else crystal
     if max(ratios) == 1:
         return crystal
-    matrices = [_shrinking(n, n // ratio) for n, ratio in zip(crystal.shape, ratios, strict=True)]
-    return _along_each_axis(crystal, matrices)
+    kept = tuple(n // ratio for n, ratio in zip(crystal.shape, ratios, strict=True))
+    spectrum = centred(np.fft.fftshift(np.fft.fftn(crystal, norm="forward")), kept)
+    return np.fft.ifftn(np.fft.ifftshift(spectrum), norm="forward")
 
 
 def magnitude_of(crystal: NDArray[np.complex64], size: Size) -> NDArray[np.float32]:
     """abs(fftshift(fftn(...))) of the object, padded to `size`.
 
-    Where the object lies changes only the phases, so just the box that holds it is transformed.
+    Where the object lies changes only the phases, so just the box that holds it is transformed:
+    by matrices, which at these sizes beat an FFT.
     """
     support = crystal != 0
     if not support.any():
@@ -65,29 +86,34 @@ def magnitude_of(crystal: NDArray[np.complex64], size: Size) -> NDArray[np.float
     plane = support.any(axis=0)
     lines = support.any(axis=(1, 2)), plane.any(axis=1), plane.any(axis=0)
     box = crystal[tuple(slice(held[0], held[-1] + 1) for held in map(np.flatnonzero, lines))]
-    matrices = [_forward(n)[:held] for n, held in zip(size, box.shape, strict=True)]
-    return np.asarray(np.abs(_along_each_axis(box, matrices)))
+    deep, down, across = box.shape
+    # The last axis goes first, while the volume is small. The others take real matrices, which
+    # halves their work.
+    wave = _folded(_folded(box, 0), 1).reshape(-1, across) @ _forward(size[2])[:across]
+    numbers = _waves(size[1], down) @ wave.view(np.float32).reshape(deep, down, -1)
+    magnitude = np.empty((size[0], size[1] * size[2]), np.float32)
+    for start in range(0, size[0], PLANES):
+        planes = _waves(size[0], deep)[start : start + PLANES] @ numbers.reshape(deep, -1)
+        np.abs(planes.view(np.complex64), out=magnitude[start : start + PLANES])
+    return magnitude.reshape(size)
 
 
-def _along_each_axis(volume: NDArray[Any], matrices: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """Apply a matrix (before, after) to each axis. At these sizes that beats an FFT."""
-    for matrix in matrices:
-        # Each product takes the first axis and puts it last, so three restore the order.
-        volume = volume.reshape(len(matrix), -1).T @ matrix
-    return volume.reshape([matrix.shape[1] for matrix in matrices])
+def _folded(box: NDArray[np.complex64], axis: int) -> NDArray[np.complex64]:
+    """The sums of the planes that mirror each other, then -i times their differences."""
+    planes, half = box.swapaxes(0, axis), box.shape[axis] // 2
+    sums, differences = planes + planes[::-1], (planes[:half] - planes[::-1][:half]) * -1j
+    sums[len(planes) - half :] = differences
+    return sums.swapaxes(0, axis)
 
 
-@lru_cache(maxsize=16)
-def _inverse(n: int, shifted: bool) -> NDArray[np.complex128]:
-    matrix = np.fft.ifft(np.fft.ifftshift(np.eye(n), axes=1))
-    return np.fft.ifftshift(matrix, axes=1) if shifted else matrix
-
-
-@lru_cache(maxsize=16)
-def _shrinking(n: int, kept: int) -> NDArray[np.complex128]:
-    start = n // 2 - kept // 2
-    spectrum = np.fft.fftshift(np.fft.fft(np.eye(n)), axes=1)[:, start : start + kept]
-    return np.asarray(spectrum @ _inverse(kept, False) * (kept / n))
+@lru_cache(maxsize=256)
+def _waves(size: int, held: int) -> NDArray[np.float32]:
+    """(size, held): cosines for the sums of `_folded`, and sines for its differences."""
+    places, half = np.arange(held) - (held - 1) / 2, held // 2
+    angles = 2 * np.pi / size * np.outer(np.arange(size) - size // 2, places)
+    # A middle plane is its own mirror, and was added to itself.
+    cosines = np.cos(angles) * np.where(places, 1, 0.5)
+    return np.hstack([cosines[:, : held - half], np.sin(angles[:, :half])], dtype=np.float32)
 
 
 @lru_cache(maxsize=16)

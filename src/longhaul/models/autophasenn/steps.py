@@ -57,6 +57,7 @@ class Upsample(Step):
     def _fill_in_the_recipe(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        given = {name: value for name, value in given.items() if value is not None}
         recipe = given.get("recipe", cls.model_fields["recipe"].default)
         return cls.DEFAULTS.get(str(recipe), {}) | given
 
@@ -78,6 +79,14 @@ class Upsample(Step):
         return self.noise == "fresh"
 
     @property
+    def reads(self) -> tuple[str, ...]:
+        return (DIFFRACTION,)
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return MAGNITUDE, OBJECT
+
+    @property
     def _ratios(self) -> tuple[tuple[int, ...], ...]:
         return ((1, 1, 1),)
 
@@ -90,6 +99,7 @@ class Upsample(Step):
 
     def bind(self, context: Context) -> Transform:
         epoch = context.epoch if self.varies_by_epoch else 0
+        copies = range(self.copies) if context.only_copy is None else [context.only_copy]
 
         def upsample(batch: Batch) -> Batch:
             volumes = batch[DIFFRACTION]
@@ -102,30 +112,30 @@ class Upsample(Step):
             pairs = [
                 pair
                 for volume, identity in zip(volumes, batch[IDENTITY].tolist(), strict=True)
-                for pair in self._pairs(volume, identity, epoch)
+                for pair in self._pairs(volume, identity, epoch, copies)
             ]
-            kept = {n: v.repeat(self.copies, axis=0) for n, v in batch.items() if n != DIFFRACTION}
+            kept = {n: v.repeat(len(copies), axis=0) for n, v in batch.items() if n != DIFFRACTION}
             magnitudes, objects = zip(*pairs, strict=True)
             return kept | {MAGNITUDE: _stacked(magnitudes), OBJECT: _stacked(objects)}
 
         return upsample
 
     def _pairs(
-        self, volume: NDArray[Any], identity: int, epoch: int
+        self, volume: NDArray[Any], identity: int, epoch: int, copies: Sequence[int]
     ) -> list[tuple[NDArray[Any], NDArray[Any]]]:
-        """The magnitude and the padded object, at each ratio."""
+        """The magnitude and the padded object, of each of those copies."""
         if self.crop:
             volume = recipes.centred(volume, self.crop, self.about)
         is_defect_free = self.recipe == "defect_free"
-        whole, pairs = recipes.object_of(volume, shifted=is_defect_free), []
-        for copy, ratios in enumerate(self._ratios):
-            crystal = recipes.shrunk(whole, ratios)
-            modulus = np.abs(crystal)
-            largest = float(modulus.max())
-            self._check_scale(largest, modulus.size)
-            scale = 1 / largest if is_defect_free else 1
-            small = crystal.astype(np.complex64)
-            small *= (modulus >= self.threshold) * np.float32(scale)
+        pairs = []
+        for copy in copies:
+            ratios = self._ratios[copy]
+            small, largest = recipes.object_of(
+                volume, ratios, self.threshold, shifted=is_defect_free
+            )
+            self._check_scale(largest, small.size)
+            if is_defect_free:
+                small *= 1 / largest
             magnitude = recipes.magnitude_of(small, self.size)
             if self.noise != "none":
                 # Words of one length, so that no two samples can spell the same seed.
@@ -183,6 +193,14 @@ class Centre(Step):
     size: Triple = (64, 64, 64)
     about: recipes.About = "brightest"
 
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return MAGNITUDE, INTENSITY, DIFFRACTION
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return (MAGNITUDE,)
+
     def shapes_after(self, shapes: Shapes, files: Files) -> Shapes:
         field = self._field(shapes)
         if (shape := shapes[field]) is not None:
@@ -214,9 +232,8 @@ class Centre(Step):
         magnitude = np.sqrt(level, out=level) if field == INTENSITY else level
         return recipes.centred(magnitude, self.size, self.about)
 
-    @staticmethod
-    def _field(fields: Shapes | Batch) -> str:
-        found = [name for name in (MAGNITUDE, INTENSITY, DIFFRACTION) if name in fields]
+    def _field(self, fields: Shapes | Batch) -> str:
+        found = [name for name in self.reads if name in fields]
         if len(found) != 1:
             raise UnfitError(
                 f"it takes one of the fields {MAGNITUDE}, {INTENSITY} and {DIFFRACTION}, and "

@@ -1,11 +1,11 @@
 """PtychoNN's settings, and the samples that it can take."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import PositiveInt
 
 from longhaul.prepare.samples import FRAMES, LABELS, POSITIONS, Shapes
-from longhaul.prepare.step import UnfitError, describe
+from longhaul.prepare.step import Step, UnfitError, describe
 from longhaul.schema import Settings
 
 # The encoder halves a frame three times.
@@ -13,11 +13,18 @@ FRAME_MULTIPLE = 8
 
 
 class PtychoNNSettings(Settings):
+    # A further dataset needs one field of each group.
+    inputs: ClassVar[tuple[tuple[str, ...], ...]] = ((FRAMES,), (POSITIONS,))
+
     name: Literal["ptychonn"]
     width: PositiveInt = 32
     # The paper's are `counts` and `torch`; these defaults learn in far fewer steps.
     input: Literal["standardised", "counts"] = "standardised"
     init: Literal["he", "torch"] = "he"
+
+    def further_steps(self, inherited: tuple[Step, ...]) -> tuple[Step, ...]:
+        """For a further dataset that has none, from the training's steps on its inputs."""
+        return inherited
 
     def check(self, shapes: Shapes, *, training: bool) -> None:
         for field in (FRAMES, POSITIONS, LABELS) if training else (FRAMES, POSITIONS):

@@ -1,0 +1,1 @@
+"""Lists of addresses: many small files, fetched side by side and kept in a few packs."""

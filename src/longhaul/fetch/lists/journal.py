@@ -1,0 +1,92 @@
+"""Files as they arrive, appended to a journal for each pack, so that a kill loses none of them.
+
+A journal is a line of JSON with its format, and then for each file a line with its name, size and
+sha256, followed by its bytes. It is never repaired: each attempt starts its own.
+"""
+
+import hashlib
+import json
+import shutil
+import threading
+import uuid
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, BinaryIO
+
+from longhaul.fetch.checksums import CHUNK_BYTES
+from longhaul.fetch.lists.packs import Held
+from longhaul.pacing import Paused
+from longhaul.store.versions import stamp, unstamp
+
+KIND, VERSION = "journal", 1
+JOURNAL_PATTERN = "*.journal"
+MOST_OPEN = 32
+LONGEST_LINE_BYTES = 1 << 20
+
+
+class Journals:
+    """Any thread may append."""
+
+    def __init__(self, work: Path) -> None:
+        self._work, self._attempt = work, uuid.uuid4().hex[:8]
+        self._open: dict[int, BinaryIO] = {}
+        self._is_closed = False
+        self._lock = threading.Lock()
+
+    def append(self, pack: int, name: str, content: IO[bytes], size: int, sha256: str) -> Held:
+        path = self._work / f"{pack:05d}-{self._attempt}.journal"
+        with self._lock:
+            if self._is_closed:
+                raise Paused
+            if pack not in self._open:
+                if len(self._open) == MOST_OPEN:
+                    self._open.pop(next(iter(self._open))).close()
+                self._open[pack] = path.open("ab")
+            stream = self._open[pack]
+            if not stream.tell():
+                stream.write(_line(stamp(KIND, VERSION)))
+            stream.write(_line([name, size, sha256]))
+            offset = stream.tell()
+            shutil.copyfileobj(content, stream, CHUNK_BYTES)
+            stream.flush()
+        return Held(path, offset, size, sha256)
+
+    def discard(self, pack: int) -> None:
+        """Delete every attempt's journal of a pack that has been written."""
+        with self._lock:
+            if pack in self._open:
+                self._open.pop(pack).close()
+        for path in self._work.glob(f"{pack:05d}-{JOURNAL_PATTERN}"):
+            path.unlink()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            for stream in self._open.values():
+                # What a full disk has refused was reported when it was written.
+                with suppress(OSError):
+                    stream.close()
+
+
+def read_journal(path: Path, wanted: Container[str]) -> Iterator[tuple[str, Held]]:
+    """The `wanted` files that it holds whole. A crash may have cut it off, or left garbage."""
+    with suppress(FileNotFoundError, ValueError, TypeError), path.open("rb") as stream:
+        unstamp(json.loads(stream.readline(LONGEST_LINE_BYTES)), KIND, VERSION, path)
+        while line := stream.readline(LONGEST_LINE_BYTES):
+            name, size, sha256 = json.loads(line)
+            file = Held(path, stream.tell(), size, sha256)
+            if name in wanted and _is_whole(file):
+                yield name, file
+            stream.seek(file.offset + size)
+
+
+def _is_whole(file: Held) -> bool:
+    digest = hashlib.sha256()
+    for chunk in file.chunks():
+        digest.update(chunk)
+    return digest.hexdigest() == file.sha256
+
+
+def _line(value: Any) -> bytes:
+    return json.dumps(value).encode() + b"\n"

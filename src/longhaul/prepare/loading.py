@@ -1,0 +1,71 @@
+"""Running steps on samples that are already in shards, as they are read."""
+
+import copy
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from longhaul.formats.members import Files
+from longhaul.prepare.origin import Origin
+from longhaul.prepare.samples import VOLUMES, Batch
+from longhaul.prepare.step import Context, Step, chain, copies_made, shapes_after
+from longhaul.shards import Dataset, Field
+
+
+def with_copies(indices: NDArray[np.int64], copies: int) -> NDArray[np.int64]:
+    """Where samples lie once each has become that many."""
+    return (indices[:, np.newaxis] * copies + np.arange(copies)).reshape(-1)
+
+
+class SteppedDataset(Dataset):
+    """The samples that `steps` would have stored, made only when they are asked for."""
+
+    def __init__(
+        self, folder: Path, split: str | None, steps: Sequence[Step], name: str, threads: int = 1
+    ) -> None:
+        """`name` is the dataset's, for errors."""
+        super().__init__(folder, split)
+        self._stored, self._steps, self._threads = Dataset(folder), steps, threads
+        self._files, self._epoch = Files(name, {}), 0
+        self._copies = copies_made(steps)
+        self._changed = {field for step in steps for field in step.writes}
+        self._indices = with_copies(self._indices, self._copies)
+        shapes_after(steps, {n: field.shape for n, field in self.fields.items()}, self._files)
+        example = self._make(np.zeros(1, np.int64))
+        self.fields = {n: Field(example[n].dtype, example[n].shape[1:]) for n in sorted(example)}
+        self.attributes = Origin.of(self._stored.attributes).after(steps).attributes
+
+    def in_epoch(self, epoch: int) -> Self:
+        view = copy.copy(self)
+        view._epoch = epoch
+        return view
+
+    def read(self, indices: ArrayLike | slice, fields: Sequence[str] | None = None) -> Batch:
+        names, positions = self._field_names(fields), self._positions(indices)
+        if not self._changed.intersection(names):
+            return self._stored.read(positions // self._copies, names)
+        batch = self._allocate(len(positions), names)
+        # A volume is large enough to be a batch of its own, and then stays in the cache.
+        pieces = len(positions) if VOLUMES & self._changed else min(self._threads, len(positions))
+
+        def fill(rows: NDArray[np.int64]) -> None:
+            made = self._make(positions[rows])
+            for name in names:
+                batch[name][rows] = made[name]
+
+        with ThreadPoolExecutor(self._threads) as workers:
+            run = map if self._threads == 1 else workers.map
+            list(run(fill, np.array_split(np.arange(len(positions)), pieces) if pieces else []))
+        return batch
+
+    def close(self) -> None:
+        self._stored.close()
+
+    def _make(self, positions: NDArray[np.int64]) -> Batch:
+        """Only steps on volumes make copies, so these are all the same copy."""
+        context = Context(self._files, {}, self._epoch, only_copy=int(positions[0] % self._copies))
+        return chain(self._steps, context)(self._stored.read(positions // self._copies))

@@ -1,0 +1,23 @@
+"""Opening a task's shards as the samples that its experiment sees."""
+
+from threadpoolctl import ThreadpoolController
+
+from longhaul.config.dataset import Recipe
+from longhaul.prepare.loading import SteppedDataset
+from longhaul.prepare.origin import WHILE_LOADING
+from longhaul.shards import Dataset
+from longhaul.stages.job import Job
+
+
+def open_samples(job: Job, split: str | None = None) -> Dataset:
+    """The job's input `samples`, with the steps that were left to run while loading."""
+    folder = job.task("samples").path
+    stored = Dataset(folder, split)
+    if WHILE_LOADING not in stored.attributes:
+        return stored
+    # NumPy's own BLAS gets one thread, as in `prepare`, for the same bits. Torch keeps its threads.
+    libraries = ThreadpoolController().select(user_api="blas")
+    bundled = [each["filepath"] for each in libraries.info() if "numpy" in each["filepath"]]
+    libraries.select(filepath=bundled).limit(limits=1)
+    steps = Recipe(prepare=stored.attributes[WHILE_LOADING]).prepare
+    return SteppedDataset(folder, split, steps, job.options["dataset"], job.threads)
