@@ -11,7 +11,17 @@ from longhaul.loader import Loader
 from longhaul.pacing import Paused
 from longhaul.shards import Dataset, write_manifest
 from longhaul.training import loop
-from tests.training.toys import STEPS, TRAIN, Allocation, Plain, build, fit, write_data
+from tests.training.toys import (
+    STEPS,
+    TRAIN,
+    VAL,
+    Allocation,
+    Jittered,
+    Plain,
+    build,
+    fit,
+    write_data,
+)
 
 
 class KilledError(Exception):
@@ -62,6 +72,16 @@ def test_mixed_precision_computes_in_half_and_learns(data, apart, precision, dty
     history = fit(data, apart(), model := build(Plain), **chosen)["history"]
     assert model.output.dtype == dtype
     assert history[-1]["train_loss"] < history[0]["train_loss"] / 100
+
+
+def test_augmentation_is_new_in_each_epoch_and_the_same_after_a_stop(data, apart):
+    whole, first, rest, folder = build(Jittered), build(Jittered), build(Jittered), apart()
+    with pytest.raises(Paused):
+        fit(data, folder, first, Allocation(STEPS + 2), epochs=2)
+    assert fit(data, folder, rest, epochs=2) == fit(data, apart(), whole, epochs=2)
+    assert first.seen[True] + rest.seen[True] == whole.seen[True]
+    assert len(set(whole.seen[True])) == 2 * TRAIN
+    assert whole.seen[False] == 2 * [*range(TRAIN, TRAIN + VAL)]
 
 
 def test_an_allocation_knows_how_long_a_step_takes_before_its_first(data, folder):

@@ -57,6 +57,16 @@ class Noisy(Plain):
         return super().loss(batch | {"y": batch["y"] + (np.random.random() + random.random()) / 9})
 
 
+class Jittered(Plain):
+    """Its training samples are augmented."""
+
+    def transforms(self, training):
+        def jitter(batch, draws):
+            return batch | {"id": batch["id"] + draws.uniform("id"), "x": batch["x"] * 2}
+
+        return [jitter] if training else []
+
+
 class Faulty(Plain):
     def loss(self, batch):
         if os.environ["RANK"] == "1" and len(self.seen[True]) > 4:

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
+from longhaul.loader.draws import Draws
 from longhaul.loader.order import shuffled_order
 from longhaul.loader.prefetch import prefetched
+from longhaul.loader.transforms import Transform, transformed
 from longhaul.shards import Dataset
 
 Batch = dict[str, NDArray[Any]]
@@ -25,6 +28,7 @@ class Loader:
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
+        transforms: Sequence[Transform] = (),
         prefetch: int = 2,
         share: Callable[[int], slice] | None = None,
     ) -> None:
@@ -39,6 +43,7 @@ class Loader:
         # An empty read opens no file, and refuses an unknown field now and not at the first step.
         self._fields = tuple(dataset.read([], fields))
         self._dataset, self._batch_size, self._prefetch = dataset, batch_size, prefetch
+        self._transforms = tuple(transforms)
         self._shuffle, self._seed, self._drop_last, self._share = shuffle, seed, drop_last, share
 
     def __len__(self) -> int:
@@ -64,6 +69,8 @@ class Loader:
             if self._share:
                 places = places[self._share(len(places))]
             span = slice(places.start, places.stop, places.step)
-            return dataset.read(span if order is None else order[span], self._fields)
+            indices = np.array(places, np.int64) if order is None else order[span]
+            batch = dataset.read(indices, self._fields)
+            return transformed(batch, self._transforms, Draws(self._seed, epoch, indices))
 
         return prefetched(load, range(start_step, len(self)), self._prefetch)

@@ -135,6 +135,7 @@ class Trainer:
                 fields=self._model.fields,
                 shuffle=learns,
                 seed=settings.seed,
+                transforms=self._model.transforms(learns),
                 share=self._learner.share,
             )
             self._model.train(learns)

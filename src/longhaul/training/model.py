@@ -1,17 +1,18 @@
 """What the trainer asks of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch.nn.modules.batchnorm import _NormBase
 
+from longhaul.loader.transforms import Transform
 from longhaul.shards import Dataset
 
 Weights = dict[str, torch.Tensor]
 
 
 class Model(torch.nn.Module):
-    # The fields of a sample that `loss` reads.
+    # The fields of a sample that `transforms` and `loss` read.
     fields: tuple[str, ...]
     # Whether a sample's loss depends on no other sample and on no random number, as it would with
     # batch norm or dropout. A batch can then be cut anywhere, to suit the number of ranks.
@@ -22,6 +23,13 @@ class Model(torch.nn.Module):
 
         It cannot be paused, so it should read a bounded number of them.
         """
+
+    def transforms(self, training: bool) -> Sequence[Transform]:
+        """What the loader does to training or validation batches before `loss` sees them.
+
+        They run ahead of the step on another thread, so their only randomness is their `Draws`.
+        """
+        return ()
 
     def loss(self, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """The mean loss over the batch's samples. With mixed precision, it runs under autocast."""
