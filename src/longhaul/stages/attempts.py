@@ -22,13 +22,7 @@ def attempt(
     title: str, command: str, record: Allocations, clock: Clock, has_waited: bool
 ) -> Iterator[None]:
     """Enter an attempt in the record, and its end unless that is success."""
-    if len(idle := record.idle(command)) >= IDLE_LIMIT:
-        endings = ", ".join(row["why"] for row in reversed(explained(idle)))
-        raise LonghaulError(
-            f"{title} has saved nothing in {len(idle)} attempts in a row ({endings}). If it was "
-            "killed, raise resources.mem_mb, or lower train.checkpoint_every_s. The same command "
-            "tries again."
-        )
+    _refuse_if_in_vain(title, command, record)
     record.open(command, clock.allocated)
     try:
         yield
@@ -42,12 +36,25 @@ def attempt(
             ) from None
         log.info("Paused (%s) with %s %s saved.", clock.cause, f"{row.done_after:,}", row.unit)
         raise
+    except RankLostError:
+        record.close("rank lost")
+        _refuse_if_in_vain(title, command, record)
+        raise
     except BaseException as error:
-        endings_by_kind = {RankLostError: "rank lost", KeyboardInterrupt: "SIGINT"}
         # The fault may be a full disk, or the loss of the lease.
         with suppress(OSError, LonghaulError):
-            record.close(endings_by_kind.get(type(error), "fault"))
+            record.close("SIGINT" if isinstance(error, KeyboardInterrupt) else "fault")
         raise
+
+
+def _refuse_if_in_vain(title: str, command: str, record: Allocations) -> None:
+    if len(idle := record.idle(command)) >= IDLE_LIMIT:
+        endings = ", ".join(row["why"] for row in reversed(explained(idle)))
+        raise LonghaulError(
+            f"{title} has saved nothing in {len(idle)} attempts in a row ({endings}). If it was "
+            "killed, raise resources.mem_mb, or lower train.checkpoint_every_s. The same command "
+            "tries again."
+        )
 
 
 class JobPace(Pace):
