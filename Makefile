@@ -19,6 +19,8 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.dry_run
 	$(BIN)/python -m benchmarks.resize
+	$(BIN)/python -m benchmarks.upsample
+	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.resume
 

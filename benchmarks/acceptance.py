@@ -7,40 +7,16 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
+from benchmarks import lists
+from benchmarks.measuring import measured, report
 from tests import scans
 from tests.cluster.slurm import Cluster
-from tests.project import REAL_DATA, REPOSITORY, Project, finish
+from tests.project import REAL_DATA, REPOSITORY, Project
 from tests.server import Server
 
 KEPT = REPOSITORY / "results" / "acceptance"
-
-
-def report(name, value, target="", met=True):
-    print(f"  {name}: {value}" + (f" (target: {target})" if target else "") + " MISSED" * (not met))
-    return met
-
-
-def measured(project, *arguments, **options):
-    """Seconds, and the peak of the summed resident bytes of Snakemake and all its jobs."""
-    began, peak = time.perf_counter(), 0
-    process = project.start(*arguments, **options)
-    with ThreadPoolExecutor(1) as reader:
-        run = reader.submit(finish, process, 3600)
-        while not run.done():
-            with suppress(psutil.Error):
-                root = psutil.Process(process.pid)
-                peak = max(peak, sum(p.memory_info().rss for p in [root, *root.children(True)]))
-            time.sleep(0.1)
-    if run.result().code:
-        sys.exit(run.result().output)
-    return time.perf_counter() - began, peak
 
 
 def scored(project, name, seconds, limit_s, least):
@@ -116,7 +92,9 @@ def cluster(_):
 
 
 def main():
-    runs = {run.__name__: run for run in (default, siemens_star, published, conda, cluster)}
+    runs = {
+        run.__name__: run for run in (default, siemens_star, published, *lists.RUNS, conda, cluster)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="|".join(runs))
     met = []

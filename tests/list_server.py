@@ -1,11 +1,18 @@
 """A loopback server of numbered files, over kept connections, with latency and faults."""
 
 import random
+import signal
+import tarfile
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 
+from longhaul.fetch.lists.journal import JOURNAL_PATTERN, read_journal
+from longhaul.fetch.lists.packs import INDEX_PATTERN, read_pack
+from tests.project import finish, kill
 from tests.server import Listener
 
 
@@ -48,8 +55,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         server = self.server
-        hundreds, rest = map(int, self.path.removesuffix(".npy").split("/")[1:])
-        number = 100 * hundreds + rest
+        number = _number(self.path)
         with server.lock:
             server.asked[number] += 1
             server.at_once += 1
@@ -68,3 +74,51 @@ class _Handler(BaseHTTPRequestHandler):
         self.close_connection = fault in ("cut", "close")
         if fault != "close":
             self.wfile.write(head + (body[: len(body) // 2] if fault == "cut" else body))
+
+
+def finished_files(store):
+    """The numbers of the files that the store holds whole, in packs or in journals."""
+    names = set()
+    for pack in filter(None, map(read_pack, store.glob(f"download/*/{INDEX_PATTERN}"))):
+        names |= set(pack.files)
+    for journal in store.glob(f"download/*/work/{JOURNAL_PATTERN}"):
+        names |= {name for name, _ in read_journal(journal, _Everything())}
+    return set(map(_number, names))
+
+
+def through_kills(project, server, target, moments):
+    """Run with a kill -9 once that many files have been asked for, for each, and then to the end.
+
+    Returns how many files each kill found finished, and those of them that were asked for again.
+    """
+    finished, asked_by_then = [], {}
+    for moment in moments:
+        process = project.start(target)
+        with ThreadPoolExecutor(1) as reader:
+            run = reader.submit(finish, process)
+            while len(server.asked) < moment and not run.done():
+                time.sleep(0.002)
+            kill(process)
+        assert run.result().code == -signal.SIGKILL, run.result().output
+        numbers = finished_files(project.store)
+        finished.append(len(numbers))
+        asked_by_then = {number: server.asked[number] for number in numbers} | asked_by_then
+    project.run(target)
+    return finished, [n for n, count in asked_by_then.items() if server.asked[n] > count]
+
+
+def packed_files(folder):
+    """As any tar program reads them."""
+    for path in sorted(Path(folder).glob("pack-*.tar")):
+        with tarfile.open(path) as pack:
+            yield from (pack.extractfile(member).read() for member in pack)
+
+
+class _Everything:
+    def __contains__(self, name):
+        return True
+
+
+def _number(address):
+    hundreds, rest = map(int, address.removesuffix(".npy").split("/")[-2:])
+    return 100 * hundreds + rest

@@ -15,7 +15,7 @@ from longhaul.fetch.lists import download, lanes
 from longhaul.fetch.lists.download import Asking, ListDownload
 from longhaul.fetch.lists.reading import read_list
 from longhaul.pacing import Paused
-from tests.list_server import ListServer, numbered
+from tests.list_server import ListServer, numbered, packed_files
 from tests.paces import StopAt, in_attempts
 from tests.planned import Planned
 from tests.server import Fault, Server, dead_address
@@ -46,12 +46,7 @@ def fetch(folder, text, pace=None, allow_missing=0, **asking):
 
 
 def contents(folder):
-    """As any tar program reads them."""
-    found = {}
-    for path in sorted(Path(folder).glob("pack-*.tar")):
-        with tarfile.open(path) as pack:
-            found |= {member.name: pack.extractfile(member).read() for member in pack}
-    return list(found.values())
+    return list(packed_files(folder))
 
 
 def project_of(folder, server, count, name="d"):
@@ -113,6 +108,8 @@ def test_files_come_side_by_side_over_a_few_kept_connections_to_each_host(tmp_pa
     assert contents(tmp_path) == [numbered(n) for n in (*range(110), *range(20))]
     assert (one.connections, one.most_at_once, two.connections) == (4, 4, 4)
     assert not list(tmp_path.glob("work/*"))
+    with tarfile.open(tmp_path / "pack-00006.tar") as pack:
+        assert {"0000101-0.npy", "0000111-0.npy"} < set(pack.getnames())
 
 
 @settings(max_examples=6)

@@ -1,0 +1,31 @@
+"""What the runs at full size share."""
+
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import psutil
+
+from tests.project import finish
+
+
+def report(name, value, target="", met=True):
+    print(f"  {name}: {value}" + (f" (target: {target})" if target else "") + " MISSED" * (not met))
+    return met
+
+
+def measured(project, *arguments, **options):
+    """Seconds, and the peak of the summed resident bytes of Snakemake and all its jobs."""
+    began, peak = time.perf_counter(), 0
+    process = project.start(*arguments, **options)
+    with ThreadPoolExecutor(1) as reader:
+        run = reader.submit(finish, process, 3600)
+        while not run.done():
+            with suppress(psutil.Error):
+                root = psutil.Process(process.pid)
+                peak = max(peak, sum(p.memory_info().rss for p in [root, *root.children(True)]))
+            time.sleep(0.1)
+    if run.result().code:
+        sys.exit(run.result().output)
+    return time.perf_counter() - began, peak

@@ -1,0 +1,60 @@
+"""Lists through real Snakemake, in miniature. `make acceptance` runs them at full size."""
+
+import numpy as np
+import yaml
+
+from longhaul import durable
+from longhaul.shards import Dataset
+from tests import volumes
+from tests.list_server import ListServer, packed_files, through_kills
+from tests.project import REPOSITORY, Project
+from tests.server import Server
+
+NAME = "autophasenn_published"
+EXAMPLE = f"config/examples/{NAME}.yaml"
+OFFLINE = {"PYTHONPATH": str(REPOSITORY / "tests" / "offline")}
+
+
+def test_the_published_list_is_planned_offline_as_a_few_jobs(tmp_path, real_data):
+    listing = real_data / "autophasenn" / "aicdi_data.txt"
+    source = yaml.safe_load((REPOSITORY / EXAMPLE).read_text())["datasets"][NAME]["files"][
+        "volumes"
+    ]
+    assert source["sha256"] == durable.file_digest(listing)
+    project, over = Project.create(tmp_path), {f"datasets.{NAME}.files.volumes.path": str(listing)}
+    run = project.run("-n", f"train_{NAME}", files=[EXAMPLE], over=over, env=OFFLINE)
+    assert sorted(job.split()[0] for job in run.jobs) == [
+        "download",
+        "prepare",
+        "shard",
+        "show",
+        "train",
+    ]
+    assert not project.store.exists()
+
+
+def test_a_list_goes_through_faults_and_kills_to_an_export_that_another_project_takes(tmp_path):
+    files = [volumes.saved(volumes.diffraction(number, 6)) for number in range(300)]
+    with ListServer(files.__getitem__, latency_s=0.02, faults=0.01) as server, Server() as home:
+        listing = home.serve("list.txt", server.listing(len(files)).encode())
+        dataset = {
+            "files": {"all": {"url": listing, "list": True, "connections": 4}},
+            "fields": {"diffraction": {"file": "all", "members": "*"}},
+            "prepare": [{"upsample": {"size": 8}}],
+            "split": {"by": "random"},
+        }
+        project = Project.create(tmp_path / "a", {"datasets": {"d": dataset}})
+        finished, again = through_kills(project, server, "export_d", [100, 200])
+        assert 0 < finished[0] < finished[1] < len(files)
+        assert again == []
+        assert list(packed_files(project.task("download", "d.all"))) == files
+
+        for path in (project.results / "d.export").iterdir():
+            home.serve(f"d/{path.name}", path.read_bytes())
+        other = Project.create(tmp_path / "b", {"datasets": {"d": dataset}})
+        run = other.run("shard_d", over={"datasets.d.reference.url": home.url("d/")})
+    assert run.stages == ["download", "shard"]
+    ours, theirs = (
+        Dataset(each.task("shard"), "val").read(slice(None)) for each in (project, other)
+    )
+    np.testing.assert_equal(ours, theirs)
