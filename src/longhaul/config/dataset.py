@@ -181,6 +181,9 @@ class DatasetSettings(Recipe):
             isinstance(f, MembersField) for f in self.fields.values()
         ):
             raise ValueError("has fields with members, and fields without. Give members to all")
+        is_of_many = self.is_by_members or any(file.list for file in self.files.values())
+        if self.allow_missing and self.fields and not is_of_many:
+            raise ValueError("has allow_missing, but no list and no field with members. Remove it")
         if self.is_by_members and self.reconstruct:
             raise ValueError("has fields with members, but reconstruct needs one array of frames")
         if taken := {IDENTITY, LABELLED, SYNTHETIC} & set(self.fields):

@@ -65,8 +65,10 @@ def read_layer(path: Path) -> Layer:
         raise LonghaulError(f"{path} cannot be read ({error.strerror}). Check its path.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        is_alias = "alias" in f"{error.context} {error.problem}"
+        cure = 'put a pattern in quotes, as "*"' if is_alias else "indent with spaces"
         raise LonghaulError(
-            f"{path}{line}: {error.problem}. Correct the YAML there; indent with spaces."
+            f"{path}{line}: {error.problem}. Correct the YAML there; {cure}."
         ) from None
     except (yaml.YAMLError, ValueError) as error:
         cause = str(error).splitlines()[0]

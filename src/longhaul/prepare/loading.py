@@ -31,6 +31,8 @@ class SteppedDataset(Dataset):
         super().__init__(folder, split)
         self._stored, self._steps, self._threads = Dataset(folder), steps, threads
         self._files, self._epoch = Files(name, {}), 0
+        # Validation stays as it is, so that its losses can be compared between epochs.
+        self._varies = split == "train"
         self._copies = copies_made(steps)
         self._changed = {field for step in steps for field in step.writes}
         self._indices = with_copies(self._indices, self._copies)
@@ -41,7 +43,7 @@ class SteppedDataset(Dataset):
 
     def in_epoch(self, epoch: int) -> Self:
         view = copy.copy(self)
-        view._epoch = epoch
+        view._epoch = epoch if self._varies else 0
         return view
 
     def read(self, indices: ArrayLike | slice, fields: Sequence[str] | None = None) -> Batch:
