@@ -71,7 +71,7 @@ def conda(project):
     """Builds envs/cpu.yaml, and runs every job in it: the training on SLURM, the rest here."""
     if not shutil.which("conda"):
         return [report("conda", "is not on PATH", "installed", met=False)]
-    over = {"experiments.ptychonn.train.epochs": 1}
+    over = {"experiments.ptychonn.train.epochs": 1, "experiments.autophasenn": None}
     seconds, _ = measured(project, "shard_ptychonn", "--sdm", "conda", over=over)
     with Cluster() as slurm:
         on_slurm = ("--profile", "slurm", "train_ptychonn", "--sdm", "conda")

@@ -13,9 +13,25 @@ datasets:
     prepare:
       - patches: {image: {file: scan, member: object}, size: 64}
     split: {by: region, test: 0.4, gap_px: 32, val: 0.1}
+  autophasenn:
+    files:
+      crystals:
+        simulate: {name: crystals, count: 900}
+    fields:
+      diffraction: {file: crystals, members: "*"}
+    prepare:
+      - upsample: {size: 64}
+    split: {by: random, val: 0.05, test: 0.1}
+    samples_per_part: 64
 
 experiments:
   ptychonn:
     dataset: ptychonn
     model: {name: ptychonn, width: 8}
     train: {epochs: 12, batch_size: 16, lr: 2.0e-3, seed: 0, schedule: one_cycle}
+  autophasenn:
+    dataset: autophasenn
+    model: {name: autophasenn, design: compact, width: 8, down: stride, scale: energy, error: chi2}
+    train: {epochs: 10, batch_size: 8, lr: 1.5e-3, seed: 0, schedule: one_cycle}
+    infer:
+      refine: {volumes: 16, random_start: true}

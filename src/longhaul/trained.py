@@ -10,9 +10,10 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from longhaul.config.dataset import Recipe
-from longhaul.config.settings import ModelSettings
+from longhaul.config.models import ModelChoice
 from longhaul.errors import LonghaulError
 from longhaul.models import model_module
+from longhaul.models.settings import ModelSettings
 from longhaul.prepare.origin import Origin
 from longhaul.prepare.step import UnfitError, describe
 from longhaul.store.versions import stamp, unstamp
@@ -22,7 +23,6 @@ from longhaul.training.tensors import load_tensors, save_tensors
 __all__ = ["load_model"]
 
 VERSION = 1
-BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class TrainedModel:
     weights: Weights
 
     def network(self) -> Model:
-        """The torch module, on the CPU and ready to evaluate. It takes prepared frames."""
+        """The torch module, on the CPU and ready to evaluate. It takes prepared samples."""
         network: Model = model_module(self.settings.name, "network").build(
             self.settings, self.shapes
         )
@@ -43,17 +43,18 @@ class TrainedModel:
 
     @torch.inference_mode()
     def predict(self, raw_frames: ArrayLike) -> tuple[NDArray[Any], ...]:
-        """Prepare frames (n, rows, columns) as in training, and give the network's outputs."""
-        frames = np.asarray(raw_frames)
-        if frames.shape[1:] != self.origin.raw_frame_shape or not len(frames):
+        """The network's outputs for a stack of samples. Frames are prepared as in training."""
+        frames, network, outputs = np.asarray(raw_frames), self.network(), []
+        shape = self.origin.raw_frame_shape or self.shapes[network.fields[0]]
+        if frames.shape[1:] != shape or not len(frames):
             raise LonghaulError(
-                f"The model was trained on raw frames of {describe(self.origin.raw_frame_shape)}, "
-                f"and these are {describe(frames.shape)}. Pass a stack of such frames."
+                f"The model was trained on samples of {describe(shape)}, and these are "
+                f"{describe(frames.shape)}. Pass a stack of such samples."
             )
-        network, outputs = self.network(), []
         steps = Recipe.model_validate({"prepare": self.origin.frame_steps}).frame_steps
-        for start in range(0, len(frames), BATCH_SIZE):
-            batch = frames[start : start + BATCH_SIZE]
+        batch_size = self.settings.INFER().batch_size
+        for start in range(0, len(frames), batch_size):
+            batch = frames[start : start + batch_size]
             for step in steps:
                 try:
                     batch = step.apply(batch)
@@ -82,7 +83,7 @@ def load_model(path: str | Path) -> TrainedModel:
         raise LonghaulError(f"{path} is damaged. Delete it, and run snakemake to make it again.")
     record = unstamp(stored, "model", VERSION, path)
     return TrainedModel(
-        ModelSettings.model_validate(record["model"]),
+        ModelChoice.model_validate({"model": record["model"]}).model,
         {name: tuple(shape) for name, shape in record["shapes"].items()},
         Origin.model_validate(record["origin"]),
         record["epoch"],

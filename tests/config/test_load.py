@@ -10,6 +10,7 @@ from tests.project import REPOSITORY, nested
 
 BASE = scans.miniature({"url": "https://example.org/scan.npz"})
 TRAIN, STAR = "experiments.star.train", "datasets.star"
+MODEL, INFER = "experiments.star.model", "experiments.star.infer"
 PROBE = {"probe": {"file": "scan"}}
 
 
@@ -97,6 +98,24 @@ def load(tmp_path, monkeypatch):
         ),
         ({"experiments.star.prepare": [{"patches": {"size": 8}}]}, "prepare[0] cannot be patches"),
         ("datasets: {star: {fields: {frames: {members: *.npy}}}}", 'in quotes, as "*"'),
+        (
+            {f"{MODEL}.name": "autophasen"},
+            f"{MODEL} cannot be autophasen. Did you mean autophasenn?",
+        ),
+        ({f"{MODEL}.name": None}, f"{MODEL} does not say which kind it is. Add 'name'"),
+        ({f"{MODEL}.widht": 2}, f"{MODEL}.widht is not a setting. Did you mean width?"),
+        ({MODEL: {"name": "autophasenn", "size": 40}}, f"{MODEL}.size must be a multiple of 16"),
+        ({f"{INFER}.refine.er": 3}, f"{INFER} has refine, which ptychonn does not take"),
+        ({f"{INFER}.stitch": 3}, f"{INFER}.stitch is not a setting. Did you mean stitch_px?"),
+        ({INFER: 3}, f"{INFER} must be a group of keys and values, not 3"),
+        (
+            {f"{MODEL}.name": "autophasenn", f"{INFER}.refine.cycle": 3},
+            f"{INFER}.refine.cycle is not a setting. Did you mean cycles?",
+        ),
+        (
+            {f"{STAR}.files.scan.simulate": {"name": "crystals", "cuont": 1}},
+            "scan.simulate.cuont is not a setting. Did you mean count?",
+        ),
         ("store: a\nstore: b\n", "line 2: store is given twice"),
         ("experiments:\n\tstar: 1\n", "line 2"),
         ("store:\u00a0here\nresults: there\n", "line 1 has a no-break space"),
@@ -134,6 +153,12 @@ def test_a_group_with_every_line_commented_out_changes_nothing(load):
 def test_another_kind_of_source_or_split_replaces_the_old_kind(load):
     star = load({f"{STAR}.files.scan.path": "x", f"{STAR}.split.by": "random"}).datasets["star"]
     assert (star.files["scan"].url, star.split.test) == (None, 0.1)
+
+
+def test_another_model_takes_none_of_the_old_ones_settings(load):
+    assert load({f"{MODEL}.name": "ptychonn"}).experiments["star"].model.width != 32
+    star = load({f"{MODEL}.name": "autophasenn"}).experiments["star"]
+    assert (star.model.width, star.infer.refine) == (32, None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from longhaul.fetch.settings import MOST_CONNECTIONS, Source
+from longhaul.models.autophasenn.simulation import SimulatedCrystals
 from longhaul.models.autophasenn.steps import Centre, Oversample, Upsample
 from longhaul.models.ptychonn.simulation import SimulatedScan
 from longhaul.models.ptychonn.steps import Patches, Reconstruct, Synthesise
@@ -69,10 +70,11 @@ SampleStep = Annotated[
     Field(discriminator="step"),
     BeforeValidator(_name_the_step),
 ]
+AnySimulation = Annotated[SimulatedScan | SimulatedCrystals, Field(discriminator="name")]
 
 
 class FileSettings(Source):
-    simulate: SimulatedScan | None = None
+    simulate: AnySimulation | None = None
     list: bool = False  # whether the file only lists the addresses of the data
     limit: PositiveInt | None = None
     connections: Annotated[int, Field(ge=1, le=MOST_CONNECTIONS), Effect.NONE] = 16

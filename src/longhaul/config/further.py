@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from longhaul.config.dataset import DatasetSettings, Recipe
-from longhaul.config.settings import ModelSettings
 from longhaul.errors import LonghaulError
+from longhaul.models.settings import ModelSettings
 from longhaul.prepare.samples import FieldSource, RasterField
 from longhaul.prepare.step import Step
 

@@ -20,6 +20,8 @@ TEXT_KEYS = {
 }  # fmt: skip
 # A reference dataset takes the place of these.
 DONE_BY_EXPORT = {"files", "fields", "prepare", "allow_missing", "split", "shards"}
+# Settings whose `name` picks their kind, less the names of the user's that lie between these keys.
+NAMED_KINDS = {("experiments", "model"), ("datasets", "files", "simulate")}
 # YAML reads 010 as 8, and 1:30 as 90. As text, the first is 10 and the second an error.
 MISREAD_NUMBER = re.compile(r"[-+]?(0\d+|[\d.]+:[\d:.]+)")
 TEXT_TAG, NULL_TAG, MAP_TAG, MERGE_TAG = (
@@ -108,6 +110,9 @@ def _still_valid(base: dict[str, Any], over: dict[str, Any], path: tuple[str, ..
         if over.get("reference") and not base.get("reference"):
             outdated = DONE_BY_EXPORT
         return {key: value for key, value in base.items() if key not in outdated}
+    has_kinds = len(path) % 2 and path[::2] in NAMED_KINDS
+    if has_kinds and over.get("name", base.get("name")) != base.get("name"):
+        return {}
     is_source = (section, len(path)) in ((("files",), 4), (("reference",), 3))
     if is_source and any(over.get(kind) for kind in SOURCE_KINDS):
         outdated = set(SOURCE_KINDS) - set(over)

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from longhaul.config.layers import Layer
+from longhaul.config.layers import NAMED_KINDS, Layer
 from longhaul.schema import Settings
 
 Location = Sequence[str | int]
@@ -63,8 +63,8 @@ def suggestion(word: object, known: Iterable[str]) -> str:
 
 def _is_tag(location: Location) -> bool:
     """Whether the last key says only which kind of a union was tried."""
-    in_split = len(location) == 4 and (location[0], location[2]) == ("datasets", "split")
-    return in_split or str(location[-1]).startswith(("<", "["))
+    has_kinds = tuple(location[::2]) in {("datasets", "split"), *NAMED_KINDS}
+    return (has_kinds and len(location) % 2 == 0) or str(location[-1]).startswith(("<", "["))
 
 
 def _complaint(details: ErrorDetails, root: type[Settings]) -> str:
@@ -120,5 +120,5 @@ def _groups_in(annotation: Any) -> list[type[Settings]]:
 
 
 def _tags(group: type[Settings]) -> list[Any]:
-    fields = [group.model_fields[name] for name in ("step", "by") if name in group.model_fields]
+    fields = [field for name, field in group.model_fields.items() if name in ("step", "by", "name")]
     return [tag for field in fields for tag in get_args(field.annotation)]

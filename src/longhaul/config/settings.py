@@ -5,24 +5,20 @@ from typing import Annotated, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from longhaul.config.dataset import DatasetSettings, SampleStep
+from longhaul.config.models import ModelChoice
 from longhaul.config.resources import Resources, SiteResources
-from longhaul.models.ptychonn.settings import PtychoNNSettings
-from longhaul.models.settings import InferSettings
 from longhaul.schema import Effect, Name, Settings
 from longhaul.training.settings import TrainSettings
 
-ModelSettings = PtychoNNSettings
 Folder = Annotated[str, StringConstraints(min_length=1), Effect.NONE]
 
 
-class ExperimentSettings(Settings):
+class ExperimentSettings(ModelChoice):
     dataset: Name
     # After the dataset's own steps: those whose result is stored, and those whose result is not.
     prepare: tuple[SampleStep, ...] = ()
     while_loading: tuple[SampleStep, ...] = ()
-    model: ModelSettings
     train: TrainSettings = TrainSettings()
-    infer: InferSettings = InferSettings()
     resources: Resources = Resources()
 
     @model_validator(mode="after")

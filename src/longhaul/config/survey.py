@@ -5,25 +5,22 @@ and so does each job that has more of the files than planning had.
 """
 
 from longhaul.config.dataset import Recipe
-from longhaul.config.settings import ModelSettings
+from longhaul.config.models import ModelChoice
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import Files
 from longhaul.formats.opening import LeftToTheJob
 from longhaul.models.ptychonn.steps import Patches
 from longhaul.prepare.members import MemberSamples
-from longhaul.prepare.samples import FRAMES, POSITIONS, Samples, Shapes
+from longhaul.prepare.samples import POSITIONS, Samples, Shapes
 from longhaul.prepare.splits import Population, RegionSplit, Split, require_labels, split_masks
-from longhaul.prepare.step import UnfitError, blaming, describe, shapes_after
-from longhaul.schema import Settings
+from longhaul.prepare.step import UnfitError, blaming, shapes_after
 
 
-class Use(Settings):
+class Use(ModelChoice):
     """An experiment's use of a dataset."""
 
     experiment: str
-    model: ModelSettings
     training: bool
-    stitch_px: int | None = None
 
     def check(self, dataset: str, shapes: Shapes) -> None:
         try:
@@ -32,12 +29,10 @@ class Use(Settings):
             raise LonghaulError(
                 f"experiments.{self.experiment}, on datasets.{dataset}: {error}."
             ) from None
-        frame = shapes.get(FRAMES)
-        if frame and self.stitch_px and self.stitch_px > min(frame):
-            raise LonghaulError(
-                f"experiments.{self.experiment}.infer.stitch_px is {self.stitch_px}, but a "
-                f"prediction is only {describe(frame)}. Lower it."
-            )
+        try:
+            self.infer.check(shapes)
+        except UnfitError as error:
+            raise LonghaulError(f"experiments.{self.experiment}.infer.{error}.") from None
 
 
 class Survey(Recipe):

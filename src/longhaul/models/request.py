@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import torch
 
@@ -12,12 +13,14 @@ from longhaul.prepare.origin import Origin
 from longhaul.shards import Dataset
 from longhaul.training.model import Model
 
+Infer = TypeVar("Infer", bound=InferSettings)
+
 
 @dataclass(frozen=True)
-class Request:
+class Request(Generic[Infer]):
     experiment: str
     dataset: str
-    settings: InferSettings
+    settings: Infer
     network: Model
     device: torch.device
     trained_on: Origin

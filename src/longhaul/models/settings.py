@@ -1,9 +1,11 @@
-"""Settings of inference. Planning reads these, so they import no torch."""
+"""What every model's settings share. Planning reads these, so they import no torch."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import PositiveInt
 
+from longhaul.prepare.samples import Shapes
+from longhaul.prepare.step import Step
 from longhaul.schema import Effect, Name, Settings
 
 
@@ -11,5 +13,22 @@ class InferSettings(Settings):
     # Each further dataset is a task of its own, so the list is in no key.
     datasets: Annotated[tuple[Name, ...], Effect.NONE] = ()
     batch_size: Annotated[PositiveInt, Effect.ROUNDING] = 32
-    stitch_px: PositiveInt | None = None
-    match_flux: bool = False
+
+    def check(self, shapes: Shapes) -> None:
+        """Raise `UnfitError`, starting with the setting's name, if one does not suit `shapes`."""
+
+
+class ModelSettings(Settings):
+    # What an experiment with this model takes under `infer`.
+    INFER: ClassVar[type[InferSettings]] = InferSettings
+    # A further dataset needs one field of each group.
+    inputs: ClassVar[tuple[tuple[str, ...], ...]] = ()
+
+    name: str  # of its folder
+
+    def further_steps(self, inherited: tuple[Step, ...]) -> tuple[Step, ...]:
+        """For a further dataset that has none, from the training's steps on its inputs."""
+        return inherited
+
+    def check(self, shapes: Shapes, *, training: bool) -> None:
+        """Raise `UnfitError` if the model cannot take such samples."""

@@ -128,6 +128,9 @@ class Computed:
         self._spans = fill()
         self._open: tuple[range, Arrays] = (range(0), {})
 
+    def __len__(self) -> int:
+        return self._spans[-1].stop if self._spans else 0
+
     def read(self, rows: slice) -> Arrays:
         """The arrays for `slice(start, stop)`, which is not empty. Reading in order is fastest."""
         pieces: list[Arrays] = []
@@ -142,7 +145,7 @@ class Computed:
     def pieces(self) -> Iterator[tuple[slice, Arrays]]:
         """All rows in order, for copying. Where one piece ends depends on when the saves were."""
         at = 0
-        while self._spans and at < self._spans[-1].stop:
+        while at < len(self):
             if self._pace.must_stop():
                 raise Paused
             span, arrays = self._part_with(at)

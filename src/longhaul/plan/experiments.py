@@ -108,7 +108,7 @@ class ExperimentTasks:
             experiment=self.name,
             model=self.settings.model,
             training=training,
-            stitch_px=self.settings.infer.stitch_px,
+            infer=self.settings.infer,
         )
 
     def _options(self, data: DatasetTasks) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from typing import Any
 
 import jinja2
 
+from longhaul.schema import flattened
+
 
 @dataclass(frozen=True)
 class Section:
@@ -19,7 +21,7 @@ class Section:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        return dict(json.loads((self.folder / "metrics.json").read_bytes()))
+        return flattened(json.loads((self.folder / "metrics.json").read_bytes()))
 
     @property
     def figure_base64(self) -> str:

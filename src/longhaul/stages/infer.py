@@ -3,7 +3,6 @@
 from longhaul.config.survey import Use
 from longhaul.models import model_module
 from longhaul.models.request import Request
-from longhaul.models.settings import InferSettings
 from longhaul.models.sweeps import Sweeps
 from longhaul.prepare.origin import Origin
 from longhaul.stages.job import Job, Outcome
@@ -24,7 +23,7 @@ def run(job: Job) -> Outcome:
     request = Request(
         experiment=options["experiment"],
         dataset=options["dataset"],
-        settings=InferSettings(**job.settings["infer"], batch_size=options["batch_size"]),
+        settings=use.infer,
         network=model.network().to(device),
         device=device,
         trained_on=model.origin,

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from longhaul import durable
-from longhaul.config.settings import ModelSettings
 from longhaul.config.survey import Use
 from longhaul.models import model_module
 from longhaul.prepare.geometry import Geometry
@@ -49,9 +48,10 @@ def _train(job: Job, geometry: Geometry, ranks: Ranks) -> Outcome:
     train = open_samples(job, "train")
     val = open_samples(job, "val") if "val" in train.splits else None
     shapes = {field_name: field.shape for field_name, field in train.fields.items()}
-    Use.model_validate(options["use"]).check(options["dataset"], dict(shapes))
+    use = Use.model_validate(options["use"])
+    use.check(options["dataset"], dict(shapes))
 
-    model_settings = ModelSettings.model_validate(job.settings["model"])
+    model_settings = use.model
     settings = TrainSettings(
         **job.settings["train"], checkpoint_every_s=options["checkpoint_every_s"]
     )

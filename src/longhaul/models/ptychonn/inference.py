@@ -20,6 +20,7 @@ from longhaul.models.ptychonn.prediction import (
 )
 from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
 from longhaul.models.ptychonn.scoring import Picture, reference_picture, scores
+from longhaul.models.ptychonn.settings import ScanInference
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, REFERENCE
 from longhaul.models.request import Request
 from longhaul.prepare.samples import FRAMES, LABELS, POSITIONS
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 VERSION = 1
 
 
-def infer(request: Request) -> list[Path]:
+def infer(request: Request[ScanInference]) -> list[Path]:
     """Write the results into the request's folder, and return their paths."""
     size = _stitch_size(request)
     positions = request.samples.read(slice(request.origin.measured), [POSITIONS])[POSITIONS]
@@ -96,7 +97,7 @@ def infer(request: Request) -> list[Path]:
     return paths
 
 
-def _stitch_size(request: Request) -> Size:
+def _stitch_size(request: Request[ScanInference]) -> Size:
     frame = request.samples.fields[FRAMES].shape
     trained = tuple(request.network.get_buffer("root_mean").shape)
     if frame != trained:
@@ -109,7 +110,7 @@ def _stitch_size(request: Request) -> Size:
     return (stitch_px, stitch_px) if stitch_px else tuple(n // 2 for n in frame)
 
 
-def _held_out(request: Request) -> NDArray[np.bool_]:
+def _held_out(request: Request[ScanInference]) -> NDArray[np.bool_]:
     """The test split; or every frame, of a scan that the model has never seen."""
     mask = np.full(request.origin.measured, request.splits is None)
     if request.splits and "test" in request.splits:
@@ -117,12 +118,12 @@ def _held_out(request: Request) -> NDArray[np.bool_]:
     return mask
 
 
-def _reconstruction(request: Request, role: str) -> Reconstruction | None:
+def _reconstruction(request: Request[ScanInference], role: str) -> Reconstruction | None:
     return Reconstruction.load(request.tasks[role] / FILE) if role in request.tasks else None
 
 
 def _reference(
-    request: Request,
+    request: Request[ScanInference],
     labels: Reconstruction | None,
     positions: NDArray[np.float64],
     canvas: Canvas,
@@ -136,7 +137,7 @@ def _reference(
 
 
 def _metrics(
-    request: Request,
+    request: Request[ScanInference],
     labels: Reconstruction | None,
     found: Picture,
     reference: Picture,

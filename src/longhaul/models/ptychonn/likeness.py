@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from longhaul.models.ptychonn.prediction import accumulate
 from longhaul.models.ptychonn.reconstruction import Reconstruction
+from longhaul.models.ptychonn.settings import ScanInference
 from longhaul.models.request import Request
 from longhaul.prepare.samples import FRAMES
 
@@ -22,7 +23,7 @@ class Likeness:
 
 
 def likeness(
-    request: Request, held_out: NDArray[np.float64], labels: Reconstruction | None
+    request: Request[ScanInference], held_out: NDArray[np.float64], labels: Reconstruction | None
 ) -> Likeness:
     """`held_out` are positions (n, 2). `labels` is what the model's labels were cut from."""
     flux_ratio, similarity = _compare_frames(request)
@@ -45,7 +46,7 @@ def likeness(
     return Likeness(flux_ratio, leaked, [f"datasets.{request.dataset}: {text}." for text in found])
 
 
-def _compare_frames(request: Request) -> tuple[float, float]:
+def _compare_frames(request: Request[ScanInference]) -> tuple[float, float]:
     """The ratio of the mean counts, and the cosine between the mean square roots."""
     trained = request.network.get_buffer("root_mean").cpu().numpy()
     roots, counts = np.zeros(trained.shape), np.zeros(())

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from longhaul.models.ptychonn.canvas import Canvas, Size
 from longhaul.models.ptychonn.scoring import Picture, PictureStitcher
+from longhaul.models.ptychonn.settings import ScanInference
 from longhaul.models.request import Request
 from longhaul.models.sweeps import Arrays, Computed
 from longhaul.prepare.samples import FRAMES, LABELS
@@ -15,13 +16,15 @@ from longhaul.prepare.samples import FRAMES, LABELS
 OUTPUTS = ("amplitude", "phase")
 
 
-def accumulate(request: Request, name: str, totals: Arrays, add: Callable[[slice], None]) -> None:
+def accumulate(
+    request: Request[ScanInference], name: str, totals: Arrays, add: Callable[[slice], None]
+) -> None:
     """Sweep over the measured samples."""
     count, size = request.origin.measured, request.settings.batch_size
     request.sweeps.accumulate(name, count, size, totals, add)
 
 
-def predict(request: Request, gain: float) -> Computed:
+def predict(request: Request[ScanInference], gain: float) -> Computed:
     """Each measured frame's amplitude and phase."""
 
     @torch.inference_mode()
@@ -35,7 +38,7 @@ def predict(request: Request, gain: float) -> Computed:
 
 
 def stitched_predictions(
-    request: Request,
+    request: Request[ScanInference],
     predicted: Computed,
     positions: NDArray[np.float64],
     held_out: NDArray[np.bool_],
@@ -55,7 +58,9 @@ def stitched_predictions(
     return unseen.picture().where(canvas.covered(positions[held_out], size), everything.picture())
 
 
-def stitched_labels(request: Request, positions: NDArray[np.float64], size: Size) -> Picture:
+def stitched_labels(
+    request: Request[ScanInference], positions: NDArray[np.float64], size: Size
+) -> Picture:
     stitcher = PictureStitcher(Canvas.around(positions, size), size)
 
     def add(rows: slice) -> None:

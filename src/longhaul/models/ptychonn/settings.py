@@ -4,16 +4,29 @@ from typing import ClassVar, Literal
 
 from pydantic import PositiveInt
 
+from longhaul.models.settings import InferSettings, ModelSettings
 from longhaul.prepare.samples import FRAMES, LABELS, POSITIONS, Shapes
-from longhaul.prepare.step import Step, UnfitError, describe
-from longhaul.schema import Settings
+from longhaul.prepare.step import UnfitError, describe
 
 # The encoder halves a frame three times.
 FRAME_MULTIPLE = 8
 
 
-class PtychoNNSettings(Settings):
-    # A further dataset needs one field of each group.
+class ScanInference(InferSettings):
+    stitch_px: PositiveInt | None = None
+    match_flux: bool = False
+
+    def check(self, shapes: Shapes) -> None:
+        frame = shapes.get(FRAMES)
+        if frame and self.stitch_px and self.stitch_px > min(frame):
+            raise UnfitError(
+                f"stitch_px is {self.stitch_px}, but a prediction is only {describe(frame)}. "
+                "Lower it"
+            )
+
+
+class PtychoNNSettings(ModelSettings):
+    INFER: ClassVar[type[InferSettings]] = ScanInference
     inputs: ClassVar[tuple[tuple[str, ...], ...]] = ((FRAMES,), (POSITIONS,))
 
     name: Literal["ptychonn"]
@@ -21,10 +34,6 @@ class PtychoNNSettings(Settings):
     # The paper's are `counts` and `torch`; these defaults learn in far fewer steps.
     input: Literal["standardised", "counts"] = "standardised"
     init: Literal["he", "torch"] = "he"
-
-    def further_steps(self, inherited: tuple[Step, ...]) -> tuple[Step, ...]:
-        """For a further dataset that has none, from the training's steps on its inputs."""
-        return inherited
 
     def check(self, shapes: Shapes, *, training: bool) -> None:
         for field in (FRAMES, POSITIONS, LABELS) if training else (FRAMES, POSITIONS):

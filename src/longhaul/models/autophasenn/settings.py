@@ -1,0 +1,77 @@
+"""AutoPhaseNN's settings, and the samples that it can take."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from longhaul.models.autophasenn.steps import Centre, Upsample
+from longhaul.models.settings import InferSettings, ModelSettings
+from longhaul.prepare.samples import DIFFRACTION, INTENSITY, MAGNITUDE, OBJECT, Shapes
+from longhaul.prepare.step import Step, UnfitError, describe
+from longhaul.schema import Effect, Settings
+
+# The encoder ends at this fraction of the volume's side.
+SIZE_MULTIPLE = 16
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+
+
+class Refinement(Settings):
+    """`er` iterations, and then `cycles` times `hio` and `er`."""
+
+    er: PositiveInt = 10
+    hio: NonNegativeInt = 20
+    cycles: NonNegativeInt = 4
+    beta: Annotated[float, Field(gt=0, le=1)] = 0.9
+    shrink_every: NonNegativeInt = 5
+    blur_px: PositiveFloat = 1.0
+    threshold: Share = 0.15
+    volumes: PositiveInt | None = None
+    random_start: bool = False
+
+
+class CrystalInference(InferSettings):
+    batch_size: Annotated[PositiveInt, Effect.ROUNDING] = 4
+    refine: Refinement | None = None
+
+
+class AutoPhaseNNSettings(ModelSettings):
+    """The defaults are the published network."""
+
+    INFER: ClassVar[type[InferSettings]] = CrystalInference
+    inputs: ClassVar[tuple[tuple[str, ...], ...]] = ((DIFFRACTION, MAGNITUDE, INTENSITY),)
+
+    name: Literal["autophasenn"]
+    size: Annotated[int, Field(ge=2 * SIZE_MULTIPLE, multiple_of=SIZE_MULTIPLE)] = 64
+    width: PositiveInt = 32
+    design: Literal["published", "compact"] = "published"
+    down: Literal["pool", "stride"] = "pool"
+    up: Literal["trilinear", "transposed"] = "trilinear"
+    support: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
+    scale: Literal["none", "peak", "energy"] = "none"
+    loss: Literal["unsupervised", "supervised"] = "unsupervised"
+    error: Literal["l1", "chi2"] = "l1"
+
+    def further_steps(self, inherited: tuple[Step, ...]) -> tuple[Step, ...]:
+        is_sized = any(isinstance(step, Upsample | Centre) for step in inherited)
+        return inherited if is_sized else (*inherited, Centre(size=(self.size,) * 3))
+
+    def check(self, shapes: Shapes, *, training: bool) -> None:
+        if MAGNITUDE not in shapes:
+            step = "an upsample" if DIFFRACTION in shapes else "a centre"
+            raise UnfitError(
+                f"autophasenn needs the field {MAGNITUDE}, and there are {', '.join(shapes)}. Add "
+                f"it under fields, or add {step} step"
+            )
+        if training and self.loss == "supervised" and OBJECT not in shapes:
+            raise UnfitError(
+                f"the supervised loss needs the field {OBJECT}, which a measurement lacks. Set "
+                "model.loss to unsupervised"
+            )
+        for field in (MAGNITUDE, OBJECT):
+            if (shape := shapes.get(field)) not in (None, (self.size,) * 3):
+                raise UnfitError(
+                    f"autophasenn takes {field} of {describe((self.size,) * 3)}, not "
+                    f"{describe(shape or ())}. Give model.size and the dataset's last step the "
+                    "same size"
+                )

@@ -1,0 +1,199 @@
+"""The simulator, refinement, alignment and the scores."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.fft import fftn, fftshift, ifftn, ifftshift
+from scipy import ndimage
+
+from longhaul import durable
+from longhaul.errors import LonghaulError
+from longhaul.models.autophasenn.inference import infer
+from longhaul.models.autophasenn.network import build
+from longhaul.models.autophasenn.refinement import random_start, refine
+from longhaul.models.autophasenn.scoring import aligned, errors, race
+from longhaul.models.autophasenn.settings import AutoPhaseNNSettings, CrystalInference, Refinement
+from longhaul.models.autophasenn.simulation import SimulatedCrystals
+from longhaul.models.request import Request
+from longhaul.models.sweeps import Sweeps
+from longhaul.pacing import Pace, Paused
+from longhaul.prepare.origin import Origin
+from longhaul.shards import Dataset, write_manifest, write_shard
+from tests import volumes
+from tests.paces import StopAt, in_attempts
+
+crystals = partial(SimulatedCrystals, name="crystals", size=16)
+quick = settings(max_examples=15, deadline=None, derandomize=True)
+
+
+def sample(number):
+    magnitude, truth = volumes.noisy(crystals().volume(number), 32)
+    return magnitude.astype(np.float32), truth.astype(np.complex64)
+
+
+@quick
+@given(seed=st.integers(0, 2**64), size=st.sampled_from([16, 21, 32]), width=st.floats(0.2, 1))
+def test_a_simulated_crystal_is_one_solid_piece_in_the_middle_of_its_box(seed, size, width):
+    volume = crystals(seed=seed, size=size, diameter=(width, width)).volume(3)
+    amplitude = np.abs(ifftn(ifftshift(volume)))
+    assert (volume.dtype, volume.shape) == (np.complex64, (size,) * 3)
+    assert 0.9 < amplitude.max() < 1.001
+    assert ndimage.label(amplitude > 0.1)[1] == 1
+    assert np.allclose(ndimage.center_of_mass(amplitude), (size - 1) / 2, atol=0.06 * size)
+    assert amplitude.sum() - amplitude[1:-1, 1:-1, 1:-1].sum() < 0.1
+
+
+def test_phase_rad_bounds_the_strain():
+    def spread(phase_rad, number):
+        crystal = ifftn(ifftshift(crystals(phase_rad=phase_rad).volume(number)))
+        return np.angle(crystal[np.abs(crystal) > 1e-3]).std()
+
+    assert 0.3 < max(spread(0.5, number) for number in range(10)) <= 0.5
+    assert spread(0, 0) < 1e-4
+
+
+def test_a_stopped_simulation_carries_on_and_more_crystals_keep_the_first(tmp_path):
+    def write(name, count, pace):
+        sweeps = Sweeps(tmp_path / name / "work", "", pace, lambda: None)
+        return crystals(count=count).write(tmp_path / name, lambda: None, sweeps)
+
+    with pytest.raises(Paused):
+        write("more", 20, StopAt(2))
+    kept, purged, *others = sorted((tmp_path / "more").glob("*.npy"))
+    assert len(others) == 6
+    inode = kept.stat().st_ino
+    purged.write_bytes(b"")
+    more, fewer = write("more", 20, Pace()), write("fewer", 12, Pace())
+    assert kept.stat().st_ino == inode
+    assert [(p.name, p.read_bytes()) for p in more[:12]] == [
+        (p.name, p.read_bytes()) for p in fewer
+    ]
+    assert len({path.read_bytes() for path in more}) == 20
+
+
+@quick
+@given(
+    number=st.integers(0, 99),
+    shift=st.tuples(*[st.floats(-6, 6)] * 3),
+    turn=st.floats(-3, 3),
+    twin=st.booleans(),
+)
+def test_alignment_removes_a_shift_a_phase_and_the_twin(number, shift, turn, twin):
+    _, truth = sample(number)
+    moved = ifftn(ndimage.fourier_shift(fftn(truth), shift)) * np.exp(1j * turn)
+    found = errors(aligned(np.flip(moved).conj() if twin else moved, truth), truth)
+    assert found["object_error"] < 1e-4
+    assert found["phase_error_rad"] < 0.01
+
+
+def test_alignment_hides_no_real_difference():
+    truth = volumes.padded(volumes.crystal(0, 16), 32)
+    dimmed = errors(aligned(0.8 * truth, truth), truth)
+    assert list(dimmed.values()) == pytest.approx([0.04, 0.04, 0], abs=1e-4)
+    flat = errors(aligned(np.abs(truth), truth), truth)
+    assert flat["amplitude_error"] < 0.02 < 0.1 < min(flat["object_error"], flat["phase_error_rad"])
+
+
+def test_refinement_follows_the_textbook_iterations():
+    magnitude, _ = sample(0)
+    start = volumes.cropped(sample(1)[1], (16,) * 3)
+    guess, chi2 = volumes.padded(start.astype(complex), 32), []
+    support, estimate = guess != 0, guess
+    for kind in "eehhhee":
+        wave = fftshift(fftn(guess if kind == "h" else estimate))
+        fitted = ifftn(ifftshift(magnitude * np.exp(1j * np.angle(wave))))
+        estimate = fitted * support
+        guess = np.where(support, fitted, guess - 0.7 * fitted) if kind == "h" else estimate
+        misfit = np.abs(fftshift(fftn(estimate))) - magnitude
+        chi2.append((misfit**2).sum() / (magnitude**2).sum())
+    schedule = Refinement(er=2, hio=3, cycles=1, beta=0.7, shrink_every=0)
+    found, history = refine(start, magnitude, schedule)
+    assert history[1:] == pytest.approx(chi2, rel=1e-3)
+    assert np.allclose(found, volumes.cropped(estimate, (16,) * 3), atol=1e-3)
+
+
+def test_shrink_wrap_finds_most_crystals_from_a_random_start():
+    def error(number, shrink_every):
+        magnitude, truth = sample(number)
+        start = random_start(magnitude, np.random.default_rng(number))
+        found, _ = refine(start, magnitude, Refinement(shrink_every=shrink_every))
+        return errors(aligned(found, truth), truth)["object_error"]
+
+    wrapped, loose = (np.median([error(n, every) for n in range(7)]) for every in (5, 0))
+    assert wrapped < 0.1 < loose
+
+
+def test_the_race_counts_to_the_first_time_that_the_goal_is_met():
+    random = np.array([[9, 5, 1.05, 7, 1], [9, 9, 9, 9, 2]])
+    ours = np.array([[3, 1.1, 8, 8, 8], [3, 3, 3, 3, 3]])
+    assert list(race(ours, random).values()) == [(1 + 5) / 2, (2 + 4) / 2, 1, 1, 1]
+
+
+def inferred(folder, fields, pace=None, **settings):
+    if not (folder / "samples").exists():
+        shard = write_shard(folder / "samples" / "0.h5", [fields], samples=len(fields["magnitude"]))
+        write_manifest(folder / "samples", [shard])
+    torch.manual_seed(0)
+    model = AutoPhaseNNSettings(name="autophasenn", size=32, width=1, design="compact")
+    origin = Origin(grid=(len(fields["magnitude"]),))
+    request = Request(
+        experiment="e",
+        dataset="d",
+        settings=CrystalInference(batch_size=2, **settings),
+        network=build(model, {}).eval(),
+        device=torch.device("cpu"),
+        trained_on=origin,
+        samples=Dataset(folder / "samples"),
+        origin=origin,
+        splits=None,
+        tasks={},
+        folder=folder,
+        sweeps=Sweeps(folder / "work", "", pace or Pace(), lambda: None),
+        guard=lambda: None,
+    )
+    paths = infer(request)
+    return durable.read_json(folder / "metrics.json"), [path.read_bytes() for path in paths]
+
+
+@pytest.fixture(scope="module")
+def fields():
+    magnitudes, objects = zip(*map(sample, range(5)), strict=True)
+    return {"magnitude": np.stack(magnitudes), "object": np.stack(objects)}
+
+
+def test_an_inference_that_is_stopped_again_and_again_gives_the_same_files(tmp_path, fields):
+    run = partial(inferred, refine={"cycles": 1, "volumes": 3, "random_start": True})
+    unbroken = run(tmp_path / "a", fields)
+    resumed, paces = in_attempts(partial(run, tmp_path / "b", fields), [3] * 8)
+    assert len(paces) > 7
+    assert resumed == unbroken
+
+
+def test_no_constant_does_better_than_the_two_that_are_reported(tmp_path, fields):
+    metrics, _ = inferred(tmp_path, fields)
+    rows = fields["magnitude"].reshape(5, -1).astype(float)
+    lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+    residuals = np.linalg.lstsq(1 / lengths, rows / lengths)[1]
+    assert metrics["constant_chi2"] == pytest.approx(residuals.sum() / 5)
+    leading = np.linalg.svd(rows / lengths, compute_uv=False)[0]
+    assert metrics["scaled_constant_chi2"] == pytest.approx(1 - leading**2 / 5, rel=1e-4)
+
+
+def test_other_units_and_a_peak_in_the_corner_are_warned_of(tmp_path, fields):
+    magnitudes = 100 * fields["magnitude"][:3]
+    magnitudes[1] = ifftshift(magnitudes[1])
+    units, corner = inferred(tmp_path, {"magnitude": magnitudes})[0]["warnings"]
+    assert "model.scale: energy" in units
+    assert "in 1 of 3 volumes the Bragg peak is far from the middle" in corner
+
+
+@pytest.mark.parametrize(("field", "factor"), [("magnitude", 0), ("magnitude", -1), ("object", 0)])
+def test_an_empty_or_negative_volume_is_refused_by_its_number(tmp_path, fields, field, factor):
+    spoilt = fields[field].copy()
+    spoilt[3] *= factor
+    with pytest.raises(LonghaulError, match=f"datasets.d: the {field} of sample 3 is"):
+        inferred(tmp_path, fields | {field: spoilt})
