@@ -1,12 +1,36 @@
 """Lists through real Snakemake, in miniature. `make acceptance` runs them at full size."""
 
 import numpy as np
+import yaml
 
+from longhaul import durable
 from longhaul.shards import Dataset
 from tests import volumes
 from tests.list_server import ListServer, packed_files, through_kills
-from tests.project import Project
+from tests.project import REPOSITORY, Project
 from tests.server import Server
+
+NAME = "autophasenn_published"
+EXAMPLE = f"config/examples/{NAME}.yaml"
+OFFLINE = {"PYTHONPATH": str(REPOSITORY / "tests" / "offline")}
+
+
+def test_the_published_list_is_planned_offline_as_a_few_jobs(tmp_path, real_data):
+    listing = real_data / "autophasenn" / "aicdi_data.txt"
+    source = yaml.safe_load((REPOSITORY / EXAMPLE).read_text())["datasets"][NAME]["files"][
+        "volumes"
+    ]
+    assert source["sha256"] == durable.file_digest(listing)
+    project, over = Project.create(tmp_path), {f"datasets.{NAME}.files.volumes.path": str(listing)}
+    run = project.run("-n", f"train_{NAME}", files=[EXAMPLE], over=over, env=OFFLINE)
+    assert sorted(job.split()[0] for job in run.jobs) == [
+        "download",
+        "prepare",
+        "shard",
+        "show",
+        "train",
+    ]
+    assert not project.store.exists()
 
 
 def test_a_list_goes_through_faults_and_kills_to_an_export_that_another_project_takes(tmp_path):
