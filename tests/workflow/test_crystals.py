@@ -21,8 +21,8 @@ from tests.workflow.test_stage_versions import weighted
 # (stage, version) → figures of the miniature's output. Add a row for a new version.
 FIGURES = {
     ("simulate", 1): [2.46904, -0.596272],
-    ("train", 1): [0.211035, 0.189664],
-    ("infer", 1): [0.222031, 0.117542, 0.331588, 0.0285639],
+    ("train", 1): [0.183771, 0.166],
+    ("infer", 1): [0.199847, 0.104941, 0.325816, 0.00314264],
 }
 
 
@@ -31,7 +31,10 @@ def miniature():
     config = yaml.safe_load((REPOSITORY / "config" / "config.yaml").read_text())
     data, experiment = config["datasets"]["autophasenn"], config["experiments"]["autophasenn"]
     data["files"]["crystals"]["simulate"] |= {"count": 48, "size": 16}
-    data |= {"prepare": [{"upsample": {"size": 32}}], "split": {"by": "random", "val": 0.2}}
+    data |= {
+        "prepare": [{"upsample": {"size": 32, "noise": "none"}}],
+        "split": {"by": "random", "val": 0.2},
+    }
     experiment["model"] |= {"size": 32, "width": 2}
     experiment["train"] |= {"epochs": 3}
     refine = {"volumes": 2, "cycles": 1, "random_start": True}
