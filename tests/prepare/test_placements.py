@@ -263,6 +263,7 @@ def test_measured_volumes_need_only_their_file_and_field_in_any_format(project, 
         expected[:, 16, 16, 16] = peaks
         found = project.samples("e", over, place="m").read(slice(None))["magnitude"]
         np.testing.assert_array_equal(found, expected, strict=True)
+        assert project.run("prepare", "m", over) == []
 
 
 def test_further_crystals_are_upsampled_as_the_experiments_own(project, server):

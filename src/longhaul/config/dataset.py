@@ -48,25 +48,11 @@ def _name_the_step(value: Any) -> Any:
     return value
 
 
-AnyStep = Annotated[
-    Crop
-    | Bin
-    | Resize
-    | FftShift
-    | Threshold
-    | Cast
-    | Patches
-    | Reconstruct
-    | Synthesise
-    | Upsample
-    | Oversample
-    | Centre,
-    Field(discriminator="step"),
-    BeforeValidator(_name_the_step),
-]
 # Those that need nothing but the sample, and so can run anywhere.
-SampleStep = Annotated[
-    Crop | Bin | Resize | FftShift | Threshold | Cast | Upsample | Oversample | Centre,
+_Alone = Crop | Bin | Resize | FftShift | Threshold | Cast | Upsample | Oversample | Centre
+SampleStep = Annotated[_Alone, Field(discriminator="step"), BeforeValidator(_name_the_step)]
+AnyStep = Annotated[
+    _Alone | Patches | Reconstruct | Synthesise,
     Field(discriminator="step"),
     BeforeValidator(_name_the_step),
 ]

@@ -86,9 +86,10 @@ class Plan:
         return [self.jobs.need(s) if isinstance(s, Task) else str(s.require()) for s in sources]
 
     def _with_fields(self, name: str) -> DatasetTasks:
-        """A scan without fields is read as the first experiment that infers on it reads it."""
-        data = self.datasets[name]
-        for tasks in self.experiments.values():
-            if not data.settings.fields and name in tasks.settings.infer.datasets:
-                data = tasks.completed(name)
-        return data
+        """A scan that nothing trains on is read as the first experiment that infers on it does."""
+        experiments = self.experiments.values()
+        if all(tasks.settings.dataset != name for tasks in experiments):
+            for tasks in experiments:
+                if name in tasks.settings.infer.datasets:
+                    return tasks.completed(name)
+        return self.datasets[name]
