@@ -43,4 +43,4 @@ def local_threads(wildcards):
 
 def spread(wildcards, output, resources):
     stage = Path(output.ticket).parent.name
-    return "--ranks {} --nodes {}".format(*request.ranks_and_nodes(stage, dict(resources.items())))
+    return request.spread_of(stage, dict(resources.items())).options

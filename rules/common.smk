@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import longhaul
-from longhaul.cluster.frozen import as_submitted
+from longhaul.cluster.submitted import as_submitted
 from longhaul.config.load import load_config
 from longhaul.config.settings import Config
 from longhaul.errors import LonghaulError

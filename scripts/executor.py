@@ -9,6 +9,7 @@ resources, and runs any rule that is not longhaul's in its own way.
 import asyncio
 import os
 import shlex
+import shutil
 import time
 from collections.abc import AsyncIterator
 from functools import partial
@@ -18,19 +19,18 @@ from typing import Any
 
 import snakemake_executor_plugin_slurm as plugin
 from snakemake_executor_plugin_slurm.submit_string import get_submit_command
-from snakemake_executor_plugin_slurm.utils import set_gres_string
 from snakemake_executor_plugin_slurm.validation import validate_slurm_extra
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 
 from longhaul import slurm
-from longhaul.cluster.follow import OUTPUT_SUFFIX, SCRIPT_SUFFIX, Follower, cancel
-from longhaul.cluster.request import batch_script, for_sbatch, ranks_and_nodes
+from longhaul.cluster.follow import OUTPUT_SUFFIX, SCRIPT_SUFFIX, Follower
+from longhaul.cluster.request import batch_script, for_sbatch, spread_of
 from longhaul.errors import LonghaulError
 from longhaul.store.description import FAULT_SUFFIX, thaw
 
 # SLURM is asked soon after a change, and then ever more rarely.
-SHORTEST_WAIT_S, LONGEST_WAIT_S, WAIT_SHARE = 1.0, 60.0, 0.1
+SHORTEST_WAIT_S, LONGEST_WAIT_S, WAIT_SHARE = 1.0, 30.0, 0.1
 
 
 class _Resources(dict[str, Any]):
@@ -77,13 +77,14 @@ class Executor(plugin.Executor):  # type: ignore[misc]
     def cancel(self) -> None:
         # This also ends the thread that submits, so no job can come after the list below.
         super().cancel()
-        cancel(each.job_id for each in self._followers.values() if each.job_id)
+        if left := slurm.cancel(each.job_id for each in self._followers.values() if each.job_id):
+            self.logger.warning(f"SLURM does not answer. Try later: scancel {' '.join(left)}")
 
     def _check_ours(self) -> None:
         # Listed first, so that the queue is no older than any of them.
         followers = list(self._followers.items())
         try:
-            queue = slurm.my_jobs() if followers else []
+            queue = slurm.my_jobs() if followers and shutil.which("sbatch") else []
         except slurm.NoAnswer as error:
             self.logger.warning(f"SLURM does not answer ({error}). Waiting for it.")
             for _, follower in followers:
@@ -102,13 +103,17 @@ class Executor(plugin.Executor):  # type: ignore[misc]
                 self.report_job_error(SubmittedJobInfo(job, follower.job_id))
 
     def _sbatch(self, job: Any, name: str) -> str:
+        if not shutil.which("sbatch"):
+            raise LonghaulError(
+                "There is no sbatch on the PATH. Run this on a cluster's login node, or without "
+                "--profile slurm."
+            )
         ticket = Path(job.output.ticket)
         task, asked = thaw(ticket.with_suffix(".json")), dict(job.resources.items())
         resources = _Resources(for_sbatch(task.stage, asked, os.cpu_count() or 1))
-        ranks, nodes = ranks_and_nodes(task.stage, asked)
-        threads = resources["cpus_per_task"]
-        options = [ticket, "--log", job.log[0], "--threads", threads * ranks // nodes]
-        options += ["--ranks", ranks, "--nodes", nodes, "--batch"]
+        spread, threads = spread_of(task.stage, asked), resources["cpus_per_task"]
+        options = [ticket, "--log", job.log[0], "--threads", threads * spread.ranks // spread.nodes]
+        options += [*spread.options.split(), "--batch", resources["runtime"]]
         setup = [*self._site_setup(job), *task.schedule["resources"].get("setup", ())]
         command = f"{job.params.command} {shlex.join(map(str, options))}"
         script = ticket.with_suffix(SCRIPT_SUFFIX)
@@ -127,11 +132,13 @@ class Executor(plugin.Executor):  # type: ignore[misc]
                 "workdir": os.getcwd(),
             }
             call = get_submit_command(request, params, settings, self._failed_nodes)
-            sbatch, *words = shlex.split(call + set_gres_string(request))
+            sbatch, *words = shlex.split(call)
         except (WorkflowError, ValueError) as error:
             raise slurm.NoAnswer(" ".join(str(error).split()).rstrip(".")) from None
         # Should two commands submit one task at the same moment, only one job runs at a time.
         ours = ["--requeue", "--open-mode=append", "--dependency=singleton"]
+        # The plugin would refuse a model such as v100-32.
+        ours += [f"--gres={resources.gres}"] if resources.gres else []
         return slurm.submitted_id(slurm.ask(sbatch, *ours, *words, os.path.abspath(script)))
 
     def _site_setup(self, job: Any) -> list[str]:

@@ -1,10 +1,11 @@
 """The `longhaul` command."""
 
 import argparse
+import re
 import sys
 
 from longhaul import __version__
-from longhaul.cluster.controller import submit
+from longhaul.cluster.controller import stop, submit
 from longhaul.errors import LonghaulError
 
 
@@ -27,26 +28,33 @@ def main() -> int:
         metavar="OPTION",
         help="for Snakemake's own job, as in --sbatch=--partition=long; may be repeated",
     )
+    stopping = commands.add_parser("stop", help="stop what was submitted; its jobs save first")
+    stopping.add_argument("id", nargs="?", help="as `submit` printed it; by default, all")
     given, for_snakemake = parser.parse_known_args()
     try:
-        _check(for_snakemake)
-        job_id, log = submit(for_snakemake, given.sbatch)
+        if given.command == "stop":
+            jobs = stop(parser.parse_args().id)
+            print(f"Cancelled jobs {', '.join(jobs)}." if jobs else "Nothing was running.")
+        else:
+            _check(for_snakemake)
+            job_id, log = submit(for_snakemake, given.sbatch)
+            print(f"Submitted as job {job_id}. Its log is {log}.")
+            print(f"To stop it and its jobs: longhaul stop {log.parent.name}")
     except (LonghaulError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 1
-    print(f"Submitted as job {job_id}. Its log is {log}.")
-    print(f"To stop it and its jobs: scancel --name=longhaul.{log.parent.name}")
     return 0
 
 
 def _check(arguments: list[str]) -> None:
-    options = {argument.partition("=")[0] for argument in arguments}
-    if not options & {"--profile", "--executor", "-e"}:
+    where = re.search(r"(?:^| )(?:--profile|--executor|-e)[ =](\S+)", " ".join(arguments))
+    if not where or where[1].rstrip("/").endswith("local"):
         raise LonghaulError("Add --profile slurm, or all the work would run in one small job.")
-    if unfit := options & {"-n", "--dry-run", "--dryrun", "-U", "--until", "-d", "--directory"}:
-        raise LonghaulError(f"longhaul submit cannot take {min(unfit)}. Run snakemake itself.")
+    for option in (argument.partition("=")[0] for argument in arguments):
+        if re.fullmatch(r"--dry-?run|--until|--directory|-[a-zA-Z]*[nUd][a-zA-Z]*", option):
+            raise LonghaulError(f"longhaul submit cannot take {option}. Run snakemake itself.")
 
 
 if __name__ == "__main__":

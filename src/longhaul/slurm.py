@@ -3,18 +3,23 @@
 import os
 import re
 import subprocess
+import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
 TIMEOUT_S = 60
+CANCEL_ROUNDS = 5
 # A job in any other state may yet run, or is still leaving its nodes.
 ENDED = {
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
     "PREEMPTED", "TIMEOUT",
 }  # fmt: skip
 # The last two are free text. Only the very last may hold the separator.
-QUEUE_FIELDS = "JobID State exit_code Reason StartTime TimeLeft NodeList Name Command"
+QUEUE_FIELDS = (
+    "JobID State exit_code Reason StartTime TimeLeft EndTime Partition NodeList Name Command"
+)
 
 
 class NoAnswer(Exception):
@@ -29,6 +34,8 @@ class SlurmJob:
     started: int | None = None  # of this allocation, in seconds since 1970
     reason: str = ""
     left_s: float | None = None
+    ends: int | None = None  # a preemption with a grace time moves this, and not `left_s`
+    partitions: str = ""
     nodes: str = ""
     name: str = ""
     script: str = ""
@@ -69,6 +76,23 @@ def history(job_ids: Iterable[str]) -> list[SlurmJob]:
         # As in "CANCELLED by 1000".
         jobs.append(SlurmJob(job_id, state.split()[0], exit_code_in(ending), _number(started)))
     return jobs
+
+
+def cancel(job_ids: Iterable[str]) -> set[str]:
+    """Cancel for some seconds, since a job that was just requeueing itself would come back.
+
+    Returns the jobs that SLURM could not be told of.
+    """
+    left, told = set(job_ids), False
+    for _ in range(CANCEL_ROUNDS if left else 0):
+        with suppress(NoAnswer):
+            left = {job.id for job in my_jobs() if job.id in left and not job.has_ended}
+            if not left:
+                break
+            ask("scancel", "--quiet", *left)
+            told = True
+        time.sleep(1)
+    return set() if told else left
 
 
 @cache
@@ -136,9 +160,9 @@ def _queue(which: str) -> list[SlurmJob]:
 
 
 def _queued_job(*row: str) -> SlurmJob:
-    job_id, state, status, reason, started, left, nodes, name, script = row
-    ending, began, left_s = exit_code_in(status), _number(started), seconds_in(left)
-    return SlurmJob(job_id, state, ending, began, reason, left_s, nodes, name, script)
+    job_id, state, status, reason, started, left, ends, *texts = row
+    times = _number(started), reason, seconds_in(left), _number(ends)
+    return SlurmJob(job_id, state, exit_code_in(status), *times, *texts)
 
 
 def _number(text: str) -> int | None:

@@ -72,8 +72,18 @@ def test_attempts_without_progress_are_bounded_and_the_same_command_tries_again(
         ({"runtime": 500}, "would never start train star (PartitionTimeLimit)"),
         ({"setup": "no-such-module"}, "exit code 127"),
         ({"container": "no-such-runtime exec image"}, "no-such-runtime cannot be run"),
+        ({"container": "sh -c 'exec </dev/null' sh", "ranks": 2}, "pass on its standard input"),
+        pytest.param(
+            {"container": "false x", "nodes": 2}, "not start", marks=pytest.mark.acceptance
+        ),
+        ({"gpus": 1, "gpu_model": "v100-32"}, "sbatch: error"),
     ],
 )
 def test_a_request_that_cannot_be_met(study, asked, words):
     assert words in study.train({RESOURCES: asked}).end().error
     assert not study.jobs("PENDING,RUNNING")
+
+
+def test_no_slurm_at_all(local):
+    run = local.type("--profile", "slurm", "train_star", env={"PATH": "/nowhere"}).end()
+    assert "no sbatch on the PATH" in run.error

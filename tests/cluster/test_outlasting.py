@@ -67,6 +67,27 @@ def test_preemption_that_requeues(study, unbroken):
 
 
 @pytest.mark.acceptance
+def test_a_preemptions_grace_time_is_used(study, unbroken):
+    command = study.train({f"{RESOURCES}.partition": "gentle"})
+    study.new_steps(command)
+    study.cluster.occupy("urgent", 1)
+    study.new_steps(command)
+    study.finishes(command, unbroken)
+    assert (study.endings, len(study.steps())) == (["time", "finished"], STEPS)
+
+
+@pytest.mark.acceptance
+def test_ranks_that_restart_as_time_runs_out_are_no_failure(study, unbroken_on_two_ranks):
+    command = study.train({f"{RESOURCES}.ranks": 2} | ONE_MINUTE | OFTEN)
+    pid = study.new_steps(command).pid
+    command.until(lambda: study.cluster.run("squeue", "-h", "-o", "%L") <= "0:13")
+    os.kill(pid, signal.SIGKILL)
+    study.new_steps(command, 5)
+    study.finishes(command, unbroken_on_two_ranks)
+    assert study.endings == ["rank lost", "time", "finished"]
+
+
+@pytest.mark.acceptance
 @pytest.mark.parametrize("forbids_requeue", [False, True])
 def test_a_node_that_dies_with_no_signal(new_cluster, local, unbroken, forbids_requeue):
     with new_cluster(forbids_requeue=forbids_requeue) as local.cluster:
@@ -160,7 +181,7 @@ def test_scancel_and_ctrl_c_save_and_do_not_come_back(study, unbroken):
     stopped = command.end()
     assert stopped.code != 0
     assert "Traceback" not in stopped.output
-    assert list(study.jobs().values()) == ["CANCELLED", "CANCELLED"]
+    wait_for(lambda: list(study.jobs().values()) == ["CANCELLED", "CANCELLED"], 30)
 
     study.finishes(study.train(), unbroken)
     assert study.endings == ["cancelled", "cancelled", "finished"]

@@ -53,6 +53,11 @@ def test_inference_takes_one_gpu_and_the_rest_of_its_experiments_resources():
     assert asked == Resources(gpus=1, nodes=1, account="a", partition="gpu", runtime=5)
 
 
+def test_a_profiles_gpus_go_only_to_the_stages_that_use_them():
+    requests = [for_sbatch(stage, {"gpu": 4}, 8) for stage in ("prepare", "train", "infer")]
+    assert [request.get("gres") for request in requests] == [None, "gpu:4", "gpu:1"]
+
+
 def test_an_image_runs_under_apptainer_with_the_store_bound(tmp_path):
     image = tmp_path / "my image.sif"
     image.touch()

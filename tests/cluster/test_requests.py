@@ -62,8 +62,18 @@ def test_gpus_are_spread_over_the_nodes_with_a_rank_for_each(study):
     assert (job["TimeLimit"], job["MinMemoryNode"]) == ("01:00:00", "4000M")
 
 
-def test_a_gpu_is_given_to_the_job_and_never_replaced_by_the_cpu(study):
-    over = {f"{RESOURCES}.gpus": 1, "resources.setup": "export CUDA_VISIBLE_DEVICES="}
+def test_a_profiles_gpu_is_given_to_the_job_and_never_replaced_by_the_cpu(study):
+    with (study.folder / "slurm" / "profile.yaml").open("a") as profile:
+        profile.write("default-resources: {gpu: 1}\n")
+    over = {"resources.setup": "export CUDA_VISIBLE_DEVICES="}
     run = study.train(over).end()
     assert "experiments.star.resources.gpus asks for a GPU" in run.error
     assert "gres/gpu=1" in shown(study, *study.jobs())["TRES"]
+
+
+@pytest.mark.acceptance
+def test_a_job_waits_if_one_of_its_partitions_would_do(study):
+    study.cluster.occupy("urgent", 15)
+    study.speed_up()
+    run = study.train({f"{RESOURCES}.partition": "main,brief"}).end()
+    assert run.code == 0, run.output

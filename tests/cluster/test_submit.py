@@ -4,6 +4,7 @@ import hashlib
 import re
 
 import pytest
+import yaml
 
 from tests import scans
 from tests.cluster.slurm import wait_for
@@ -19,7 +20,7 @@ def submit(study, *options, over=None):
     run = study.type(*arguments, over=over, program=LONGHAUL).end()
     assert run.code == 0, run.output
     job, log = re.search(r"Submitted as job (\d+)\. Its log is (.*)\.", run.output).groups()
-    return job, study.folder / log, re.search(r"scancel \S+", run.output)[0].split()
+    return job, study.folder / log, re.search(r"longhaul (stop \S+)", run.output)[1].split()
 
 
 def finishes(study, log, unbroken):
@@ -67,10 +68,43 @@ def test_it_outlasts_preemption_and_its_nodes_death(new_cluster, local, unbroken
     assert local.endings == ["preempted", "node failed", "finished"]
 
 
+@pytest.mark.acceptance
+def test_what_failed_or_was_cancelled_stays_so_and_stop_reaches_every_job(study):
+    star = yaml.safe_load((study.folder / "config" / "config.yaml").read_text())["experiments"][
+        "star"
+    ]
+    over = {
+        "experiments.nan": star | {"train": star["train"] | {"lr": 1e30}},
+        "experiments.unwanted": star | {"train": star["train"] | {"seed": 1}},
+    }
+    job, log, stop = submit(study, "train_nan", "train_unwanted", over=over)
+
+    def states(name):
+        rows = study.cluster.run("squeue", "-h", "-t", "all", "-o", "%i %j %T").splitlines()
+        ours = [row.split() for row in rows if f" train-{name}." in row]
+        return {each: state for each, _, state in ours if each in study.jobs()}
+
+    wait_for(lambda: [*states("nan").values()] == ["FAILED"], every_s=1)
+    study.cluster.run("scancel", *states("unwanted"))
+    study.cluster.run("scancel", "--batch", "--signal=USR1", job)
+    wait_for(lambda: log.read_text().partition("hands over")[2].count("Error in rule train") == 2)
+    found = [[*states(name).values()] for name in ("nan", "unwanted", "star")]
+    assert found == [["FAILED"], ["CANCELLED"], ["RUNNING"]]
+
+    # Now no job of the command's own runs, as while it queues between two allocations.
+    jobs = study.jobs("PENDING"), study.jobs("RUNNING").keys() - states("star").keys()
+    study.cluster.run("scontrol", "hold", *jobs[0])
+    study.cluster.run("scancel", "--batch", "--signal=USR1", *jobs[1])
+    wait_for(lambda: len(study.jobs("RUNNING")) == 1, every_s=1)
+    assert study.type(*stop, program=LONGHAUL).end().code == 0
+    wait_for(lambda: not study.jobs(ALIVE), 30, every_s=1)
+
+
 def test_a_command_that_is_wrong_submits_nothing(study):
     for arguments, words in [
         (["train_star"], "Add --profile slurm"),
-        (["--profile", "slurm", "train_star", "-n"], "cannot take -n"),
+        (["--profile", "slurm", "train_star", "-np"], "cannot take -np"),
+        (["--profile", "local", "train_star"], "Add --profile slurm"),
         (["--profile", "slurm", "train_moon"], "Nothing was submitted"),
         (["--profile", "slurm", "train_star", "--sbatch=--partition=nowhere"], "SLURM refused"),
     ]:

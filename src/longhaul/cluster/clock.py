@@ -13,7 +13,7 @@ from longhaul import slurm
 # The cause of a stop that no signal asked for.
 TIME = "time"
 # An operator, or a preemption with a grace time, may move the end.
-ASK_EVERY_S = 60.0
+ASK_EVERY_S = 30.0
 # Kept in hand, beyond the slowest step and save, for a file system's bad moment.
 MARGIN_SHARE, LEAST_MARGIN_S, MOST_MARGIN_S = 0.01, 10.0, 60.0
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
@@ -24,6 +24,7 @@ class Clock:
         self.cause: str | None = None  # TIME, or a signal's name
         self.allocated: int | None = None  # when the allocation began, in seconds since 1970
         self.stop_at = math.inf  # likewise; work must be saved by then
+        self.is_cut_short = False  # by a preemption
 
     def must_stop(self, needed_s: float = 0.0) -> bool:
         if self.cause is None and time.time() + needed_s >= self.stop_at:
@@ -61,7 +62,11 @@ class Clock:
             job = slurm.find(job_id)
             if job and job.state == "RUNNING":
                 self.allocated = self.allocated or job.started
-                self._ends_in(math.inf if job.left_s is None else job.left_s)
+                left_s = math.inf if job.left_s is None else job.left_s
+                # Only the time left is free of this node's clock, so it counts unless far off.
+                if job.ends and job.ends - time.time() < left_s - LEAST_MARGIN_S:
+                    left_s, self.is_cut_short = job.ends - time.time(), True
+                self._ends_in(left_s)
 
     def _ends_in(self, left_s: float) -> None:
         length_s = left_s + (time.time() - self.allocated if self.allocated else 0)

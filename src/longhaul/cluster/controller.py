@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from longhaul import durable, slurm
-from longhaul.cluster import frozen
+from longhaul.cluster import submitted
 from longhaul.cluster.clock import TIME, Clock
 from longhaul.config.load import load_config
 from longhaul.errors import LonghaulError
@@ -26,6 +26,7 @@ from longhaul.store.versions import stamp, unstamp
 VERSION = 1
 FOLDER = Path(".snakemake", "longhaul", "submitted")
 RECORD, SCRIPT, LOG = "command.json", "controller.sh", "log.txt"
+STOPPED = "stopped"
 SNAKEMAKE = (sys.executable, "-m", "snakemake")
 MEM_MB = 2000
 POLL_S = 0.2
@@ -41,20 +42,20 @@ def submit(arguments: Sequence[str], sbatch_options: Sequence[str]) -> tuple[str
     downloads = [*SNAKEMAKE, *arguments, "--until", "download"]
     if subprocess.run(downloads, env=_environment(folder)).returncode:
         raise LonghaulError("Nothing was submitted, since Snakemake failed on this node.")
-    site = load_config(frozen.copies_in(folder)).resources
+    site = load_config(submitted.copies_in(folder)).resources
     named = {
         "account": site.account,
         "partition": site.partition,
         "qos": site.qos,
         "constraint": site.constraint,
         "time": site.runtime,
-        "mem": MEM_MB,
-        "job-name": f"longhaul.{folder.name}",
+        "mem": site.mem_mb and MEM_MB,
+        "job-name": _job_name(folder),
         "output": folder / LOG,
     }
     options = [f"--{name}={value}" for name, value in named.items() if value]
     options += ["--open-mode=append", "--no-requeue", "--export=ALL", *site.sbatch, *sbatch_options]
-    kept = [frozen.copy_for(argument, folder) for argument in arguments]
+    kept = [submitted.copy_for(argument, folder) for argument in arguments]
     _write(folder, {"arguments": kept, "sbatch": options, "deaths": 0})
     command = shlex.join([sys.executable, "-m", __name__, str(folder)])
     (folder / SCRIPT).write_text(f'#!/bin/sh\nexec {command} "$@"\n', encoding="utf-8")
@@ -66,13 +67,38 @@ def submit(arguments: Sequence[str], sbatch_options: Sequence[str]) -> tuple[str
         ) from None
 
 
+def stop(name: str | None) -> list[str]:
+    """Cancel that command, or all of this project's, with their jobs. Returns those jobs."""
+    folders = [
+        path.parent for path in FOLDER.glob(f"*/{RECORD}") if name in (None, path.parent.name)
+    ]
+    if not folders:
+        raise LonghaulError(f"{FOLDER} holds no such command. Run this in the project's folder.")
+    for folder in folders:
+        (folder / STOPPED).touch()
+    names, cancelled = set(map(_job_name, folders)), []
+    try:
+        # The second round finds what the first round's jobs were just submitting.
+        for _ in range(2):
+            tasks = {job for folder in folders for job in submitted.jobs_in(folder)}
+            alive = (job for job in slurm.my_jobs() if not job.has_ended)
+            jobs = [job.id for job in alive if job.name in names or job.id in tasks]
+            if slurm.cancel(jobs):
+                raise slurm.NoAnswer("scancel failed")
+            cancelled += jobs
+    except slurm.NoAnswer as error:
+        raise LonghaulError(f"SLURM does not answer ({error}). Try again later.") from None
+    return sorted(set(cancelled))
+
+
 def control(folder: Path, predecessor: str | None) -> int:
     """One allocation's share of the command."""
     clock, job_id = Clock(), str(slurm.own_job_id())
     clock.catch_signals()
     record = unstamp(durable.read_json(folder / RECORD), "command", VERSION, folder / RECORD)
-    if predecessor and _state(predecessor) == "CANCELLED":
-        return _say(f"Job {predecessor} was cancelled, so this one ends too.", 1)
+    if (folder / STOPPED).exists() or (predecessor and _state(predecessor) == "CANCELLED"):
+        slurm.cancel(submitted.jobs_in(folder))
+        return _say("The command has stopped.", 1)
     if record["deaths"] >= IDLE_LIMIT:
         return _say(f"Error: {IDLE_LIMIT} allocations in a row were killed. Submit it again.", 1)
     _write(folder, record | {"deaths": record["deaths"] + 1})
@@ -89,7 +115,8 @@ def control(folder: Path, predecessor: str | None) -> int:
     snakemake = subprocess.Popen(command, env=_environment(folder), start_new_session=True)
     while snakemake.poll() is None and not clock.must_stop():
         time.sleep(POLL_S)
-    is_cancelled = clock.cause == "SIGINT" or (clock.cause == "SIGTERM" and _is_cancelled(job_id))
+    is_cancelled = (folder / STOPPED).exists() or clock.cause == "SIGINT"
+    is_cancelled = is_cancelled or (clock.cause == "SIGTERM" and _is_cancelled(job_id))
     is_over = is_cancelled or (clock.cause is None and snakemake.returncode >= 0)
     if is_over and successor:
         with suppress(slurm.NoAnswer):
@@ -108,6 +135,10 @@ def control(folder: Path, predecessor: str | None) -> int:
     return _say(f"Job {job_id} hands over to job {successor} ({why}).")
 
 
+def _job_name(folder: Path) -> str:
+    return f"longhaul.{folder.name}"
+
+
 def _sbatch(folder: Path, options: Sequence[str], *arguments: str) -> str:
     reply = slurm.ask("sbatch", "--parsable", *options, str(folder / SCRIPT), *arguments)
     return slurm.submitted_id(reply)
@@ -116,7 +147,7 @@ def _sbatch(folder: Path, options: Sequence[str], *arguments: str) -> str:
 def _environment(folder: Path) -> dict[str, str]:
     """This allocation's SLURM_ variables would be inherited by the jobs, and mislead their srun."""
     kept = {k: v for k, v in os.environ.items() if k == "SLURM_CONF" or not k.startswith("SLURM_")}
-    return kept | {frozen.VARIABLE: os.path.abspath(folder)}
+    return kept | {submitted.VARIABLE: os.path.abspath(folder)}
 
 
 def _is_cancelled(job_id: str) -> bool:

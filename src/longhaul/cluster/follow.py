@@ -6,11 +6,12 @@ All that this knows comes from SLURM and the store, so a new command takes over 
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from longhaul import slurm
+from longhaul.cluster import submitted
 from longhaul.cluster.request import AGAIN
 from longhaul.errors import LonghaulError
 from longhaul.schema import checksum
@@ -22,11 +23,10 @@ from longhaul.store.logs import last_lines
 
 SCRIPT_SUFFIX, OUTPUT_SUFFIX = ".sh", ".out"
 # SLURM accepts such a job, and then keeps it waiting for ever.
-HOPELESS = re.compile(r"Partition(Time|Node)Limit|PartitionConfig|Max\w+Per(Job|Node)|InvalidQOS")
+HOPELESS = re.compile(r"PartitionTimeLimit|Max\w+Per(Job|Node)|InvalidQOS")
 PASSING_REFUSAL = re.compile(r"timed out|Unable to contact|temporarily|MaxSubmitJob")
 # Without progress, another allocation would end in the same way.
 CURES = {"TIMEOUT": "Raise resources.runtime", "OUT_OF_MEMORY": "Raise resources.mem_mb"}
-CANCEL_WAIT_S = 60
 
 
 class Follower:
@@ -42,11 +42,32 @@ class Follower:
         # The ticket of the job that is followed, which may be an earlier command's.
         self._its_ticket, self._relayed = ticket, 0
         self._done_before, self._idle = 0, list[str]()
-        self._said, self._completed_at_s = "", 0.0
+        self._said, self._unsure_since_s = "", 0.0
         self.changed_at_s = time.monotonic()
+        self._note = submitted.recall(self._tag)
+        if self._note.job:
+            self._follow(self._note.job, Path(self._note.ticket))
+            self._done_before, self._idle = self._note.done_before, self._note.idle
+            self._tell(f"following job {self.job_id}, which an earlier allocation submitted.")
 
     def is_done(self, queue: Sequence[slurm.SlurmJob]) -> bool:
         """Take the next step, given the user's jobs. Raises once the task has failed."""
+        if self._note.error and not self._folder().finished():
+            raise LonghaulError(self._note.error)
+        error = None
+        try:
+            return self._advance(queue)
+        except LonghaulError as failure:
+            error = str(failure)
+            raise
+        finally:
+            ticket = str(self._its_ticket)
+            note = submitted.Note(self.job_id, ticket, self._done_before, self._idle, error)
+            if note != self._note:
+                submitted.remember(self._tag, note)
+                self._note = note
+
+    def _advance(self, queue: Sequence[slurm.SlurmJob]) -> bool:
         if self.job_id is None:
             return self._start(queue)
         job = next((job for job in queue if job.id == self.job_id), None)
@@ -98,8 +119,9 @@ class Follower:
         self._done_before = self._work_done()
 
     def _watch(self, job: slurm.SlurmJob) -> None:
-        if job.state == "PENDING" and HOPELESS.search(job.reason):
-            cancel([job.id])
+        # Of several partitions, the reason is that of only one.
+        if job.state == "PENDING" and HOPELESS.search(job.reason) and "," not in job.partitions:
+            slurm.cancel([job.id])
             raise LonghaulError(
                 f"SLURM would never start {self._title} ({job.reason}). Ask for less in "
                 "`resources`, above all a shorter runtime, or for another partition."
@@ -118,11 +140,12 @@ class Follower:
             raise LonghaulError(
                 f"{self._title} was cancelled (job {job.id}). The same command carries on."
             )
-        if job.state == "COMPLETED":
-            # A file server may show the receipt here only later.
-            self._completed_at_s = self._completed_at_s or time.monotonic()
-            if time.monotonic() - self._completed_at_s < SILENT_AFTER_S:
+        if job.state in ("COMPLETED", "RUNNING", "PENDING"):
+            # A file server may be late to show the receipt, and accounting to learn of the end.
+            self._unsure_since_s = self._unsure_since_s or time.monotonic()
+            if time.monotonic() - self._unsure_since_s < SILENT_AFTER_S:
                 return
+        if job.state == "COMPLETED":
             raise self._failure(job, "left no receipt. Put the store on a shared file system")
         if job.state == "DEADLINE" or (job.state == "FAILED" and job.exit_code in range(1, 128)):
             if job.exit_code != AGAIN:
@@ -137,7 +160,7 @@ class Follower:
             endings = ", ".join(self._idle)
             raise self._failure(job, f"is the last of {IDLE_LIMIT} to save nothing ({endings})")
         self._tell(f"job {job.id} has ended ({ending}); another will carry on.")
-        self.job_id = None
+        self.job_id, self._unsure_since_s = None, 0.0
 
     def _failure(self, job: slurm.SlurmJob, what: str) -> LonghaulError:
         lines = last_lines(self._its_ticket.with_suffix(OUTPUT_SUFFIX))
@@ -163,15 +186,3 @@ class Follower:
 
     def _work_done(self) -> int:
         return Allocations(self._folder().work).work_done
-
-
-def cancel(job_ids: Iterable[str]) -> None:
-    """Wait until the jobs have saved and gone: one that was just requeueing would come back."""
-    left, deadline = set(job_ids), time.monotonic() + CANCEL_WAIT_S
-    while left and time.monotonic() < deadline:
-        with suppress(slurm.NoAnswer):
-            jobs = [job for job in slurm.my_jobs() if job.id in left and not job.has_ended]
-            left = {job.id for job in jobs}
-            if alive := [job.id for job in jobs if job.state != "COMPLETING"]:
-                slurm.ask("scancel", *alive)
-        time.sleep(1 if left else 0)

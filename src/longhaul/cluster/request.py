@@ -5,7 +5,7 @@ import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from longhaul.config.resources import Resources
 from longhaul.errors import LonghaulError
@@ -38,18 +38,27 @@ def stated(resources: Resources) -> dict[str, Any]:
     return {NAMES[name]: value for name, value in given.items() if name in NAMES and value != ()}
 
 
-def ranks_and_nodes(stage: str, asked: Mapping[str, Any]) -> tuple[int, int]:
-    """`asked` is a job's resources as Snakemake has them, so a profile's count too."""
+class Spread(NamedTuple):
+    ranks: int
+    nodes: int
+    gpus: int
+
+    @property
+    def options(self) -> str:
+        return f"--ranks {self.ranks} --nodes {self.nodes} --gpus {self.gpus}"
+
+
+def spread_of(stage: str, asked: Mapping[str, Any]) -> Spread:
+    """`asked` is a job's resources as Snakemake has them, with a profile's defaults for all."""
+    nodes, gpus = int(asked.get("nodes") or 1), int(asked.get("gpu") or 0)
     if stage != "train":
-        return 1, 1
-    nodes = int(asked.get("nodes") or 1)
-    return int(asked.get("tasks") or asked.get("gpu") or nodes), nodes
+        return Spread(1, 1, min(gpus, 1) if stage == "infer" else 0)
+    return Spread(int(asked.get("tasks") or gpus or nodes), nodes, gpus)
 
 
 def for_sbatch(stage: str, asked: Mapping[str, Any], cores: int) -> dict[str, Any]:
     """The resources from which the plugin makes an equal share for each node and each rank."""
-    ranks, nodes = ranks_and_nodes(stage, asked)
-    gpus, model = int(asked.get("gpu") or 0), asked.get("gpu_model")
+    ranks, nodes, gpus = spread_of(stage, asked)
     if ranks % nodes or gpus % nodes:
         raise LonghaulError(
             f"{ranks} ranks and {gpus} GPUs cannot be spread evenly over {nodes} nodes. Check "
@@ -62,7 +71,11 @@ def for_sbatch(stage: str, asked: Mapping[str, Any], cores: int) -> dict[str, An
     request |= {"nodes": nodes, "cpus_per_task": threads, "tasks_per_gpu": 0}
     if gpus:
         # --gpus would let SLURM give the nodes unequal numbers.
-        request["gres"] = ":".join(str(part) for part in ("gpu", model, gpus // nodes) if part)
+        gres = ":".join(
+            str(part) for part in ("gpu", asked.get("gpu_model"), gpus // nodes) if part
+        )
+        others = [each for each in str(asked.get("gres", "")).split(",") if each[:3] != "gpu"]
+        request["gres"] = ",".join(filter(None, [gres, *others]))
     if ranks > 1:
         request |= {"mpi": "srun"} | ({"tasks_per_node": per_node} if per_node > 1 else {})
         request |= {"tasks": ranks} if per_node == 1 else {}

@@ -25,7 +25,7 @@ class SiteResources(Settings):
     """What any job on a cluster may ask for."""
 
     runtime: Annotated[PositiveInt, Effect.NONE] = 60  # minutes, for one allocation
-    mem_mb: Annotated[PositiveInt, Effect.NONE] = 4000  # on each node
+    mem_mb: Annotated[NonNegativeInt, Effect.NONE] = 4000  # on each node; 0 leaves it to the site
     threads: Annotated[PositiveInt | None, Effect.ROUNDING] = None  # for each rank
     account: Annotated[Text | None, Effect.NONE] = None
     partition: Annotated[Text | None, Effect.NONE] = None

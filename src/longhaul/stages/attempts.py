@@ -17,6 +17,17 @@ log = logging.getLogger(__name__)
 WRITE_EVERY_S = 2.0
 
 
+NO_START = "no start"
+
+
+class NoStartError(RankLostError):
+    """The ranks ended before any had spoken. Among several nodes, one may just have died."""
+
+    def __init__(self, code: int, *, may_pass: bool) -> None:
+        super().__init__(f"The job's ranks did not start (exit code {code}).")
+        self.may_pass = may_pass
+
+
 @contextmanager
 def attempt(
     title: str, command: str, record: Allocations, clock: Clock, has_waited: bool
@@ -29,12 +40,22 @@ def attempt(
     except Paused:
         row = record.rows[-1]
         record.close(str(clock.cause))
-        if clock.cause == TIME and not row.advanced and not has_waited:
+        places = [(each.job, each.allocated) for each in record.rows]
+        had_it_whole = not (has_waited or clock.is_cut_short or places[-1] in places[-2:-1])
+        if clock.cause == TIME and had_it_whole and not row.advanced:
             raise LonghaulError(
                 f"The allocation is too short for {title} to start, take one step and save. Raise "
                 "resources.runtime."
             ) from None
         log.info("Paused (%s) with %s %s saved.", clock.cause, f"{row.done_after:,}", row.unit)
+        raise
+    except NoStartError as error:
+        record.close(NO_START)
+        if not error.may_pass or [row.why for row in record.idle(command)].count(NO_START) > 1:
+            raise LonghaulError(
+                f"{error} Check resources.setup and resources.container. A container must pass "
+                "on its standard input, and have `python` with the libraries in envs/."
+            ) from None
         raise
     except RankLostError:
         record.close("rank lost")

@@ -48,7 +48,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=1, help="for all ranks of a node together")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--nodes", type=int, default=1)
-    parser.add_argument("--batch", action="store_true", help="the SLURM job is this job's own")
+    parser.add_argument("--gpus", type=int, default=0)
+    parser.add_argument("--batch", type=int, metavar="MINUTES", help="the SLURM job is this one's")
     parser.add_argument("--rank", help="be this one rank of a job; `srun` if SLURM says which")
     parser.add_argument("--log", type=Path, help="becomes a link to the task's log")
     return parser.parse_args(arguments)
@@ -60,7 +61,9 @@ def _run(given: argparse.Namespace, clock: Clock) -> None:
         show(description)
         return None
     resources = Resources(**description.schedule["resources"])
-    clock.watch_allocation(60 * resources.runtime if given.batch else None)
+    # A profile may have asked for GPUs that the config does not know of.
+    description.options["gpus"] = given.gpus or description.options.get("gpus", 0)
+    clock.watch_allocation(given.batch and 60 * given.batch)
     launch = Launch(
         given.ticket,
         given.threads,

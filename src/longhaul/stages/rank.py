@@ -72,6 +72,7 @@ def main(ticket: Path, which: str, clock: Clock) -> NoReturn:
 
 def _open_job(ticket: Path, start: dict[str, Any], clock: Clock) -> Job:
     description = thaw(ticket.with_suffix(".json"))
+    description.options.update(start["options"])
     store = Store(Path(description.store))
     folder = store.folder(description.stage, description.name, description.key)
     log_to_file(folder.log)

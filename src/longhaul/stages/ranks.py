@@ -23,7 +23,7 @@ from longhaul import slurm
 from longhaul.cluster.clock import TIME
 from longhaul.errors import LonghaulError
 from longhaul.pacing import Paused, RankLostError
-from longhaul.stages.attempts import JobPace
+from longhaul.stages.attempts import JobPace, NoStartError
 from longhaul.stages.job import Job, Outcome
 
 # Tells a report from what a container or a library prints.
@@ -54,6 +54,7 @@ def run_ranks(job: Job, launch: Launch, pace: JobPace) -> Outcome:
     start = {
         "attempt": job.lease.attempt,
         "threads": job.threads,
+        "options": {"gpus": job.options.get("gpus")},
         "ranks": launch.ranks,
         "nodes": launch.nodes,
     } | _meeting_place(launch)
@@ -71,7 +72,7 @@ def _supervise(
     reports: queue.Queue[dict[str, Any]],
     pace: JobPace,
 ) -> Outcome:
-    clock, told = pace.clock, None
+    clock, told, running = pace.clock, None, len(processes)
     loss, give_up_at_s, has_begun = None, None, False
     while give_up_at_s is None or time.monotonic() < give_up_at_s:
         order = {"cause": clock.cause, "stop_at": clock.stop_at}
@@ -101,13 +102,10 @@ def _supervise(
             case {"paused": _}:
                 clock.cause = clock.cause or TIME
                 raise Paused
-            case {"exit": code} if code == 0 and len(processes) > 1:
+            case {"exit": code} if not has_begun and (0 <= code < 128 or code == 255):
+                raise NoStartError(code, may_pass=start["nodes"] > 1)
+            case {"exit": 0} if (running := running - 1) > 0:
                 pass
-            case {"exit": code} if not has_begun and 0 <= code < 128 and start["nodes"] == 1:
-                raise LonghaulError(
-                    f"The job's ranks did not start (exit code {code}). Check resources.setup and "
-                    "resources.container, which needs `python` with the libraries in envs/."
-                )
             case _ if loss is None:
                 # Another rank's report of the real fault may be just behind.
                 loss, give_up_at_s = report, time.monotonic() + 1

@@ -1,14 +1,50 @@
-"""A command that runs as a batch job starts many times, and must read one config each time."""
+"""What a command that runs as a batch job keeps from one of its starts to the next.
+
+Each start must read the same config, and know which of its tasks have failed or been cancelled.
+"""
 
 import filecmp
 import os
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from longhaul import durable
+from longhaul.store.versions import stamp, unstamp
 
-# Names the folder for the copies. Only `longhaul submit` sets it.
+VERSION = 1
+# Names the command's folder. Only `longhaul submit` sets it.
 VARIABLE = "LONGHAUL_SUBMITTED"
+
+
+@dataclass(frozen=True)
+class Note:
+    """How a task stands."""
+
+    job: str | None = None
+    ticket: str = ""
+    done_before: int = 0
+    idle: list[str] = field(default_factory=list)
+    error: str | None = None
+
+
+def remember(tag: str, note: Note) -> None:
+    if folder := os.environ.get(VARIABLE):
+        durable.write_json(Path(folder, f"task-{tag}.json"), stamp("note", VERSION) | asdict(note))
+
+
+def recall(tag: str) -> Note:
+    folder = os.environ.get(VARIABLE)
+    return _read(Path(folder, f"task-{tag}.json")) if folder else Note()
+
+
+def jobs_in(folder: Path) -> list[str]:
+    return [note.job for note in map(_read, folder.glob("task-*.json")) if note.job]
+
+
+def _read(path: Path) -> Note:
+    record = durable.read_json(path)
+    return Note(**unstamp(record, "note", VERSION, path)) if record else Note()
 
 
 def as_submitted(files: Sequence[str | Path]) -> Sequence[str | Path]:
