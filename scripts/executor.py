@@ -9,7 +9,6 @@ resources, and runs any rule that is not longhaul's in its own way.
 import asyncio
 import os
 import shlex
-import shutil
 import time
 from collections.abc import AsyncIterator
 from functools import partial
@@ -84,7 +83,12 @@ class Executor(plugin.Executor):  # type: ignore[misc]
         # Listed first, so that the queue is no older than any of them.
         followers = list(self._followers.items())
         try:
-            queue = slurm.my_jobs() if followers and shutil.which("sbatch") else []
+            queue = slurm.my_jobs() if followers else []
+        except slurm.NotHere as error:
+            cure = "Run this on a cluster's login node, or without --profile slurm."
+            for job, _ in followers:
+                self._fail(job, f"This machine cannot submit to SLURM ({error}). {cure}")
+            return
         except slurm.NoAnswer as error:
             self.logger.warning(f"SLURM does not answer ({error}). Waiting for it.")
             for _, follower in followers:
@@ -98,16 +102,14 @@ class Executor(plugin.Executor):  # type: ignore[misc]
             except OSError as error:
                 self.logger.warning(f"{error}. Trying on.")
             except LonghaulError as error:
-                del self._followers[job]
-                Path(job.output.ticket).with_suffix(FAULT_SUFFIX).write_text(str(error), "utf-8")
-                self.report_job_error(SubmittedJobInfo(job, follower.job_id))
+                self._fail(job, str(error))
+
+    def _fail(self, job: Any, message: str) -> None:
+        job_id = self._followers.pop(job).job_id
+        Path(job.output.ticket).with_suffix(FAULT_SUFFIX).write_text(message, "utf-8")
+        self.report_job_error(SubmittedJobInfo(job, job_id))
 
     def _sbatch(self, job: Any, name: str) -> str:
-        if not shutil.which("sbatch"):
-            raise LonghaulError(
-                "There is no sbatch on the PATH. Run this on a cluster's login node, or without "
-                "--profile slurm."
-            )
         ticket = Path(job.output.ticket)
         task, asked = thaw(ticket.with_suffix(".json")), dict(job.resources.items())
         resources = _Resources(for_sbatch(task.stage, asked, os.cpu_count() or 1))

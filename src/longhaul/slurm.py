@@ -26,6 +26,10 @@ class NoAnswer(Exception):
     """A command is missing, refused, or got no reply. It says nothing about any job."""
 
 
+class NotHere(NoAnswer):
+    """SLURM is not installed, or not set up, on this machine."""
+
+
 @dataclass(frozen=True)
 class SlurmJob:
     id: str
@@ -126,8 +130,12 @@ def ask(*command: str) -> str:
             # Ctrl-C must not cut off the command that is to cancel the jobs.
             start_new_session=True,
         )
+    except FileNotFoundError:
+        raise NotHere(f"there is no {command[0]} on the PATH") from None
     except (OSError, subprocess.TimeoutExpired) as error:
         raise NoAnswer(f"{command[0]}: {error}") from None
+    if "Could not establish a configuration source" in done.stderr:
+        raise NotHere(f"{command[0]} finds no slurm.conf")
     if done.returncode:
         raise NoAnswer(" ".join(done.stderr.split()))
     return done.stdout

@@ -1,5 +1,7 @@
 """A real fault ends the command at once, and burns no allocations."""
 
+import shutil
+
 import pytest
 
 from tests.cluster.study import RESOURCES, TRAIN
@@ -84,6 +86,8 @@ def test_a_request_that_cannot_be_met(study, asked, words):
     assert not study.jobs("PENDING,RUNNING")
 
 
-def test_no_slurm_at_all(local):
-    run = local.type("--profile", "slurm", "train_star", env={"PATH": "/nowhere"}).end()
-    assert "no sbatch on the PATH" in run.error
+def test_no_slurm_at_all(local, tmp_path):
+    for name in ("bash", "sh", "which"):
+        (tmp_path / name).symlink_to(shutil.which(name))
+    run = local.type("--profile", "slurm", "train_star", env={"PATH": str(tmp_path)}).end()
+    assert "This machine cannot submit to SLURM" in run.error

@@ -16,7 +16,7 @@ ALIVE = "PENDING,RUNNING,COMPLETING"
 
 
 def submit(study, *options, over=None):
-    arguments = ("submit", *options, "--profile", "slurm", "train_star")
+    arguments = ("submit", "--profile", "slurm", "train_star", *options)
     run = study.type(*arguments, over=over, program=LONGHAUL).end()
     assert run.code == 0, run.output
     job, log = re.search(r"Submitted as job (\d+)\. Its log is (.*)\.", run.output).groups()
