@@ -10,7 +10,7 @@ import longhaul
 PACKAGE = Path(longhaul.__file__).parent
 # Each may import only those before it.
 ORDER = [
-    "errors", "durable", "hashing", "pacing", "slurm", "shards", "loader", "progress", "schema",
+    "errors", "durable", "hashing", "pacing", "slurm", "progress", "shards", "loader", "schema",
     "store", "fetch", "formats", "prepare", "training", "report", "models", "config", "trained",
     "plan", "cluster", "stages", "cli",
 ]  # fmt: skip

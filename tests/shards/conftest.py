@@ -4,7 +4,7 @@ import pytest
 from longhaul.shards import write_manifest, write_shard
 
 
-@pytest.fixture(params=[None, "gzip", "lzf"])
+@pytest.fixture(params=[None, "gzip", "lzf", "zstd"])
 def compression(request):
     return request.param
 

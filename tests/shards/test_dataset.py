@@ -12,11 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longhaul.errors import LonghaulError
-from longhaul.shards import Dataset, pool, write_manifest
+from longhaul.shards import Dataset, Field, hdf5, maps, reader, write, write_manifest
 
 
 def open_shards(folder):
     return [file for file in psutil.Process().open_files() if file.path.startswith(str(folder))]
+
+
+def mapped_shards(folder):
+    return [at for at in psutil.Process().memory_maps() if at.path.startswith(str(folder))]
 
 
 def test_any_selection_reads_as_it_would_from_an_array(tmp_path, build, compression):
@@ -76,25 +80,85 @@ def test_a_reader_keeps_the_snapshot_that_it_opened(tmp_path, build, monkeypatch
 
 
 def test_files_open_late_stay_few_and_close(tmp_path, build, compression, monkeypatch):
-    monkeypatch.setattr(pool, "MAX_OPEN_SHARDS", 3)
+    monkeypatch.setattr(hdf5, "MAX_OPEN_FILES", 3)
+    monkeypatch.setattr(reader, "MAX_MAPPED_SHARDS", 3)
     build([2] * 8, compression)
     with Dataset(tmp_path) as dataset:
-        assert not open_shards(tmp_path)
+        assert not mapped_shards(tmp_path)
         batch = dataset.read(slice(None))
-        assert len(open_shards(tmp_path)) == 3
+        assert len(mapped_shards(tmp_path)) == 8
+        assert len(open_shards(tmp_path)) == (3 if compression == "lzf" else 0)
+        dataset.read([0])
+        assert len(mapped_shards(tmp_path)) == 1
     assert not open_shards(tmp_path)
+    assert not mapped_shards(tmp_path)
     assert batch["id"].tolist() == list(range(16))
 
 
 def test_threads_read_right_while_evicting_each_other(tmp_path, build, compression, monkeypatch):
-    monkeypatch.setattr(pool, "MAX_OPEN_SHARDS", 1)
+    monkeypatch.setattr(hdf5, "MAX_OPEN_FILES", 1)
+    monkeypatch.setattr(reader, "MAX_MAPPED_SHARDS", 1)
+    monkeypatch.setattr(reader, "SPREAD_BYTES", 0)
     samples = build([20] * 4, compression, width=2000)
-    dataset = Dataset(tmp_path)
+    dataset = Dataset(tmp_path, threads=3)
     requests = np.random.default_rng(0).integers(0, 80, (40, 8))
     with ThreadPoolExecutor(4) as threads:
         for indices, batch in zip(requests, threads.map(dataset.read, requests), strict=True):
             np.testing.assert_array_equal(batch["x"], samples["x"][indices])
     assert len(open_shards(tmp_path)) <= 1
+
+
+@pytest.mark.parametrize("width", [0, 3, 5000, 20000])
+def test_a_batch_can_be_read_into_the_callers_arrays(tmp_path, build, compression, width):
+    samples = build((9, 9, 9), compression, width)
+    indices = np.random.default_rng(0).integers(0, 27, 40)
+    room = np.full((42, width), -1, np.float32)
+    Dataset(tmp_path).read_into(indices, {"x": room[1:-1]})
+    np.testing.assert_array_equal(room[1:-1], samples["x"][indices])
+    assert (room[[0, -1]] == -1).all()
+
+
+@pytest.mark.parametrize(
+    "out", [np.zeros((2, 3)), np.zeros((1, 3), "f4"), np.zeros((3, 2), "f4").T, [[0] * 3] * 2]
+)
+def test_an_array_that_does_not_fit_is_not_read_into(tmp_path, build, out):
+    build()
+    with pytest.raises(LonghaulError, match=r"'x' .* float32 \(2, 3\)"):
+        Dataset(tmp_path).read_into([0, 1], {"x": out})
+
+
+def test_every_way_of_reading_goes_through_a_subclass(tmp_path, build):
+    class Negated(Dataset):
+        def read(self, indices, fields=None):
+            return {name: -values for name, values in super().read(indices, fields).items()}
+
+    build()
+    out = {"id": np.zeros(2, np.int64)}
+    Negated(tmp_path).read_into([3, 7], out)
+    assert (out["id"].tolist(), Negated(tmp_path)[-1]["id"]) == ([-3, -7], -11)
+
+
+def test_several_folders_read_as_one(tmp_path):
+    write(tmp_path / "a", {"x": [0, 1, 2]}, shards=2, splits={"val": [2, 0], "own": [1]})
+    write(tmp_path / "b", {"x": [3, 4]}, compression="gzip", splits={"val": [1]})
+    write(tmp_path / "c", {"x": [0.5]})
+    both = Dataset([tmp_path / "a", str(tmp_path / "b")], "val")
+    assert both.read(slice(None))["x"].tolist() == [2, 0, 4]
+    assert (both.splits, both.shard_starts.tolist()) == (("val",), [0, 1, 3, 5])
+    with pytest.raises(LonghaulError, match="b has no split 'own'"):
+        Dataset([tmp_path / "a", tmp_path / "b"], "own")
+    with pytest.raises(LonghaulError, match=r"c holds x: float64 .*a holds x: int64"):
+        Dataset([tmp_path / "a", tmp_path / "c"])
+
+
+def test_copies_of_the_shards_are_read_and_checked_in_their_place(tmp_path, build):
+    build((5, 5))
+    dataset = Dataset(tmp_path)
+    dataset.read([0, 9])
+    copies = [path.rename(path.with_suffix(".copy")) for path in dataset.files]
+    assert dataset.with_files(copies).read([0, 9])["id"].tolist() == [0, 9]
+    with pytest.raises(LonghaulError, match=r"1\.copy is not the shard"):
+        dataset.with_files(copies[::-1]).read([0])
 
 
 def test_a_reader_ignores_file_locks(tmp_path, build, compression):
@@ -162,20 +226,45 @@ def test_an_altered_block_fails_every_time_and_spares_the_others(tmp_path, build
     np.testing.assert_array_equal(dataset.read([7, 16])["x"], samples["x"][[7, 16]])
 
 
-def test_a_flipped_bit_anywhere_gives_an_error_or_the_right_numbers(tmp_path, build, compression):
-    samples = build((30,), compression)
-    path = tmp_path / "0.h5"
-    whole, errors = path.read_bytes(), []
-    for position in range(0, len(whole), 23):
-        content = bytearray(whole)
-        content[position] ^= 1 << position % 8
-        path.unlink()
-        path.write_bytes(content)
-        try:
-            batch = Dataset(tmp_path).read(slice(None))
-        except LonghaulError as error:
-            errors.append(str(error))
-        else:
-            np.testing.assert_equal(batch, samples)
-    assert errors
-    assert all("0.h5" in error and "build the dataset again" in error for error in errors)
+def test_a_shard_cut_under_a_wide_batch_is_an_error_and_not_a_signal(tmp_path, build, monkeypatch):
+    monkeypatch.setattr(maps, "LOOK_EVERY_S", 3600)
+    build([2] * 20, width=2000)
+    dataset = Dataset(tmp_path)
+    dataset.read(slice(None))
+    os.truncate(tmp_path / "13.h5", 100)
+    with pytest.raises(LonghaulError, match=r"13\.h5 has 100 bytes"):
+        dataset.read(slice(None))
+
+
+@pytest.mark.parametrize("indices", [[26], slice(None)])
+def test_a_shard_altered_after_its_check_is_checked_again(tmp_path, build, monkeypatch, indices):
+    monkeypatch.setattr(maps, "LOOK_EVERY_S", 0 if indices == slice(None) else 3600)
+    samples = build([2] * 20)
+    dataset, path = Dataset(tmp_path), tmp_path / "13.h5"
+    dataset.read(slice(None))
+    os.utime(path, (0, 0))
+    np.testing.assert_array_equal(dataset.read(indices)["x"], samples["x"][indices])
+    path.write_bytes(path.read_bytes().replace(samples["x"][26].tobytes(), bytes(12)))
+    with pytest.raises(LonghaulError, match=r"13\.h5 has been altered"):
+        dataset.read(indices)
+
+
+def test_a_flipped_bit_anywhere_is_an_error_that_names_the_shard(tmp_path, compression):
+    samples = [{"x": np.arange(3.0) + n, "r": np.ones(n), "t": "é" * n} for n in range(5)]
+    fields = {"r": Field(float, (None,), "sparse")}
+    dataset = write(tmp_path, samples, fields=fields, compression=compression)
+    (path,), expected = dataset.files, pickle.dumps(dataset.read(slice(None)))
+    whole, unnoticed = path.read_bytes(), []
+    with path.open("r+b", buffering=0) as stream:
+        for position in range(0, len(whole), 7 if compression else 1):
+            dataset.close()
+            os.pwrite(stream.fileno(), bytes([whole[position] ^ 1 << position % 8]), position)
+            try:
+                unnoticed.append(pickle.dumps(dataset.read(slice(None))))
+            except LonghaulError as error:
+                message = str(error)
+                assert path.name in message
+            os.pwrite(stream.fileno(), whole[position : position + 1], position)
+    # A compressed stream has a few bits that no decoder looks at.
+    assert len(unnoticed) <= (4 if compression else 0)
+    assert set(unnoticed) <= {expected}

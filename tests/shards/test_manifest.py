@@ -101,7 +101,9 @@ def test_a_broken_manifest_is_named(tmp_path, text):
     ("change", "message"),
     [
         (lambda d: d.update(longhaul_format=2), "format version 2.*Upgrade"),
-        (lambda d: d["fields"]["x"].update(kind="ragged"), "'ragged'.*Upgrade"),
+        (lambda d: d["fields"]["x"].update(kind="tree"), "'tree'.*Upgrade"),
+        (lambda d: d["shards"][0]["arrays"]["x"].__setitem__(5, "lz9"), "'lz9'.*Upgrade"),
+        (lambda d: d["shards"][0]["arrays"]["x"].__setitem__(0, 2**40), "damaged"),
         (lambda d: d["fields"]["x"].update(dtype="O"), "damaged"),
         (lambda d: d["shards"][0].update(samples=-1), "damaged"),
         (lambda d: d["shards"][0].update(file=3), "damaged"),
@@ -122,9 +124,25 @@ def test_a_newer_shard_is_refused_by_name(tmp_path, shard):
     with h5py.File(tmp_path / "a.h5", "r+") as file:
         file.attrs.modify("longhaul_format", 2)
     size = (tmp_path / "a.h5").stat().st_size
-    edit(tmp_path, lambda document: document["shards"][0].update(bytes=size))
     with pytest.raises(LonghaulError, match=r"a\.h5 has format version 2.*Upgrade"):
-        Dataset(tmp_path).read([0])
+        write_manifest(tmp_path, [replace(shard, bytes=size)])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda d: d["fields"]["x"].update(dtype="<i4"),
+        lambda d: d["fields"]["x"].update(shape=[300]),
+        lambda d: d["shards"][0].update(samples=5000),
+        lambda d: d["shards"][0]["arrays"]["x"].__setitem__(3, 64),
+        lambda d: d["shards"][0].update(frame=[]),
+    ],
+)
+def test_a_manifest_that_misdescribes_a_shard_gives_no_numbers(tmp_path, build, change):
+    build()
+    edit(tmp_path, change)
+    with pytest.raises(LonghaulError, match=r"0\.h5 is not the shard that the manifest describes"):
+        Dataset(tmp_path).read([1])
 
 
 def test_an_altered_or_missing_split_file_is_named(tmp_path, shard):

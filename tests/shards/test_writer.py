@@ -19,7 +19,7 @@ from longhaul.errors import LonghaulError
 from longhaul.shards import Dataset, Field, Shard, write_manifest, write_shard
 
 DTYPES = [np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]]
-COMPRESSIONS = st.sampled_from([None, "gzip", "lzf"])
+COMPRESSIONS = st.sampled_from([None, "gzip", "lzf", "zstd"])
 
 
 def cut(samples, stops):
@@ -68,9 +68,10 @@ def test_every_number_type_reads_back_with_and_without_longhaul(tmp_path, compre
     with h5py.File(tmp_path / "a.h5") as file:
         ours = Dataset(tmp_path).read(slice(None))
         for name, expected in samples.items():
-            assert file[name].compression == compression
-            np.testing.assert_array_equal(file[name][:], expected, strict=True)
             np.testing.assert_array_equal(ours[name], expected, strict=True)
+            if compression != "zstd":  # h5py needs a plugin for it
+                assert file[name].compression == compression
+                np.testing.assert_array_equal(file[name][:], expected, strict=True)
 
 
 @given(st.lists(st.integers(0, 150), max_size=6), COMPRESSIONS)

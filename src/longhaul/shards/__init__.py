@@ -1,8 +1,23 @@
-"""Datasets as folders of plain HDF5 files under a manifest. docs/shards.md has the format."""
+"""Datasets as folders of plain HDF5 files under a manifest. docs/shards.md is the manual."""
 
+from longhaul.shards.cleaning import clean
 from longhaul.shards.dataset import Dataset
+from longhaul.shards.export import export_cerebras
+from longhaul.shards.folder import write
 from longhaul.shards.format import Field, Shard
 from longhaul.shards.manifest import write_manifest
+from longhaul.shards.ragged import Ragged, Sparse
 from longhaul.shards.writer import write_shard
 
-__all__ = ["Dataset", "Field", "Shard", "write_manifest", "write_shard"]
+__all__ = [
+    "Dataset",
+    "Field",
+    "Ragged",
+    "Shard",
+    "Sparse",
+    "clean",
+    "export_cerebras",
+    "write",
+    "write_manifest",
+    "write_shard",
+]

@@ -1,30 +1,20 @@
-"""Checking that the batches given to a writer fit one set of fields."""
+"""Checking that the batches given to `write_shard` fit one set of dense fields."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from longhaul.errors import LonghaulError
-from longhaul.shards.format import CHECKSUM_GROUP, NUMBER_KINDS, Array, Field
+from longhaul.shards.format import NUMBER_KINDS, Array, Field, check_field_names
+from longhaul.shards.values import holds_every_value
 
 
 def infer_fields(path: Path, batch: Mapping[str, Array]) -> dict[str, Field]:
     """The fields of `batch`, by name in sorted order, with native byte order."""
-    if not batch:
-        raise LonghaulError(f"{path}: there is no field to store. Give at least one named array.")
-    for name in batch:
-        if not _is_field_name(name):
-            raise LonghaulError(
-                f"{path}: {name!r} cannot name a field. Use printable text without '/', "
-                f"other than '.' and {CHECKSUM_GROUP!r}."
-            )
+    check_field_names(path, list(batch))
     arrays = {name: _as_numbers(path, name, batch[name]) for name in sorted(batch)}
-    return {
-        name: Field(array.dtype.newbyteorder("="), array.shape[1:])
-        for name, array in arrays.items()
-    }
+    return {name: Field(array.dtype, array.shape[1:]) for name, array in arrays.items()}
 
 
 def fit_batch(
@@ -39,7 +29,7 @@ def fit_batch(
     arrays = {name: _as_numbers(path, name, batch[name]) for name in fields}
     for name, field in fields.items():
         found = Field(arrays[name].dtype, arrays[name].shape[1:])
-        if found.shape != field.shape or not _holds_every_value(field.dtype, found.dtype):
+        if found.shape != field.shape or not holds_every_value(field.dtype, found.dtype):
             raise LonghaulError(
                 f"{path}: field {name!r} has samples of {found}, but the first batch had {field}. "
                 "Give all its samples one type and shape."
@@ -51,15 +41,6 @@ def fit_batch(
             "Put the samples on the first axis of each."
         )
     return arrays, max(counts.values())
-
-
-def _is_field_name(name: object) -> bool:
-    return (
-        isinstance(name, str)
-        and name.isprintable()
-        and "/" not in name
-        and name not in ("", ".", CHECKSUM_GROUP)
-    )
 
 
 def _as_numbers(path: Path, name: str, values: Array) -> Array:
@@ -75,10 +56,3 @@ def _as_numbers(path: Path, name: str, values: Array) -> Array:
     if array.ndim == 0:
         raise LonghaulError(f"{subject} is a single number. Put the samples on its first axis.")
     return array
-
-
-def _holds_every_value(target: np.dtype[Any], source: np.dtype[Any]) -> bool:
-    # NumPy calls int64 to float64 safe, though it rounds above 2**53.
-    if source.kind in "iu" and target.kind in "fc":
-        return np.finfo(target).nmant + 1 >= 8 * source.itemsize
-    return bool(np.can_cast(source, target, "safe"))

@@ -1,7 +1,10 @@
-"""Reading a folder of shards as one sequence of samples."""
+"""Reading folders of shards as one sequence of samples."""
 
+import copy
+import dataclasses
+import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,71 +12,132 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from longhaul.errors import LonghaulError
-from longhaul.shards.format import Array, Field, Indices, Shard
-from longhaul.shards.manifest import read_manifest
-from longhaul.shards.pool import ReaderPool
-from longhaul.shards.reader import group_by
+from longhaul.shards import cerebras
+from longhaul.shards.format import (
+    DENSE,
+    MANIFEST_NAME,
+    Array,
+    Field,
+    Indices,
+    Shard,
+    describe,
+    is_count,
+)
+from longhaul.shards.manifest import Manifest, read_manifest
+from longhaul.shards.maps import Listing
+from longhaul.shards.ragged import offsets_of
+from longhaul.shards.reader import Reader, default_threads, empty_batch
 from longhaul.shards.splits import read_split
+
+Folder = str | os.PathLike[str]
 
 
 class Dataset:
-    """The samples in `folder`, or those of one split in that split's order.
+    """The samples in one folder or several, or those of one split in that split's order.
 
-    It keeps the manifest that it opened. Threads may share it, and so may processes, by fork
+    It keeps the manifests that it opened. Threads may share it, and so may processes, by fork
     or by pickle: each opens its own files as it needs them.
     """
 
-    def __init__(self, folder: str | Path, split: str | None = None) -> None:
-        self._folder = Path(folder).resolve()
-        self._manifest = manifest = read_manifest(self._folder)
-        self.fields: Mapping[str, Field] = dict(manifest.fields)
-        self.shards: tuple[Shard, ...] = manifest.shards
-        self.attributes: Mapping[str, Any] = manifest.attributes
-        self.splits: tuple[str, ...] = tuple(manifest.splits.ranges) if manifest.splits else ()
-        self._starts = np.cumsum([0, *(shard.samples for shard in self.shards)])
-        self._indices = self._split_indices(split)
-        self._pool: ReaderPool | None = None
+    def __init__(
+        self,
+        folder: Folder | Iterable[Folder],
+        split: str | None = None,
+        *,
+        threads: int | None = None,
+    ) -> None:
+        """`threads` decode and check a batch's blocks. The default is one a core, up to four."""
+        given = [folder] if isinstance(folder, str | os.PathLike) else folder
+        folders = [Path(each).resolve() for each in given]
+        if not folders:
+            raise LonghaulError("The list of folders is empty. Give at least one.")
+        if threads is not None and not is_count(threads, 1):
+            raise LonghaulError(f"threads is {threads!r}. Set it to 1 or more.")
+        self._folder, self._decoding_threads = folders[0], threads
+        manifests = [_open(folder) for folder in folders]
+        self._listing = _join(folders, manifests)
+        self.fields: Mapping[str, Field] = dict(self._listing.fields)
+        self.shards: tuple[Shard, ...] = tuple(self._listing.shards)
+        self.attributes: Mapping[str, Any] = manifests[0].attributes
+        splits = [_split_names(manifest) for manifest in manifests]
+        self.splits: tuple[str, ...] = tuple(n for n in splits[0] if all(n in s for s in splits))
+        self._starts = offsets_of([shard.samples for shard in self.shards])
+        self._indices = _split_indices(folders, manifests, split)
+        self._reader: tuple[int, Reader | cerebras.Reader] | None = None
 
     @property
     def indices(self) -> Indices:
         """This view's positions in the whole dataset: int64, of shape (len(self),), read-only."""
-        view = self._indices.view()
-        view.flags.writeable = False
-        return view
+        return _read_only(self._indices)
+
+    @property
+    def shard_starts(self) -> Indices:
+        """Each shard's first position in the whole dataset, and then the number of samples."""
+        return _read_only(self._starts)
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """Where each shard is read from."""
+        return tuple(self._listing.files)
 
     def __len__(self) -> int:
         return len(self._indices)
 
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """One sample."""
+        return {name: batch[0] for name, batch in self.read([operator.index(index)]).items()}
+
     def read(
         self, indices: ArrayLike | slice, fields: Sequence[str] | None = None
-    ) -> dict[str, Array]:
-        """New arrays of shape (n, *field.shape), for all fields or those named.
+    ) -> dict[str, Any]:
+        """A new batch of n samples, for all fields or those named.
 
-        `indices` picks n samples of this view as NumPy would: a slice, integers of shape (n,)
-        in any order, or a mask of shape (len(self),).
+        `indices` picks them as NumPy would: a slice, integers of shape (n,) in any order, or a
+        mask of shape (len(self),). A dense field gives an array (n, *field.shape), text an
+        array (n,) of str objects, and the others a `Ragged` or a `Sparse`.
         """
-        names, positions = self._field_names(fields), self._positions(indices)
-        if not len(positions):
-            return self._allocate(0, names)
-        pool = self._own_pool()
-        groups = list(group_by(np.searchsorted(self._starts, positions, side="right") - 1))
-        if len(groups) == 1:
-            number = groups[0][0]
-            return pool.gather(number, positions - self._starts[number], names)
-        batch = self._allocate(len(positions), names)
-        for number, places in groups:
-            part = pool.gather(number, positions[places] - self._starts[number], names)
-            for name, values in part.items():
-                batch[name][places] = values
-        return batch
+        return self._gather(self._positions(indices), self._field_names(fields), {})
+
+    def read_into(self, indices: ArrayLike | slice, out: Mapping[str, Array]) -> None:
+        """Read the dense fields that `out` names into its arrays, such as pinned memory."""
+        names, positions = self._field_names(list(out)), self._positions(indices)
+        for name, target in out.items():
+            field = self.fields[name]
+            if field.kind != DENSE:
+                raise LonghaulError(f"Field {name!r} is {field}, and not dense. Use read().")
+            shape = (len(positions), *field.shape)
+            usable = isinstance(target, np.ndarray) and target.flags.carray
+            if not usable or (target.dtype, target.shape) != (field.dtype, shape):
+                raise LonghaulError(
+                    f"Field {name!r} does not fit its array in out. "
+                    f"Give a writable, C-ordered NumPy array of {field.dtype} {shape}."
+                )
+        if type(self).read is Dataset.read:
+            self._gather(positions, names, out)
+        else:
+            for name, values in self.read(indices, names).items():
+                out[name][...] = values
 
     def in_epoch(self, epoch: int) -> Self:
         """What a loader reads in that epoch. A subclass may give other samples in each."""
         return self
 
+    def with_files(self, files: Sequence[Folder]) -> Self:
+        """The same samples, read from a copy of each of `self.files`."""
+        if len(files) != len(self.shards):
+            raise LonghaulError(
+                f"{self._folder} has {len(self.shards)} shards, and not {len(files)}. "
+                "Give a file for each."
+            )
+        view = copy.copy(self)
+        view._listing = dataclasses.replace(
+            self._listing, files=[Path(f).absolute() for f in files]
+        )
+        return view
+
     def close(self) -> None:
         """Let go of all files. A read in progress finishes, and a later one opens them again."""
-        self._pool = None
+        self._reader = None
 
     def __enter__(self) -> Self:
         return self
@@ -82,23 +146,24 @@ class Dataset:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_pool": None}
+        return self.__dict__ | {"_reader": None}
 
-    def _own_pool(self) -> ReaderPool:
-        pool = self._pool
-        # A forked child starts afresh: the pool's lock may be held by a thread that it lacks.
-        if pool is None or pool.pid != os.getpid():
-            pool = self._pool = ReaderPool(self._folder, self._manifest)
-        return pool
+    def _gather(
+        self, positions: Indices, names: Sequence[str], out: Mapping[str, Array]
+    ) -> dict[str, Any]:
+        if not len(positions):
+            return {name: empty_batch(self.fields[name]) for name in names}
+        owned = self._reader
+        # A forked child starts afresh: a lock may be held by a thread that it lacks.
+        if owned is None or owned[0] != os.getpid():
+            owned = self._reader = os.getpid(), self._new_reader()
+        numbers = self._starts[1:].searchsorted(positions, side="right")
+        return owned[1].gather(numbers, positions - self._starts[numbers], names, out)
 
-    def _split_indices(self, split: str | None) -> Indices:
-        samples = int(self._starts[-1])
-        if split is None:
-            return np.arange(samples, dtype=np.int64)
-        if self._manifest.splits is None or split not in self.splits:
-            cure = f"Use one of: {', '.join(self.splits)}" if self.splits else "Open it without one"
-            raise LonghaulError(f"{self._folder} has no split {split!r}. {cure}.")
-        return read_split(self._folder, self._manifest.splits, split, samples)
+    def _new_reader(self) -> Reader | cerebras.Reader:
+        if not self._listing.layouts:
+            return cerebras.Reader(self._listing)
+        return Reader(self._listing, self._decoding_threads or default_threads())
 
     def _field_names(self, fields: Sequence[str] | None) -> list[str]:
         if isinstance(fields, str):
@@ -125,3 +190,53 @@ class Dataset:
             name: np.empty((count, *self.fields[name].shape), self.fields[name].dtype)
             for name in names
         }
+
+
+def _open(folder: Path) -> Manifest:
+    foreign = None if os.path.exists(folder / MANIFEST_NAME) else cerebras.survey(folder)
+    return foreign or read_manifest(folder)
+
+
+def _join(folders: Sequence[Path], manifests: Sequence[Manifest]) -> Listing:
+    first, files = manifests[0], []
+    for folder, manifest in zip(folders, manifests, strict=True):
+        if manifest.fields != first.fields:
+            raise LonghaulError(
+                f"{folder} holds {describe(manifest.fields)}, but {folders[0]} holds "
+                f"{describe(first.fields)}. Open together only folders with the same fields."
+            )
+        if bool(manifest.layouts) != bool(first.layouts):
+            raise LonghaulError(
+                f"Only one of {folders[0]} and {folder} has Cerebras's layout. "
+                "Convert it with write(new_folder, Dataset(folder))."
+            )
+        files += [folder / shard.file for shard in manifest.shards]
+    shards = [shard for manifest in manifests for shard in manifest.shards]
+    layouts = [layout for manifest in manifests for layout in manifest.layouts]
+    return Listing(first.fields, files, shards, layouts)
+
+
+def _split_names(manifest: Manifest) -> list[str]:
+    return list(manifest.splits.ranges) if manifest.splits else []
+
+
+def _split_indices(
+    folders: Sequence[Path], manifests: Sequence[Manifest], split: str | None
+) -> Indices:
+    starts = offsets_of([manifest.samples for manifest in manifests])
+    if split is None:
+        return np.arange(starts[-1], dtype=np.int64)
+    parts = []
+    for folder, manifest, start in zip(folders, manifests, starts, strict=False):
+        names = _split_names(manifest)
+        if manifest.splits is None or split not in names:
+            cure = f"Use one of: {', '.join(names)}" if names else "Open it without one"
+            raise LonghaulError(f"{folder} has no split {split!r}. {cure}.")
+        parts.append(start + read_split(folder, manifest.splits, split, manifest.samples))
+    return np.concatenate(parts)
+
+
+def _read_only(indices: Indices) -> Indices:
+    view = indices.view()
+    view.flags.writeable = False
+    return view

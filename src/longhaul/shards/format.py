@@ -1,20 +1,24 @@
 """The terms that writers and readers of a dataset share."""
 
 import math
+import os
 import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from longhaul.errors import LonghaulError
 
 FORMAT_VERSION = 1
 VERSION_KEY = "longhaul_format"
+MANIFEST_NAME = "manifest.json"
 CHECKSUM_GROUP = "_checksums"
-DENSE = "dense"
+KINDS = DENSE, RAGGED, SPARSE, TEXT = "dense", "ragged", "sparse", "text"
 # NumPy's letters for bool, signed and unsigned integers, floats and complex numbers.
 NUMBER_KINDS = "biufc"
 
@@ -22,20 +26,43 @@ Array = NDArray[Any]
 Indices = NDArray[np.int64]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Field:
-    """One named part of every sample. `shape` leaves out the sample axis."""
+    """One named part of every sample. `shape` leaves out the sample axis.
+
+    An axis of size None varies between samples, which makes the field ragged unless `kind` is
+    "sparse". `Field(str)` is text.
+    """
 
     dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    kind: str = DENSE
+    shape: tuple[Any, ...]  # of int or None
+    kind: str
+
+    def __init__(
+        self, dtype: DTypeLike, shape: Sequence[int | None] = (), kind: str | None = None
+    ) -> None:
+        plain, sizes = _plain_dtype(dtype), _plain_shape(shape)
+        natural = TEXT if plain.kind == "U" else RAGGED if None in sizes else DENSE
+        if natural == TEXT and sizes:
+            raise LonghaulError("A text field holds one string a sample. Leave its shape out.")
+        if kind not in (None, natural) and (kind != SPARSE or not sizes):
+            raise LonghaulError(
+                f"A field of {plain} {sizes} cannot be of the kind {kind!r}. Leave the kind out, "
+                'or give "sparse" for numbers with at least one axis.'
+            )
+        self.__dict__.update(dtype=plain, shape=sizes, kind=kind or natural)
 
     @property
     def sample_bytes(self) -> int:
-        return self.dtype.itemsize * math.prod(self.shape)
+        """The size of one sample of a dense field."""
+        if self.kind != DENSE:
+            raise LonghaulError(f"Samples of {self} have no one size. Use a dense field.")
+        return self.dtype.itemsize * int(math.prod(self.shape))
 
     def __str__(self) -> str:
-        return f"{self.dtype} {self.shape}"
+        if self.kind == TEXT:
+            return TEXT
+        return f"{'sparse ' if self.kind == SPARSE else ''}{self.dtype} {self.shape}"
 
 
 @dataclass(frozen=True)
@@ -48,13 +75,91 @@ class Shard:
     sha256: str
 
 
+def _plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    try:
+        found = np.dtype(dtype)
+    except TypeError:
+        found = np.dtype(object)
+    if found.kind in "UT":
+        return np.dtype(str)
+    if found.kind not in NUMBER_KINDS:
+        raise LonghaulError(f"A field cannot hold {dtype!r}. Use a NumPy number type, bool or str.")
+    return np.dtype(found.newbyteorder("=").str)
+
+
+def _plain_shape(shape: Sequence[int | None]) -> tuple[int | None, ...]:
+    if not isinstance(shape, Sequence) or not all(n is None or is_count(n) for n in shape):
+        raise LonghaulError(
+            f"{shape!r} is not a field's shape. Give a tuple of sizes, with None for one that "
+            "varies, such as (None, 3)."
+        )
+    return tuple(None if size is None else int(size) for size in shape)
+
+
+def is_count(value: object, least: int = 0) -> bool:
+    return isinstance(value, int | np.integer) and least <= int(value) < 2**63
+
+
+def check_field_names(where: Path, names: Sequence[object]) -> None:
+    if not names:
+        raise LonghaulError(f"{where}: there is no field to store. Give at least one named array.")
+    for name in names:
+        printable = isinstance(name, str) and name.isprintable() and "/" not in name
+        if not printable or name in ("", ".", CHECKSUM_GROUP):
+            raise LonghaulError(
+                f"{where}: {name!r} cannot name a field. Use printable text without '/', "
+                f"other than '.' and {CHECKSUM_GROUP!r}."
+            )
+
+
+def array_names(name: str, field: Field) -> list[str]:
+    """The paths in a shard of the arrays that hold a field."""
+    parts = {
+        RAGGED: ("offsets", "shapes", "values"),
+        SPARSE: ("indices", "offsets", "shapes", "values"),
+        TEXT: ("offsets", "values"),
+    }
+    return [name] if field.kind == DENSE else [f"{name}/{part}" for part in parts[field.kind]]
+
+
+def describe(fields: Mapping[str, Field]) -> str:
+    return ", ".join(f"{name}: {field}" for name, field in fields.items())
+
+
+def as_bytes(values: Array) -> NDArray[np.uint8]:
+    """A flat view of a C-ordered array's bytes."""
+    return values.reshape(-1).view(np.uint8)
+
+
 def block_checksum(block: Array) -> int:
     """The CRC-32 of a C-ordered array's bytes."""
-    return zlib.crc32(block.reshape(-1).view(np.uint8).data)
+    return zlib.crc32(as_bytes(block).data)
 
 
 def damaged(path: Path, fault: str) -> LonghaulError:
     return LonghaulError(f"{path} {fault}. Restore it from a copy, or build the dataset again.")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn a failure to read `path` into an error that names it and the cure."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise damaged(path, "is missing") from error
+    # HDF5 reports damage as any of these, by where it meets it.
+    except (OSError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise LonghaulError(
+                f"{path} cannot be read: {os.strerror(error.errno)}. Check the file, its "
+                "permissions and the system's limits, then try again."
+            ) from error
+        raise damaged(path, f"is damaged ({error})") from error
+
+
+def check_size(path: Path, shard: Shard, status: os.stat_result) -> None:
+    if status.st_size != shard.bytes:
+        raise damaged(path, f"has {status.st_size:,} bytes, but was written with {shard.bytes:,}")
 
 
 def check_version(path: Path, version: object) -> None:
@@ -67,9 +172,17 @@ def check_version(path: Path, version: object) -> None:
         )
 
 
-def check_kind(path: Path, name: str, kind: str) -> None:
-    if kind != DENSE:
+def parse_field(path: Path, name: str, dtype: str, shape: Sequence[int | None], kind: str) -> Field:
+    """A field as a file describes it. Call it under `reading`."""
+    if kind not in KINDS:
         raise LonghaulError(
             f"{path}: field {name!r} is of the kind {kind!r}, which this longhaul cannot read. "
             "Upgrade longhaul."
         )
+    try:
+        field = Field(dtype, shape, kind)
+    except LonghaulError as error:
+        raise ValueError(f"field {name!r} is {kind} {dtype} {shape}") from error
+    if not np.dtype(dtype).isnative:
+        raise LonghaulError(f"{path} has another machine's byte order. Build the dataset here.")
+    return field

@@ -2,6 +2,8 @@
 
 import io
 import os
+import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +11,9 @@ from typing import Any
 
 import h5py
 from h5py import h5f, h5fd, h5g, h5p
+
+# Leaves room for several datasets under the usual limit of 1,024 descriptors.
+MAX_OPEN_FILES = 128
 
 
 class _Output(io.FileIO):
@@ -62,7 +67,7 @@ def _create(path: Path, output: _Output, alignment_bytes: int) -> h5py.File:
     return h5py.File(h5f.create(os.fsencode(path), h5f.ACC_TRUNC, fcpl=creation, fapl=access))
 
 
-def create_group(file: h5py.File, name: str) -> h5py.Group:
+def create_group(file: h5py.Group, name: str) -> h5py.Group:
     """A new group with no timestamp."""
     creation = h5p.create(h5p.GROUP_CREATE)
     creation.set_obj_track_times(False)
@@ -78,3 +83,25 @@ def open_file(path: Path) -> h5py.File:
             raise
     # The caller's own code has the file open with a lock, and HDF5 insists that we match it.
     return h5py.File(path, "r", rdcc_nbytes=0)
+
+
+class OpenFiles:
+    """Keeps the files that were used last open, for any number of threads."""
+
+    def __init__(self) -> None:
+        self._files: OrderedDict[tuple[Path, object], h5py.File] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, path: Path, stamp: object) -> h5py.File:
+        """Another `stamp` means that the file has changed."""
+        with self._lock:
+            # Nothing is closed by hand: a thread in mid-read holds its own reference, and the
+            # file closes when the last one goes.
+            if (path, stamp) not in self._files:
+                for stale in [key for key in self._files if key[0] == path]:
+                    del self._files[stale]
+                self._files[path, stamp] = open_file(path)
+            self._files.move_to_end((path, stamp))
+            if len(self._files) > MAX_OPEN_FILES:
+                self._files.popitem(last=False)
+            return self._files[path, stamp]

@@ -1,96 +1,143 @@
-"""What a shard's own metadata says: its fields, where they lie, and their checksums."""
+"""Where a shard's arrays lie. The manifest records it, so that readers need not ask HDF5."""
 
 import hashlib
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from numpy.typing import NDArray
 
-from longhaul.errors import LonghaulError
 from longhaul.shards import hdf5
+from longhaul.shards.codecs import FILTERS
 from longhaul.shards.format import (
     CHECKSUM_GROUP,
+    DENSE,
+    TEXT,
     VERSION_KEY,
+    Array,
     Field,
+    Indices,
     Shard,
-    check_kind,
+    array_names,
+    check_size,
     check_version,
     damaged,
+    parse_field,
+    reading,
 )
+
+Span = tuple[int, int]
+
+
+class ArrayLayout(NamedTuple):
+    rows: int
+    row_bytes: int
+    block_rows: int
+    offset: int  # of the values, unless they are compressed
+    checksums_offset: int
+    compression: str | None
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.rows // self.block_rows)
 
 
 @dataclass(frozen=True)
-class FieldLayout:
-    field: Field
-    offset: int | None  # None where the values are not one run of plain bytes
-    block_samples: int
-    checksums: NDArray[np.uint32]  # (blocks,)
+class Layout:
+    arrays: dict[str, ArrayLayout]
+    frame: tuple[Span, ...]  # all bytes that are not values: metadata, checksums and padding
+    fingerprint: str
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turn a failure to read `path` into an error that names it and the cure."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise damaged(path, "is missing") from error
-    # HDF5 reports damage as any of these, by where it meets it.
-    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        if isinstance(error, OSError) and error.errno:
-            raise LonghaulError(
-                f"{path} cannot be read: {os.strerror(error.errno)}. Check the file, its "
-                "permissions and the system's limits, then try again."
-            ) from error
-        raise damaged(path, f"is damaged ({error})") from error
+def fingerprint(
+    shard: Shard,
+    fields: Mapping[str, Field],
+    arrays: Mapping[str, ArrayLayout],
+    frame: Iterable[bytes | memoryview],
+) -> str:
+    """A digest of a shard's frame, and of all that the manifest says about reading it.
 
-
-def check_size(path: Path, shard: Shard) -> os.stat_result:
-    status = path.stat()
-    if status.st_size != shard.bytes:
-        raise damaged(path, f"has {status.st_size:,} bytes, but was written with {shard.bytes:,}")
-    return status
-
-
-def read_layout(path: Path, shard: Shard) -> dict[str, FieldLayout]:
-    """The layout of each field, by name in sorted order."""
-    with hdf5.open_file(path) as file:
-        check_version(path, file.attrs.get(VERSION_KEY))
-        if (samples := file.attrs["samples"]) != shard.samples:
-            raise damaged(path, f"has {samples} samples, but is listed with {shard.samples}")
-        return {
-            name: _field_layout(path, file, name, shard.samples)
-            for name in sorted(file)
-            if name != CHECKSUM_GROUP
-        }
-
-
-def fingerprint(layouts: dict[str, FieldLayout]) -> str:
-    """A digest of a shard's fields and block checksums.
-
-    Those checksums travel with the file, so another whole shard of the same size would pass
-    them. With this digest in the manifest, it does not.
+    The frame holds the blocks' checksums, so with them this vouches for every byte.
     """
-    digest = hashlib.sha256()
-    for name, layout in layouts.items():
-        header = [name, layout.field.dtype.str, layout.field.shape, layout.block_samples]
-        digest.update(json.dumps(header).encode())
-        digest.update(layout.checksums.astype("<u4").tobytes())
+    types = {name: [field.kind, field.dtype.str, field.shape] for name, field in fields.items()}
+    digest = hashlib.sha256(json.dumps([shard.samples, types, arrays], sort_keys=True).encode())
+    for piece in frame:
+        digest.update(piece)
     return digest.hexdigest()
 
 
-def _field_layout(path: Path, file: h5py.File, name: str, samples: int) -> FieldLayout:
-    dataset = file[name]
-    check_kind(path, name, bytes(dataset.attrs["kind"]).decode())
-    block_samples = int(dataset.attrs["block_samples"])
-    checksums = file[CHECKSUM_GROUP][name][()]
-    if len(dataset) != samples or len(checksums) != len(range(0, samples, block_samples)):
-        raise damaged(path, f"has the wrong number of samples or checksums in field {name!r}")
-    offset = dataset.id.get_offset() if dataset.size else None
-    field = Field(np.dtype(dataset.dtype.str), dataset.shape[1:])
-    return FieldLayout(field, offset, block_samples, checksums)
+def inspect(path: Path, shard: Shard) -> tuple[dict[str, Field], Layout]:
+    """A shard's fields, in sorted order, and its layout, by its own metadata."""
+    with reading(path):
+        check_size(path, shard, path.stat())
+        with hdf5.open_file(path) as file:
+            check_version(path, file.attrs.get(VERSION_KEY))
+            if (samples := file.attrs["samples"]) != shard.samples:
+                raise damaged(path, f"has {samples} samples, but is listed with {shard.samples}")
+            names = sorted(set(file) - {CHECKSUM_GROUP})
+            fields = {name: _field(path, name, file[name]) for name in names}
+            arrays, spans = {}, []
+            for name in [array for field in names for array in array_names(field, fields[field])]:
+                arrays[name], own = _array(file[name], file[CHECKSUM_GROUP][name])
+                spans += own
+        frame = _between(spans, shard.bytes)
+        with path.open("rb") as stream:
+            pieces = []
+            for start, stop in frame:
+                stream.seek(start)
+                pieces.append(stream.read(stop - start))
+        return fields, Layout(arrays, frame, fingerprint(shard, fields, arrays, pieces))
+
+
+def chunk_spans(dataset: h5py.Dataset) -> Indices:
+    """The start and stop in the file of each compressed block: (blocks, 2)."""
+    found: list[Any] = []
+    dataset.id.chunk_iter(found.append)
+    found.sort(key=lambda chunk: chunk.chunk_offset)
+    return np.array([(c.byte_offset, c.byte_offset + c.size) for c in found], np.int64)
+
+
+def frame_pieces(content: Array, layout: Layout) -> list[memoryview]:
+    return [content[start:stop].data for start, stop in layout.frame]
+
+
+def _field(path: Path, name: str, stored: Any) -> Field:
+    kind = bytes(stored.attrs["kind"]).decode()
+    if kind == DENSE:
+        return parse_field(path, name, stored.dtype.str, stored.shape[1:], kind)
+    if kind == TEXT:
+        return Field(str)
+    shape = [None if size < 0 else size for size in stored.attrs["shape"]]
+    return parse_field(path, name, stored["values"].dtype.str, shape, kind)
+
+
+def _array(dataset: h5py.Dataset, checksums: h5py.Dataset) -> tuple[ArrayLayout, list[Span]]:
+    creation = dataset.id.get_create_plist()
+    filters = {creation.get_filter(n)[0] for n in range(creation.get_nfilters())}
+    compression = next((name for name, number in FILTERS.items() if number in filters), None)
+    rows, *row_shape = dataset.shape
+    layout = ArrayLayout(
+        rows,
+        dataset.dtype.itemsize * int(np.prod(row_shape)),
+        int(dataset.attrs["block_samples"]),
+        dataset.id.get_offset() if dataset.size and not compression else 0,
+        checksums.id.get_offset() if rows else 0,
+        compression,
+    )
+    if layout.block_rows < 1 or len(checksums) != layout.blocks:
+        raise ValueError(f"{dataset.name} has the wrong number of checksums")
+    if compression:
+        return layout, chunk_spans(dataset).tolist()
+    return layout, [(layout.offset, layout.offset + rows * layout.row_bytes)]
+
+
+def _between(spans: list[Span], size: int) -> tuple[Span, ...]:
+    gaps, reached = [], 0
+    for start, stop in [*sorted(map(tuple, spans)), (size, size)]:
+        if start > reached:
+            gaps.append((reached, start))
+        reached = max(reached, stop)
+    return tuple(gaps)

@@ -7,24 +7,26 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
-
 from longhaul import durable
 from longhaul.errors import LonghaulError
+from longhaul.shards.codecs import FILTERS
 from longhaul.shards.format import (
     FORMAT_VERSION,
-    NUMBER_KINDS,
+    MANIFEST_NAME,
     VERSION_KEY,
     Array,
     Field,
     Shard,
-    check_kind,
+    array_names,
     check_version,
+    describe,
+    parse_field,
+    reading,
 )
-from longhaul.shards.layout import check_size, fingerprint, read_layout, reading
+from longhaul.shards.layout import ArrayLayout, Layout, inspect
 from longhaul.shards.splits import SplitFile, encode_splits
 
-MANIFEST_NAME = "manifest.json"
+__all__ = ["MANIFEST_NAME", "Manifest", "read_manifest", "write_manifest"]
 
 T = TypeVar("T")
 
@@ -33,9 +35,18 @@ T = TypeVar("T")
 class Manifest:
     fields: dict[str, Field]
     shards: tuple[Shard, ...]
-    fingerprints: tuple[str, ...]  # one for each shard
+    layouts: tuple[Layout, ...]  # one for each shard, or none in a folder of Cerebras's
     splits: SplitFile | None
     attributes: dict[str, Any]
+    replaced: tuple[str, ...] = ()  # files of earlier manifests, until they are cleaned up
+
+    @property
+    def samples(self) -> int:
+        return sum(shard.samples for shard in self.shards)
+
+    @property
+    def files(self) -> list[str]:
+        return [shard.file for shard in self.shards] + ([self.splits.file] if self.splits else [])
 
 
 def write_manifest(
@@ -53,16 +64,17 @@ def write_manifest(
     """
     path = folder / MANIFEST_NAME
     _check_names(path, [shard.file for shard in shards])
-    fields, fingerprints = _inspect(folder, shards)
-    plain_attributes = _as_json(path, attributes or {})
+    fields, layouts = _inspect(folder, shards)
+    plain_attributes = as_json(path, attributes or {})
     written, split_file = [], None
     if splits:
         split_file, content = encode_splits(folder, splits, sum(shard.samples for shard in shards))
         written.append(folder / split_file.file)
         with durable.replacing(written[0], guard) as aside:
             aside.write_bytes(content)
-    manifest = Manifest(fields, tuple(shards), fingerprints, split_file, plain_attributes)
-    durable.write_json(path, _to_document(manifest), guard)
+    manifest = Manifest(fields, tuple(shards), layouts, split_file, plain_attributes)
+    with durable.replacing(path, guard) as aside:
+        aside.write_text(to_text(manifest), encoding="utf-8")
     return [*written, path]
 
 
@@ -77,8 +89,9 @@ def read_manifest(folder: Path) -> Manifest:
         document = _expect(json.loads(path.read_bytes()), dict)
         check_version(path, document.get(VERSION_KEY))
         manifest = _from_document(path, document)
-    side_files = [manifest.splits.file] if manifest.splits else []
-    _check_names(path, [shard.file for shard in manifest.shards] + side_files)
+        if not manifest.shards:
+            raise ValueError("it lists no shard")
+    _check_names(path, [*manifest.files, *manifest.replaced])
     return manifest
 
 
@@ -95,31 +108,20 @@ def _check_names(path: Path, names: Sequence[str]) -> None:
             raise LonghaulError(f"{path}: {name} is listed {count} times. List each file once.")
 
 
-def _inspect(folder: Path, shards: Sequence[Shard]) -> tuple[dict[str, Field], tuple[str, ...]]:
-    """The fields that all the shards share, and the fingerprint of each shard."""
-    shared: dict[str, Field] = {}
-    fingerprints: list[str] = []
-    for shard in shards:
-        path = folder / shard.file
-        with reading(path):
-            check_size(path, shard)
-            layouts = read_layout(path, shard)
-        fields = {name: layout.field for name, layout in layouts.items()}
-        if fingerprints and fields != shared:
+def _inspect(folder: Path, shards: Sequence[Shard]) -> tuple[dict[str, Field], tuple[Layout, ...]]:
+    """The fields that all the shards share, and the layout of each shard."""
+    found = [inspect(folder / shard.file, shard) for shard in shards]
+    shared = found[0][0]
+    for shard, (fields, _) in zip(shards, found, strict=True):
+        if fields != shared:
             raise LonghaulError(
-                f"{path} holds {_describe(fields)}, but {shards[0].file} holds "
-                f"{_describe(shared)}. Give all shards of a dataset the same fields."
+                f"{folder / shard.file} holds {describe(fields)}, but {shards[0].file} holds "
+                f"{describe(shared)}. Give all shards of a dataset the same fields."
             )
-        shared = fields
-        fingerprints.append(fingerprint(layouts))
-    return shared, tuple(fingerprints)
+    return shared, tuple(layout for _, layout in found)
 
 
-def _describe(fields: Mapping[str, Field]) -> str:
-    return ", ".join(f"{name}: {field}" for name, field in fields.items())
-
-
-def _as_json(path: Path, attributes: Mapping[str, Any]) -> dict[str, Any]:
+def as_json(path: Path, attributes: Mapping[str, Any]) -> dict[str, Any]:
     """The attributes with their keys sorted, so that equal ones give equal bytes."""
     try:
         return dict(json.loads(json.dumps(dict(attributes), sort_keys=True, allow_nan=False)))
@@ -130,39 +132,55 @@ def _as_json(path: Path, attributes: Mapping[str, Any]) -> dict[str, Any]:
         ) from error
 
 
-def _to_document(manifest: Manifest) -> dict[str, Any]:
-    return {
+def to_text(manifest: Manifest) -> str:
+    """JSON with a line for each shard."""
+    head = {
         VERSION_KEY: FORMAT_VERSION,
         "fields": {
             name: {"kind": field.kind, "dtype": field.dtype.str, "shape": field.shape}
             for name, field in manifest.fields.items()
         },
-        "shards": [
-            asdict(shard) | {"fingerprint": digest}
-            for shard, digest in zip(manifest.shards, manifest.fingerprints, strict=True)
-        ],
         "splits": asdict(manifest.splits) if manifest.splits else None,
         "attributes": manifest.attributes,
+        "replaced": manifest.replaced,
     }
+    pairs = zip(manifest.shards, manifest.layouts, strict=True)
+    shards = ",\n".join(f"    {json.dumps(vars(shard) | vars(layout))}" for shard, layout in pairs)
+    lines = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in head.items())
+    return f'{{\n{lines}  "shards": [\n{shards}\n  ]\n}}\n'
 
 
 def _from_document(path: Path, document: dict[str, Any]) -> Manifest:
-    fields, shards = _expect(document["fields"], dict), _expect(document["shards"], list)
+    fields = {
+        name: parse_field(path, name, _expect(entry["dtype"], str), entry["shape"], entry["kind"])
+        for name, entry in _expect(document["fields"], dict).items()
+    }
+    arrays = [array for name, field in fields.items() for array in array_names(name, field)]
+    entries = _expect(document["shards"], list)
     return Manifest(
-        fields={name: _parse_field(path, name, entry) for name, entry in fields.items()},
-        shards=tuple(_parse_shard(entry) for entry in shards),
-        fingerprints=tuple(_expect(entry["fingerprint"], str) for entry in shards),
+        fields=fields,
+        shards=tuple(_parse_shard(entry) for entry in entries),
+        layouts=tuple(_parse_layout(path, entry, arrays) for entry in entries),
         splits=_parse_splits(document["splits"]) if document["splits"] else None,
         attributes=_expect(document["attributes"], dict),
+        replaced=tuple(_expect(name, str) for name in document.get("replaced", ())),
     )
 
 
-def _parse_field(path: Path, name: str, entry: dict[str, Any]) -> Field:
-    check_kind(path, name, entry["kind"])
-    dtype = np.dtype(_expect(entry["dtype"], str))
-    if dtype.kind not in NUMBER_KINDS:
-        raise ValueError(f"{dtype} is not a number type")
-    return Field(dtype, tuple(_count(size) for size in entry["shape"]))
+def _parse_layout(path: Path, entry: dict[str, Any], names: Sequence[str]) -> Layout:
+    arrays = {name: ArrayLayout(*entry["arrays"][name]) for name in names}
+    for name, array in arrays.items():
+        if array.compression is not None and array.compression not in FILTERS:
+            raise LonghaulError(
+                f"{path}: {name!r} is compressed with {array.compression!r}, which this longhaul "
+                "cannot read. Upgrade longhaul."
+            )
+        rows, row_bytes, block_rows, offset, checksums_offset = map(_count, array[:5])
+        stop = 0 if array.compression else offset + rows * row_bytes
+        if not block_rows or max(stop, checksums_offset + 4 * array.blocks) > entry["bytes"]:
+            raise ValueError(f"{name!r} does not fit in {entry['file']}")
+    frame = tuple((_count(start), _count(stop)) for start, stop in entry["frame"])
+    return Layout(arrays, frame, _expect(entry["fingerprint"], str))
 
 
 def _parse_shard(entry: dict[str, Any]) -> Shard:

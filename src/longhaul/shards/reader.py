@@ -1,132 +1,162 @@
-"""Gathering checked samples from one shard."""
+"""Gathering a batch of each kind of field, for any number of threads in one process."""
 
-import mmap
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from longhaul.shards import hdf5
-from longhaul.shards.format import Array, Field, Indices, Shard, block_checksum, damaged
-from longhaul.shards.layout import FieldLayout, check_size, fingerprint, read_layout, reading
+from longhaul.shards.columns import Column
+from longhaul.shards.format import (
+    DENSE,
+    RAGGED,
+    TEXT,
+    Array,
+    Field,
+    Indices,
+    Shard,
+    array_names,
+    as_bytes,
+    damaged,
+)
+from longhaul.shards.layout import inspect
+from longhaul.shards.maps import Changed, Listing, Maps
+from longhaul.shards.ragged import Ragged, Sparse, offsets_of
+
+# Leaves room for several datasets under Linux's usual limit of 65,530 maps.
+MAX_MAPPED_SHARDS = 16384
+# Below these, handing blocks to other threads costs more than it saves.
+SPREAD_BYTES = 2**20
+SPREAD_BLOCK_BYTES = 2**13
 
 
-def group_by(keys: Indices) -> Iterator[tuple[int, Indices]]:
-    """Each distinct value in `keys`, which has shape (n,) with n > 0, and where it occurs."""
-    order = np.argsort(keys, kind="stable")
-    for places in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
-        yield int(keys[places[0]]), places
+class Reader:
+    """Opens shards on first use."""
+
+    def __init__(self, listing: Listing, threads: int) -> None:
+        self._listing, self._threads = listing, _Threads(threads)
+        self._dense_bytes = {
+            n: f.sample_bytes for n, f in listing.fields.items() if f.kind == DENSE
+        }
+        self._state: _State | None = None
+
+    def gather(
+        self, numbers: Indices, rows: Indices, names: Sequence[str], out: Mapping[str, Array]
+    ) -> dict[str, Any]:
+        """Sample `rows[i]` of shard `numbers[i]`, for n > 0. Fields in `out` are read into it."""
+        batch_bytes = len(rows) * sum(self._dense_bytes.get(name, 0) for name in names)
+        for _ in range(2):
+            state = self._state
+            if state is None or len(state.maps.mapped) > MAX_MAPPED_SHARDS:
+                # A thread in mid-read holds the old state, whose maps go with the last holder.
+                state = self._state = _State(self._listing, self._threads)
+            try:
+                state.maps.prepare(numbers, batch_bytes)
+            except Changed as change:
+                self._state, changed = None, self._listing.files[change.args[0]]
+                continue
+            return {name: state.gather(name, numbers, rows, out.get(name)) for name in names}
+        raise damaged(changed, "is being altered")
 
 
-class ShardReader:
-    """Reads one shard, for any number of threads. It opens the file on first use."""
+class _Threads:
+    def __init__(self, count: int) -> None:
+        self._count, self._pool = count, ThreadPoolExecutor(max(count - 1, 1))
 
-    def __init__(
-        self, path: Path, shard: Shard, fields: Mapping[str, Field], fingerprint: str
-    ) -> None:
-        self._path, self._shard = path, shard
-        self._fields, self._fingerprint = fields, fingerprint
-        self._file: _ShardFile | None = None
+    def spread(self, work: Callable[[Any], None], jobs: Sequence[Any], size: int) -> None:
+        def run(share: Sequence[Any]) -> None:
+            for job in share:
+                work(job)
 
-    def gather(self, rows: Indices, names: Sequence[str]) -> dict[str, Array]:
-        """New arrays of shape (n, *field.shape), for `rows` of shape (n,) with n > 0."""
-        with reading(self._path):
-            # Checked on every read, since touching a map past the file's end kills the process.
-            status = check_size(self._path, self._shard)
-            stamp = (status.st_ino, status.st_mtime_ns)
-            file = self._file
-            if file is None or file.stamp != stamp:
-                file = self._file = _ShardFile(self._path, stamp, self._listed_layouts())
-            return file.gather(rows, names, self._shard.samples)
-
-    def release(self) -> None:
-        """Let go of the file, but remember its layout and which blocks were checked."""
-        if file := self._file:
-            file.release()
-
-    def _listed_layouts(self) -> dict[str, FieldLayout]:
-        layouts = read_layout(self._path, self._shard)
-        fields = {name: layout.field for name, layout in layouts.items()}
-        if fields != self._fields or fingerprint(layouts) != self._fingerprint:
-            raise damaged(self._path, "is not the shard that the manifest describes")
-        return layouts
+        worthwhile = size >= max(SPREAD_BYTES, len(jobs) * SPREAD_BLOCK_BYTES)
+        count = min(self._count, len(jobs)) if worthwhile else 1
+        others = [self._pool.submit(run, jobs[n::count]) for n in range(1, count)]
+        try:
+            run(jobs[::count])
+        finally:
+            wait(others)
+        for other in others:
+            other.result()
 
 
-def open_unlisted(path: Path, shard: Shard) -> tuple[ShardReader, list[str]]:
-    """A reader of a shard that no manifest describes, and its fields' names."""
-    with reading(path):
-        layouts = read_layout(path, shard)
-    fields = {name: layout.field for name, layout in layouts.items()}
-    return ShardReader(path, shard, fields, fingerprint(layouts)), list(fields)
+class _State:
+    """Maps, and which of their blocks were checked. They are forgotten together."""
 
-
-class _ShardFile:
-    """One state of a shard's file, as told by `stamp`."""
-
-    def __init__(self, path: Path, stamp: tuple[int, int], layouts: dict[str, FieldLayout]) -> None:
-        self.stamp = stamp
-        self._path, self._layouts = path, layouts
-        self._checked = {name: np.zeros(len(at.checksums), bool) for name, at in layouts.items()}
-        # For each field, an array over the map or else an h5py dataset, which slices like one.
-        self._sources: dict[str, Array] | None = None
-
-    def release(self) -> None:
-        # Nothing is closed by hand: a thread in mid-read holds its own reference, and the file
-        # closes when the last one goes.
-        self._sources = None
-
-    def gather(self, rows: Indices, names: Sequence[str], samples: int) -> dict[str, Array]:
-        sources = self._sources
-        if sources is None:
-            sources = self._sources = self._open(samples)
-        return {
-            name: self._take(name, sources[name], rows)
-            if isinstance(sources[name], np.ndarray)
-            else self._inflate(name, sources[name], rows)
-            for name in names
+    def __init__(self, listing: Listing, threads: _Threads) -> None:
+        self.maps, self._fields, self._paths = Maps(listing), listing.fields, listing.files
+        files = hdf5.OpenFiles()
+        self._columns = {
+            array: Column(array, listing, self.maps, files, threads.spread)
+            for name, field in listing.fields.items()
+            for array in array_names(name, field)
         }
 
-    def _open(self, samples: int) -> dict[str, Array]:
-        mapped = file = None
-        sources: dict[str, Array] = {}
-        for name, layout in self._layouts.items():
-            shape, dtype = (samples, *layout.field.shape), layout.field.dtype
-            if not layout.field.sample_bytes:
-                sources[name] = np.empty(shape, dtype)
-            elif layout.offset is None:
-                file = file or hdf5.open_file(self._path)
-                sources[name] = file[name]
-            else:
-                mapped = mapped or _map(self._path)
-                sources[name] = np.ndarray(shape, dtype, mapped, layout.offset)
-        return sources
+    def gather(self, name: str, numbers: Indices, rows: Indices, out: Array | None) -> Any:
+        field, count = self._fields[name], len(rows)
+        if field.kind == DENSE:
+            target = None if out is None else as_bytes(out).reshape(count, field.sample_bytes)
+            content = self._columns[name].rows(numbers, rows, target)
+            return np.ndarray((count, *field.shape), field.dtype, content)
+        bounds = self._columns[f"{name}/offsets"].rows(
+            np.concatenate([numbers, numbers]), np.concatenate([rows, rows + 1])
+        )
+        starts, stops = bounds.view(np.int64).reshape(2, count)
+        counts = stops - starts
+        content = self._columns[f"{name}/values"].runs(numbers, starts, counts)
+        offsets = offsets_of(counts)
+        if field.kind == TEXT:
+            text = content.tobytes()
+            return np.array([text[a:b].decode() for a, b in pairwise(offsets.tolist())], object)
+        values = content.view(field.dtype)
+        shapes = self._columns[f"{name}/shapes"].rows(numbers, rows).view(np.int64)
+        if field.kind == RAGGED:
+            return Ragged(values, offsets, shapes)
+        return Sparse(values, offsets, shapes, self._indices(name, numbers, starts, counts))
 
-    def _take(self, name: str, values: Array, rows: Indices) -> Array:
-        blocks = rows // self._layouts[name].block_samples
-        for block in set(blocks[~self._checked[name][blocks]].tolist()):
-            self._checked_block(name, values, block)
-        return values.take(rows, axis=0)
-
-    def _inflate(self, name: str, chunked: Array, rows: Indices) -> Array:
-        layout = self._layouts[name]
-        blocks, within = np.divmod(rows, layout.block_samples)
-        values = np.empty((len(rows), *layout.field.shape), layout.field.dtype)
-        for block, places in group_by(blocks):
-            values[places] = self._checked_block(name, chunked, block)[within[places]]
-        return values
-
-    def _checked_block(self, name: str, source: Array, block: int) -> Array:
-        layout = self._layouts[name]
-        start = block * layout.block_samples
-        values = source[start : start + layout.block_samples]
-        if not self._checked[name][block]:
-            if block_checksum(values) != layout.checksums[block]:
-                where = f"samples {start} to {start + len(values) - 1} of field {name!r}"
-                raise damaged(self._path, f"has been altered in {where}")
-            self._checked[name][block] = True
-        return values
+    def _indices(self, name: str, numbers: Indices, starts: Indices, counts: Indices) -> Indices:
+        """Each shard stores them in the narrowest type that holds its own."""
+        column, indices = self._columns[f"{name}/indices"], np.empty(counts.sum(), np.int64)
+        widths = column.row_bytes[numbers]
+        for width in set(widths.tolist()):
+            own = widths == width
+            content = column.runs(numbers[own], starts[own], counts[own])
+            indices[slice(None) if own.all() else own.repeat(counts)] = content.view(f"u{width}")
+        return indices
 
 
-def _map(path: Path) -> mmap.mmap:
-    with path.open("rb", buffering=0) as stream:
-        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+def empty_batch(field: Field) -> Any:
+    if field.kind in (DENSE, TEXT):
+        return np.empty((0, *field.shape), object if field.kind == TEXT else field.dtype)
+    parts = np.empty(0, field.dtype), offsets_of([]), np.empty((0, len(field.shape)), np.int64)
+    return Ragged(*parts) if field.kind == RAGGED else Sparse(*parts, np.empty(0, np.int64))
+
+
+def default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, 4)
+
+
+class UnlistedShard:
+    """Reads a shard that no manifest describes."""
+
+    def __init__(self, listing: Listing) -> None:
+        self._listing, self._reader = listing, Reader(listing, 1)
+
+    def gather(self, rows: Indices, names: Sequence[str]) -> dict[str, Any]:
+        if rows.min() < 0 or rows.max() >= self._listing.shards[0].samples:
+            raise IndexError(f"{self._listing.files[0]} has no such rows")
+        return self._reader.gather(np.zeros_like(rows), rows, names, {})
+
+    def release(self) -> None:
+        """Let go of the file until the next read."""
+        self._reader = Reader(self._listing, 1)
+
+
+def open_unlisted(path: Path, shard: Shard) -> tuple[UnlistedShard, list[str]]:
+    """A reader of a shard that no manifest describes, and its fields' names."""
+    fields, layout = inspect(path, shard)
+    return UnlistedShard(Listing(fields, [path], [shard], [layout])), list(fields)

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from longhaul.errors import LonghaulError
-from longhaul.shards.format import Array, Indices, damaged
-from longhaul.shards.layout import reading
+from longhaul.shards.format import Array, Indices, damaged, reading
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ def encode_splits(
     """Describe and serialise splits, each an array of shape (n,) of indices below `samples`."""
     parts, ranges, start = [], {}, 0
     for name in sorted(splits):
-        parts.append(_as_indices(folder, name, splits[name], samples))
+        parts.append(as_indices(folder, name, splits[name], samples))
         ranges[name] = (start, start + len(parts[-1]))
         start += len(parts[-1])
     stream = io.BytesIO()
@@ -51,7 +50,7 @@ def read_split(folder: Path, splits: SplitFile, name: str, samples: int) -> Indi
     return indices
 
 
-def _as_indices(folder: Path, name: str, values: Array, samples: int) -> Indices:
+def as_indices(folder: Path, name: str, values: Array, samples: int) -> Indices:
     indices = np.asarray(values)
     if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
         raise LonghaulError(

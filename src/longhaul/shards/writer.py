@@ -1,10 +1,12 @@
 """Streaming batches into one shard."""
 
 import itertools
-import zlib
-from collections.abc import Callable, Iterable, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import h5py
 import numpy as np
@@ -12,22 +14,27 @@ import numpy as np
 from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.shards import hdf5
+from longhaul.shards.arrays import ArrayWriter
 from longhaul.shards.batches import fit_batch, infer_fields
+from longhaul.shards.codecs import Codec, Compression, Level, choose_codecs
 from longhaul.shards.format import (
     CHECKSUM_GROUP,
+    DENSE,
     FORMAT_VERSION,
+    TEXT,
     VERSION_KEY,
     Array,
     Field,
     Shard,
-    block_checksum,
+    array_names,
+    as_bytes,
 )
+from longhaul.shards.samples import Packed
 
-# Reading one sample checks, and perhaps inflates, its whole block, so blocks stay small.
-BLOCK_BYTES = 64 * 1024
-MAX_BLOCK_SAMPLES = 1024
 ALIGNMENT_BYTES = 64
-DEFAULT_GZIP_LEVEL = 4
+# An array whose length is not yet known waits in memory, and in a nameless file beyond this.
+SPOOL_BYTES = 16 * 2**20
+SPOOL_PIECE_ROWS = 2**16
 
 
 def write_shard(
@@ -35,42 +42,61 @@ def write_shard(
     batches: Iterable[Mapping[str, Array]],
     samples: int,
     *,
-    compression: str | None = None,
-    level: int | None = None,
+    compression: Compression = None,
+    level: Level = None,
     guard: Callable[[], None] | None = None,
 ) -> Shard:
-    """Write `samples` samples to `path`, which appears whole or not at all.
+    """Write `samples` samples of dense fields to `path`, which appears whole or not at all.
 
     A batch maps field names to arrays of shape (count, ...). The first batch, which may be
-    empty, sets each field's dtype and shape. `compression` is None, "lzf", or "gzip" with a
-    `level` from 1 to 9. `guard` runs just before the rename, and raises to prevent it.
+    empty, sets each field's dtype and shape. `guard` runs just before the rename, and raises
+    to prevent it.
     """
-    _check_options(path, samples, compression, level)
+    if samples < 0:
+        raise LonghaulError(f"{path}: the number of samples is {samples}. Give 0 or more.")
     batches, fields = _peek_fields(path, batches)
+    codecs = choose_codecs(path, fields, compression, level)
+    fitted = (fit_batch(path, batch, fields) for batch in batches)
+    packed = (Packed(count, arrays) for arrays, count in fitted)
+    return store(path, packed, int(samples), fields, codecs, guard)
+
+
+def store(
+    path: Path,
+    batches: Iterable[Packed],
+    samples: int,
+    fields: Mapping[str, Field],
+    codecs: Mapping[str, Codec],
+    guard: Callable[[], None] | None = None,
+) -> Shard:
+    """Write batches that are known to fit `fields`."""
+    alignment = 1 if len(codecs) == len(fields) else ALIGNMENT_BYTES
     with durable.replacing(path, guard) as aside:
-        with hdf5.creating(aside, 1 if compression else ALIGNMENT_BYTES) as (file, check_writes):
+        with hdf5.creating(aside, alignment) as (file, check_writes), ExitStack() as spools:
             file.attrs[VERSION_KEY] = np.int64(FORMAT_VERSION)
             file.attrs["samples"] = np.int64(samples)
             writers = {
-                name: _FieldWriter(file, name, field, samples, compression, level)
+                name: ArrayWriter(
+                    file, name, field.dtype, (samples, *field.shape), codecs.get(name), kind=DENSE
+                )
                 for name, field in fields.items()
+                if field.kind == DENSE
             }
-            _stream(path, batches, samples, writers, check_writes)
-            checksums = hdf5.create_group(file, CHECKSUM_GROUP)
-            for name, writer in writers.items():
-                checksums.create_dataset(name, data=writer.checksums, track_times=False)
-        return Shard(path.name, int(samples), aside.stat().st_size, durable.file_digest(aside))
-
-
-def _check_options(path: Path, samples: int, compression: str | None, level: int | None) -> None:
-    if samples < 0:
-        raise LonghaulError(f"{path}: the number of samples is {samples}. Give 0 or more.")
-    if compression not in (None, "gzip", "lzf"):
-        raise LonghaulError(f"{path}: {compression!r} is not a compression. Use gzip, lzf or none.")
-    if level is not None and compression != "gzip":
-        raise LonghaulError(f"{path}: only gzip takes a level. Use gzip, or leave the level out.")
-    if level is not None and level not in range(1, 10):
-        raise LonghaulError(f"{path}: {level!r} is not a gzip level. Use 1 to 9.")
+            varied = [
+                _VariedField(name, field, path.parent, spools)
+                for name, field in fields.items()
+                if field.kind != DENSE
+            ]
+            _stream(_counted(path, batches, samples), writers, varied, check_writes)
+            for held in varied:
+                writers |= held.store(file, codecs.get(held.name))
+            _store_checksums(file, writers)
+        with ThreadPoolExecutor(1) as disk:
+            # The digest is made while the disk works.
+            flushed = disk.submit(durable.flush, aside)
+            digest = durable.file_digest(aside)
+            flushed.result()
+        return Shard(path.name, samples, aside.stat().st_size, digest)
 
 
 def _peek_fields(
@@ -84,112 +110,103 @@ def _peek_fields(
     return itertools.chain(iter([first]), rest), infer_fields(path, first)
 
 
+def _counted(path: Path, batches: Iterable[Packed], samples: int) -> Iterator[Packed]:
+    seen = 0
+    for batch in batches:
+        seen += batch.samples
+        if seen > samples:
+            break
+        yield batch
+    if seen != samples:
+        raise LonghaulError(
+            f"{path}: {samples} samples were announced, but the batches hold "
+            f"{'at least ' if seen > samples else ''}{seen}. Correct the count or the batches."
+        )
+
+
 def _stream(
-    path: Path,
-    batches: Iterable[Mapping[str, Array]],
-    samples: int,
-    writers: Mapping[str, "_FieldWriter"],
+    batches: Iterable[Packed],
+    writers: Mapping[str, ArrayWriter],
+    varied: list["_VariedField"],
     check_writes: Callable[[], None],
 ) -> None:
-    fields = {name: writer.field for name, writer in writers.items()}
-    # HDF5 lays chunks out as they arrive. Advancing all fields together, never past the end of
-    # a block, makes that order independent of where the batches begin.
-    stride = min(writer.block_samples for writer in writers.values())
+    # HDF5 lays arrays and chunks out as they arrive. Placing the arrays first, and advancing
+    # the compressed ones together, makes that order independent of where the batches begin.
+    for writer in sorted(writers.values(), key=lambda writer: writer.block_rows):
+        writer.allocate()
+    chunked = {name: writer for name, writer in writers.items() if writer.codec}
+    stride = min((writer.block_rows for writer in chunked.values()), default=1)
     written = 0
     for batch in batches:
-        arrays, count = fit_batch(path, batch, fields)
-        if written + count > samples:
-            raise _miscount(path, samples, f"at least {written + count}")
+        for name, writer in writers.items():
+            if not writer.codec:
+                writer.add(batch.arrays[name])
         start = 0
-        while start < count:
-            stop = min(count, start + stride - (written + start) % stride)
-            for name, writer in writers.items():
-                writer.add(arrays[name][start:stop])
-            check_writes()
+        while chunked and start < batch.samples:
+            stop = min(batch.samples, start + stride - (written + start) % stride)
+            for name, writer in chunked.items():
+                writer.add(batch.arrays[name][start:stop])
             start = stop
-        written += count
-    if written != samples:
-        raise _miscount(path, samples, str(written))
+        for held in varied:
+            held.add(batch)
+        check_writes()
+        written += batch.samples
 
 
-def _miscount(path: Path, samples: int, found: str) -> LonghaulError:
-    return LonghaulError(
-        f"{path}: {samples} samples were announced, but the batches hold {found}. "
-        "Correct the count or the batches."
-    )
+def _store_checksums(file: h5py.File, writers: Mapping[str, ArrayWriter]) -> None:
+    group = hdf5.create_group(file, CHECKSUM_GROUP)
+    for name, writer in writers.items():
+        field, _, part = name.partition("/")
+        if part and field not in group:
+            hdf5.create_group(group, field)
+        group.create_dataset(name, data=writer.checksums, track_times=False)
 
 
-class _FieldWriter:
-    """Collects one field's samples into blocks, and stores each block as it fills."""
+class _VariedField:
+    """Holds a ragged, sparse or text field back, since a contiguous array cannot grow."""
 
-    def __init__(
-        self,
-        file: h5py.File,
-        name: str,
-        field: Field,
-        samples: int,
-        compression: str | None,
-        level: int | None,
-    ) -> None:
-        self.field = field
-        self.block_samples = _block_samples(field, samples)
-        self.checksums = np.zeros(-(-samples // self.block_samples), np.uint32)
-        self._block = np.zeros((self.block_samples, *field.shape), field.dtype)
-        self._samples, self._stored, self._held = samples, 0, 0
-        # HDF5 has no chunks of size zero.
-        self._compression = compression if samples and field.sample_bytes else None
-        self._level = int(level or DEFAULT_GZIP_LEVEL)
-        self._dataset = file.create_dataset(
-            name, (samples, *field.shape), field.dtype, track_times=False, **self._storage()
-        )
-        # A string of fixed length lies in the checksummed header; others lie in an unchecked heap.
-        self._dataset.attrs["kind"] = np.bytes_(field.kind)
-        self._dataset.attrs["block_samples"] = np.int64(self.block_samples)
+    def __init__(self, name: str, field: Field, folder: Path, stack: ExitStack) -> None:
+        self.name, self._field = name, field
+        self._samples = self._values = self._highest_index = 0
+        self._spools: dict[str, IO[bytes]] = {
+            array.partition("/")[2]: stack.enter_context(
+                tempfile.SpooledTemporaryFile(SPOOL_BYTES, dir=str(folder))  # noqa: SIM115
+            )
+            for array in array_names(name, field)
+        }
+        self._spools["offsets"].write(np.int64(0).tobytes())
 
-    def add(self, values: Array) -> None:
-        """Take samples of shape (count, *field.shape), no more than the block has room for."""
-        self._block[self._held : self._held + len(values)] = values
-        self._held += len(values)
-        if self._held == self.block_samples or self._stored + self._held == self._samples:
-            self._store_block()
+    def add(self, batch: Packed) -> None:
+        parts = {part: batch.arrays[f"{self.name}/{part}"] for part in self._spools}
+        parts["offsets"] = parts["offsets"] + self._values
+        for part, spool in self._spools.items():
+            spool.write(as_bytes(parts[part]).data)
+        if "indices" in parts:
+            self._highest_index = int(parts["indices"].max(initial=self._highest_index))
+        self._samples += batch.samples
+        self._values += len(parts["values"])
 
-    def _storage(self) -> dict[str, Any]:
-        if self._compression is None:
-            return {}
-        chunked = {"chunks": self._block.shape, "compression": self._compression, "shuffle": True}
-        if self._compression == "gzip":
-            return chunked | {"compression_opts": self._level}
-        # Unlike gzip, lzf has no check of its own to stop it from decoding damaged bytes.
-        return chunked | {"fletcher32": True}
-
-    def _store_block(self) -> None:
-        self._block[self._held :] = 0
-        _clear_padding(self._block)
-        values = self._block[: self._held]
-        self.checksums[self._stored // self.block_samples] = block_checksum(values)
-        if self._compression == "gzip":
-            # Deflating here, outside h5py's global lock, lets threads compress side by side.
-            corner = (self._stored,) + (0,) * len(self.field.shape)
-            chunk = zlib.compress(_shuffle_bytes(self._block), self._level)
-            self._dataset.id.write_direct_chunk(corner, chunk)
-        elif values.size:
-            self._dataset[self._stored : self._stored + self._held] = values
-        self._stored += self._held
-        self._held = 0
-
-
-def _block_samples(field: Field, samples: int) -> int:
-    """A power of two, so that the blocks of all fields line up, or else the whole shard."""
-    fitting = min(BLOCK_BYTES // max(field.sample_bytes, 1), MAX_BLOCK_SAMPLES)
-    return max(1, min(1 << max(fitting.bit_length() - 1, 0), samples))
-
-
-def _shuffle_bytes(block: Array) -> bytes:
-    """HDF5's shuffle filter: the first byte of every number, then the second, and so on."""
-    return block.reshape(-1).view(np.uint8).reshape(-1, block.itemsize).T.tobytes()
-
-
-def _clear_padding(block: Array) -> None:
-    """Zero the stray memory that follows the ten bytes of each x86 long double."""
-    if block.dtype.kind in "fc" and np.finfo(block.dtype).nmant == 63:
-        block.reshape(-1).view(np.uint8).reshape(-1, block.real.itemsize)[:, 10:] = 0
+    def store(self, file: h5py.File, codec: Codec | None) -> dict[str, ArrayWriter]:
+        field, group = self._field, hdf5.create_group(file, self.name)
+        group.attrs["kind"] = np.bytes_(field.kind)
+        if field.shape:
+            group.attrs["shape"] = np.array([-1 if n is None else n for n in field.shape], np.int64)
+        count: np.dtype[Any] = np.dtype(np.int64)
+        numbers = np.dtype(np.uint8) if field.kind == TEXT else field.dtype
+        # For each part: its type in the spool, its type in the file, and its shape.
+        plans = {
+            "offsets": (count, count, (self._samples + 1,)),
+            "shapes": (count, count, (self._samples, len(field.shape))),
+            "indices": (count, np.min_scalar_type(self._highest_index), (self._values,)),
+            "values": (numbers, numbers, (self._values,)),
+        }
+        writers = {}
+        for part, spool in self._spools.items():
+            held, stored, shape = plans[part]
+            flat = part in ("indices", "values")
+            writer = ArrayWriter(group, part, stored, shape, codec if flat else None, flat=flat)
+            spool.seek(0)
+            while piece := spool.read(SPOOL_PIECE_ROWS * held.itemsize * int(np.prod(shape[1:]))):
+                writer.add(np.frombuffer(piece, held).reshape(-1, *shape[1:]))
+            writers[f"{self.name}/{part}"] = writer
+        return writers

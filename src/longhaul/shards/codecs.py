@@ -1,0 +1,116 @@
+"""Compressing a block into the chunk that HDF5's own filters would make of it, and back.
+
+Done here and not in h5py, whose global lock would keep threads from working side by side.
+"""
+
+import threading
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zstandard
+
+from longhaul.errors import LonghaulError
+from longhaul.shards.format import Array, as_bytes, is_count
+
+GZIP, LZF, ZSTD = "gzip", "lzf", "zstd"
+# The numbers under which the HDF Group has registered them.
+FILTERS = {GZIP: 1, LZF: 32000, ZSTD: 32015}
+DEFAULT_LEVELS = {GZIP: 4, ZSTD: 3}
+HIGHEST_LEVELS = {GZIP: 9, ZSTD: 22}
+
+Compression = str | Mapping[str, str | None] | None
+Level = int | Mapping[str, int] | None
+
+_own = threading.local()
+
+
+@dataclass(frozen=True)
+class Codec:
+    name: str
+    level: int
+
+    def storage(self) -> dict[str, Any]:
+        """Options for h5py's `create_dataset`."""
+        if self.name == LZF:
+            # Unlike the others, lzf has no check of its own to stop it from decoding damage.
+            return {"shuffle": True, "compression": LZF, "fletcher32": True}
+        if self.name == GZIP:
+            return {"shuffle": True, "compression": GZIP, "compression_opts": self.level}
+        options = {"compression": FILTERS[ZSTD], "compression_opts": (self.level,)}
+        return options | {"shuffle": True, "allow_unknown_filter": True}
+
+    def encode(self, block: Array) -> bytes:
+        """For gzip and zstd. HDF5's shuffle puts every number's first byte first, and so on."""
+        shuffled = as_bytes(block).reshape(-1, block.itemsize).T.tobytes()
+        if self.name == GZIP:
+            return zlib.compress(shuffled, self.level)
+        return zstandard.ZstdCompressor(self.level).compress(shuffled)
+
+
+def decode(name: str, chunk: Array, size: int, itemsize: int) -> Array:
+    """The `size` bytes of a gzip or zstd block. Damage is a ValueError, or else wrong bytes."""
+    try:
+        if name == GZIP:
+            content = zlib.decompress(chunk.data, bufsize=size)
+        elif zstandard.frame_content_size(chunk.data) == size:
+            if not hasattr(_own, "zstd"):
+                _own.zstd = zstandard.ZstdDecompressor()
+            content = _own.zstd.decompress(chunk.data)
+        else:
+            raise ValueError("a chunk has the wrong size")
+    except (zlib.error, zstandard.ZstdError) as error:
+        raise ValueError(str(error)) from error
+    planes = np.frombuffer(content, np.uint8).reshape(itemsize, size // itemsize)
+    if itemsize == 1:
+        return planes.reshape(-1)
+    block = np.empty(size, np.uint8)
+    # Several times faster than a transposed copy.
+    for number, plane in enumerate(planes):
+        block[number::itemsize] = plane
+    return block
+
+
+def choose_codecs(
+    where: Path, names: Iterable[str], compression: Compression, level: Level
+) -> dict[str, Codec]:
+    """The codec of each compressed field. Either option is one value, or one for each field."""
+    names = list(names)
+    chosen = _by_field(where, names, "compression", compression)
+    levels = _by_field(where, names, "level", level)
+    for codec in chosen.values():
+        if codec is not None and codec not in list(FILTERS):
+            raise LonghaulError(
+                f"{where}: {codec!r} is not a compression. Use gzip, lzf, zstd or none."
+            )
+    taking = [name for name in names if chosen.get(name) in HIGHEST_LEVELS]
+    if level is not None and (
+        set(levels) - set(taking) if isinstance(level, Mapping) else not taking
+    ):
+        raise LonghaulError(
+            f"{where}: only gzip and zstd take a level. Use one of them, or leave the level out."
+        )
+    codecs = {name: Codec(LZF, 0) for name, codec in chosen.items() if codec == LZF}
+    for name in taking:
+        codec = chosen[name]
+        own = DEFAULT_LEVELS[codec] if levels.get(name) is None else levels[name]
+        if not is_count(own, 1) or own > HIGHEST_LEVELS[codec]:
+            raise LonghaulError(
+                f"{where}: {own!r} is not a {codec} level. Use 1 to {HIGHEST_LEVELS[codec]}."
+            )
+        codecs[name] = Codec(codec, int(own))
+    return codecs
+
+
+def _by_field(where: Path, names: list[str], option: str, value: object) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(names, value)
+    for name in value:
+        if name not in names:
+            raise LonghaulError(
+                f"{where}: {option} names {name!r}, which is no field. Use: {', '.join(names)}."
+            )
+    return value

@@ -1,0 +1,96 @@
+"""The shards that one process has mapped, each known to be the file that the manifest lists."""
+
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from longhaul.shards import memory
+from longhaul.shards.format import Array, Field, Indices, Shard, check_size, damaged, reading
+from longhaul.shards.layout import Layout, fingerprint, frame_pieces
+
+# Looking at a file's status costs as much as copying a small sample. So a read looks at all its
+# shards if they are this few, or if it copies this much from each. Otherwise it looks at those
+# that it has not looked at for a while, and makes sure that none of the rest was cut short.
+FEW_SHARDS = 8
+BYTES_FOR_A_LOOK = 256 * 1024
+LOOK_EVERY_S = 1.0
+
+
+@dataclass(frozen=True)
+class Listing:
+    """All that reading needs of a manifest, or of several."""
+
+    fields: Mapping[str, Field]
+    files: Sequence[Path]
+    shards: Sequence[Shard]
+    layouts: Sequence[Layout]
+
+
+@dataclass(frozen=True)
+class MappedShard:
+    content: Array
+    stamp: tuple[int, int]
+    chunks: dict[str, Indices] = field(default_factory=dict)  # by array, once it has been read
+
+
+class Changed(Exception):
+    """A mapped file was replaced or modified, so what is known of it no longer holds."""
+
+
+class Maps:
+    """Only grows: an address stays good for as long as its reader holds this object."""
+
+    def __init__(self, listing: Listing) -> None:
+        count = len(listing.shards)
+        self.mapped: dict[int, MappedShard] = {}
+        self.addresses = np.zeros(count, np.int64)
+        self._listing, self._names = listing, [os.fspath(path) for path in listing.files]
+        self._last_bytes = np.empty(count, object)
+        self._next_look_s = np.full(count, -np.inf)
+        self._probe, self._lock = memory.Probe(), threading.Lock()
+
+    def prepare(self, numbers: Indices, batch_bytes: int) -> None:
+        """Map the shards of these numbers, which may repeat, or check that they are unchanged."""
+        touched = np.bincount(numbers).nonzero()[0]
+        now_s = time.monotonic()
+        if len(touched) > max(FEW_SHARDS, batch_bytes // BYTES_FOR_A_LOOK):
+            for number in touched[self._next_look_s[touched] <= now_s].tolist():
+                self._look(number, now_s)
+            if self._probe.readable(self._last_bytes[touched].tolist()):
+                return
+        for number in touched.tolist():
+            self._look(number, now_s)
+
+    def _look(self, number: int, now_s: float) -> None:
+        if known := self.mapped.get(number):
+            try:
+                status = os.stat(self._names[number])
+            except OSError:
+                raise Changed(number) from None
+            stamp = (status.st_ino, status.st_mtime_ns)
+            if stamp != known.stamp or status.st_size != len(known.content):
+                raise Changed(number)
+        else:
+            self._map(number)
+        self._next_look_s[number] = now_s + LOOK_EVERY_S
+
+    def _map(self, number: int) -> None:
+        listing = self._listing
+        path, shard, layout = listing.files[number], listing.shards[number], listing.layouts[number]
+        with reading(path), open(self._names[number], "rb", buffering=0) as stream:
+            status = os.fstat(stream.fileno())
+            check_size(path, shard, status)
+            content = memory.map_file(stream.fileno(), shard.bytes)
+        found = fingerprint(shard, listing.fields, layout.arrays, frame_pieces(content, layout))
+        if found != layout.fingerprint:
+            raise damaged(path, "is not the shard that the manifest describes, or has been altered")
+        with self._lock:
+            if number not in self.mapped:
+                self.addresses[number] = content.ctypes.data
+                self._last_bytes[number] = content[-1:].data
+                self.mapped[number] = MappedShard(content, (status.st_ino, status.st_mtime_ns))

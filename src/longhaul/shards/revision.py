@@ -1,0 +1,98 @@
+"""How shards that have been written change the manifest in force."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from longhaul import durable
+from longhaul.errors import LonghaulError
+from longhaul.shards.cleaning import check_not_abandoned
+from longhaul.shards.filling import Written
+from longhaul.shards.format import MANIFEST_NAME, Field, Indices, describe
+from longhaul.shards.manifest import Manifest, as_json, read_manifest, to_text
+from longhaul.shards.splits import SplitFile, as_indices, encode_splits, read_split
+
+
+def plain_splits(
+    folder: Path, splits: Mapping[str, Any] | None, samples: int
+) -> dict[str, Indices]:
+    for name in splits or {}:
+        if not isinstance(name, str):
+            raise LonghaulError(f"{folder}: {name!r} cannot name a split. Use text.")
+    return {name: as_indices(folder, name, own, samples) for name, own in (splits or {}).items()}
+
+
+def already_there(folder: Path) -> LonghaulError:
+    return LonghaulError(
+        f'{folder} already holds a dataset. Use mode="append" to add to it, or mode="refresh" '
+        "to replace it."
+    )
+
+
+def check_fields(folder: Path, fields: Mapping[str, Field], current: Manifest) -> None:
+    if fields != current.fields:
+        raise LonghaulError(
+            f"{folder} holds {describe(current.fields)}, and not {describe(fields)}. "
+            "Append samples with the same fields, or refresh the dataset."
+        )
+
+
+@dataclass(frozen=True)
+class Revision:
+    """Shards that are on the disk, and how they change the manifest."""
+
+    folder: Path
+    writer: str
+    stem: str
+    mode: str
+    fields: dict[str, Field]
+    written: list[Written]
+    splits: dict[str, Indices]
+    attributes: dict[str, Any]
+
+    def text(self) -> str:
+        """The new manifest."""
+        shards, layouts = zip(*self.written, strict=True)
+        own = Manifest(self.fields, shards, layouts, None, self.attributes)
+        folder = self.folder
+        old = read_manifest(folder) if (folder / MANIFEST_NAME).exists() else None
+        # NFS can report a rename as failed when only its answer was lost.
+        if old and shards[0].file in (*old.files, *old.replaced):
+            return to_text(old)
+        check_not_abandoned(folder, self.writer)
+        if old and self.mode == "create":
+            raise already_there(folder)
+        splits = plain_splits(folder, self.splits, own.samples)
+        if old and self.mode == "append":
+            new = self._appended(old, own, splits)
+        else:
+            new = replace(own, splits=self._store_splits(splits, own.samples))
+        dropped = {*old.files, *old.replaced} - set(new.files) if old else set()
+        return to_text(replace(new, replaced=tuple(sorted(dropped & set(os.listdir(folder))))))
+
+    def _appended(self, old: Manifest, own: Manifest, splits: dict[str, Indices]) -> Manifest:
+        check_fields(self.folder, own.fields, old)
+        split_file = old.splits
+        if splits:
+            joined = {name: indices + old.samples for name, indices in splits.items()}
+            if old.splits:
+                for name in old.splits.ranges:
+                    earlier = read_split(self.folder, old.splits, name, old.samples)
+                    joined[name] = np.concatenate([earlier, joined.get(name, earlier[:0])])
+            split_file = self._store_splits(joined, old.samples + own.samples)
+        attributes = as_json(self.folder, old.attributes | own.attributes)
+        shards, layouts = old.shards + own.shards, old.layouts + own.layouts
+        return Manifest(old.fields, shards, layouts, split_file, attributes)
+
+    def _store_splits(self, splits: dict[str, Indices], samples: int) -> SplitFile | None:
+        if not splits:
+            return None
+        described, content = encode_splits(self.folder, splits, samples)
+        name = f"{self.stem}-{described.file}"
+        with durable.replacing(self.folder / name) as aside:
+            aside.write_bytes(content)
+        return replace(described, file=name)

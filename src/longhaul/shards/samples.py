@@ -1,0 +1,195 @@
+"""Finding the fields of single samples, and packing those that fit into batches."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from longhaul.errors import LonghaulError
+from longhaul.shards.format import DENSE, SPARSE, TEXT, Array, Field, check_field_names
+from longhaul.shards.ragged import offsets_of
+from longhaul.shards.values import Entries, Misfit, Value, fit, plain
+
+# Fields are inferred from this many samples, or from fewer once they hold this many bytes.
+SURVEY_SAMPLES = 64
+SURVEY_BYTES = 64 * 2**20
+# Small enough to stay in the processor's cache on its way to the file.
+BATCH_BYTES = 2**20
+MAX_BATCH_SAMPLES = 1024
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Samples as a shard stores them, by array name. Offsets count from the batch's start."""
+
+    samples: int
+    arrays: dict[str, Array]
+
+    @property
+    def bytes(self) -> int:
+        return sum(values.nbytes for values in self.arrays.values())
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What samples must be. `folder` is for errors, and `names` are those of a tuple's items."""
+
+    folder: Path
+    names: Sequence[str]
+    fields: Mapping[str, Field]
+    complete: bool = False  # or else samples may have further fields, to be inferred
+
+    def survey(self, samples: Iterator[Any]) -> tuple["Schema", list[dict[str, Value]]]:
+        """Take the first samples. Return a schema with all their fields, and copies of them."""
+        seen: list[dict[str, Value]] = []
+        size = 0
+        for index, sample in enumerate(samples):
+            named = self._named(index, sample)
+            if seen:
+                self._check_names(index, named, seen[0])
+            # An iterator may fill the same buffer again.
+            seen.append({n: copy.deepcopy(self._plain(index, n, v)) for n, v in named.items()})
+            size += sum(map(_size, seen[-1].values()))
+            if len(seen) == SURVEY_SAMPLES or (size >= SURVEY_BYTES and index):
+                break
+        return (self if self.complete else self._completed(seen)), seen
+
+    def _completed(self, seen: list[dict[str, Value]]) -> "Schema":
+        if seen:
+            self._check_names(0, seen[0], {*seen[0], *self.names})
+        elif not self.fields or set(self.names) - set(self.fields):
+            raise LonghaulError(f"{self.folder}: there is no sample. Give one, or declare fields.")
+        names = list(seen[0] if seen else self.fields)
+        check_field_names(self.folder, names)
+        fields = {
+            name: self.fields.get(name) or _infer([sample[name] for sample in seen])
+            for name in sorted(names)
+        }
+        return Schema(self.folder, self.names, fields, complete=True)
+
+    def batches(
+        self, samples: Iterable[Any], first: int = 0, most_bytes: int | None = None
+    ) -> Iterator[Packed]:
+        """Pack samples, numbered from `first`. Stop at the one that reaches `most_bytes`."""
+        batch, total = _Batch(self.fields), 0
+        for index, sample in enumerate(samples, first):
+            named = self._named(index, sample)
+            if named.keys() != self.fields.keys():
+                self._check_names(index, named, self.fields)
+            try:
+                for name, field in self.fields.items():
+                    batch.add(name, fit(plain(named[name]), field))
+            except Misfit as misfit:
+                raise self._refusal(index, name, misfit) from misfit.__cause__
+            batch.samples += 1
+            if most_bytes and total + batch.bytes >= most_bytes:
+                break
+            if batch.samples == batch.room or batch.bytes >= BATCH_BYTES:
+                yield batch.packed()
+                batch, total = _Batch(self.fields), total + batch.bytes
+        if batch.samples:
+            yield batch.packed()
+
+    def _named(self, index: int, sample: Any) -> Mapping[str, Any]:
+        if isinstance(sample, dict | Mapping):
+            return sample
+        items = sample if isinstance(sample, tuple | list) else (sample,)
+        names = self.names or getattr(sample, "_fields", None) or [*map(str, range(len(items)))]
+        if len(names) != len(items):
+            raise LonghaulError(
+                f"{self.folder}: sample {index} has {len(items)} items, but fields names "
+                f"{list(names)}. Give a tuple with an item for each, or a dict."
+            )
+        return dict(zip(names, items, strict=True))
+
+    def _check_names(self, index: int, named: Mapping[str, Any], expected: Iterable[str]) -> None:
+        if set(named) != set(expected):
+            raise LonghaulError(
+                f"{self.folder}: sample {index} has the fields {list(named)}, in place of "
+                f"{sorted(expected, key=str)}. Give every sample the same fields, and name a "
+                "tuple's items in fields."
+            )
+
+    def _plain(self, index: int, name: str, value: Any) -> Value:
+        try:
+            return plain(value)
+        except Misfit as misfit:
+            raise self._refusal(index, name, misfit) from misfit.__cause__
+
+    def _refusal(self, index: int, name: str, misfit: Misfit) -> LonghaulError:
+        where = f"{self.folder}: sample {index}, field {name!r}"
+        return LonghaulError(f"{where} {misfit.fault}. {misfit.cure}.")
+
+
+def _size(value: Value) -> int:
+    if isinstance(value, Entries):
+        return value.indices.nbytes + value.values.nbytes
+    return len(value) if isinstance(value, str) else value.nbytes
+
+
+def _infer(values: Sequence[Value]) -> Field:
+    """A field for the first value and those like it. Packing refuses the others."""
+    if isinstance(values[0], str):
+        return Field(str)
+    arrays = [value for value in values if not isinstance(value, str)]
+    # An empty list has no type or axes of its own.
+    telling = [a for a in arrays if isinstance(a, Entries) or a.shape != (0,)] or arrays
+    alike = [array for array in telling if len(array.shape) == len(telling[0].shape)]
+    shapes = [array.shape for array in alike]
+    shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
+    if len(telling) < len(arrays) and shape and None not in shape:
+        shape[0] = None
+    dtypes = {(a.values if isinstance(a, Entries) else a).dtype for a in alike}
+    return Field(np.result_type(*dtypes), shape, SPARSE if isinstance(alike[0], Entries) else None)
+
+
+class _Batch:
+    """Collects copies of fitted values."""
+
+    def __init__(self, fields: Mapping[str, Field]) -> None:
+        self.samples = self.bytes = 0
+        self._fields = fields
+        dense = {name: field for name, field in fields.items() if field.kind == DENSE}
+        fitting = BATCH_BYTES // max(sum(field.sample_bytes for field in dense.values()), 1)
+        self.room = min(max(fitting, 1), MAX_BATCH_SAMPLES)
+        self._dense = {n: np.empty((self.room, *f.shape), f.dtype) for n, f in dense.items()}
+        self._varied: dict[str, list[Entries]] = {name: [] for name in fields if name not in dense}
+
+    def add(self, name: str, value: Value) -> None:
+        if isinstance(value, str):
+            value = _encoded(value)
+        self.bytes += _size(value)
+        if name in self._dense:
+            self._dense[name][self.samples] = value
+            return
+        self.bytes += 8 * (1 + len(value.shape))
+        if isinstance(value, Entries):
+            entries = Entries(value.shape, value.indices.copy(), value.values.copy())
+        else:
+            entries = Entries(value.shape, _NO_INDICES, value.flatten())
+        self._varied[name].append(entries)
+
+    def packed(self) -> Packed:
+        arrays = {name: values[: self.samples] for name, values in self._dense.items()}
+        for name, entries in self._varied.items():
+            shapes, indices, values = zip(*entries, strict=True)
+            arrays[f"{name}/values"] = np.concatenate(values)
+            arrays[f"{name}/offsets"] = offsets_of([len(part) for part in values])[1:]
+            if self._fields[name].kind != TEXT:
+                arrays[f"{name}/shapes"] = np.array(shapes, np.int64)
+            if self._fields[name].kind == SPARSE:
+                arrays[f"{name}/indices"] = np.concatenate(indices, dtype=np.int64)
+        return Packed(self.samples, arrays)
+
+
+_NO_INDICES = np.zeros(0, np.int64)
+
+
+def _encoded(text: str) -> Array:
+    try:
+        return np.frombuffer(text.encode(), np.uint8)
+    except UnicodeEncodeError as error:
+        raise Misfit(f"is not valid Unicode ({error.reason})", "Correct the text") from error

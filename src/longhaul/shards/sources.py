@@ -1,0 +1,90 @@
+"""The kinds of things that hold samples, as two: those that can be indexed, and iterators."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from longhaul.errors import LonghaulError
+from longhaul.shards.dataset import Dataset
+from longhaul.shards.ragged import Sparse
+
+
+@dataclass(frozen=True)
+class Indexable:
+    source: Any
+    count: int
+
+    def samples(self, start: int, stop: int, at_once: int = 1) -> Iterator[Any]:
+        """A source that can be sliced is read `at_once` samples at a time."""
+        if not isinstance(self.source, Dataset | _Columns):
+            for index in range(start, stop):
+                try:
+                    sample = self.source[index]
+                except Exception as error:
+                    error.add_note(f"Raised while reading sample {index}.")
+                    raise
+                yield sample
+            return
+        for first in range(start, stop, at_once):
+            batch = self.source.read(slice(first, min(first + at_once, stop)))
+            for values in zip(*map(_each, batch.values()), strict=True):
+                yield dict(zip(batch, values, strict=True))
+
+
+@dataclass(frozen=True)
+class _Columns:
+    columns: Mapping[str, Any]
+
+    def read(self, span: slice) -> dict[str, Any]:
+        return {name: column[span] for name, column in self.columns.items()}
+
+
+def as_source(folder: Path, samples: Any) -> Indexable | Iterator[Any]:
+    if isinstance(samples, Mapping) and all(isinstance(name, str) for name in samples):
+        return _from_columns(folder, samples)
+    # torch's IterableDataset has a __getitem__ that only raises.
+    streams = any(kind.__name__ == "IterableDataset" for kind in type(samples).__mro__)
+    if not isinstance(samples, str | bytes):
+        if hasattr(samples, "tocsr") and hasattr(samples, "shape"):
+            return Indexable(samples.tocsr(), samples.shape[0])
+        if hasattr(samples, "__getitem__") and hasattr(samples, "__len__") and not streams:
+            return Indexable(samples, len(samples))
+        if isinstance(samples, Iterable):
+            return iter(samples)
+    raise LonghaulError(
+        f"{folder}: samples is a {type(samples).__name__}. "
+        "Give a dataset, an iterator, or a dict of whole columns."
+    )
+
+
+def _from_columns(folder: Path, given: Mapping[str, Any]) -> Indexable:
+    columns, counts = {}, {}
+    for name, column in given.items():
+        shape = getattr(column, "shape", None)
+        if isinstance(column, str | bytes) or not (
+            shape or isinstance(column, list | tuple | range)
+        ):
+            raise LonghaulError(
+                f"{folder}: column {name!r} is a {type(column).__name__}, with no axis of samples. "
+                "Give an array or a list, or put a single sample in a list."
+            )
+        columns[name] = column.tocsr() if hasattr(column, "tocsr") else column
+        counts[name] = shape[0] if shape else len(column)
+    if len(set(counts.values())) > 1:
+        raise LonghaulError(
+            f"{folder}: the columns have different lengths, {counts}. "
+            "Put the samples on the first axis of each."
+        )
+    return Indexable(_Columns(columns), max(counts.values(), default=0))
+
+
+def _each(batch: Any) -> Iterable[Any]:
+    if hasattr(batch, "indptr") and batch.ndim == 2:
+        matrix = batch.copy()
+        matrix.sum_duplicates()
+        shapes = np.full((matrix.shape[0], 1), matrix.shape[1])
+        batch = Sparse(matrix.data, matrix.indptr, shapes, matrix.indices.astype(np.int64))
+    return map(batch._entries, range(len(batch))) if isinstance(batch, Sparse) else batch
