@@ -9,14 +9,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import lists
-from benchmarks.measuring import measured, report
+from benchmarks import crystals, lists
+from benchmarks.measuring import KEPT, measured, report
 from tests import scans
 from tests.cluster.slurm import Cluster
 from tests.project import REAL_DATA, REPOSITORY, Project
 from tests.server import Server
-
-KEPT = REPOSITORY / "results" / "acceptance"
 
 
 def scored(project, name, seconds, limit_s, least):
@@ -92,9 +90,8 @@ def cluster(_):
 
 
 def main():
-    runs = {
-        run.__name__: run for run in (default, siemens_star, published, *lists.RUNS, conda, cluster)
-    }
+    shipped = (default, crystals.autophasenn, siemens_star, published)
+    runs = {run.__name__: run for run in (*shipped, *lists.RUNS, conda, cluster)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="|".join(runs))
     met = []

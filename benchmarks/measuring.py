@@ -7,7 +7,9 @@ from contextlib import suppress
 
 import psutil
 
-from tests.project import finish
+from tests.project import REPOSITORY, finish
+
+KEPT = REPOSITORY / "results" / "acceptance"
 
 
 def report(name, value, target="", met=True):

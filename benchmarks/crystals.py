@@ -1,0 +1,70 @@
+"""The default AutoPhaseNN experiment at full size, and then on volumes saved as measured ones."""
+
+import json
+import shutil
+
+import numpy as np
+
+from benchmarks.measuring import KEPT, measured, report
+from longhaul.config.load import load_config
+from longhaul.models.autophasenn.simulation import SimulatedCrystals
+from tests import volumes
+
+MEASURED = 200
+
+
+def autophasenn(project):
+    seconds, peak = measured(project, "infer_autophasenn")
+    metrics = project.metrics("autophasenn")
+    report("metrics", json.dumps(metrics))
+    report("stages", {r["stage"]: r["run"]["seconds"] for r in project.receipts()})
+    report("peak memory", f"{peak / 1e6:.0f} MB")
+    share, ratio = metrics["chi2"] / metrics["constant_chi2"], metrics["iterations"]["ratio"]
+    scaled = metrics["chi2"] / metrics["scaled_constant_chi2"]
+    report("χ² over that of a constant with a gain for each crystal", f"{scaled:.2f}")
+    met = [
+        report("seconds", f"{seconds:.0f}", "under 300", seconds < 300),
+        report("χ² over the best constant's", f"{share:.2f}", "under 0.5", share < 0.5),
+        report("iterations, random over predicted", f"{ratio:.2f}", "over 1", ratio > 1),
+        fine_tuned(project),
+    ]
+    shutil.copytree(project.results, KEPT, dirs_exist_ok=True)
+    return met
+
+
+def fine_tuned(project):
+    """Larger crystals than those of training, as photon counts with the peak off the middle."""
+    source, random = (
+        SimulatedCrystals(name="crystals", diameter=(0.7, 0.85), seed=1),
+        np.random.default_rng(0),
+    )
+    for name, numbers in (("tuning", range(MEASURED)), ("unseen", range(MEASURED, MEASURED + 32))):
+        magnitudes = (volumes.noisy(source.volume(number))[0] for number in numbers)
+        counts = [random.poisson(np.pad(m, (5, 1)) ** 2 / 100).astype("u4") for m in magnitudes]
+        np.savez_compressed(project.folder / f"{name}.npz", np.stack(counts))
+    model = (
+        load_config([project.folder / "config" / "config.yaml"]).experiments["autophasenn"].model
+    )
+    over = {
+        f"datasets.{name}": {
+            "files": {"scans": {"path": f"{name}.npz"}},
+            "fields": {"intensity": {"file": "scans"}},
+        }
+        for name in ("tuning", "unseen")
+    } | {
+        "datasets.tuning.prepare": ["centre"],
+        "datasets.tuning.split": {"by": "random", "test": 0},
+        "experiments.ptychonn": None,
+        "experiments.autophasenn.infer.datasets": ["unseen"],
+        "experiments.tuned": {
+            "dataset": "tuning",
+            "model": model.model_dump(),
+            "train": {"init_from": "autophasenn", "epochs": 5, "batch_size": 8, "lr": 2e-4},
+            "infer": {"datasets": ["unseen"]},
+        },
+        "experiments.tuned.train.schedule": "one_cycle",
+    }
+    measured(project, "infer_autophasenn", "infer_tuned", over=over)
+    before, after = (project.metrics(f"{name}/unseen")["chi2"] for name in ("autophasenn", "tuned"))
+    found = f"{before:.4f}, and {after:.4f} after fine-tuning"
+    return report("χ² on unseen volumes of another kind", found, "lower after", after < before)
