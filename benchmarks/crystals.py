@@ -1,6 +1,7 @@
 """The default AutoPhaseNN experiment at full size, and then on volumes saved as measured ones."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -14,7 +15,9 @@ MEASURED = 200
 
 
 def autophasenn(project):
+    before = os.times()
     seconds, peak = measured(project, "infer_autophasenn")
+    report("CPU seconds", f"{sum(os.times()[2:4]) - sum(before[2:4]):.0f}")
     metrics = project.metrics("autophasenn")
     report("metrics", json.dumps(metrics))
     report("stages", {r["stage"]: r["run"]["seconds"] for r in project.receipts()})

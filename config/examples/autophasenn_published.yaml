@@ -20,5 +20,6 @@ experiments:
   autophasenn_published:
     dataset: autophasenn_published
     model: {name: autophasenn}
-    # The paper trained on 8 GPUs: add precision: fp16 here, and resources: {gpus: 8}.
+    # The paper trained on 8 GPUs: add precision: fp16 and micro_batch_size: 2 here, and
+    # resources: {gpus: 8}.
     train: {batch_size: 16}

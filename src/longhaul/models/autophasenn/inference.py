@@ -95,7 +95,11 @@ def _doubts(solver: Solver, split: str, scores: Scores) -> list[str]:
     if split in ("val", "train"):
         found.append(f"it has no test split, so the scores are on {split}, and flatter the model")
     gain = float(np.median(scores[NETWORK]["gain"]))
-    if settings.scale == "none" and not 1 / GAIN_TOLERANCE < gain < GAIN_TOLERANCE:
+    if (
+        split == "all"
+        and settings.scale == "none"
+        and not 1 / GAIN_TOLERANCE < gain < GAIN_TOLERANCE
+    ):
         found.append(
             f"its magnitudes are {gain:.3g} times the predicted ones (for volumes in other units "
             "than those of training, train with model.scale: energy)"

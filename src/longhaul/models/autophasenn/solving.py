@@ -96,7 +96,7 @@ class Solver:
                     f"datasets.{self.request.dataset}: the {MAGNITUDE} of sample {index} is "
                     "complex, negative or empty. Check the file, or add a centre step."
                 )
-        return values.astype(np.float32, copy=False)
+        return np.asarray(values, np.float32)
 
     def truth(self, row: int) -> NDArray[Any] | None:
         if OBJECT not in self.volumes.fields:
