@@ -1,6 +1,8 @@
 """Imports point one way."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,9 +12,9 @@ import longhaul
 PACKAGE = Path(longhaul.__file__).parent
 # Each may import only those before it.
 ORDER = [
-    "errors", "durable", "hashing", "pacing", "slurm", "progress", "shards", "loader", "schema",
-    "store", "fetch", "formats", "prepare", "training", "report", "models", "config", "trained",
-    "plan", "cluster", "stages", "cli",
+    "errors", "durable", "hashing", "pacing", "slurm", "progress", "shards", "schema",
+    "store", "fetch", "formats", "loader", "prepare", "training", "report", "models", "config",
+    "trained", "plan", "cluster", "stages", "cli",
 ]  # fmt: skip
 
 
@@ -35,5 +37,13 @@ def test_a_part_imports_only_earlier_ones_and_never_snakemake(part):
     names = list(imports(part))
     ours = {name[1] for name in names if name[0] == "longhaul"} - {"__version__"}
     assert ours <= set(ORDER[: ORDER.index(part) + 1])
-    forbidden = {"snakemake", "torch"} if part in ("shards", "loader") else {"snakemake"}
-    assert not forbidden & {name[0] for name in names}
+    assert "snakemake" not in {name[0] for name in names}
+
+
+def test_the_library_imports_torch_only_when_it_is_asked_for_tensors():
+    script = (
+        "import sys; from longhaul.shards import *; from longhaul.loader import *\n"
+        "list(Loader(preload([1, 2, 3]), 2)); assert 'torch' not in sys.modules\n"
+        "from longhaul.loader import TorchDataset; assert 'torch' in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

@@ -1,15 +1,21 @@
+import json
+import multiprocessing
+import os
+import signal
 import subprocess
 import sys
 import threading
+from itertools import islice
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longhaul.errors import LonghaulError
-from longhaul.loader import Loader
-from longhaul.shards import Dataset, write_manifest, write_shard
+from longhaul.loader import Loader, preload
+from longhaul.loader.transforms import Brightness
+from longhaul.shards import Dataset
 
 
 class Watched(Dataset):
@@ -33,51 +39,181 @@ class Watched(Dataset):
         assert not thread.is_alive()
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dataset")
-    shards = [
-        write_shard(folder / f"{part[0]}.h5", [{"id": part, "x": part / 2}], 10, compression=codec)
-        for part, codec in zip(np.arange(30).reshape(3, 10), [None, "gzip", "lzf"], strict=True)
-    ]
-    splits = {"ten": np.arange(10), "odd": np.arange(29, 0, -2), "none": np.arange(0)}
-    write_manifest(folder, shards, splits=splits)
-    return folder
-
-
 def ids(batches):
     return [sample for batch in batches for sample in batch["id"].tolist()]
 
 
+def noisy(batch, draws):
+    return batch | {"x": batch["x"] + draws.uniform("x")}
+
+
+def joined(parts):
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+@settings(max_examples=100)
 @given(
     split=st.sampled_from([None, "odd", "none"]),
-    batch_size=st.integers(1, 32),
-    options=st.fixed_dictionaries(
-        {
-            "shuffle": st.booleans(),
-            "drop_last": st.booleans(),
-            "seed": st.integers(),
-            "prefetch": st.integers(0, 3),
-        }
-    ),
+    batch_size=st.integers(1, 15),
+    order=st.sampled_from([(False, None), (True, None), (True, 2), (True, 3), (True, 40)]),
+    drop_last=st.booleans(),
+    seed=st.integers(),
     epoch=st.integers(0, 1000),
     data=st.data(),
 )
-def test_an_epoch_holds_each_sample_once_from_any_resume_point(
-    folder, split, batch_size, options, epoch, data
+def test_an_epoch_holds_each_sample_once_for_any_ranks_workers_and_resume_point(
+    folder, split, batch_size, order, drop_last, seed, epoch, data
 ):
-    loader = Loader(Dataset(folder, split), batch_size, **options)
-    whole = list(loader.epoch(epoch))
-    step = data.draw(st.integers(0, len(loader)))
-    dataset = Watched(folder, split)
-    rest = list(Loader(dataset, batch_size, **options).epoch(epoch, step))
+    options = {"shuffle": order[0], "shuffle_block": order[1], "drop_last": drop_last, "seed": seed}
 
-    dropped = len(dataset) % batch_size if options["drop_last"] else 0
-    assert len(whole) == len(loader)
+    def on_ranks(dataset):
+        ranks = data.draw(st.integers(1, min(batch_size, 5)))
+        own = {"ranks": ranks, "transforms": [noisy]} | options
+        workers = [data.draw(st.integers(0, 3)) for _ in range(ranks)]
+        return [
+            Loader(dataset, batch_size, rank=r, workers=n, **own) for r, n in enumerate(workers)
+        ]
+
+    dataset, watched = Dataset(folder, split), Watched(folder, split)
+    whole = list(Loader(dataset, batch_size, transforms=[noisy], **options).epoch(epoch))
+    dropped = len(dataset) % batch_size if drop_last else 0
     assert all(len(batch["id"]) == batch_size for batch in whole[:-1])
     assert len(ids(whole)) == len(set(ids(whole)) & set(dataset.indices)) == len(dataset) - dropped
-    np.testing.assert_equal(rest, whole[step:])
-    assert dataset.seen == ids(rest)
+
+    stop, before = data.draw(st.integers(0, max(len(whole) - 1, 0))), on_ranks(dataset)
+    for loader in before:
+        assert len(loader) == len(whole)
+        loader.load_state_dict(loader.state_dict() | {"epoch": epoch})
+    first = [joined(step) for step in zip(*(islice(each, stop) for each in before), strict=True)]
+    (state,) = {json.dumps(loader.state_dict()) for loader in before}
+    for loader in (after := on_ranks(watched)):
+        loader.load_state_dict(json.loads(state))
+    rest = [joined(step) for step in zip(*after, strict=True)]
+    np.testing.assert_equal(first + rest, whole)
+    assert sorted(watched.seen) == sorted(ids(rest))
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn", "forkserver"])
+def test_any_start_method_and_worker_count_give_the_same_batches(folder, start_method):
+    dataset, options = Dataset(folder), {"shuffle": True, "transforms": [Brightness(field="x")]}
+    images = preload([{"x": np.full((2, 2), n)} for n in range(9)])
+    for source, own, workers in [(dataset, {"transforms": []}, 2), (images, {}, 1)]:
+        expected = list(Loader(source, 4, workers=0, **options | own).until(2))
+        with Loader(
+            source, 4, workers=workers, start_method=start_method, **options | own
+        ) as loader:
+            np.testing.assert_equal([*loader, *loader], expected)
+    assert not multiprocessing.active_children()
+
+
+class Random:
+    """It draws from a global generator, and says which process read it."""
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return np.random.random(), os.getpid()
+
+
+def test_worker_processes_stay_across_epochs_and_never_repeat_each_others_noise():
+    def run(workers):
+        with Loader(Random(), 1, workers=workers, start_method="fork") as loader:
+            return np.array([*loader, *loader])[..., 0].T
+
+    (noise, processes), (alone, _) = run(3), run(1)
+    assert (len(set(noise)), list(noise)) == (16, list(alone))
+    assert len(set(processes)) <= 3
+
+
+def test_a_dead_worker_is_an_error_and_the_next_epoch_has_new_ones():
+    with Loader(Random(), 1, start_method="fork", prefetch=0) as loader:
+        os.kill(int(next(batches := iter(loader))[1][0]), signal.SIGKILL)
+        with pytest.raises(LonghaulError, match="worker process of the loader has died"):
+            list(batches)
+        assert len(list(loader)) == 8
+
+
+def test_workers_end_with_a_killed_parent():
+    script = (
+        "import os; from longhaul.loader import Loader\n"
+        "for _ in Loader(range(9), 1, workers=2, start_method='fork'): os.kill(os.getpid(), 9)"
+    )
+    # The pipe ends only once the workers, which have it too, are gone.
+    assert subprocess.run([sys.executable, "-c", script], stdout=-1, timeout=60).returncode == -9
+
+
+def test_each_loop_is_a_new_epoch_even_after_a_break(folder):
+    loader = Loader(Dataset(folder), 8, shuffle=True)
+    epochs = [ids(loader.epoch(epoch)) for epoch in range(5)]
+    assert ids(loader) == epochs[0]
+    assert ids(islice(loader, 2)) == epochs[1][:16]
+    assert ids(islice(loader, 4)) == epochs[2]
+    assert (loader.state_dict()["epoch"], loader.state_dict()["step"]) == (3, 0)
+    assert ids(loader.until(5)) == epochs[3] + epochs[4]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 1}, "seed at 1"),
+        ({"samples": 9}, "samples at 9"),
+        ({"format_version": 2}, "newer"),
+    ],
+)
+def test_a_state_of_another_order_is_refused(folder, change, message):
+    loader = Loader(Dataset(folder), 8)
+    with pytest.raises(LonghaulError, match=message):
+        loader.load_state_dict(loader.state_dict() | change)
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_a_shuffle_by_blocks_reads_long_runs_on_every_rank_and_mixes_each_batch(ranks):
+    class Logged:
+        def __len__(self):
+            return 8 * 50 * 5
+
+        def __getitem__(self, index):
+            read.append(index)
+            return index
+
+    read, options = [], {"shuffle": True, "shuffle_block": 50, "ranks": ranks, "rank": ranks - 1}
+    loader = Loader(Logged(), 8, **options)
+    batches = np.array(list(loader))
+    # One run may wrap around the dataset's end.
+    assert np.count_nonzero(np.diff(read) != 1) <= len(read) / 50
+    assert (np.abs(np.diff(batches, axis=0)) == 1).mean() < 0.1
+    assert np.median(np.diff(np.sort(batches))) > 50
+    assert (np.array(list(loader)) != batches).mean() > 0.9
+
+
+def test_the_order_by_blocks_never_changes():
+    batches = Loader(range(15), 2, shuffle=True, shuffle_block=3)
+    order = [8, 12, 7, 13, 6, 14, 2, 3, 1, 4, 0, 5, 9, 10, 11]
+    assert np.concatenate(list(batches)).tolist() == order
+
+
+def test_a_subclass_with_its_own_index_is_read_through_it(folder):
+    class Doubled(Dataset):
+        def __getitem__(self, index):
+            return 2 * super().__getitem__(index)["id"]
+
+    for dataset in (Doubled(folder), preload(Doubled(folder))):
+        assert next(iter(Loader(dataset, 3))).tolist() == [0, 2, 4]
+
+
+def test_any_indexable_dataset_gives_batches_nested_as_its_samples():
+    samples = [({"x": np.full(2, n, "u1"), "name": f"n{n}"}, n / 2) for n in range(3)]
+    named, halves = next(iter(Loader(samples, 2)))
+    assert (named["x"].dtype, named["x"].tolist()) == ("u1", [[0, 0], [1, 1]])
+    assert (named["name"].tolist(), halves.tolist()) == (["n0", "n1"], [0, 0.5])
+    assert list(Loader(samples, 2, ranks=2))[-1][0]["x"].shape == (0, 2)
+
+
+@pytest.mark.parametrize("odd", [{"x": np.ones(3)}, {"y": np.ones(2)}, {"x": "text"}])
+def test_samples_that_cannot_share_a_batch_are_named(odd):
+    with pytest.raises(LonghaulError, match="Samples 0 and 2 cannot share a batch"):
+        list(Loader([{"x": np.ones(2)}] * 2 + [odd, {"x": np.ones(2)}], 4))
 
 
 def test_without_shuffling_the_order_is_the_splits_own(folder):
@@ -146,7 +282,18 @@ def test_a_script_needs_no_torch_and_may_exit_in_mid_epoch(folder):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"batch_size": 0}, "batch_size"), ({"prefetch": -1}, "prefetch"), ({"fields": ["y"]}, "'y'")],
+    [
+        ({"batch_size": 0}, "batch_size"),
+        ({"prefetch": -1}, "prefetch"),
+        ({"fields": ["y"]}, "'y'"),
+        ({"batch_size": 2.5}, "whole number"),
+        ({"rank": 2, "ranks": 2}, "from 0"),
+        ({"ranks": 5}, "all ranks together"),
+        ({"shuffle_block": 2}, "needs shuffle"),
+        ({"batch_size": 31, "drop_last": True}, "leaves nothing"),
+        ({"start_method": "thread"}, "fork"),
+        ({"transforms": noisy}, "a list"),
+    ],
 )
 def test_a_wrong_setting_is_refused_at_once(folder, options, message):
     with pytest.raises(LonghaulError, match=message):

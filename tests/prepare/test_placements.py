@@ -13,7 +13,7 @@ import tifffile
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
-from longhaul.loader import Loader
+from longhaul.loader import Loader, node_copy, preload
 from longhaul.models.autophasenn import recipes
 from longhaul.stages import screening
 from tests import volumes
@@ -98,6 +98,15 @@ def test_every_placement_gives_the_same_samples_from_one_download(project, serve
         assert_same(other.samples("e", over | later))
         assert stages(other).count("prepare") == (OWN in later)
     assert set(server.asked.values()) == {1}
+
+
+def test_steps_that_run_while_loading_work_on_a_nodes_copy_and_preloaded(project, tmp_path):
+    fresh = project.samples("e", {LOADING: [{"upsample": {"size": 32, "noise": "fresh"}}]})
+    with pytest.raises(LonghaulError, match="new in each"):
+        preload(fresh["train"])
+    expected, near = fresh["val"].read(slice(None)), node_copy(fresh["val"], tmp_path / "disk")
+    shutil.rmtree(project.store)
+    np.testing.assert_equal(preload(near).read(slice(None)), expected)
 
 
 def test_the_samples_are_the_recipes_in_the_lists_order(project):

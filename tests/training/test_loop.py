@@ -84,6 +84,29 @@ def test_augmentation_is_new_in_each_epoch_and_the_same_after_a_stop(data, apart
     assert whole.seen[False] == 2 * [*range(TRAIN, TRAIN + VAL)]
 
 
+def test_where_the_samples_lie_changes_no_bit(data, apart, tmp_path, monkeypatch):
+    monkeypatch.setenv("NODE_DISK", str(tmp_path))
+    expected, folder, fast = fit(data, apart()), apart(), {"node_copy": "$NODE_DISK/scratch"}
+    # A stop is heard while the samples are copied or preloaded, too.
+    for chosen in (fast, {"preload": True}):
+        with pytest.raises(Paused):
+            fit(data, folder, pace=Allocation(0), **chosen)
+    assert not list(tmp_path.glob("scratch/**/*.h5"))
+    with pytest.raises(Paused):
+        fit(data, folder, pace=Allocation(9), **fast)
+    assert len(list(tmp_path.glob("scratch/**/*.h5"))) == 1
+    assert fit(data, folder, preload=True) == expected
+    with pytest.raises(LonghaulError, match=r"toy.train.node_copy: \$NO_DISK has a variable"):
+        fit(data, apart(), node_copy="$NO_DISK")
+
+
+def test_a_shuffle_by_blocks_resumes_within_a_block_to_the_same_bits(data, folder, apart):
+    with pytest.raises(Paused):
+        fit(data, folder, pace=Allocation(STEPS + 1), shuffle_block=3)
+    resumed = fit(data, folder, shuffle_block=3)
+    assert resumed == fit(data, apart(), shuffle_block=3) != fit(data, apart())
+
+
 def test_an_allocation_knows_how_long_a_step_takes_before_its_first(data, folder):
     class Slow(Plain):
         def loss(self, batch):

@@ -82,10 +82,11 @@ def plain_array(
     return PlainArray(shape, dtype, Span(span.path, span.offset + start), fortran_order)
 
 
-def open_npz(span: Span, wanted: str | None, where: str) -> Array:
+def open_npz(span: Span, wanted: str | None, where: str, *, first: bool = False) -> Array:
     try:
         with span.open() as stream, np.load(stream) as archive:
-            values = archive[choose_array(archive.files, wanted, where)]
+            names = archive.files[:1] if first and wanted is None else archive.files
+            values = archive[choose_array(names, wanted, where)]
     except (ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error):
         values = None
     if not isinstance(values, np.ndarray):

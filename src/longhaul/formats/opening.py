@@ -15,12 +15,14 @@ class LeftToTheJob(Exception):
     """Reading this takes a library that planning does not import."""
 
 
-def open_array(span: Span, wanted: str | None, where: str, *, planning: bool = False) -> Array:
-    """`wanted` names the array, in a format that can hold several."""
+def open_array(
+    span: Span, wanted: str | None, where: str, *, planning: bool = False, first: bool = False
+) -> Array:
+    """`wanted` names the array, in a format that can hold several. Or take an .npz's `first`."""
     head = span.head(HDF5_OFFSETS[-1] + len(HDF5))
     is_hdf5 = any(head.startswith(HDF5, offset) for offset in HDF5_OFFSETS)
     if head.startswith(b"PK\3\4"):
-        return open_npz(span, wanted, where)
+        return open_npz(span, wanted, where, first=first)
     if planning and (is_hdf5 or head.startswith(TIFF)):
         raise LeftToTheJob
     if is_hdf5:

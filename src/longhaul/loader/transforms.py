@@ -1,7 +1,7 @@
 """Changing a batch as it is loaded.
 
-A transform takes a batch and its `Draws`, and gives a new batch. Those here take fields of shape
-(n, ..., H, W), treat each sample alone, and leave the given arrays as they are.
+A transform takes a batch and its `Draws`, and gives a new batch. Those for images take fields of
+shape (n, ..., H, W) and treat each sample alone. None changes the arrays that it is given.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,14 +13,17 @@ from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
 from longhaul.loader.draws import Draws
+from longhaul.shards import Ragged, Sparse
 
 __all__ = [
     "Brightness",
+    "Concatenate",
     "CropOrPad",
     "Draws",
     "FlipAndTurn",
     "Labels",
     "Normalise",
+    "Pad",
     "Tile",
     "Transform",
 ]
@@ -216,7 +219,42 @@ class Labels:
         return values.reshape(len(values), *values.shape[-2:])
 
 
-def _field(transform: object, batch: Mapping[str, Any], name: str) -> Array:
+@dataclass(frozen=True)
+class Pad:
+    """A ragged or sparse field as one array, and in `<field>_mask` where the samples lie.
+
+    An axis that is None in `shape` takes the batch's largest size, as all do by default.
+    """
+
+    field: str
+    shape: tuple[int | None, ...] | None = None
+    _: KW_ONLY
+    fill: float = 0
+
+    def __call__(self, batch: Batch, draws: Draws | None = None) -> Batch:
+        values = _any_field(self, batch, self.field)
+        if not isinstance(values, Ragged | Sparse):
+            raise LonghaulError(f"Pad: field {self.field!r} is not ragged or sparse. Leave it out.")
+        padded, mask = values.padded(self.shape, self.fill)
+        return batch | {self.field: padded, f"{self.field}_mask": mask}
+
+
+@dataclass(frozen=True)
+class Concatenate:
+    """A ragged field's samples end to end, and in `<field>_owner` each slice's sample."""
+
+    field: str
+    axis: int = 0
+
+    def __call__(self, batch: Batch, draws: Draws | None = None) -> Batch:
+        values = _any_field(self, batch, self.field)
+        if not isinstance(values, Ragged):
+            raise LonghaulError(f"Concatenate: field {self.field!r} is not ragged. Leave it out.")
+        joined, owner = values.concatenated(self.axis)
+        return batch | {self.field: joined, f"{self.field}_owner": owner}
+
+
+def _any_field(transform: object, batch: Mapping[str, Any], name: str) -> Any:
     subject = type(transform).__name__
     if not isinstance(batch, Mapping):
         raise LonghaulError(f"{subject} needs named fields. Have the dataset give dicts.")
@@ -224,7 +262,11 @@ def _field(transform: object, batch: Mapping[str, Any], name: str) -> Array:
         raise LonghaulError(
             f"{subject}: the batch has no field {name!r}. Name one of: {', '.join(batch)}."
         )
-    values = batch[name]
+    return batch[name]
+
+
+def _field(transform: object, batch: Mapping[str, Any], name: str) -> Array:
+    subject, values = type(transform).__name__, _any_field(transform, batch, name)
     if not isinstance(values, np.ndarray) or values.ndim < 2:
         raise LonghaulError(
             f"{subject}: field {name!r} is not a batch of arrays. Pad it, or name another."

@@ -13,6 +13,7 @@ from longhaul.plan.datasets import DatasetTasks, Variant
 from longhaul.plan.sources import plan_file
 from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import decisive
+from longhaul.training.settings import FREE_IN_A_JOB
 
 # The place of an experiment's own results in its folder; a further dataset's place is its name.
 OWN = "."
@@ -37,7 +38,7 @@ class ExperimentTasks:
             {"samples": own.shard, **self._first_weights()},
             # The model's file carries the geometry, but its weights do not depend on it.
             layout=decisive({"geometry": own.settings.geometry}),
-            options=self._options(own) | {"checkpoint_every_s": settings.train.checkpoint_every_s},
+            options=self._options(own) | settings.train.model_dump(include=FREE_IN_A_JOB),
             resources=settings.resources,
             check=own.check,
             shown_in=(self.results, OWN),

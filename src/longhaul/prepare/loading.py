@@ -14,6 +14,7 @@ from longhaul.prepare.origin import Origin
 from longhaul.prepare.samples import VOLUMES, Batch
 from longhaul.prepare.step import Context, Step, chain, copies_made, shapes_after
 from longhaul.shards import Dataset, Field
+from longhaul.shards.dataset import Folder
 
 
 def with_copies(indices: NDArray[np.int64], copies: int) -> NDArray[np.int64]:
@@ -32,7 +33,7 @@ class SteppedDataset(Dataset):
         self._stored, self._steps, self._threads = Dataset(folder), steps, threads
         self._files, self._epoch = Files(name, {}), 0
         # Validation stays as it is, so that its losses can be compared between epochs.
-        self._varies = split == "train"
+        self._varies = split == "train" and any(step.varies_by_epoch for step in steps)
         self._copies = copies_made(steps)
         self._changed = {field for step in steps for field in step.writes}
         self._indices = with_copies(self._indices, self._copies)
@@ -42,8 +43,15 @@ class SteppedDataset(Dataset):
         self.attributes = Origin.of(self._stored.attributes).after(steps).attributes
 
     def in_epoch(self, epoch: int) -> Self:
+        if not self._varies:
+            return self
         view = copy.copy(self)
-        view._epoch = epoch if self._varies else 0
+        view._epoch = epoch
+        return view
+
+    def with_files(self, files: Sequence[Folder]) -> Self:
+        view = super().with_files(files)
+        view._stored = self._stored.with_files(files)
         return view
 
     def read(self, indices: ArrayLike | slice, fields: Sequence[str] | None = None) -> Batch:

@@ -25,7 +25,7 @@ from longhaul.training.finetuning import read_weights, start_from
 from longhaul.training.loop import Trainer
 from longhaul.training.model import weights_of
 from longhaul.training.ranks import Ranks, joined
-from longhaul.training.settings import TrainSettings
+from longhaul.training.settings import FREE_IN_A_JOB, TrainSettings
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +52,8 @@ def _train(job: Job, geometry: Geometry, ranks: Ranks) -> Outcome:
     use.check(options["dataset"], dict(shapes))
 
     model_settings = use.model
-    settings = TrainSettings(
-        **job.settings["train"], checkpoint_every_s=options["checkpoint_every_s"]
-    )
+    free = {name: options[name] for name in FREE_IN_A_JOB}
+    settings = TrainSettings(**job.settings["train"], **free)
     torch.manual_seed(settings.seed)
     model = model_module(model_settings.name, "network").build(model_settings, shapes)
     parameters, rounding = sum(p.numel() for p in model.parameters()), describe_device(device)

@@ -3,11 +3,8 @@
 import ctypes
 import os
 import platform
-from collections.abc import Mapping
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
 
@@ -79,7 +76,3 @@ def describe_device(device: torch.device) -> dict[str, str]:
     else:
         name = f"cpu ({torch.backends.cpu.get_cpu_capability()})"
     return {"device": name, "torch": str(torch.__version__)}
-
-
-def to_device(batch: Mapping[str, NDArray[Any]], device: torch.device) -> dict[str, torch.Tensor]:
-    return {name: torch.from_numpy(values).to(device) for name, values in batch.items()}

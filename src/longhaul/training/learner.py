@@ -14,14 +14,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from longhaul.training.devices import to_device
 from longhaul.training.model import Model, running_statistics
 from longhaul.training.ranks import Ranks
 from longhaul.training.settings import TrainSettings
 
-Arrays = Mapping[str, NDArray[Any]]
+Tensors = Mapping[str, torch.Tensor]
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -61,7 +59,7 @@ class Learner:
         spans = list(self._own_spans(samples).values())
         return slice(spans[0].start, spans[-1].stop) if spans else slice(0, 0)
 
-    def learn(self, share: Arrays, samples: int, step: int, rate: float) -> torch.Tensor:
+    def learn(self, share: Tensors, samples: int, step: int, rate: float) -> torch.Tensor:
         """Update the weights. Gives the whole batch's mean loss, which the next call overwrites."""
         self._sums.zero_()
         is_whole = self._ranks.count == self.micro_batches(samples) == 1
@@ -84,7 +82,7 @@ class Learner:
         return self._loss
 
     @torch.no_grad()
-    def evaluate(self, share: Arrays, samples: int, step: int) -> torch.Tensor:
+    def evaluate(self, share: Tensors, samples: int, step: int) -> torch.Tensor:
         """The whole batch's mean loss."""
         total = torch.zeros_like(self._loss)
         for loss, _ in self._losses(share, samples, step):
@@ -110,13 +108,13 @@ class Learner:
         return {n: slice(samples * n // count, samples * (n + 1) // count) for n in numbers}
 
     def _losses(
-        self, share: Arrays, samples: int, step: int
+        self, share: Tensors, samples: int, step: int
     ) -> Iterator[tuple[torch.Tensor, float]]:
         """For each of this rank's micro-batches, its part of the mean loss and of the samples."""
-        tensors, first = to_device(share, self._device), self.share(samples).start
+        first = self.share(samples).start
         half = HALF_TYPES.get(self._settings.precision)
         for number, span in self._own_spans(samples).items():
-            batch = {name: t[span.start - first : span.stop - first] for name, t in tensors.items()}
+            batch = {name: t[span.start - first : span.stop - first] for name, t in share.items()}
             reseed(self._device, self._settings.seed, step, number)
             with torch.autocast(self._device.type, half, enabled=half is not None):
                 loss = self._model.loss(batch)

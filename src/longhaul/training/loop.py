@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,10 +11,12 @@ import torch
 
 from longhaul.errors import LonghaulError
 from longhaul.loader import Loader
+from longhaul.loader.reading import MapStyle
 from longhaul.pacing import Pace, Paused
 from longhaul.progress import Progress
 from longhaul.shards import Dataset
 from longhaul.training.checkpoint import Checkpoints
+from longhaul.training.feeding import brought_close
 from longhaul.training.learner import Learner, reseed
 from longhaul.training.model import Model, learnt
 from longhaul.training.ranks import Ranks
@@ -60,10 +62,11 @@ class Trainer:
         self._start(train)
         standing, val_samples = self._standing, len(val) if val else 0
         steps = sum(math.ceil(n / settings.batch_size) for n in (len(train), val_samples))
+        parts = self._parts([train, val] if val else [train])
         label, total = f"train {self._name}", settings.epochs * steps
         with Progress(label, total, "steps", standing.done) if leads else nullcontext() as bar:
             while standing.epoch < standing.last_epoch(settings):
-                self._run_epoch(train, val, bar.advance if bar else lambda: None)
+                self._run_epoch(parts, bar.advance if bar else lambda: None)
                 row = standing.finish_epoch(self._model, val_samples)
                 self._loss_sums.zero_()
                 if leads:
@@ -124,19 +127,29 @@ class Trainer:
             self._checkpoints.save(furthest)
         return furthest
 
-    def _run_epoch(self, train: Dataset, val: Dataset | None, advance: Callable[[], None]) -> None:
+    def _parts(self, datasets: Sequence[Dataset]) -> Sequence[MapStyle]:
+        """What the loader reads, to train and to validate."""
+        settings, fields = self._settings, self._model.fields
+        is_finished = self._standing.epoch >= self._standing.last_epoch(settings)
+        if is_finished or not (settings.node_copy or settings.preload):
+            return datasets
+        return brought_close(self._name, datasets, fields, settings, self._pace, self._ranks)
+
+    def _run_epoch(self, parts: Sequence[MapStyle], advance: Callable[[], None]) -> None:
         settings, standing, first = self._settings, self._standing, 0
         factor = plateau_factor(settings, standing.val_losses)
-        for part, dataset in enumerate([train, val] if val else [train]):
+        for part, dataset in enumerate(parts):
             learns = part == 0
             loader = Loader(
                 dataset,
                 settings.batch_size,
                 fields=self._model.fields,
                 shuffle=learns,
+                shuffle_block=settings.shuffle_block if learns else None,
                 seed=settings.seed,
                 transforms=self._model.transforms(learns),
                 share=self._learner.share,
+                device=self._device,
             )
             self._model.train(learns)
             start = min(standing.step - first, len(loader))

@@ -22,6 +22,8 @@ USED_BY = {
     "decay_epochs": ("step", "plateau"),
     "decay_factor": ("step", "plateau"),
 }
+# These are in no key, so a job gets them among its options.
+FREE_IN_A_JOB = {"checkpoint_every_s", "node_copy", "preload"}
 
 
 class TrainSettings(Settings):
@@ -39,6 +41,9 @@ class TrainSettings(Settings):
     decay_factor: Annotated[float, Field(gt=0, lt=1)] = 0.5
     # What it names is an input of the task, so the name itself is in no key.
     init_from: Annotated[Annotated[str, StringConstraints(min_length=1)] | None, Effect.NONE] = None
+    shuffle_block: PositiveInt | None = None
+    node_copy: Annotated[bool | str, Effect.NONE] = False
+    preload: Annotated[bool, Effect.NONE] = False
     checkpoint_every_s: Annotated[NonNegativeFloat, Effect.NONE] = 300.0
     device: Annotated[DeviceName, Effect.ROUNDING] = "auto"
 
@@ -53,6 +58,18 @@ class TrainSettings(Settings):
     @classmethod
     def _keep_a_whole_batch_out_of_the_key(cls, size: int | None, info: ValidationInfo) -> Any:
         return size if size and size < info.data.get("batch_size", 0) else None
+
+    @field_validator("shuffle_block")
+    @classmethod
+    def _keep_a_plain_shuffle_out_of_the_key(cls, block: int | None) -> int | None:
+        return None if block == 1 else block
+
+    @field_validator("node_copy", mode="before")
+    @classmethod
+    def _is_a_switch_or_a_place(cls, given: Any) -> Any:
+        if not isinstance(given, bool) and not str(given).startswith(("/", "$", "~")):
+            raise ValueError(f"must be true, false or a folder's whole path, not {given!r}")
+        return given
 
     @property
     def parent(self) -> str | None:

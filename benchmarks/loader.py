@@ -1,0 +1,74 @@
+"""Shuffled batches from shards, against a NumPy gather from memory; and cold, and compressed."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.epochs import (
+    DATA_BYTES,
+    SCRATCH,
+    SHARDS,
+    SIZES,
+    evict,
+    frames,
+    in_turns,
+    samples_a_second,
+)
+from longhaul.loader import Loader
+from longhaul.shards import Dataset, write
+
+TARGET = 0.8
+BLOCK = 8
+
+
+def against_memory(size, folder):
+    side, batch = SIZES[size]
+    columns, rng = frames(side), np.random.default_rng(0)
+    samples = len(columns["label"])
+    write(folder, columns, shards=SHARDS, progress=False)
+
+    def gather():
+        for rows in rng.permutation(samples).reshape(-1, batch):
+            yield {name: values[rows] for name, values in columns.items()}
+
+    cold = []
+    for block in (None, BLOCK):
+        evict(folder)
+        with Dataset(folder) as dataset:
+            loader = Loader(dataset, batch, shuffle=True, shuffle_block=block)
+            cold.append(samples_a_second(loader, samples))
+    loaders = [Loader(Dataset(folder), batch, shuffle=True, workers=n) for n in (1, 0, 2)]
+    theirs, ours, alone, two = in_turns([gather, *(each.__iter__ for each in loaders)], samples, 9)
+    print(
+        f"{size}: {ours:,.0f} samples/s against {theirs:,.0f} by a NumPy gather, "
+        f"{ours / theirs:.2f}× (target: {TARGET}×); {alone / theirs:.2f}× with no worker, "
+        f"{two / theirs:.2f}× with two\n"
+        f"  from a cold cache: {cold[0]:,.0f} samples/s; {cold[1]:,.0f} with shuffle_block={BLOCK}"
+    )
+    return ours / theirs >= TARGET
+
+
+def compressed(size, folder, codec):
+    side, batch = SIZES[size]
+    columns = frames(side, DATA_BYTES // 8)
+    dataset = write(folder, columns, shards=SHARDS, compression=codec, progress=False)
+    loaders = [Loader(dataset, batch, shuffle=True, shuffle_block=n) for n in (None, BLOCK)]
+    plain, by_blocks = in_turns([each.__iter__ for each in loaders], len(dataset), 3)
+    smaller = columns["image"].nbytes / sum(shard.bytes for shard in dataset.shards)
+    print(
+        f"  {codec}, {smaller:.1f}× smaller: {plain:,.0f} samples/s; {by_blocks:,.0f} with "
+        f"shuffle_block={BLOCK}"
+    )
+
+
+if __name__ == "__main__":
+    SCRATCH.mkdir(exist_ok=True)
+    met = []
+    for size in SIZES:
+        with tempfile.TemporaryDirectory(dir=SCRATCH) as scratch:
+            met.append(against_memory(size, Path(scratch, "plain")))
+            for codec in ("zstd", "lzf", "gzip"):
+                compressed(size, Path(scratch, codec), codec)
+    sys.exit(not all(met))

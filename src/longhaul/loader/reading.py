@@ -1,0 +1,141 @@
+"""Reading batches from any dataset that has a length and an index."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeGuard
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from longhaul.errors import LonghaulError
+from longhaul.loader.draws import Draws
+from longhaul.loader.nests import mapped, stacked, taken
+from longhaul.loader.transforms import Transform, transformed
+from longhaul.shards import Dataset
+
+Indices = NDArray[np.int64]
+
+
+class MapStyle(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Batched(ABC):
+    """A dataset that reads many samples in one call, as shards do."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Any: ...
+
+    @abstractmethod
+    def read(self, indices: ArrayLike | slice, fields: Sequence[str] | None = None) -> Any:
+        """A batch of new arrays, for a slice or integers in any order."""
+
+    def _positions(self, indices: ArrayLike | slice) -> Indices:
+        if isinstance(indices, slice):
+            return np.arange(*indices.indices(len(self)), dtype=np.int64)
+        chosen = np.asarray(indices)
+        if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iu"):
+            raise IndexError(f"indices must be a slice or flat integers, not {chosen.dtype}")
+        if chosen.size and not -len(self) <= chosen.min() <= chosen.max() < len(self):
+            raise IndexError(f"an index lies outside the {len(self)} samples")
+        return chosen.astype(np.int64) % max(len(self), 1)
+
+
+Batched.register(Dataset)
+
+
+def is_batched(dataset: object) -> TypeGuard[Batched]:
+    """Not so a user's subclass with its own `__getitem__`, which `read` would go around."""
+    if not isinstance(dataset, Batched):
+        return False
+    return type(dataset).__getitem__.__module__.startswith("longhaul.")
+
+
+def check_map_style(dataset: object) -> None:
+    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not is_indexed or isinstance(dataset, str | bytes):
+        raise LonghaulError(
+            f"A {type(dataset).__name__} is not a dataset with a length and an index. Open a "
+            "folder with longhaul.shards.Dataset, or write a stream to shards first."
+        )
+
+
+def selected(sample: Any, fields: Sequence[str] | None) -> Any:
+    """Those fields of a sample or a batch."""
+    if fields is None:
+        return sample
+    if not isinstance(sample, Mapping):
+        raise LonghaulError("The dataset's samples are not dicts. Leave `fields` out.")
+    if isinstance(fields, str):
+        raise LonghaulError(f"fields takes a list of names, such as [{fields!r}].")
+    for name in fields:
+        if name not in sample:
+            names = ", ".join(map(str, sample))
+            raise LonghaulError(f"The dataset has no field {name!r}. Use one of: {names}.")
+    return {name: sample[name] for name in fields}
+
+
+def read_batch(dataset: MapStyle, indices: Indices, fields: Sequence[str] | None) -> Any:
+    if is_batched(dataset):
+        return dataset.read(indices, fields)
+    return read_singly(dataset, indices, fields)
+
+
+def read_singly(dataset: MapStyle, indices: Indices, fields: Sequence[str] | None) -> Any:
+    if not len(indices):
+        return _rows(read_singly(dataset, np.zeros(1, np.int64), fields), indices)
+    samples = [selected(dataset[index], fields) for index in indices.tolist()]
+    return stacked([dict(s) if isinstance(s, Mapping) else s for s in samples], indices)
+
+
+@dataclass(frozen=True)
+class Task:
+    """The samples of one batch or more, which are read together."""
+
+    epoch: int
+    batches: list[Indices]
+
+
+class Reader:
+    """All that a worker needs to do a task. Threads may share it."""
+
+    def __init__(
+        self,
+        dataset: MapStyle,
+        fields: Sequence[str] | None,
+        transforms: Sequence[Transform],
+        seed: int,
+    ) -> None:
+        check_map_style(dataset)
+        if is_batched(dataset) and len(dataset):
+            # An empty read opens no file, and refuses an unknown field now.
+            dataset.read([], fields)
+        if callable(transforms) or not all(map(callable, transforms)):
+            raise LonghaulError("transforms takes a list of functions of a batch and its draws.")
+        self.seed, self._dataset, self._fields = seed, dataset, fields
+        self._transforms = tuple(transforms)
+
+    def __call__(self, task: Task) -> list[Any]:
+        dataset = self._dataset
+        if isinstance(dataset, Dataset):
+            dataset = dataset.in_epoch(task.epoch)
+        if len(task.batches) == 1:
+            batches = [read_batch(dataset, task.batches[0], self._fields)]
+        else:
+            in_file_order = np.sort(np.concatenate(task.batches))
+            whole = read_batch(dataset, in_file_order, self._fields)
+            batches = [_rows(whole, in_file_order.searchsorted(each)) for each in task.batches]
+        return [
+            transformed(batch, self._transforms, Draws(self.seed, task.epoch, indices))
+            for batch, indices in zip(batches, task.batches, strict=True)
+        ]
+
+
+def _rows(batch: Any, rows: Indices) -> Any:
+    return mapped(lambda values: taken(values, rows), batch)

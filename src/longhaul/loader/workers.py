@@ -1,0 +1,125 @@
+"""Working ahead of a consumer, in threads or in processes."""
+
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeVar
+
+import numpy as np
+
+from longhaul.errors import LonghaulError
+from longhaul.loader.draws import Draws
+from longhaul.loader.reading import Reader, Task
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+# In a worker process, what it was started with.
+_reader: Reader
+
+
+def in_threads(
+    work: Callable[[S], T], tasks: Iterable[S], threads: int, ahead: int
+) -> Generator[T, None, None]:
+    """Yield `work(task)` for each task, with at most `ahead` more done or under way.
+
+    An error is raised at its own task. With `ahead` at 0 there is no thread.
+    """
+    if ahead == 0:
+        yield from map(work, tasks)
+        return
+    executor = ThreadPoolExecutor(threads, thread_name_prefix="longhaul-prefetch")
+    try:
+        yield from _in_order(executor, work, tasks, ahead)
+    finally:
+        # No waiting: the garbage collector may run this while holding a lock that `work` needs.
+        executor.shutdown(wait=False, cancel_futures=True)
+
+
+def for_each(work: Callable[[S], None], tasks: Iterable[S], threads: int) -> None:
+    """Do all tasks. After a fault no more begin, and it is raised once none is under way."""
+    if threads == 1:
+        deque(map(work, tasks), 0)
+        return
+    with ThreadPoolExecutor(threads) as executor:
+        deque(_in_order(executor, work, tasks, 2 * threads), 0)
+
+
+class Processes:
+    """They start with the first task, and stay until they are closed or their parent has gone."""
+
+    def __init__(self, reader: Reader, count: int, start_method: str) -> None:
+        if start_method not in (known := multiprocessing.get_all_start_methods()):
+            raise LonghaulError(
+                f"start_method is {start_method!r}. Use one of: {', '.join(known)}."
+            )
+        self._reader, self._count, self._start_method = reader, count, start_method
+        self._pool: ProcessPoolExecutor | None = None
+
+    def run(self, tasks: Iterable[Task], ahead: int) -> Generator[list[Any], None, None]:
+        if self._pool is None:
+            context = multiprocessing.get_context(self._start_method)
+            self._pool = ProcessPoolExecutor(self._count, context, _start, (self._reader,))
+        try:
+            yield from _in_order(self._pool, _do, tasks, ahead)
+        except BrokenProcessPool as error:
+            self.close()
+            raise LonghaulError(
+                "A worker process of the loader has died. If it ran out of memory, lower workers "
+                "or prefetch. Under spawn, start the loop below `if __name__ == '__main__':`."
+            ) from error
+
+    def close(self) -> None:
+        if pool := self._pool:
+            self._pool = None
+            pool.shutdown(cancel_futures=True)
+
+
+def _in_order(
+    executor: Executor, work: Callable[[S], T], tasks: Iterable[S], ahead: int
+) -> Generator[T, None, None]:
+    pending: deque[Future[T]] = deque()
+    try:
+        for task in tasks:
+            pending.append(executor.submit(work, task))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def _start(reader: Reader) -> None:
+    global _reader
+    _reader = reader
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    # Torch's threads do not survive a fork, and waiting for them would hang.
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _do(task: Task) -> list[Any]:
+    # Or forked workers would all draw the same numbers, in a dataset that uses these generators.
+    draws = Draws(_reader.seed, task.epoch, task.batches[0][:1])
+    seed = int(draws.integers("global generators", 2**32).sum())
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+    return _reader(task)

@@ -1,0 +1,132 @@
+import threading
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from longhaul.errors import LonghaulError
+from longhaul.loader import Loader, TorchDataset, preload
+from longhaul.loader.transforms import Brightness, Concatenate, Pad
+from longhaul.shards import Dataset
+
+NODES = [[[1, 1]], [[2, 2]] * 2]
+BONDS = [[[0, 0], [0, 0]], [[0, 1], [0, 0]]]
+
+
+def test_every_kind_of_field_becomes_tensors(graphs):
+    batch = next(iter(Loader(graphs, 2, device="cpu")))
+    assert (batch["id"].tolist(), batch["name"]) == ([0, 1], ["graph 0", "graph 1"])
+    assert [nodes.tolist() for nodes in batch["nodes"]] == NODES
+    assert batch["bonds"].is_sparse
+    assert batch["bonds"].to_dense().tolist() == BONDS
+    sample = TorchDataset(graphs)[-6]
+    assert (sample["id"], sample["name"], sample["nodes"].tolist()) == (1, "graph 1", NODES[1])
+    assert sample["bonds"].to_dense().tolist() == BONDS[1]
+
+
+def test_a_rank_with_no_sample_gets_empty_tensors(graphs):
+    batch = list(Loader(graphs, 2, ranks=2, device="cpu"))[-1]
+    assert [len(values) for values in batch.values()] == [0] * 4
+
+
+def test_ragged_fields_are_padded_or_concatenated_whatever_the_shuffle(graphs):
+    steps = [Concatenate("nodes"), Pad("bonds", (7, None))]
+    for batch in Loader(graphs, 2, shuffle=True, shuffle_block=3, transforms=steps, device="cpu"):
+        sizes = batch["id"] + 1
+        assert batch["nodes"][:, 0].tolist() == sizes[batch["nodes_owner"]].tolist()
+        assert batch["bonds"].shape == (len(sizes), 7, sizes.max())
+        assert batch["bonds"].sum((1, 2)).tolist() == batch["id"].tolist()
+        assert batch["bonds_mask"].sum((1, 2)).tolist() == (sizes**2).tolist()
+
+
+@pytest.mark.parametrize("start_method", [None, "fork", "spawn"])
+def test_torchs_own_loader_gives_our_batches_in_every_epoch(start_method):
+    images = preload([{"image": np.full((2, 2), n)} for n in range(20)])
+    dataset = TorchDataset(images, transforms=[Brightness()], seed=3)
+    options = {"num_workers": 1, "persistent_workers": True} if start_method else {}
+    theirs = DataLoader(dataset, 6, multiprocessing_context=start_method, **options)
+    ours = Loader(images, 6, transforms=[Brightness()], seed=3, device="cpu")
+    for epoch in range(2):
+        dataset.set_epoch(epoch)
+        torch.testing.assert_close(list(theirs), list(ours), rtol=0, atol=0)
+
+
+def test_arrays_that_torch_cannot_view_are_copied_or_refused():
+    def awkward(batch, draws):
+        return {
+            "flipped": batch[::-1],
+            "swapped": batch.astype(">i2"),
+            "half": torch.ones(1).half(),
+        }
+
+    (batch,) = Loader([1, 2], 2, transforms=[awkward], device="cpu")
+    assert [values.tolist() for values in batch.values()] == [[2, 1], [1, 2], [1]]
+    with pytest.raises(LonghaulError, match="Torch has no type"):
+        list(Loader(np.ones(2, np.longdouble), 2, device="cpu"))
+
+
+def test_a_device_that_is_not_there_is_refused_at_once(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for device, message in (("cuda", "finds no GPU"), ("gpu", "Use 'cpu', 'cuda'")):
+        with pytest.raises(LonghaulError, match=message):
+            Loader([1], 1, device=device)
+
+
+class FakeCuda:
+    """It stands in for CUDA's calls, and so checks their order and threads, but no real copy."""
+
+    def __init__(self, patch):
+        self.calls, self.sent = [], threading.Semaphore(0)
+        for name, value in {
+            "is_available": lambda: True,
+            "current_device": lambda: 3,
+            "device": lambda _: nullcontext(),
+            "Stream": lambda _: self,
+            "stream": self.on_side_stream,
+            "current_stream": lambda _: self,
+        }.items():
+            patch.setattr(torch.cuda, name, value)
+        for name in ("pin_memory", "to", "record_stream"):
+            patch.setattr(torch.Tensor, name, self.noting(name))
+
+    def noting(self, name):
+        def call(tensor, *arguments, **options):
+            where = [str(arguments[0]), options] if name == "to" else []
+            self.note(name, int(tensor[0]), *where)
+            return tensor
+
+        return call
+
+    def note(self, *call):
+        self.calls.append((threading.current_thread() is threading.main_thread(), *call))
+
+    @contextmanager
+    def on_side_stream(self, _):
+        self.note("side stream")
+        yield
+        self.sent.release()
+
+    def record_event(self):
+        self.note("event")
+        return sum(call[1] == "event" for call in self.calls) - 1
+
+    def wait_event(self, event):
+        self.note("wait", event)
+
+
+def test_for_cuda_the_next_batch_is_pinned_and_sent_while_this_one_is_used(folder, monkeypatch):
+    cuda = FakeCuda(monkeypatch)
+    batches = iter(Loader(Dataset(folder, "ten"), 5, fields=["id"], device="cuda"))
+    assert next(batches)["id"].tolist() == [0, 1, 2, 3, 4]
+    assert all(cuda.sent.acquire(timeout=30) for _ in range(2))
+    assert [batch["id"].tolist() for batch in batches] == [[5, 6, 7, 8, 9]]
+
+    def sending(first):
+        copy = ("to", first, "cuda:3", {"non_blocking": True})
+        return [("side stream",), ("pin_memory", first), copy, ("event",)]
+
+    assert [call[1:] for call in cuda.calls if not call[0]] == sending(0) + sending(5)
+    consumer = [call[1:] for call in cuda.calls if call[0]]
+    assert consumer == [("wait", 0), ("record_stream", 0), ("wait", 1), ("record_stream", 5)]
