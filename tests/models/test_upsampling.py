@@ -88,6 +88,12 @@ def test_the_noise_follows_the_poisson_law_at_small_and_large_means():
     assert not poisson(np.zeros(1001, np.float32), np.random.default_rng(0)).any()
 
 
+def test_other_noise_for_the_same_seed_needs_a_new_version_of_the_prepare_stage():
+    means = np.arange(3000, dtype=np.float32) / 32
+    counts = poisson(means, np.random.Generator(np.random.SFC64(0)))
+    assert counts.astype(int) @ np.arange(3000) == 281536427
+
+
 def test_the_noisy_recipe_draws_counts_about_the_magnitude():
     data = volumes.diffraction(1)
     counts, (means, _) = run(Upsample(), [data])["magnitude"][0], volumes.noisy(data)

@@ -1,5 +1,7 @@
 """Opening a task's shards as the samples that its experiment sees."""
 
+from pathlib import Path
+
 from threadpoolctl import ThreadpoolController
 
 from longhaul.config.dataset import Recipe
@@ -15,9 +17,10 @@ def open_samples(job: Job, split: str | None = None) -> Dataset:
     stored = Dataset(folder, split)
     if WHILE_LOADING not in stored.attributes:
         return stored
-    # NumPy's own BLAS gets one thread, as in `prepare`, for the same bits. Torch keeps its threads.
-    libraries = ThreadpoolController().select(user_api="blas")
-    bundled = [each["filepath"] for each in libraries.info() if "numpy" in each["filepath"]]
-    libraries.select(filepath=bundled).limit(limits=1)
+    # NumPy's OpenBLAS gets one thread, as in `prepare`: beside torch's, more only get in the way.
+    libraries = ThreadpoolController().select(internal_api="openblas")
+    paths = [each["filepath"] for each in libraries.info()]
+    numpys = [path for path in paths if "torch" not in "".join(Path(path).parts[-3:-1])]
+    libraries.select(filepath=numpys).limit(limits=1)
     steps = Recipe(prepare=stored.attributes[WHILE_LOADING]).prepare
     return SteppedDataset(folder, split, steps, job.options["dataset"], job.threads)

@@ -18,8 +18,6 @@ CELLS = 1 << CELL_BITS
 # At the largest mean, a higher count has a chance of under 1e-20.
 COUNTS = 160
 UNDECIDED = 255
-# Voxels whose temporaries fit in a core's own cache.
-PIECE = 1 << 16
 
 
 def poisson(means: NDArray[np.float32], random: np.random.Generator) -> NDArray[np.float32]:
@@ -27,10 +25,12 @@ def poisson(means: NDArray[np.float32], random: np.random.Generator) -> NDArray[
     flat, (quantiles, ladder) = means.reshape(-1), _tables()
     words = random.bit_generator.random_raw(-(-flat.size // 4)).astype("<u8", copy=False)
     words &= (CELLS - 1) * 0x0001_0001_0001_0001
-    lots, looked_up = words.view("<u2")[: flat.size], np.empty(flat.size, np.uint8)
-    for start in range(0, flat.size, PIECE):
-        piece = slice(start, start + PIECE)
-        looked_up[piece] = quantiles.take(_cells(flat[piece], lots[piece]))
+    rows = flat.clip(np.float32(0), np.float32(LARGEST_MEAN))
+    rows *= ROWS_PER_COUNT
+    cells = rows.astype(np.int32)
+    cells <<= CELL_BITS
+    cells |= words.view("<u2")[: flat.size]
+    looked_up = quantiles.take(cells)
     counts = looked_up.astype(np.float32)
 
     undecided = np.flatnonzero(looked_up == UNDECIDED)
@@ -38,28 +38,15 @@ def poisson(means: NDArray[np.float32], random: np.random.Generator) -> NDArray[
     large, between = undecided[is_large], undecided[~is_large]
     counts[large] = random.poisson(flat[large])
     # More digits of the same uniform number settle a cell that two counts share.
-    exact = _cells(flat[between], lots[between]) + random.random(len(between))
+    exact = cells[between] + random.random(len(between))
     counts[between] = ladder.searchsorted(exact, "right") % COUNTS
 
     # Events at the rate of a whole row, each kept in proportion to its voxel's rest.
     places = random.integers(flat.size, size=random.poisson(flat.size / ROWS_PER_COUNT))
-    reached = _in_rows(flat.take(places))
+    reached = rows.take(places)
     is_kept = random.random(len(places), np.float32) < reached - np.floor(reached)
     np.add.at(counts, places.compress(is_kept), np.float32(1))
     return counts.reshape(means.shape)
-
-
-def _in_rows(means: NDArray[np.float32]) -> NDArray[np.float32]:
-    rows = means.clip(np.float32(0), np.float32(LARGEST_MEAN))
-    rows *= ROWS_PER_COUNT
-    return rows
-
-
-def _cells(means: NDArray[np.float32], lots: NDArray[np.uint16]) -> NDArray[np.int32]:
-    cells = _in_rows(means).astype(np.int32)
-    cells <<= CELL_BITS
-    cells |= lots
-    return cells
 
 
 @cache

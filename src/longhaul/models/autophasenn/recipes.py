@@ -16,8 +16,6 @@ Size = tuple[int, ...]
 
 # A bound on the error of a transform in single precision, as a share of its largest value.
 SINGLE_ERROR = 2e-6
-# Of the result, at a time: their complex values then stay in a core's own cache.
-PLANES = 16
 
 
 def centred(volume: NDArray[Any], size: Size, about: About = "middle") -> NDArray[Any]:
@@ -91,11 +89,8 @@ def magnitude_of(crystal: NDArray[np.complex64], size: Size) -> NDArray[np.float
     # halves their work.
     wave = _folded(_folded(box, 0), 1).reshape(-1, across) @ _forward(size[2])[:across]
     numbers = _waves(size[1], down) @ wave.view(np.float32).reshape(deep, down, -1)
-    magnitude = np.empty((size[0], size[1] * size[2]), np.float32)
-    for start in range(0, size[0], PLANES):
-        planes = _waves(size[0], deep)[start : start + PLANES] @ numbers.reshape(deep, -1)
-        np.abs(planes.view(np.complex64), out=magnitude[start : start + PLANES])
-    return magnitude.reshape(size)
+    numbers = _waves(size[0], deep) @ numbers.reshape(deep, -1)
+    return np.asarray(np.abs(numbers.view(np.complex64)).reshape(size))
 
 
 def _folded(box: NDArray[np.complex64], axis: int) -> NDArray[np.complex64]:
