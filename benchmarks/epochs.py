@@ -8,7 +8,7 @@ import numpy as np
 
 # Not the system's temporary folder, which may be memory and so never cold.
 SCRATCH = Path(__file__).parents[1] / "build"
-DATA_BYTES = 2**29
+DATA_BYTES = 2**28
 SHARDS = 8
 # A float32 frame's side, and the batch size.
 SIZES = {"16 KB": (64, 256), "1 MB": (512, 16)}

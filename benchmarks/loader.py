@@ -52,7 +52,7 @@ def against_memory(size, folder):
 
 def compressed(size, folder, codec):
     side, batch = SIZES[size]
-    columns = frames(side, DATA_BYTES // 8)
+    columns = frames(side, DATA_BYTES // 4)
     dataset = write(folder, columns, shards=SHARDS, compression=codec, progress=False)
     loaders = [Loader(dataset, batch, shuffle=True, shuffle_block=n) for n in (None, BLOCK)]
     plain, by_blocks = in_turns([each.__iter__ for each in loaders], len(dataset), 3)
