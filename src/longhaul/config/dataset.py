@@ -128,7 +128,12 @@ class Recipe(Settings):
         return steps_on(FRAMES, self.prepare)
 
     def field_files(self) -> list[str]:
-        return [f.file for f in self.fields.values() if not isinstance(f, RasterField)]
+        files = [f.file for f in self.fields.values() if not isinstance(f, RasterField)]
+        return files + [index for index in self.crop_indexes if index]
+
+    @property
+    def crop_indexes(self) -> set[str | None]:
+        return {f.crops for f in self.fields.values() if isinstance(f, MembersField)}
 
     def files_read(self) -> list[str]:
         return [*self.field_files(), *(ref.file for step in self.prepare for ref in step.arrays())]
@@ -172,6 +177,8 @@ class DatasetSettings(Recipe):
         is_of_many = self.is_by_members or any(file.list for file in self.files.values())
         if self.allow_missing and self.fields and not is_of_many:
             raise ValueError("has allow_missing, but no list and no field with members. Remove it")
+        if len(self.crop_indexes) > 1:
+            raise ValueError("has fields that differ in crops. Give all the same index")
         if self.is_by_members and self.reconstruct:
             raise ValueError("has fields with members, but reconstruct needs one array of frames")
         if taken := {IDENTITY, LABELLED, SYNTHETIC} & set(self.fields):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from longhaul.config.dataset import DatasetSettings, Recipe
 from longhaul.errors import LonghaulError
 from longhaul.models.settings import ModelSettings
-from longhaul.prepare.samples import FieldSource, RasterField
+from longhaul.prepare.samples import FieldSource, MembersField, RasterField
 from longhaul.prepare.step import Step
 
 
@@ -37,6 +37,11 @@ def _steps_on(fields: Collection[str], steps: Sequence[Step]) -> tuple[Step, ...
 
 
 def _in_files(name: str, scan: DatasetSettings, source: FieldSource) -> FieldSource:
+    if isinstance(source, MembersField) and source.crops and source.crops not in scan.files:
+        raise LonghaulError(
+            f"datasets.{name} has no file {source.crops}, where the training set has its index of "
+            "crops. Add one, or give it fields of its own."
+        )
     if isinstance(source, RasterField) or source.file in scan.files:
         return source
     if len(scan.files) > 1:

@@ -7,7 +7,6 @@ import math
 import re
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +16,7 @@ from longhaul.errors import LonghaulError
 from longhaul.formats.opening import open_array
 from longhaul.formats.spans import Span
 
-NEEDED = ("image", "x", "y", "width", "height")
-BACKGROUND = "bkg"
+NEEDED = ("image", "x", "y", "width", "height", "bkg")
 # The index may leave these off the name of an image.
 ENDINGS = ("", ".npz", ".npy", ".tif", ".tiff", ".h5")
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\x1a"))
@@ -37,10 +35,10 @@ class Crop(NamedTuple):
     line: int
 
 
-def read_crops(path: Path, where: str) -> list[Crop]:
+def read_crops(span: Span, where: str) -> list[Crop]:
     """The rows in their order. All have one size."""
     try:
-        crops = list(_crops(_decoded(path.read_bytes()), where))
+        crops = list(_crops(_decoded(span.head(span.length())), where))
     except OSError as error:
         raise LonghaulError(f"{where} cannot be read ({error.strerror}). Check the path.") from None
     except csv.Error as error:
@@ -114,13 +112,14 @@ def _crops(text: str, where: str) -> Iterator[Crop]:
     else:
         raise LonghaulError(
             f"{where} has no header with the columns {', '.join(NEEDED)}. Save it as CSV, with "
-            f"those and perhaps {BACKGROUND}."
+            "those. A bkg of 0 subtracts nothing."
         )
-    if twice := [name for name in (*NEEDED, BACKGROUND) if header.count(name) > 1]:
+    if twice := [name for name in NEEDED if header.count(name) > 1]:
         raise LonghaulError(f"{where} has two columns {twice[0]}. Keep one.")
     for line, cells in rows:
         is_header_again = [cell.lower() for cell in cells] == header
-        if not any(cells) or cells[0].startswith("#") or is_header_again:
+        is_comment = "".join(cells).startswith("#") and len(cells) < len(header)
+        if not any(cells) or is_comment or is_header_again:
             continue
         place = f"{where}, line {line},"
         if any(cells[len(header) :]):
@@ -128,8 +127,8 @@ def _crops(text: str, where: str) -> Iterator[Crop]:
         row = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
         if not row["image"]:
             raise LonghaulError(f"{place} names no image. Name one, or remove the line.")
-        x, y, width, height = (_pixels(row[name], name, place) for name in NEEDED[1:])
-        background = _number(row.get(BACKGROUND, "0"), BACKGROUND, place)
+        x, y, width, height = (_pixels(row[name], name, place) for name in NEEDED[1:5])
+        background = _number(row["bkg"], "bkg", place)
         yield Crop(row["image"], x, y, width, height, background, line)
 
 

@@ -46,10 +46,13 @@ class Member:
     size: int | None = None
     absence: str | None = None  # why a list's file could not be fetched
 
-    def open(self, array: str | None, where: str, *, planning: bool = False) -> Array:
+    def span(self, where: str) -> Span:
         if self.absence:
             raise LonghaulError(f"{where} could not be fetched: {self.absence}")
-        return open_array(Span(self.path, self.offset, self.size), array, where, planning=planning)
+        return Span(self.path, self.offset, self.size)
+
+    def open(self, array: str | None, where: str, *, planning: bool = False) -> Array:
+        return open_array(self.span(where), array, where, planning=planning)
 
 
 def members_in(folder: Path, outputs: Mapping[str, Mapping[str, Any]]) -> dict[str, Member]:

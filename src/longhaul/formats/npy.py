@@ -41,7 +41,7 @@ class PlainArray(Array):
 
 
 @dataclass(frozen=True)
-class _LoadedArray(Array):
+class LoadedArray(Array):
     values: NDArray[Any]
 
     def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
@@ -92,4 +92,4 @@ def open_npz(span: Span, wanted: str | None, where: str, *, first: bool = False)
     if not isinstance(values, np.ndarray):
         raise LonghaulError(f"{where} is not a whole .npz file of numbers. Get a sound copy.")
     require_numbers(values.dtype, where)
-    return _LoadedArray(values.shape, values.dtype, values)
+    return LoadedArray(values.shape, values.dtype, values)

@@ -29,7 +29,7 @@ class Crops(Batched):
         if isinstance(folders, str) or not folders:
             raise LonghaulError("folders takes a list of names, such as ['fake', 'real'].")
         path = Path(index).absolute()
-        self._crops, self._cutter = read_crops(path, str(index)), Cutter(str(index))
+        self._crops, self._cutter = read_crops(Span(path), str(index)), Cutter(str(index))
         if not isinstance(folders, Mapping):
             folders = {name: path.parent / name for name in folders}
         first_rows: dict[str, Crop] = {}

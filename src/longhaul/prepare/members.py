@@ -3,13 +3,16 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.arrays import Array
+from longhaul.formats.crops import Crop
 from longhaul.formats.members import Files, Member
+from longhaul.prepare.crops import CropIndex
 from longhaul.prepare.samples import (
     IDENTITY,
     POSITIONS,
@@ -26,35 +29,43 @@ class Row:
 
     names: tuple[str, ...]
     members: tuple[Member, ...]
+    crop: Crop | None = None
 
     @property
     def identity(self) -> int:
         """By its name and not its place or bytes, which a longer list or a purge can change."""
-        digest = hashlib.sha256(self.names[0].encode(errors="surrogatepass")).digest()
+        name = f"{self.names[0]} at {self.crop.x}, {self.crop.y}" if self.crop else self.names[0]
+        digest = hashlib.sha256(name.encode(errors="surrogatepass")).digest()
         return int.from_bytes(digest[:8], "little")
 
     @property
     def content(self) -> list[str]:
         """All of it that decides the prepared sample."""
-        return [self.names[0], *(member.sha256 for member in self.members)]
+        cut = [repr(self.crop._replace(image="", line=0)[:])] if self.crop else []
+        return [self.names[0], *(member.sha256 for member in self.members), *cut]
 
 
 class MemberSamples:
-    """The raw samples of a dataset whose fields all have `members`. Making one opens no file."""
+    """The raw samples of a dataset whose fields all have `members`. Making one opens no array."""
 
     def __init__(self, fields: Mapping[str, FieldSource], files: Files) -> None:
         self._files = files
         self._fields = {n: f for n, f in sorted(fields.items()) if isinstance(f, MembersField)}
         columns = {n: files.matching(f.file, f.members) for n, f in self._fields.items()}
+        index = next(iter(self._fields.values())).crops
+        self._index = CropIndex(files, index) if index else None
+        if self._index:
+            columns = {n: self._index.images_among(each, n) for n, each in columns.items()}
         if len({len(column) for column in columns.values()}) > 1:
             counts = ", ".join(f"{name} has {len(each):,}" for name, each in columns.items())
             raise LonghaulError(
                 f"datasets.{files.dataset}.fields differ in their number of samples: {counts}. "
                 "Check `members`."
             )
+        crops = self._index.crops if self._index else repeat(None)
         self.rows = [
-            Row(tuple(name for name, _ in row), tuple(member for _, member in row))
-            for row in zip(*columns.values(), strict=True)
+            Row(tuple(name for name, _ in row), tuple(member for _, member in row), crop)
+            for crop, *row in zip(crops, *columns.values(), strict=False)
         ]
 
     def identities(self) -> NDArray[np.uint64]:
@@ -62,6 +73,8 @@ class MemberSamples:
 
     def shapes(self, allow_missing: int = 0) -> dict[str, tuple[int, ...]]:
         """Of the first sample that opens. Others may differ, if a step makes them alike."""
+        if crop := self.rows[0].crop:
+            return dict.fromkeys(self._fields, (crop.width, crop.height))
         for row in self.rows[: min(allow_missing, len(self.rows) - 1)]:
             try:
                 return self._shapes(row)
@@ -91,7 +104,10 @@ class MemberSamples:
             self._fields.items(), row.names, row.members, strict=True
         ):
             where = self._files.where(field.file, called)
-            array = member.open(field.array, where, planning=self._files.planning)
+            if self._index and row.crop:
+                array = self._index.cut(name, row.crop, member, where, field.array)
+            else:
+                array = member.open(field.array, where, planning=self._files.planning)
             if 0 in array.shape:
                 raise LonghaulError(f"{where} is an empty array. Save it again.")
             opened.append((name, where, array))

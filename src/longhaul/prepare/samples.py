@@ -44,11 +44,15 @@ class ArrayField(ArrayRef):
 
 
 class MembersField(Settings):
-    """Each member of a file that fits the pattern `members` is one sample."""
+    """Each member of a file that fits the pattern `members` is one sample.
+
+    With `crops`, the id of a CSV index, each of its rows is one, cut from the member that it names.
+    """
 
     file: Name
     members: str
     array: str | None = None
+    crops: Name | None = None
 
 
 class RasterField(Settings):
