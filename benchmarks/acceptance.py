@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import crystals, lists
+from benchmarks import crystals, lists, segmentation
 from benchmarks.measuring import KEPT, measured, report
 from tests import scans
 from tests.cluster.slurm import Cluster
@@ -70,6 +70,7 @@ def conda(project):
     if not shutil.which("conda"):
         return [report("conda", "is not on PATH", "installed", met=False)]
     over = {"experiments.ptychonn.train.epochs": 1, "experiments.autophasenn": None}
+    over["experiments.unet"] = None
     seconds, _ = measured(project, "shard_ptychonn", "--sdm", "conda", over=over)
     with Cluster() as slurm:
         on_slurm = ("--profile", "slurm", "train_ptychonn", "--sdm", "conda")
@@ -91,6 +92,7 @@ def cluster(_):
 
 def main():
     shipped = (default, crystals.autophasenn, siemens_star, published)
+    shipped += (segmentation.unet, segmentation.membrane)
     runs = {run.__name__: run for run in (*shipped, *lists.RUNS, conda, cluster)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="|".join(runs))

@@ -23,6 +23,14 @@ datasets:
       - upsample: {size: 64}
     split: {by: random, val: 0.05, test: 0.1}
     samples_per_part: 64
+  unet:
+    files:
+      cells:
+        simulate: {name: cells, count: 200, size: 128}
+    fields:
+      image: {file: cells, members: "image/*"}
+      label: {file: cells, members: "label/*"}
+    split: {by: random, val: 0.1, test: 0.1}
 
 experiments:
   ptychonn:
@@ -35,3 +43,7 @@ experiments:
     train: {epochs: 10, batch_size: 8, lr: 1.5e-3, seed: 0, schedule: one_cycle}
     infer:
       refine: {volumes: 16, random_start: true}
+  unet:
+    dataset: unet
+    model: {name: unet, width: 8, depth: 3, image_shape: 64, num_classes: 3}
+    train: {epochs: 30, batch_size: 8, lr: 1.0e-2, seed: 0, schedule: one_cycle}

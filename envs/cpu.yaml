@@ -8,6 +8,7 @@ dependencies:
   - jinja2=3.1
   - matplotlib-base>=3.9,<4
   - numpy=2
+  - pillow>=11
   - psutil>=6
   - pydantic>=2.9,<3
   - pyyaml=6

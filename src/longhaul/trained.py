@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -23,6 +23,11 @@ from longhaul.training.tensors import load_tensors, save_tensors
 __all__ = ["load_model"]
 
 VERSION = 1
+
+
+@runtime_checkable
+class _TakesAnySize(Protocol):
+    def predict(self, images: NDArray[Any]) -> tuple[NDArray[Any], ...]: ...
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class TrainedModel:
     def predict(self, raw_frames: ArrayLike) -> tuple[NDArray[Any], ...]:
         """The network's outputs for a stack of samples. Frames are prepared as in training."""
         frames, network, outputs = np.asarray(raw_frames), self.network(), []
+        if isinstance(network, _TakesAnySize):
+            return network.predict(frames)
         shape = self.origin.raw_frame_shape or self.shapes[network.fields[0]]
         if frames.shape[1:] != shape or not len(frames):
             raise LonghaulError(

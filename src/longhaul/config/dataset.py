@@ -17,17 +17,23 @@ from longhaul.models.autophasenn.simulation import SimulatedCrystals
 from longhaul.models.autophasenn.steps import Centre, Oversample, Upsample
 from longhaul.models.ptychonn.simulation import SimulatedScan
 from longhaul.models.ptychonn.steps import Patches, Reconstruct, Synthesise
+from longhaul.models.unet.simulation import SimulatedCells
+from longhaul.models.unet.steps import Classes
 from longhaul.prepare.geometry import Geometry
 from longhaul.prepare.images import Bin, Cast, Crop, FftShift, Resize, Threshold
 from longhaul.prepare.samples import (
     FRAMES,
     IDENTITY,
+    IMAGE,
+    LABEL,
     LABELLED,
     LABELS,
+    MEMBER,
     SYNTHETIC,
     FieldSource,
     MembersField,
     RasterField,
+    RunLengthField,
 )
 from longhaul.prepare.splits import Split
 from longhaul.prepare.step import FieldStep, Step, steps_on
@@ -49,14 +55,18 @@ def _name_the_step(value: Any) -> Any:
 
 
 # Those that need nothing but the sample, and so can run anywhere.
-_Alone = Crop | Bin | Resize | FftShift | Threshold | Cast | Upsample | Oversample | Centre
+_Alone = (
+    Crop | Bin | Resize | FftShift | Threshold | Cast | Upsample | Oversample | Centre | Classes
+)
 SampleStep = Annotated[_Alone, Field(discriminator="step"), BeforeValidator(_name_the_step)]
 AnyStep = Annotated[
     _Alone | Patches | Reconstruct | Synthesise,
     Field(discriminator="step"),
     BeforeValidator(_name_the_step),
 ]
-AnySimulation = Annotated[SimulatedScan | SimulatedCrystals, Field(discriminator="name")]
+AnySimulation = Annotated[
+    SimulatedScan | SimulatedCrystals | SimulatedCells, Field(discriminator="name")
+]
 
 
 class FileSettings(Source):
@@ -171,7 +181,7 @@ class DatasetSettings(Recipe):
         if self.fields and not self.field_files():
             raise ValueError("has no field that comes from a file. Add one")
         if self.is_by_members and not all(
-            isinstance(f, MembersField) for f in self.fields.values()
+            isinstance(f, MembersField | RunLengthField) for f in self.fields.values()
         ):
             raise ValueError("has fields with members, and fields without. Give members to all")
         is_of_many = self.is_by_members or any(file.list for file in self.files.values())
@@ -181,8 +191,24 @@ class DatasetSettings(Recipe):
             raise ValueError("has fields that differ in crops. Give all the same index")
         if self.is_by_members and self.reconstruct:
             raise ValueError("has fields with members, but reconstruct needs one array of frames")
-        if taken := {IDENTITY, LABELLED, SYNTHETIC} & set(self.fields):
+        if taken := {IDENTITY, LABELLED, MEMBER, SYNTHETIC} & set(self.fields):
             raise ValueError(f"has a field {taken.pop()}, a name that longhaul uses. Rename it")
+        return self
+
+    @model_validator(mode="after")
+    def _images_are_sound(self) -> Self:
+        for name, field in self.fields.items():
+            if isinstance(field, RunLengthField) and name != LABEL:
+                raise ValueError(f"has run_lengths in {name}. Name that field {LABEL}")
+            if isinstance(field, MembersField) and field.channels and name != IMAGE:
+                raise ValueError(f"has channels in {name}, and only {IMAGE} takes it. Remove it")
+        others = self.fields.keys() - {IMAGE, LABEL}
+        if not isinstance(image := self.fields.get(IMAGE), MembersField):
+            return self
+        if others:
+            raise ValueError(f"has the field {min(others)} beside {IMAGE}. Name the masks {LABEL}")
+        if image.crops and (image.channels or isinstance(self.fields.get(LABEL), RunLengthField)):
+            raise ValueError("has crops, which go with neither channels nor run_lengths. Keep one")
         return self
 
     @model_validator(mode="after")

@@ -22,6 +22,7 @@ def completed(
         if field in lacking
     } | scan.fields
     inputs = [field for choice in model.inputs for field in choice if field in fields]
+    inputs += [field for field in model.truths if field in fields]
     steps = scan.prepare or model.further_steps(_steps_on(inputs, trained_on.prepare))
     return scan.model_copy(update={"fields": fields, "prepare": steps})
 

@@ -125,8 +125,10 @@ def _still_valid(base: dict[str, Any], over: dict[str, Any], path: tuple[str, ..
     is_field = section == ("fields",) and len(path) == 4
     if is_field and over and ("raster_step_px" in base) != ("raster_step_px" in over):
         return {}
+    if is_field and over.get("run_lengths") is not None and "run_lengths" not in base:
+        return {key: value for key, value in base.items() if key == "file"}
     if is_field and (over.get("member") or over.get("members")):
-        outdated = {"members"} if over.get("member") else {"member", "sample_axes"}
+        outdated = {"members"} if over.get("member") else {"member", "sample_axes", "run_lengths"}
         return {key: value for key, value in base.items() if key not in outdated}
     return dict(base)
 

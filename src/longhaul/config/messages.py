@@ -71,7 +71,9 @@ def _complaint(details: ErrorDetails, root: type[Settings]) -> str:
     kind, given, context = details["type"], details["input"], details.get("ctx", {})
     if kind == "extra_forbidden":
         *group, key = details["loc"]
-        return f"is not a setting. {suggestion(key, _settings_at(root, group))}"
+        if key in (known := _settings_at(root, group)):
+            return "does not go with the keys beside it. Remove it, or those."
+        return f"is not a setting. {suggestion(key, known)}"
     if kind == "not_a_switch":
         return "is not a switch, so it cannot be yes, no, true or false. Give it a value."
     if kind == "missing":

@@ -6,10 +6,13 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from longhaul.models.autophasenn.settings import AutoPhaseNNSettings, CrystalInference
 from longhaul.models.ptychonn.settings import PtychoNNSettings, ScanInference
+from longhaul.models.unet.settings import TiledInference, UNetSettings
 from longhaul.schema import Settings
 
-AnyModel = Annotated[PtychoNNSettings | AutoPhaseNNSettings, Field(discriminator="name")]
-AnyInference = ScanInference | CrystalInference
+AnyModel = Annotated[
+    PtychoNNSettings | AutoPhaseNNSettings | UNetSettings, Field(discriminator="name")
+]
+AnyInference = ScanInference | CrystalInference | TiledInference
 
 
 class ModelChoice(Settings):

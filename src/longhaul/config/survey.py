@@ -10,8 +10,16 @@ from longhaul.errors import LonghaulError
 from longhaul.formats.members import Files
 from longhaul.formats.opening import LeftToTheJob
 from longhaul.models.ptychonn.steps import Patches
-from longhaul.prepare.members import MemberSamples
-from longhaul.prepare.samples import POSITIONS, Samples, Shapes
+from longhaul.prepare.samples import (
+    IMAGE,
+    LABEL,
+    POSITIONS,
+    MembersField,
+    RunLengthField,
+    Samples,
+    Shapes,
+)
+from longhaul.prepare.segmentation import member_samples
 from longhaul.prepare.splits import Population, RegionSplit, Split, require_labels, split_masks
 from longhaul.prepare.step import UnfitError, blaming, shapes_after
 
@@ -47,9 +55,15 @@ class Survey(Recipe):
 
     def _run(self, files: Files) -> None:
         shapes: Shapes = dict.fromkeys(self.fields)
+        has_runs = isinstance(self.fields.get(LABEL), RunLengthField)
+        if has_runs and not isinstance(self.fields.get(IMAGE), MembersField):
+            raise LonghaulError(
+                f"datasets.{files.dataset}.fields has run_lengths, which go by the names of the "
+                f"images. Give it the field {IMAGE}, with `members`."
+            )
         is_at_hand = all(file in files.members for file in self.field_files())
         if is_at_hand and self.is_by_members:
-            members = MemberSamples(self.fields, files)
+            members = member_samples(self.fields, files)
             shapes |= members.shapes(self.allow_missing or 0)
             # Positions would have to be read from every member.
             if self.split and not (isinstance(self.split, RegionSplit) and POSITIONS in shapes):

@@ -17,6 +17,7 @@ from longhaul.formats.arrays import Array, listing
 from longhaul.formats.opening import open_array
 from longhaul.formats.spans import Span
 from longhaul.schema import Name, Settings
+from longhaul.store.listings import Listing, is_stray
 
 # A task's input with this role, followed by a file's id, is that file after decompression.
 FILE_ROLE = "files."
@@ -70,6 +71,14 @@ def members_in(folder: Path, outputs: Mapping[str, Mapping[str, Any]]) -> dict[s
     }
 
 
+def members_of(listing: Listing) -> dict[str, Member]:
+    """The files in a user's folder, in the order of their names."""
+    return {
+        member_name(name): Member(listing.folder / name, listing.files[name][0])
+        for name in sorted(listing.files, key=_natural_order)
+    }
+
+
 def _packed(index: Path) -> Iterator[tuple[str, Member]]:
     pack = read_pack(index)
     if pack is None:
@@ -93,6 +102,7 @@ class Files:
     dataset: str
     members: Mapping[str, Mapping[str, Member]]  # file id → member name → member
     planning: bool = False
+    folders: frozenset[str] = frozenset()  # the ids of those that are users' folders
 
     def find(self, ref: ArrayRef) -> Member:
         members = self.members[ref.file]
@@ -121,6 +131,7 @@ class Files:
         """The members whose names fit a shell's pattern, with or without `.npy`, in order."""
         fits, members = re.compile(translate(pattern.removeprefix("./"))).match, self.members[file]
         found = [(n, member) for n, member in members.items() if fits(n) or fits(f"{n}.npy")]
+        found = [(name, member) for name, member in found if not is_stray(name)]
         if not found:
             raise LonghaulError(
                 f"{self.where(file)} has no member like {pattern}. It holds "

@@ -6,6 +6,8 @@ from longhaul.formats.npy import open_npy, open_npz
 from longhaul.formats.spans import Span
 
 TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+PNG, JPEG = b"\x89PNG", b"\xff\xd8\xff"
+PICTURES = (PNG, JPEG, *TIFF)
 HDF5 = b"\x89HDF\r\n\x1a\n"
 # MATLAB puts a text of its own before the HDF5 file.
 HDF5_OFFSETS = (0, 512)
@@ -23,6 +25,11 @@ def open_array(
     is_hdf5 = any(head.startswith(HDF5, offset) for offset in HDF5_OFFSETS)
     if head.startswith(b"PK\3\4"):
         return open_npz(span, wanted, where, first=first)
+    if head.startswith((PNG, JPEG)):
+        raise LonghaulError(
+            f"{where} is a PNG or JPEG, which only the fields image and label take, by `members`. "
+            "Use those, or save it as TIFF."
+        )
     if planning and (is_hdf5 or head.startswith(TIFF)):
         raise LeftToTheJob
     if is_hdf5:

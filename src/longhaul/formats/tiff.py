@@ -40,14 +40,14 @@ class _PagedArray(Array):
     def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
         size = self._sample_size(sample_axes)
         first, skipped = divmod(start * size, self.page_size)
-        with _opened(self.span, self.where) as file:
+        with opened_tiff(self.span, self.where) as file:
             numbers = range(first, math.ceil(stop * size / self.page_size))
             pages = np.stack([file.pages[number].asarray() for number in numbers])
         return pages.reshape(-1)[skipped : skipped + (stop - start) * size]
 
 
 def open_tiff(span: Span, where: str) -> Array:
-    with _opened(span, where) as file:
+    with opened_tiff(span, where) as file:
         series, page = file.series[0], file.pages.first
         if page.axes.endswith("S"):
             raise LonghaulError(f"{where} is a colour image. Save one number for each pixel.")
@@ -63,7 +63,7 @@ def open_tiff(span: Span, where: str) -> Array:
 
 
 @contextmanager
-def _opened(span: Span, where: str) -> Iterator[tifffile.TiffFile]:
+def opened_tiff(span: Span, where: str) -> Iterator[tifffile.TiffFile]:
     _reading.faults = faults = list[str]()
     with span.open() as stream:
         try:

@@ -23,6 +23,8 @@ class ModelSettings(Settings):
     INFER: ClassVar[type[InferSettings]] = InferSettings
     # A further dataset needs one field of each group.
     inputs: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    # It may have these too, to be scored. They go through the training's steps on them.
+    truths: ClassVar[tuple[str, ...]] = ()
 
     name: str  # of its folder
 

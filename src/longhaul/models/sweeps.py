@@ -81,6 +81,13 @@ class Sweeps:
 
         self._go(name, count, _gaps([range(done)], count), batch_size, add, save)
 
+    def write_files(
+        self, name: str, count: int, batch_size: int, write_missing: Callable[[slice], None]
+    ) -> None:
+        """For work that is saved as files of its own, so that the sweep keeps only its place."""
+        self.accumulate(name, count, batch_size, {"nothing": np.zeros(())}, write_missing)
+        write_missing(slice(0, count))  # any that were purged between attempts
+
     def _go(
         self,
         name: str,

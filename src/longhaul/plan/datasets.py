@@ -11,7 +11,7 @@ from longhaul.config.resources import Resources
 from longhaul.config.survey import Survey, Use
 from longhaul.errors import LonghaulError
 from longhaul.fetch.settings import SINGLE_MEMBER
-from longhaul.formats.members import FILE_ROLE, Files, Member, members_in
+from longhaul.formats.members import FILE_ROLE, Files, Member, members_in, members_of
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, Reconstruct
 from longhaul.plan.provenance import lineage
 from longhaul.plan.sources import SourceTasks, plan_reference, plan_source
@@ -218,7 +218,9 @@ class DatasetTasks:
         for file, tasks in self.sources.items():
             source = tasks.unpacked
             if isinstance(source, LocalFile):
-                yield file, {SINGLE_MEMBER: Member(source.path, source.sha256)}
+                if not source.absence:
+                    single = {SINGLE_MEMBER: Member(source.path, source.sha256)}
+                    yield file, members_of(source.listing) if source.listing else single
                 continue
             # A list's members are too many to look at in a dry run.
             if self.settings.files[file].list:

@@ -164,7 +164,8 @@ def _may_use_gpu(task: Task) -> bool:
 
 def _reference(source: Task | LocalFile) -> dict[str, str]:
     if isinstance(source, LocalFile):
-        return {"identity": source.identity, "path": str(source.path), "sha256": source.sha256}
+        kind = "folder" if source.listing else "path"
+        return {"identity": source.identity, kind: str(source.path), "sha256": source.sha256}
     return {
         "identity": source.identity,
         "stage": source.stage,

@@ -14,6 +14,7 @@ from longhaul.fetch.stand_ins import HEAD_BYTES, refuse_stand_in
 from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import checksum, decisive
 from longhaul.store.digests import last_digest, remembered_digest
+from longhaul.store.listings import last_listing, list_folder
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ def plan_source(
     if source.list:
         files = _plan_list(name, label, source, digests, allow_missing)
         return SourceTasks(files, files)
+    if folder := _local_folder(label, source, digests):
+        return SourceTasks(folder, folder)
     fetched = _fetched(name, label, source, digests)
     decompress = Task("decompress", name, {}, {"file": fetched}, {}, _options(label, source))
     if isinstance(fetched, Task):
@@ -96,6 +99,31 @@ def _local_path(source: Source) -> Path | None:
     return file_path(source.url[0]) if is_local else None
 
 
+def _local_folder(label: str, source: Source, digests: Path) -> LocalFile | None:
+    """None if the source is no folder, and was none when it was last seen."""
+    path, listing, absence = _local_path(source), None, None
+    if path is None or path.is_file():
+        return None
+    if path.is_dir():
+        if source.pins or source.size is not None:
+            raise LonghaulError(
+                f"{label}: {path} is a folder, which has no checksum or size. Set those to null."
+            )
+        listing = list_folder(path, digests)
+    if not (listing and listing.files):
+        absence = _absence(label, path, "holds no files" if listing else "does not exist")
+        if not (listing := last_listing(path, digests)):
+            if path.is_dir():
+                raise LonghaulError(absence)
+            return None
+    digest = listing.digest
+    return LocalFile(checksum({"folder": digest}), path, digest, absence, listing)
+
+
+def _absence(label: str, path: Path, fault: str) -> str:
+    return f"{label}: {path} {fault}. Correct the path; a relative one starts in {Path.cwd()}."
+
+
 def _local_file(label: str, path: Path, source: Source, digests: Path) -> LocalFile:
     absence = None
     if path.is_file():
@@ -103,9 +131,7 @@ def _local_file(label: str, path: Path, source: Source, digests: Path) -> LocalF
     else:
         # Raw data gets archived. What was made from it is still found, by the digest it had.
         fault = "is a folder, not a file" if path.is_dir() else "does not exist"
-        absence = (
-            f"{label}: {path} {fault}. Correct the path; a relative one starts in {Path.cwd()}."
-        )
+        absence = _absence(label, path, fault)
         sha256 = last_digest(path, digests) or ""
         if not (sha256 or source.pins):
             raise LonghaulError(absence)

@@ -10,6 +10,7 @@ from longhaul.config.resources import Resources
 from longhaul.errors import LonghaulError
 from longhaul.schema import checksum
 from longhaul.store.folders import folder_name
+from longhaul.store.listings import Listing
 
 # Raise a stage's version when the same settings and inputs come to give another result. Nothing
 # else about an upgrade changes a key. tests/workflow/test_stage_versions.py guards them.
@@ -29,12 +30,13 @@ STAGE_VERSIONS = {
 
 @dataclass(frozen=True)
 class LocalFile:
-    """A file that is read where it lies. It stands in for the task that has its identity."""
+    """A file or folder that is read where it lies. It stands for the task of its identity."""
 
     identity: str
     path: Path
     sha256: str
     absence: str | None = None  # the error, if it is gone; that matters only to a job that reads it
+    listing: Listing | None = None  # of a folder
 
     def require(self) -> Path:
         if self.absence:

@@ -1,7 +1,7 @@
 """Samples that each have a file of their own: the members of an archive, a list or a simulation."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 
@@ -48,6 +48,9 @@ class Row:
 class MemberSamples:
     """The raw samples of a dataset whose fields all have `members`. Making one opens no array."""
 
+    # The names of masks that belong to no image.
+    unused: Sequence[str] = ()
+
     def __init__(self, fields: Mapping[str, FieldSource], files: Files) -> None:
         self._files = files
         self._fields = {n: f for n, f in sorted(fields.items()) if isinstance(f, MembersField)}
@@ -67,6 +70,11 @@ class MemberSamples:
             Row(tuple(name for name, _ in row), tuple(member for _, member in row), crop)
             for crop, *row in zip(crops, *columns.values(), strict=False)
         ]
+
+    @property
+    def is_in_folder(self) -> bool:
+        """Whether new members may come anywhere in the order, and not just at its end."""
+        return next(iter(self._fields.values())).file in self._files.folders
 
     def identities(self) -> NDArray[np.uint64]:
         return np.array([row.identity for row in self.rows], np.uint64)

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import ArrayRef
@@ -73,6 +75,23 @@ def cut_into_parts(
     ]
 
 
+def stable_starts(identities: NDArray[np.uint64], most: int) -> list[int]:
+    """Where parts of up to `most` samples start, so that a new sample moves only those near it.
+
+    A run that is too long is cut before its lowest identity. So whether a sample starts a part
+    depends only on the `most` samples on either side. Parts are half full on average.
+    """
+    starts, runs = [], [(0, len(identities))]
+    while runs:
+        start, stop = runs.pop()
+        if stop - start <= most:
+            starts.append(start)
+        else:
+            cut = start + 1 + int(identities[start + 1 : stop].argmin())
+            runs += [(cut, stop), (start, cut)]
+    return starts
+
+
 @dataclass(frozen=True)
 class Preparation:
     fields: Mapping[str, FieldSource]
@@ -109,9 +128,14 @@ class Preparation:
         """
         copies, recipe = copies_made(self.steps), checksum(self._recipe(None))
         each, count = max(samples_each // copies, 1), len(samples.rows)
+        starts = (
+            stable_starts(samples.identities(), each)
+            if samples.is_in_folder
+            else range(0, count, each)
+        )
         groups = [
-            [samples.rows[n] for n in range(start, min(start + each, count)) if n not in left_out]
-            for start in range(0, count, each)
+            [samples.rows[n] for n in range(start, stop) if n not in left_out]
+            for start, stop in pairwise([*starts, count])
         ]
         groups = [rows for rows in groups if rows]
         finish = _MemberFinisher(samples, self.steps, self.context, groups[0][0])

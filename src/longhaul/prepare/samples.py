@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Discriminator, NonNegativeInt, PositiveFloat, Tag
+from pydantic import BeforeValidator, Discriminator, NonNegativeInt, PositiveFloat, Tag
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import ArrayRef, Files
@@ -28,6 +28,12 @@ MAGNITUDE = "magnitude"
 INTENSITY = "intensity"
 OBJECT = "object"
 VOLUMES = frozenset({DIFFRACTION, MAGNITUDE, INTENSITY, OBJECT})
+# For segmentation: a picture, the class of each of its pixels, and the bytes of its file's name.
+IMAGE = "image"
+LABEL = "label"
+MEMBER = "member"
+# A last axis that is no longer than this holds an image's channels, and not its columns.
+MOST_CHANNELS_LAST = 4
 # Fields that preparation adds: whether a sample has a label, and whether a step made it up.
 LABELLED = "labelled"
 SYNTHETIC = "synthetic"
@@ -53,6 +59,23 @@ class MembersField(Settings):
     members: str
     array: str | None = None
     crops: Name | None = None
+    channels: Literal[1, 3] | None = None  # to turn images into
+
+
+def _class_ids(value: Any) -> Any:
+    ids = list(value) if isinstance(value, list | tuple) else [value]
+    are_numbers = all(type(each) is int and each > 0 for each in ids)
+    if value != "all" and not (ids and are_numbers and len(set(ids)) == len(ids)):
+        raise ValueError(f"must be all, or different ClassIds such as [3, 4], not {value!r}")
+    return value if value == "all" else tuple(ids)
+
+
+class RunLengthField(Settings):
+    """The masks of the field `image`, from a CSV. `run_lengths` chooses among its classes."""
+
+    file: Name
+    member: str | None = None
+    run_lengths: Annotated[Literal["all"] | tuple[int, ...], BeforeValidator(_class_ids)]
 
 
 class RasterField(Settings):
@@ -63,14 +86,14 @@ class RasterField(Settings):
 
 def _field_kind(value: Any) -> str:
     keys = value if isinstance(value, dict) else getattr(value, "__dict__", ())
-    return (
-        "<raster>" if "raster_step_px" in keys else "<members>" if "members" in keys else "<array>"
-    )
+    kinds = {"raster_step_px": "<raster>", "run_lengths": "<runs>", "members": "<members>"}
+    return next((kind for key, kind in kinds.items() if key in keys), "<array>")
 
 
 FieldSource = Annotated[
     Annotated[ArrayField, Tag("<array>")]
     | Annotated[MembersField, Tag("<members>")]
+    | Annotated[RunLengthField, Tag("<runs>")]
     | Annotated[RasterField, Tag("<raster>")],
     Discriminator(_field_kind),
 ]
@@ -135,6 +158,8 @@ class Samples:
         axes = field.sample_axes
         if axes is None and name in VOLUMES:
             axes = max(len(shape) - 3, 0)
+        elif axes is None and name in (IMAGE, LABEL):
+            axes = max(len(shape) - 2, 0)
         elif axes is None:
             axes = max(len(shape) - (1 if name == POSITIONS else 2), 1)
         if axes > len(shape) or 0 in shape:

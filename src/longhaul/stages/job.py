@@ -10,13 +10,14 @@ from typing import Any
 
 from longhaul.errors import LonghaulError
 from longhaul.fetch.settings import SINGLE_MEMBER
-from longhaul.formats.members import FILE_ROLE, Files, Member, members_in
+from longhaul.formats.members import FILE_ROLE, Files, Member, members_in, members_of
 from longhaul.pacing import Pace
 from longhaul.schema import checksum
 from longhaul.store.description import Description
 from longhaul.store.digests import DIGESTS, remembered_digest, signature
 from longhaul.store.folders import Store, TaskFolder
 from longhaul.store.lease import Lease
+from longhaul.store.listings import last_listing, list_folder
 from longhaul.store.receipt import Receipt
 
 
@@ -54,14 +55,37 @@ class LocalInput:
         if now is None or (
             now != self._checked_as and remembered_digest(self.path, self._digests) != self.digest
         ):
-            raise LonghaulError(
-                f"{self.path} has changed or gone since this job was planned. Run the same "
-                "command again."
-            )
+            raise _changed(self.path)
         self._checked_as = now
 
     def members(self) -> dict[str, Member]:
         return {SINGLE_MEMBER: Member(self.path, self.digest)}
+
+
+class LocalFolder(LocalInput):
+    """A user's folder as it was planned. Files that arrive meanwhile wait for the next command."""
+
+    def __init__(self, path: Path, sha256: str, digests: Path) -> None:
+        listing = last_listing(path, digests)
+        if listing is None or listing.digest != sha256:
+            listing = list_folder(path, digests)
+        if listing.digest != sha256:
+            raise _changed(path)
+        self._listing = listing
+        super().__init__(path, sha256, digests)
+
+    def check(self) -> None:
+        if file := self._listing.first_changed():
+            raise _changed(file)
+
+    def members(self) -> dict[str, Member]:
+        return members_of(self._listing)
+
+
+def _changed(path: Path) -> LonghaulError:
+    return LonghaulError(
+        f"{path} has changed or gone since this job was planned. Run the same command again."
+    )
 
 
 @dataclass(frozen=True)
@@ -108,7 +132,8 @@ class Job:
             for role, source in self.inputs.items()
             if role.startswith(FILE_ROLE)
         }
-        return Files(self.options["dataset"], members)
+        folders = (f for f in members if isinstance(self.inputs[FILE_ROLE + f], LocalFolder))
+        return Files(self.options["dataset"], members, folders=frozenset(folders))
 
 
 def run_stage(job: Job) -> Outcome:
@@ -120,8 +145,11 @@ def run_stage(job: Job) -> Outcome:
 def open_inputs(description: Description, store: Store) -> dict[str, TaskInput | LocalInput]:
     inputs: dict[str, TaskInput | LocalInput] = {}
     for role, source in description.inputs.items():
+        digests = Path(description.state) / DIGESTS
+        if "folder" in source:
+            inputs[role] = LocalFolder(Path(source["folder"]), source["sha256"], digests)
+            continue
         if "path" in source:
-            digests = Path(description.state) / DIGESTS
             inputs[role] = LocalInput(Path(source["path"]), source["sha256"], digests)
             continue
         folder = store.folder(source["stage"], source["name"], source["key"])

@@ -8,10 +8,10 @@ from typing import Any
 from longhaul.config.dataset import Recipe
 from longhaul.config.survey import Survey
 from longhaul.prepare.loading import with_copies
-from longhaul.prepare.members import MemberSamples
 from longhaul.prepare.origin import Origin
 from longhaul.prepare.parts import Part, Preparation, parts_of_shards
 from longhaul.prepare.samples import FRAMES, Samples
+from longhaul.prepare.segmentation import member_samples
 from longhaul.prepare.step import Context, copies_made
 from longhaul.shards import Dataset
 from longhaul.stages.extending import extending, note_last
@@ -42,7 +42,9 @@ def run(job: Job) -> Outcome:
 
 
 def _from_members(job: Job, preparation: Preparation, allowed: int, samples_each: int) -> Outcome:
-    members = MemberSamples(preparation.fields, preparation.context.files)
+    members = member_samples(preparation.fields, preparation.context.files)
+    if unused := members.unused:
+        log.warning("Masks with no image are left out: %s (%d in all).", unused[0], len(unused))
     faults, pace = screen(job, members, allowed) if allowed else ({}, job.pace)
     for fault in faults.values():
         log.warning("Left out: %s", fault)

@@ -52,8 +52,5 @@ class SimulatedCrystals(Settings):
                     with durable.replacing(path, guard) as aside, aside.open("wb") as stream:
                         np.save(stream, self.volume(number))
 
-        # The files are the saved work, so the sweep keeps only its place.
-        place = {"nothing": np.zeros(())}
-        sweeps.accumulate("crystals", self.count, CRYSTALS_AT_ONCE, place, write_missing)
-        write_missing(slice(0, self.count))  # any that were purged between attempts
+        sweeps.write_files("crystals", self.count, CRYSTALS_AT_ONCE, write_missing)
         return paths

@@ -1,0 +1,1 @@
+"""UNet: from an image to the class of each pixel."""

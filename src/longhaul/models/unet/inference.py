@@ -1,0 +1,165 @@
+"""From a trained network and images of any size to masks, scores and a figure."""
+
+import logging
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from longhaul import durable
+from longhaul.errors import LonghaulError
+from longhaul.models.request import Request
+from longhaul.models.sweeps import Arrays, Computed
+from longhaul.models.unet.inputs import class_indices, normalised
+from longhaul.models.unet.network import CLASSES, UNet, blank_outputs, channels_of
+from longhaul.models.unet.scoring import foreground_mean, overlaps, pixel_counts, summary
+from longhaul.models.unet.settings import TiledInference
+from longhaul.models.unet.tiles import Tiling
+from longhaul.prepare.samples import IMAGE, LABEL, MEMBER
+from longhaul.prepare.segmentation import member_names
+from longhaul.report.overlay import Overlay, draw_overlays
+from longhaul.shards import Dataset
+from longhaul.store.versions import stamp
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+
+
+def infer(request: Request[TiledInference]) -> list[Path]:
+    """Write the results into the request's folder, and return their paths."""
+    assert isinstance(request.network, UNet)
+    splits = request.splits or {"all": request.samples}
+    split = next(name for name in ("test", "val", "train", "all") if name in splits)
+    images = _Images(request, request.network, splits[split])
+    tiles = images.classified()
+
+    names = ("predictions.h5", "metrics.json", "reconstruction.png")
+    predictions, metrics_file, figure = paths = [request.folder / name for name in names]
+    with (
+        durable.replacing(predictions, request.guard) as aside,
+        h5py.File(aside, "w", locking=False) as file,
+    ):
+        counts = _store(file, images, tiles)
+        overlays = [
+            Overlay(title, images.raw(row), file[CLASSES][row], images.truth(row))
+            for row, title in _shown(images, counts).items()
+        ]
+
+    metrics = summary(counts.sum(0), has_masks=images.has_masks)
+    warnings = [f"datasets.{request.dataset}: {text}." for text in _doubts(split, metrics)]
+    for warning in warnings:
+        log.warning("%s", warning)
+    metrics |= {"images": len(counts), "split": split, "warnings": warnings}
+    record = metrics | stamp("segmentation-metrics", VERSION)
+    durable.write_json(metrics_file, record, request.guard)
+    caption = f"{request.dataset} ({split}), {len(counts):,} image{'s' * (len(counts) > 1)}"
+    if metrics["dice"] is not None:
+        caption += f": Dice {metrics['dice']:.3f}, IoU {metrics['iou']:.3f}"
+    log.info("%s.", caption)
+
+    with durable.replacing(figure, request.guard) as aside:
+        draw_overlays(aside, overlays, request.network.settings.num_classes, caption)
+    return paths
+
+
+class _Images:
+    """The samples to segment. One is in memory at a time."""
+
+    def __init__(self, request: Request[TiledInference], network: UNet, samples: Dataset) -> None:
+        self._request, self._network, self.samples = request, network, samples
+        self.num_classes, self.has_masks = network.settings.num_classes, LABEL in samples.fields
+        shape = samples.fields[IMAGE].shape
+        if channels_of(shape) != network.channels:
+            raise LonghaulError(
+                f"datasets.{request.dataset} has images of {channels_of(shape)} channels, and "
+                f"experiments.{request.experiment} was trained on {network.channels}. Save them "
+                f"alike, or set channels in its field {IMAGE}."
+            )
+        self.tiling = Tiling(shape[-2:], network.settings.image_shape, request.settings.overlap)
+        self.names = [f"sample {index}" for index in samples.indices]
+        if MEMBER in samples.fields:
+            self.names = member_names(samples.read(slice(None), [MEMBER]))
+
+    def raw(self, row: int) -> NDArray[Any]:
+        """(C, H, W)"""
+        image: NDArray[Any] = self.samples.read([row], [IMAGE])[IMAGE]
+        return image.reshape(-1, *self.tiling.shape)
+
+    def truth(self, row: int) -> NDArray[np.uint8] | None:
+        if not self.has_masks:
+            return None
+        batch = self.samples.read([row], [f for f in (LABEL, MEMBER) if f in self.samples.fields])
+        return class_indices(batch, self.num_classes).reshape(self.tiling.shape)
+
+    def classified(self) -> Computed:
+        """All tiles of all images. The tile is the unit, so a stop within an image loses little."""
+
+        @lru_cache(1)
+        def image(row: int) -> NDArray[np.float32]:
+            self.truth(row)  # A bad mask ends the job now, and not after the last image.
+            return normalised(self.raw(row)[None], self._network.settings.normalise)
+
+        def classify(rows: slice) -> Arrays:
+            places = (divmod(tile, len(self.tiling)) for tile in range(rows.start, rows.stop))
+            tiles = [self.tiling.cut(image(row), number) for row, number in places]
+            return self._network.classify(np.concatenate(tiles))
+
+        count, batch_size = len(self.samples) * len(self.tiling), self._request.settings.batch_size
+        return self._request.sweeps.compute("tiles", count, batch_size, classify)
+
+
+def _stitched(tiles: Computed, tiling: Tiling) -> Iterator[Arrays]:
+    """Each image's outputs, in arrays that the next one overwrites."""
+    whole = blank_outputs(tiling.shape)
+    for rows, piece in tiles.pieces():
+        for place, tile in enumerate(range(rows.start, rows.stop)):
+            for name, values in whole.items():
+                tiling.paste(piece[name][place], tile % len(tiling), values)
+            if (tile + 1) % len(tiling) == 0:
+                yield whole
+
+
+def _store(file: h5py.File, images: _Images, tiles: Computed) -> NDArray[np.int64]:
+    """Write the predictions, and return each image's pixel counts."""
+    file.attrs.update(stamp("segmentation-predictions", VERSION))
+    file["index"] = images.samples.indices
+    file["name"] = np.array(images.names, h5py.string_dtype())
+    counts, shape = [], (len(images.samples), *images.tiling.shape)
+    for row, outputs in enumerate(_stitched(tiles, images.tiling)):
+        for name, values in outputs.items():
+            file.require_dataset(name, shape, values.dtype)[row] = values
+        counts.append(pixel_counts(outputs[CLASSES], images.truth(row), images.num_classes))
+    if images.has_masks:
+        file.update(overlaps(np.array(counts)))
+    return np.array(counts)
+
+
+def _shown(images: _Images, counts: NDArray[np.int64]) -> dict[int, str]:
+    """Titles by row: the best, the median and the worst, or else the first, middle and last."""
+    dice = [foreground_mean(each) for each in overlaps(counts)["dice"]] if images.has_masks else []
+    ranked = sorted((-score, row) for row, score in enumerate(dice) if score is not None)
+    if not ranked:
+        return {row: images.names[row] for row in (0, len(counts) // 2, len(counts) - 1)}
+    places = {0: "best", len(ranked) // 2: "median", len(ranked) - 1: "worst"}
+    return {
+        ranked[place][1]: f"{images.names[ranked[place][1]]}: Dice {-ranked[place][0]:.3f}"
+        + f", the {rank}" * (len(ranked) > 1)
+        for place, rank in places.items()
+    }
+
+
+def _doubts(split: str, metrics: dict[str, Any]) -> list[str]:
+    found, classes = [], metrics["classes"]
+    if split in ("val", "train"):
+        found.append(f"it has no test split, so the scores are on {split}, and flatter the model")
+    if len(classes) == 2 and classes["1"].get("true_share", 0) > 0.5:
+        found.append(
+            f"class 1, which Dice and IoU score, fills {classes['1']['true_share']:.0%} of its "
+            "masks (if what you seek is black in them, add the step classes: {values: [255, 0]})"
+        )
+    return found

@@ -1,0 +1,39 @@
+"""From stored images and masks to what the network takes, in training and inference alike."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longhaul.errors import LonghaulError
+from longhaul.loader.transforms import Normalise
+from longhaul.prepare.samples import IMAGE, LABEL, MEMBER, Batch
+from longhaul.prepare.segmentation import member_names
+
+WHITE = 255
+
+
+def normalised(images: NDArray[Any], method: str) -> NDArray[np.float32]:
+    """(n, H, W) or (n, C, H, W) → (n, C, H, W). 16 bits span the same range as 8."""
+    images = images.reshape(len(images), -1, *images.shape[-2:])
+    if images.dtype == np.uint16:
+        images = images / np.float32(257)
+    return np.asarray(Normalise(method)({IMAGE: images})[IMAGE])
+
+
+def class_indices(batch: Batch, num_classes: int) -> NDArray[np.uint8]:
+    """The batch's masks, as (n, H, W). With two classes, a mask may hold 255 in place of 1."""
+    masks = batch[LABEL].reshape(-1, *batch[LABEL].shape[-2:])
+    indices = np.empty(masks.shape, np.uint8)
+    for row, mask in enumerate(masks):
+        if num_classes == 2 and mask.max() == WHITE and not (mask == 1).any():
+            mask = np.where(mask == WHITE, 1, mask)
+        indices[row] = mask.clip(0, num_classes - 1)
+        if (wrong := mask[indices[row] != mask]).size:
+            of = f"The mask of {member_names(batch)[row]}" if MEMBER in batch else "A mask"
+            raise LonghaulError(
+                f"{of} holds {wrong[0]}, and with model.num_classes: {num_classes} the classes "
+                f"are 0 to {num_classes - 1}. Raise num_classes, or name each class's value in "
+                "a classes step."
+            )
+    return indices

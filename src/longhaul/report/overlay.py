@@ -1,0 +1,83 @@
+"""A figure of images with their predicted classes laid over them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from numpy.typing import NDArray
+
+WIDTH_INCHES = 12
+TITLE_INCHES = 0.3
+# Panels of images that are wider than this, for their height, lie one above the other.
+WIDE = 2.5
+MOST_PIXELS_A_SIDE = 2048
+OPACITY = 0.55
+CLASS_COLOURS = colormaps["tab10"]([1, 9, 2, 6, 8, 4, 0, 5])[:, :3]
+FAULT_COLOURS = {"missed": "#0040ff", "not in the mask": "#ff0030", "another class": "#ffe000"}
+
+
+@dataclass(frozen=True)
+class Overlay:
+    title: str
+    image: NDArray[Any]  # (C, H, W)
+    predicted: NDArray[np.uint8]  # (H, W), with 0 for the background
+    truth: NDArray[np.uint8] | None
+
+
+def draw_overlays(path: Path, overlays: Sequence[Overlay], num_classes: int, caption: str) -> None:
+    rows = [_panels(overlay) for overlay in overlays]
+    count, (height, width) = len(rows[0]), overlays[0].predicted.shape
+    down, across = (count, 1) if width > WIDE * height else (1, count)
+    panel_inches = min(WIDTH_INCHES / across * height / width, WIDTH_INCHES / 2)
+    inches = len(rows) * (down * (panel_inches + TITLE_INCHES) + TITLE_INCHES) + 0.8
+    figure = Figure(figsize=(WIDTH_INCHES, inches), layout="constrained")
+    figure.suptitle(caption, parse_math=False, fontsize="x-large")
+    parts = figure.subfigures(len(rows), squeeze=False)[:, 0]
+    for part, overlay, panels in zip(parts, overlays, rows, strict=True):
+        part.suptitle(overlay.title, parse_math=False)
+        for axes, name in zip(part.subplots(down, across).flat, panels, strict=True):
+            axes.imshow(panels[name])
+            axes.set(xticks=[], yticks=[])
+            axes.set_title(name, fontsize="medium")
+    # Further classes take the same colours again.
+    named = range(1, min(num_classes, len(CLASS_COLOURS) + 1))
+    key = [Patch(color=CLASS_COLOURS[n - 1], label=f"class {n}") for n in named]
+    if overlays[0].truth is not None:
+        faults = list(FAULT_COLOURS.items())[: 2 + (num_classes > 2)]
+        key += [Patch(color=colour, label=name) for name, colour in faults]
+    figure.legend(handles=key, loc="outside lower center", ncols=min(len(key), 7), frameon=False)
+    figure.savefig(path, format="png", dpi=100, metadata={"Software": None})
+
+
+def _panels(overlay: Overlay) -> dict[str, NDArray[np.float64]]:
+    """Each as (H, W, 3), from 0 to 1."""
+    step = math.ceil(max(overlay.predicted.shape) / MOST_PIXELS_A_SIDE)
+    channels = overlay.image[:, ::step, ::step].astype(np.float64)
+    picture = np.moveaxis(channels if len(channels) == 3 else channels[[0, 0, 0]], 0, -1)
+    low, high = np.percentile(picture, (0.5, 99.5))
+    picture = ((picture - low) / ((high - low) or 1)).clip(0, 1)
+    predicted = overlay.predicted[::step, ::step]
+    panels = {"image": picture, "prediction": _tinted(picture, predicted, CLASS_COLOURS)}
+    if overlay.truth is None:
+        return panels
+    truth = overlay.truth[::step, ::step]
+    faults = np.select([truth == predicted, predicted == 0, truth == 0], [0, 1, 2], 3)
+    colours = np.array([to_rgb(colour) for colour in FAULT_COLOURS.values()])
+    return panels | {
+        "mask": _tinted(picture, truth, CLASS_COLOURS),
+        "errors": _tinted(0.6 + 0.4 * picture, faults, colours, opacity=1),
+    }
+
+
+def _tinted(
+    picture: NDArray[Any], classes: NDArray[Any], colours: NDArray[Any], opacity: float = OPACITY
+) -> NDArray[np.float64]:
+    tint = colours[(classes.astype(int) - 1) % len(colours)]
+    return np.where(classes[..., None] > 0, (1 - opacity) * picture + opacity * tint, picture)
