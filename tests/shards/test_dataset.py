@@ -108,7 +108,7 @@ def test_threads_read_right_while_evicting_each_other(tmp_path, build, compressi
     assert len(open_shards(tmp_path)) <= 1
 
 
-@pytest.mark.parametrize("width", [0, 3, 5000, 20000])
+@pytest.mark.parametrize("width", [0, 3, 4096, 5000, 20000])
 def test_a_batch_can_be_read_into_the_callers_arrays(tmp_path, build, compression, width):
     samples = build((9, 9, 9), compression, width)
     indices = np.random.default_rng(0).integers(0, 27, 40)

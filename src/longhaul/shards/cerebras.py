@@ -80,7 +80,7 @@ class Reader:
             with reading(path):
                 status = path.stat()
                 check_size(path, self._listing.shards[number], status)
-                file = self._files.get(path, (status.st_ino, status.st_mtime_ns))
+                file = self._files.get(path, (status.st_ino, status.st_mtime_ns)).file
                 for place in np.flatnonzero(numbers == number).tolist():
                     for name, field in fields.items():
                         key = f"{example_name(rows[place])}/{name}"

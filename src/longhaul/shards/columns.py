@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,12 +28,16 @@ class Column:
         self._files, self._spread = files, spread
         self._layouts = layouts = [layout.arrays[name] for layout in listing.layouts]
         table = np.array([layout[:4] for layout in layouts], np.int64).T.copy()
-        self._rows, self.row_bytes, self._block_rows, self._offsets = table
+        self._rows, self.row_bytes, self._block_rows, offsets = table
+        self._firsts = maps.arena.places + offsets
         self._compressed = np.array([layout.compression is not None for layout in layouts])
         self._any_compressed = bool(self._compressed.any())
+        # h5py decodes it, one block at a time in the whole process.
+        self._any_lzf = any(layout.compression == codecs.LZF for layout in layouts)
         # Blocks are numbered across the shards.
         self._first_blocks = offsets_of([layout.blocks for layout in layouts])
         self._checked = np.zeros(self._first_blocks[-1], bool)
+        self._unchecked, self._all_checked = len(self._checked), False
         field, _, part = name.partition("/")
         self._field, self._part = field, part
         # The shuffle filter works on numbers, and a dense field's rows hold many.
@@ -40,19 +45,27 @@ class Column:
 
     def rows(self, numbers: Indices, rows: Indices, out: Array | None = None) -> Array:
         """Bytes of shape (n, row bytes), for n > 0 rows that exist. `out` is such an array."""
-        row_bytes = int(self.row_bytes[numbers[0]])
+        row_bytes = self._layouts[numbers[0]].row_bytes
         if not row_bytes or (self._any_compressed and self._compressed[numbers].any()):
             if out is None:
                 out = np.empty((len(rows), row_bytes), np.uint8)
             if row_bytes:
                 self._decode(numbers, rows, np.ones_like(rows), out.reshape(-1))
             return out
-        self._check(self._first_blocks[numbers] + rows // self._block_rows[numbers])
-        return memory.gather_rows(self._addresses(numbers, rows, row_bytes), row_bytes, out)
+        if not self._all_checked:
+            self._check(self._first_blocks[numbers] + rows // self._block_rows[numbers])
+        return self._plain.gather(numbers, rows, out)
+
+    @cached_property
+    def _plain(self) -> memory.Rows:
+        plain = ~self._compressed & (self._rows > 0)
+        # Arrays that are never gathered must not make the grid finer.
+        firsts = np.where(plain, self._firsts, self._firsts[plain][0])
+        return self._maps.arena.rows(firsts, int(self.row_bytes[plain][0]))
 
     def runs(self, numbers: Indices, starts: Indices, counts: Indices) -> Array:
         """The bytes of n runs of rows, end to end."""
-        # These come from a file, and an address is trusted.
+        # These come from a file, and must not lead outside the array.
         outside = (starts < 0) | (counts < 0) | (counts > self._rows[numbers] - starts)
         if outside.any():
             path = self._paths[numbers[outside][0]]
@@ -64,15 +77,12 @@ class Column:
             out = np.empty(counts @ row_bytes, np.uint8)
             self._decode(numbers, starts, counts, out)
             return out
-        first = starts // block_rows
-        spanned = (starts + counts - 1) // block_rows - first + 1
-        shifts = self._first_blocks[numbers] + first - offsets_of(spanned)[:-1]
-        self._check(np.repeat(shifts, spanned) + np.arange(spanned.sum()))
-        return memory.gather_runs(self._addresses(numbers, starts, row_bytes), counts * row_bytes)
-
-    def _addresses(self, numbers: Indices, rows: Indices, row_bytes: Indices | int) -> Indices:
-        first: Indices = self._maps.addresses[numbers] + self._offsets[numbers]
-        return first + rows * row_bytes
+        if not self._all_checked:
+            first = starts // block_rows
+            spanned = (starts + counts - 1) // block_rows - first + 1
+            shifts = self._first_blocks[numbers] + first - offsets_of(spanned)[:-1]
+            self._check(np.repeat(shifts, spanned) + np.arange(spanned.sum()))
+        return self._maps.arena.runs(self._firsts[numbers] + starts * row_bytes, counts * row_bytes)
 
     def _check(self, blocks: Indices) -> None:
         checked = self._checked[blocks]
@@ -87,6 +97,9 @@ class Column:
 
         jobs = list(zip(numbers.tolist(), own.tolist(), strict=True))
         self._spread(check, jobs, self._bytes_of_blocks(numbers))
+        # Threads may count a block twice, or miss one, so the count only says when to look.
+        self._unchecked -= len(fresh)
+        self._all_checked = self._unchecked <= 0 and bool(self._checked.all())
 
     def _bytes_of_blocks(self, numbers: Indices | list[int]) -> int:
         return int(self._block_rows[numbers] @ self.row_bytes[numbers])
@@ -111,7 +124,8 @@ class Column:
             for source, target, size in copies[job]:
                 out[target : target + size] = content[source : source + size]
 
-        self._spread(copy, list(copies), self._bytes_of_blocks([number for number, _ in copies]))
+        size = self._bytes_of_blocks([number for number, _ in copies])
+        self._spread(copy, sorted(copies), 0 if self._any_lzf else size)
 
     def _block(self, number: int, block: int) -> Array:
         """One block's bytes, checked."""
@@ -134,7 +148,7 @@ class Column:
         with reading(path):
             # HDF5 sees only metadata that has passed the fingerprint.
             if layout.compression == codecs.LZF:
-                stored = self._files.get(path, shard.stamp)[self._name]
+                stored = self._files.get(path, shard.stamp).dataset(self._name)
                 return as_bytes(stored[block * layout.block_rows : (block + 1) * layout.block_rows])
             if self._name not in shard.chunks:
                 with hdf5.open_file(path) as file:

@@ -85,14 +85,26 @@ def open_file(path: Path) -> h5py.File:
     return h5py.File(path, "r", rdcc_nbytes=0)
 
 
+class OpenFile:
+    def __init__(self, path: Path) -> None:
+        self.file = open_file(path)
+        self._datasets: dict[str, h5py.Dataset] = {}
+
+    def dataset(self, name: str) -> h5py.Dataset:
+        """Kept, since finding it costs more than reading a block of it."""
+        if name not in self._datasets:
+            self._datasets[name] = self.file[name]
+        return self._datasets[name]
+
+
 class OpenFiles:
     """Keeps the files that were used last open, for any number of threads."""
 
     def __init__(self) -> None:
-        self._files: OrderedDict[tuple[Path, object], h5py.File] = OrderedDict()
+        self._files: OrderedDict[tuple[Path, object], OpenFile] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, path: Path, stamp: object) -> h5py.File:
+    def get(self, path: Path, stamp: object) -> OpenFile:
         """Another `stamp` means that the file has changed."""
         with self._lock:
             # Nothing is closed by hand: a thread in mid-read holds its own reference, and the
@@ -100,7 +112,7 @@ class OpenFiles:
             if (path, stamp) not in self._files:
                 for stale in [key for key in self._files if key[0] == path]:
                     del self._files[stale]
-                self._files[path, stamp] = open_file(path)
+                self._files[path, stamp] = OpenFile(path)
             self._files.move_to_end((path, stamp))
             if len(self._files) > MAX_OPEN_FILES:
                 self._files.popitem(last=False)

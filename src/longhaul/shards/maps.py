@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
+from longhaul.errors import LonghaulError
 from longhaul.shards import memory
 from longhaul.shards.format import Array, Field, Indices, Shard, check_size, damaged, reading
 from longhaul.shards.layout import Layout, fingerprint, frame_pieces
 
-# Looking at a file's status costs as much as copying a small sample. So a read looks at all its
-# shards if they are this few, or if it copies this much from each. Otherwise it looks at those
-# that it has not looked at for a while, and makes sure that none of the rest was cut short.
-FEW_SHARDS = 8
-BYTES_FOR_A_LOOK = 256 * 1024
+# Looking at a file's status costs more than copying a small sample. So a read looks at all its
+# shards only if they are this few. Otherwise it looks at those that it has not looked at for a
+# while, and makes sure that none of the rest was cut short.
+FEW_SHARDS = 4
 LOOK_EVERY_S = 1.0
 
 
@@ -43,25 +43,34 @@ class Changed(Exception):
 
 
 class Maps:
-    """Only grows: an address stays good for as long as its reader holds this object."""
+    """Only grows: a shard stays mapped for as long as a reader holds this object."""
 
     def __init__(self, listing: Listing) -> None:
         count = len(listing.shards)
         self.mapped: dict[int, MappedShard] = {}
-        self.addresses = np.zeros(count, np.int64)
+        sizes = [shard.bytes for shard in listing.shards]
+        try:
+            self.arena = memory.Arena(sizes)
+        except (OSError, OverflowError) as error:
+            raise LonghaulError(
+                f"{listing.files[0].parent} cannot be mapped ({error}). It takes {sum(sizes):,} "
+                "bytes of address space, though not of memory. Check the limits in `ulimit -a`."
+            ) from error
         self._listing, self._names = listing, [os.fspath(path) for path in listing.files]
-        self._last_bytes = np.empty(count, object)
         self._next_look_s = np.full(count, -np.inf)
-        self._probe, self._lock = memory.Probe(), threading.Lock()
+        self._first_look_s = -np.inf
+        self._lock = threading.Lock()
 
-    def prepare(self, numbers: Indices, batch_bytes: int) -> None:
+    def prepare(self, numbers: Indices) -> None:
         """Map the shards of these numbers, which may repeat, or check that they are unchanged."""
         touched = np.bincount(numbers).nonzero()[0]
         now_s = time.monotonic()
-        if len(touched) > max(FEW_SHARDS, batch_bytes // BYTES_FOR_A_LOOK):
-            for number in touched[self._next_look_s[touched] <= now_s].tolist():
-                self._look(number, now_s)
-            if self._probe.readable(self._last_bytes[touched].tolist()):
+        if len(touched) > FEW_SHARDS:
+            if now_s >= self._first_look_s:
+                for number in touched[self._next_look_s[touched] <= now_s].tolist():
+                    self._look(number, now_s)
+                self._first_look_s = self._next_look_s.min()
+            if self.arena.whole(touched):
                 return
         for number in touched.tolist():
             self._look(number, now_s)
@@ -76,7 +85,9 @@ class Maps:
             if stamp != known.stamp or status.st_size != len(known.content):
                 raise Changed(number)
         else:
-            self._map(number)
+            with self._lock:
+                if number not in self.mapped:
+                    self._map(number)
         self._next_look_s[number] = now_s + LOOK_EVERY_S
 
     def _map(self, number: int) -> None:
@@ -85,12 +96,8 @@ class Maps:
         with reading(path), open(self._names[number], "rb", buffering=0) as stream:
             status = os.fstat(stream.fileno())
             check_size(path, shard, status)
-            content = memory.map_file(stream.fileno(), shard.bytes)
+            content = self.arena.map(number, stream.fileno())
         found = fingerprint(shard, listing.fields, layout.arrays, frame_pieces(content, layout))
         if found != layout.fingerprint:
             raise damaged(path, "is not the shard that the manifest describes, or has been altered")
-        with self._lock:
-            if number not in self.mapped:
-                self.addresses[number] = content.ctypes.data
-                self._last_bytes[number] = content[-1:].data
-                self.mapped[number] = MappedShard(content, (status.st_ino, status.st_mtime_ns))
+        self.mapped[number] = MappedShard(content, (status.st_ino, status.st_mtime_ns))

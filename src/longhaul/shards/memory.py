@@ -1,116 +1,144 @@
-"""Mapping files, and copying from many maps at once by address.
+"""Mapping many files side by side, so that one array holds them all.
 
 A shuffled batch touches about as many shards as it has samples, and a NumPy call for each would
-cost more than the copying. But all maps lie in one address space, so one call can serve them all.
-Callers answer for the addresses: each must lie in a map that they hold.
+cost more than the copying.
 """
 
 import ctypes
-import functools
 import mmap
 import os
 import tempfile
+import weakref
 from collections.abc import Sequence
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from longhaul.shards.format import Array, Indices
 
-ADDRESS_SPACE_BYTES = 2**48
-# From here on, a call for each row costs nothing beside the copy.
-LARGE_ROW_BYTES = 2**15
-# A gather into a caller's array goes through a buffer that stays in the processor's cache.
+HUGE_PAGE_BYTES = 2**21
+SLOT_BYTES = 2**16  # a whole number of pages on any system
+# Rows are copied in cells of one size. Smaller cells than this cost more than a second copy.
+SMALLEST_CELL_BYTES = 256
+# That second copy is from a buffer that stays in the processor's cache.
 PIECE_BYTES = 2**18
 MAX_WRITE_PARTS = 1024
+MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 
+# Python's own maps cannot be placed, and each holds a descriptor open.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_libc.pwritev.restype = ctypes.c_ssize_t
+_libc.pwritev.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_int, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
-class _Region:
-    """Memory that NumPy can view. A view keeps it alive."""
-
-    def __init__(self, address: int, shape: tuple[int, ...]) -> None:
-        self._address, self._shape = address, shape
-        self.__array_interface__ = {
-            "data": (address, True),
-            "shape": shape,
-            "strides": (1,) * len(shape),
-            "typestr": "|u1",
-            "version": 3,
-        }
-
-
-class _Map(_Region):
-    def __del__(self, unmap: Any = _libc.munmap) -> None:
-        unmap(self._address, self._shape[0])
-
-
-def map_file(descriptor: int, size: int) -> Array:
-    """A file's bytes, read-only. Unlike Python's own maps, this holds no descriptor open."""
-    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-    if address == -1:
+def _map(address: int | None, size: int, flags: int, descriptor: int = -1) -> int:
+    found: int = _libc.mmap(address, size, mmap.PROT_READ, flags, descriptor, 0)
+    if found == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return np.asarray(_Map(address, (size,)))
+    return found
 
 
-@functools.cache
-def _rows(*row_bytes: int) -> Array:
-    """Row i starts at the address i + 1. Never name the result: a debugger would print it."""
-    return np.asarray(_Region(1, (ADDRESS_SPACE_BYTES - 1, *row_bytes)))
+def _scratch_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("longhaul")
+    with tempfile.TemporaryFile() as stream:
+        return os.dup(stream.fileno())
 
 
-def gather_rows(addresses: Indices, row_bytes: int, out: Array | None = None) -> Array:
-    """Bytes of shape (n, row_bytes), from each of n addresses. `out` is such an array."""
-    if out is None and row_bytes < LARGE_ROW_BYTES:
-        return _rows(row_bytes)[addresses - 1]
-    if out is None:
-        out = np.empty((len(addresses), row_bytes), np.uint8)
-    if row_bytes < LARGE_ROW_BYTES:
-        step, places = PIECE_BYTES // row_bytes, addresses - 1
-        for start in range(0, len(out), step):
-            out[start : start + step] = _rows(row_bytes)[places[start : start + step]]
-    else:
-        first = out.ctypes.data
-        for row, address in enumerate(addresses.tolist()):
-            ctypes.memmove(first + row * row_bytes, address, row_bytes)
-    return out
+class _Reservation:
+    """Addresses with no memory behind them. NumPy's views keep it alive."""
+
+    def __init__(self, size: int) -> None:
+        self._span = _map(None, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), size
+        data = (self._span[0], True)
+        self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
+
+    def __del__(self, unmap: Any = _libc.munmap) -> None:
+        if hasattr(self, "_span"):
+            unmap(*self._span)
 
 
-def gather_runs(addresses: Indices, sizes: Indices) -> Array:
-    """The bytes of n runs, end to end."""
-    space, starts = _rows().data, addresses - 1
-    spans = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
-    return np.frombuffer(bytearray().join([space[a:b] for a, b in spans]), np.uint8)
+class Arena:
+    """Room for files of the given sizes. A place counts bytes from the arena's start."""
 
+    def __init__(self, sizes: Sequence[int]) -> None:
+        places, end = [], 0
+        for size in sizes:
+            end += -end % (HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES else SLOT_BYTES)
+            places.append(end)
+            end += size
+        self.places, self._sizes = np.array(places, np.int64), sizes
+        reserved = np.asarray(_Reservation(end + 2 * HUGE_PAGE_BYTES))
+        self._bytes = reserved[-reserved.ctypes.data % HUGE_PAGE_BYTES :]
+        # C's iovec, an address and a length, for the last byte of each file.
+        self._last_bytes = np.ones((len(places), 2), np.uintp)
+        self._last_bytes[:, 0] = self._bytes.ctypes.data + self.places + np.array(sizes) - 1
+        self._sink = _scratch_file()
+        weakref.finalize(self, os.close, self._sink).atexit = False
 
-class Probe:
-    """Tells whether mapped bytes can be read, in one system call for a thousand maps.
+    def map(self, number: int, descriptor: int) -> Array:
+        """Put a file in its place, and return its bytes."""
+        content = self._bytes[self.places[number] :][: self._sizes[number]]
+        _map(content.ctypes.data, len(content), mmap.MAP_SHARED | MAP_FIXED, descriptor)
+        return content
 
-    Touching a map beyond the end of a file that was cut short kills a process. The kernel,
-    asked to write those bytes somewhere, only fails.
-    """
+    def whole(self, numbers: Indices) -> bool:
+        """Whether these files still reach their last pages, in one call for a thousand.
 
-    def __init__(self) -> None:
-        self._sink: IO[bytes] = (
-            open(os.memfd_create("longhaul-probe"), "wb", buffering=0)  # noqa: SIM115
-            if hasattr(os, "memfd_create")
-            else tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        )
-
-    def readable(self, single_bytes: Sequence[memoryview]) -> bool:
-        try:
-            for start in range(0, len(single_bytes), MAX_WRITE_PARTS):
-                parts = single_bytes[start : start + MAX_WRITE_PARTS]
-                if os.pwritev(self._sink.fileno(), parts, 0) != len(parts):
-                    return False
-        except OSError:
-            return False
+        Touching a map beyond the end of a file that was cut short kills a process. The kernel,
+        asked to write those bytes somewhere, only fails.
+        """
+        for start in range(0, len(numbers), MAX_WRITE_PARTS):
+            parts = self._last_bytes.take(numbers[start : start + MAX_WRITE_PARTS], 0)
+            if _libc.pwritev(self._sink, parts.tobytes(), len(parts), 0) != len(parts):
+                return False
         return True
 
-    def __del__(self) -> None:
-        if hasattr(self, "_sink"):
-            self._sink.close()
+    def runs(self, places: Indices, sizes: Indices) -> Array:
+        """The bytes of n runs, end to end."""
+        spans, content = (
+            zip(places.tolist(), (places + sizes).tolist(), strict=True),
+            self._bytes.data,
+        )
+        return np.frombuffer(bytearray().join([content[a:b] for a, b in spans]), np.uint8)
+
+    def rows(self, firsts: Indices, row_bytes: int) -> "Rows":
+        return Rows(self._bytes, firsts, row_bytes)
+
+
+class Rows:
+    """Arrays with rows of one size, which start at the places `firsts`."""
+
+    def __init__(self, content: Array, firsts: Indices, row_bytes: int) -> None:
+        self._row_bytes = row_bytes
+        # `take` fills a caller's array with no copy between, but needs a plain grid to take from.
+        cell = int(np.gcd.reduce(firsts - firsts[0], initial=row_bytes))
+        self._on_grid = cell >= min(row_bytes, SMALLEST_CELL_BYTES)
+        if self._on_grid:
+            shift = int(firsts[0] % cell)
+            self._source = np.ndarray(((len(content) - shift) // cell, cell), "u1", content, shift)
+            self._firsts, self._cells = firsts // cell, np.arange(row_bytes // cell)
+        else:
+            shape = (len(content) - row_bytes + 1, row_bytes)
+            self._source = np.ndarray(shape, "u1", content, strides=(1, 1))
+            self._firsts = firsts
+
+    def gather(self, numbers: Indices, rows: Indices, out: Array | None) -> Array:
+        """Bytes of shape (n, row bytes): row `rows[i]` of array `numbers[i]`. `out` is such."""
+        if self._on_grid:
+            cells = (self._firsts[numbers] + rows * len(self._cells))[:, np.newaxis] + self._cells
+            target = None if out is None else out.reshape(*cells.shape, -1)
+            return self._source.take(cells, 0, target, "clip").reshape(len(rows), -1)
+        places = self._firsts[numbers] + rows * self._row_bytes
+        if out is None:
+            return self._source[places]
+        if (step := PIECE_BYTES // self._row_bytes) < 8:
+            for row, place in enumerate(places.tolist()):
+                out[row] = self._source[place]
+        else:
+            for start in range(0, len(out), step):
+                out[start : start + step] = self._source[places[start : start + step]]
+        return out

@@ -27,8 +27,8 @@ from longhaul.shards.layout import inspect
 from longhaul.shards.maps import Changed, Listing, Maps
 from longhaul.shards.ragged import Ragged, Sparse, offsets_of
 
-# Leaves room for several datasets under Linux's usual limit of 65,530 maps.
-MAX_MAPPED_SHARDS = 16384
+# Leaves room for several datasets under Linux's usual limit of 65,530 maps, at two a shard.
+MAX_MAPPED_SHARDS = 8192
 # Below these, handing blocks to other threads costs more than it saves.
 SPREAD_BYTES = 2**20
 SPREAD_BLOCK_BYTES = 2**13
@@ -39,23 +39,19 @@ class Reader:
 
     def __init__(self, listing: Listing, threads: int) -> None:
         self._listing, self._threads = listing, _Threads(threads)
-        self._dense_bytes = {
-            n: f.sample_bytes for n, f in listing.fields.items() if f.kind == DENSE
-        }
         self._state: _State | None = None
 
     def gather(
         self, numbers: Indices, rows: Indices, names: Sequence[str], out: Mapping[str, Array]
     ) -> dict[str, Any]:
         """Sample `rows[i]` of shard `numbers[i]`, for n > 0. Fields in `out` are read into it."""
-        batch_bytes = len(rows) * sum(self._dense_bytes.get(name, 0) for name in names)
         for _ in range(2):
             state = self._state
             if state is None or len(state.maps.mapped) > MAX_MAPPED_SHARDS:
                 # A thread in mid-read holds the old state, whose maps go with the last holder.
                 state = self._state = _State(self._listing, self._threads)
             try:
-                state.maps.prepare(numbers, batch_bytes)
+                state.maps.prepare(numbers)
             except Changed as change:
                 self._state, changed = None, self._listing.files[change.args[0]]
                 continue
