@@ -22,6 +22,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.upsample
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.shards
 	$(BIN)/python -m benchmarks.loader
 	$(BIN)/python -m benchmarks.preload
 	$(BIN)/python -m benchmarks.loader_peers

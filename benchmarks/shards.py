@@ -110,7 +110,8 @@ def opening(root, target_s=0.5):
     evict(root.iterdir())
     print(
         f"opening 1,000 shards and drawing 256 samples: {warm:.3f} s (target: under {target_s} s), "
-        f"{timed(ours):.3f} s from a cold cache; h5py takes {theirs / warm:.1f}× as long to count them"
+        f"{timed(ours):.3f} s from a cold cache; "
+        f"h5py takes {theirs / warm:.1f}× as long to count their samples"
     )
     return warm < target_s
 

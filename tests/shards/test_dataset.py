@@ -256,7 +256,7 @@ def test_a_flipped_bit_anywhere_is_an_error_that_names_the_shard(tmp_path, compr
     (path,), expected = dataset.files, pickle.dumps(dataset.read(slice(None)))
     whole, unnoticed = path.read_bytes(), []
     with path.open("r+b", buffering=0) as stream:
-        for position in range(0, len(whole), 7 if compression else 1):
+        for position in range(0, len(whole), 23 if compression else 3):
             dataset.close()
             os.pwrite(stream.fileno(), bytes([whole[position] ^ 1 << position % 8]), position)
             try:

@@ -205,3 +205,11 @@ def test_the_processes_of_a_killed_writer_end_with_it(tmp_path):
         time.sleep(0.05)
     assert workers
     assert not any(map(alive, workers))
+
+
+def test_only_a_refresh_replaces_a_damaged_manifest(tmp_path):
+    add(tmp_path, 0)
+    (tmp_path / "manifest.json").write_text("{")
+    with pytest.raises(LonghaulError, match=r"manifest\.json is damaged"):
+        add(tmp_path, 1)
+    assert ids(add(tmp_path, 2, mode="refresh")) == [2]

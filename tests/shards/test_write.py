@@ -90,6 +90,13 @@ def test_whole_columns_are_a_source(tmp_path):
     assert ids(dataset) == list(range(3000))
 
 
+def test_a_misfit_in_a_column_is_refused_by_index(tmp_path):
+    column, fields = np.arange(300.0), {"id": Field("u1")}
+    with pytest.raises(LonghaulError, match=r"sample 256, field 'id' holds 256\.0"):
+        write(tmp_path, {"id": column}, fields=fields, shards=2)
+    assert ids(write(tmp_path, {"id": column[:256]}, fields=fields)) == list(range(256))
+
+
 def test_each_field_has_its_own_compression(tmp_path):
     columns = dict.fromkeys("abc", np.zeros((4, 50)))
     dataset = write(tmp_path, columns, compression={"a": "gzip", "b": "lzf"}, level={"a": 9})
@@ -157,3 +164,13 @@ def test_writing_and_reading_import_neither_torch_nor_scipy(tmp_path):
         "assert not {'torch', 'scipy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=60)
+
+
+def test_the_manifest_does_not_grow_with_a_shard(tmp_path, compression):
+    columns = {
+        "x": np.ones((300, 8192)),
+        "r": [np.ones(n * 30) for n in range(300)],
+        "id": range(300),
+    }
+    write(tmp_path, columns, compression={"x": compression, "r": compression})
+    assert (tmp_path / "manifest.json").stat().st_size < 2000

@@ -20,7 +20,7 @@ from longhaul.shards.codecs import Compression, Level, choose_codecs
 from longhaul.shards.format import Field, Shard
 from longhaul.shards.layout import Layout, inspect
 from longhaul.shards.options import Advance, counting, even_bounds
-from longhaul.shards.samples import BATCH_BYTES, MAX_BATCH_SAMPLES, Packed, Schema
+from longhaul.shards.samples import BATCH_BYTES, Packed, Schema
 from longhaul.shards.sources import Indexable
 from longhaul.shards.writer import store
 
@@ -68,8 +68,8 @@ class Plan:
     def store_range(
         self, source: Indexable, number: int, start: int, stop: int, advance: Advance
     ) -> Written:
-        at_once = min(max(int(BATCH_BYTES / max(self.sample_bytes, 1)), 1), MAX_BATCH_SAMPLES)
-        batches = self.schema.batches(source.samples(start, stop, at_once), start)
+        at_once = max(int(BATCH_BYTES / max(self.sample_bytes, 16)), 1)
+        batches = source.batches(self.schema, start, stop, at_once)
         return self.store(number, _reported(batches, advance), stop - start)
 
 

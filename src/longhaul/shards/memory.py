@@ -134,7 +134,7 @@ class Rows:
             return self._source.take(cells, 0, target, "clip").reshape(len(rows), -1)
         places = self._firsts[numbers] + rows * self._row_bytes
         if out is None:
-            return self._source[places]
+            return np.asarray(self._source[places])
         if (step := PIECE_BYTES // self._row_bytes) < 8:
             for row, place in enumerate(places.tolist()):
                 out[row] = self._source[place]

@@ -59,7 +59,7 @@ class Revision:
         shards, layouts = zip(*self.written, strict=True)
         own = Manifest(self.fields, shards, layouts, None, self.attributes)
         folder = self.folder
-        old = read_manifest(folder) if (folder / MANIFEST_NAME).exists() else None
+        old = self._in_force()
         # NFS can report a rename as failed when only its answer was lost.
         if old and shards[0].file in (*old.files, *old.replaced):
             return to_text(old)
@@ -73,6 +73,17 @@ class Revision:
             new = replace(own, splits=self._store_splits(splits, own.samples))
         dropped = {*old.files, *old.replaced} - set(new.files) if old else set()
         return to_text(replace(new, replaced=tuple(sorted(dropped & set(os.listdir(folder))))))
+
+    def _in_force(self) -> Manifest | None:
+        if not (self.folder / MANIFEST_NAME).exists():
+            return None
+        try:
+            return read_manifest(self.folder)
+        except LonghaulError:
+            # A refresh is the way to build a damaged dataset again.
+            if self.mode != "refresh":
+                raise
+            return None
 
     def _appended(self, old: Manifest, own: Manifest, splits: dict[str, Indices]) -> Manifest:
         check_fields(self.folder, own.fields, old)

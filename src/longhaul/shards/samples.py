@@ -1,6 +1,7 @@
 """Finding the fields of single samples, and packing those that fit into batches."""
 
 import copy
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,17 @@ from typing import Any
 import numpy as np
 
 from longhaul.errors import LonghaulError
-from longhaul.shards.format import DENSE, SPARSE, TEXT, Array, Field, check_field_names
+from longhaul.shards.format import (
+    DENSE,
+    NUMBER_KINDS,
+    SPARSE,
+    TEXT,
+    Array,
+    Field,
+    check_field_names,
+)
 from longhaul.shards.ragged import offsets_of
-from longhaul.shards.values import Entries, Misfit, Value, fit, plain
+from longhaul.shards.values import Entries, Misfit, Value, cast_exactly, fit, plain
 
 # Fields are inferred from this many samples, or from fewer once they hold this many bytes.
 SURVEY_SAMPLES = 64
@@ -19,6 +28,8 @@ SURVEY_BYTES = 64 * 2**20
 # Small enough to stay in the processor's cache on its way to the file.
 BATCH_BYTES = 2**20
 MAX_BATCH_SAMPLES = 1024
+# Progress is counted, and a stop is noticed, between batches.
+MAX_BATCH_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -87,11 +98,25 @@ class Schema:
             batch.samples += 1
             if most_bytes and total + batch.bytes >= most_bytes:
                 break
-            if batch.samples == batch.room or batch.bytes >= BATCH_BYTES:
+            if batch.is_full():
                 yield batch.packed()
                 batch, total = _Batch(self.fields), total + batch.bytes
         if batch.samples:
             yield batch.packed()
+
+    def whole_batch(self, columns: Mapping[str, Any]) -> Packed | None:
+        """Arrays of dense samples, if all fit. Otherwise `batches` must take them one by one."""
+        arrays = {}
+        for name, field in self.fields.items():
+            column = columns[name]
+            numbers = type(column) in (np.ndarray, np.memmap) and column.dtype.kind in NUMBER_KINDS
+            if field.kind != DENSE or not numbers or column.shape[1:] != field.shape:
+                return None
+            try:
+                arrays[name] = cast_exactly(np.asarray(column), field.dtype)
+            except Misfit:
+                return None
+        return Packed(len(column), arrays)
 
     def _named(self, index: int, sample: Any) -> Mapping[str, Any]:
         if isinstance(sample, dict | Mapping):
@@ -151,11 +176,11 @@ class _Batch:
 
     def __init__(self, fields: Mapping[str, Field]) -> None:
         self.samples = self.bytes = 0
-        self._fields = fields
+        self._fields, self._due_s = fields, time.monotonic() + MAX_BATCH_S
         dense = {name: field for name, field in fields.items() if field.kind == DENSE}
         fitting = BATCH_BYTES // max(sum(field.sample_bytes for field in dense.values()), 1)
-        self.room = min(max(fitting, 1), MAX_BATCH_SAMPLES)
-        self._dense = {n: np.empty((self.room, *f.shape), f.dtype) for n, f in dense.items()}
+        self._room = min(max(fitting, 1), MAX_BATCH_SAMPLES)
+        self._dense = {n: np.empty((self._room, *f.shape), f.dtype) for n, f in dense.items()}
         self._varied: dict[str, list[Entries]] = {name: [] for name in fields if name not in dense}
 
     def add(self, name: str, value: Value) -> None:
@@ -171,6 +196,10 @@ class _Batch:
         else:
             entries = Entries(value.shape, _NO_INDICES, value.flatten())
         self._varied[name].append(entries)
+
+    def is_full(self) -> bool:
+        large = self.samples == self._room or self.bytes >= BATCH_BYTES
+        return large or time.monotonic() >= self._due_s
 
     def packed(self) -> Packed:
         arrays = {name: values[: self.samples] for name, values in self._dense.items()}

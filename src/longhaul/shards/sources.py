@@ -10,6 +10,7 @@ import numpy as np
 from longhaul.errors import LonghaulError
 from longhaul.shards.dataset import Dataset
 from longhaul.shards.ragged import Sparse
+from longhaul.shards.samples import Packed, Schema
 
 
 @dataclass(frozen=True)
@@ -17,21 +18,27 @@ class Indexable:
     source: Any
     count: int
 
-    def samples(self, start: int, stop: int, at_once: int = 1) -> Iterator[Any]:
+    def samples(self, start: int, stop: int) -> Iterator[Any]:
+        for index in range(start, stop):
+            if isinstance(self.source, Dataset | _Columns):
+                yield from _rows(self.source.read(slice(index, index + 1)))
+                continue
+            try:
+                sample = self.source[index]
+            except Exception as error:
+                error.add_note(f"Raised while reading sample {index}.")
+                raise
+            yield sample
+
+    def batches(self, schema: Schema, start: int, stop: int, at_once: int) -> Iterator[Packed]:
         """A source that can be sliced is read `at_once` samples at a time."""
         if not isinstance(self.source, Dataset | _Columns):
-            for index in range(start, stop):
-                try:
-                    sample = self.source[index]
-                except Exception as error:
-                    error.add_note(f"Raised while reading sample {index}.")
-                    raise
-                yield sample
+            yield from schema.batches(self.samples(start, stop), start)
             return
         for first in range(start, stop, at_once):
-            batch = self.source.read(slice(first, min(first + at_once, stop)))
-            for values in zip(*map(_each, batch.values()), strict=True):
-                yield dict(zip(batch, values, strict=True))
+            columns = self.source.read(slice(first, min(first + at_once, stop)))
+            whole = schema.whole_batch(columns)
+            yield from [whole] if whole else schema.batches(_rows(columns), first)
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,11 @@ def _from_columns(folder: Path, given: Mapping[str, Any]) -> Indexable:
             "Put the samples on the first axis of each."
         )
     return Indexable(_Columns(columns), max(counts.values(), default=0))
+
+
+def _rows(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    for values in zip(*map(_each, columns.values()), strict=True):
+        yield dict(zip(columns, values, strict=True))
 
 
 def _each(batch: Any) -> Iterable[Any]:

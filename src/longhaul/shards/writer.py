@@ -70,7 +70,8 @@ def store(
     guard: Callable[[], None] | None = None,
 ) -> Shard:
     """Write batches that are known to fit `fields`."""
-    alignment = 1 if len(codecs) == len(fields) else ALIGNMENT_BYTES
+    # Aligned chunks would each leave a gap, which the manifest would have to list.
+    alignment = 1 if codecs else ALIGNMENT_BYTES
     with durable.replacing(path, guard) as aside:
         with hdf5.creating(aside, alignment) as (file, check_writes), ExitStack() as spools:
             file.attrs[VERSION_KEY] = np.int64(FORMAT_VERSION)
