@@ -83,6 +83,16 @@ def test_each_loss_learns_through_crops_and_turns_and_predicts_any_size(tmp_path
     assert 0.8 < confidence.mean() <= confidence.max() <= 1
 
 
+@pytest.mark.parametrize("share", [slice(1, 3), slice(0, 0)])
+def test_a_ranks_share_of_a_batch_is_augmented_as_in_the_whole_batch(tmp_path, share):
+    images, steps = grey(0, (4, 12, 20)), network(brightness=0.2).transforms(True)
+    samples = write(tmp_path / "d", {"image": images, "label": images % 2}, progress=False)
+    (whole,) = Loader(samples, 4, transforms=steps).epoch(0)
+    (part,) = Loader(samples, 4, transforms=steps, share=lambda _: share).epoch(0)
+    for name, values in whole.items():
+        np.testing.assert_array_equal(part[name], values[share])
+
+
 def test_sixteen_bits_are_normalised_as_eight():
     image = grey(0)[None]
     found = normalised(image.astype(np.uint16) * 257, "zero_centered")

@@ -167,6 +167,10 @@ def test_masks_are_found_by_name_in_any_order(patterns, images, masks):
             lambda data: save(data / "image" / "2.png", grey(0, (*SHAPE, 3))),
             r"image/2.png\) gives image of 3×12×20 uint8, but image/1.png gives 1×12×20",
         ),
+        (
+            lambda data: [save(data / f / "2.png", grey(0).T) for f in ("image", "label")],
+            "gives image of 1×20×12 uint8.*`ragged: true` allows any size",
+        ),
         (lambda data: (data / "image" / "3.png").symlink_to("gone"), "3.png cannot be read"),
         (lambda data: (shutil.rmtree(data), data.mkdir()), "data holds no files"),
     ],
@@ -175,6 +179,20 @@ def test_a_fault_in_a_folder_is_refused_by_name(data, spoil, complaint):
     spoil(data)
     with pytest.raises(LonghaulError, match=complaint):
         everything(folder_project(data.parent))
+
+
+def test_ragged_images_are_stored_as_they_are_when_the_folder_grows_or_is_repacked(data):
+    project, over = folder_project(data.parent), {"datasets.d.fields.image.ragged": True}
+    everything(project, over)
+    for field in ("image", "label"):
+        save(data / field / "11.png", grey(11, (7, 31)))
+    for shards in ({}, {"compression": "gzip", "samples_per_shard": 3}):
+        samples = everything(project, over | {"datasets.d.shards": shards})
+        np.testing.assert_array_equal(samples["image"][2], [grey(10)])
+        np.testing.assert_array_equal(samples["label"][3], grey(11, (7, 31)))
+    over["experiments.e.while_loading"] = [{"classes": {"values": list(range(255))}}]
+    with pytest.raises(LonghaulError, match="stored samples of differing sizes"):
+        everything(project, over)
 
 
 def test_channels_makes_grey_and_colour_images_alike(data):

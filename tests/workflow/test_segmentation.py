@@ -156,6 +156,22 @@ def test_inference_that_is_stopped_within_an_image_repeats_no_tile(tmp_path, mon
     assert sum(tiles) == 2 * count == 24
 
 
+def test_images_of_differing_sizes_train_and_are_segmented_each_as_if_alone(tmp_path):
+    images = [grey(n, shape) for n, shape in enumerate([(5, 6), (9, 40), (21, 8)])]
+    for number, image in enumerate(images):
+        save(tmp_path / "data" / "image" / f"{number}.png", image)
+        save(tmp_path / "data" / "label" / f"{number}.png", image > 127)
+    over = {"datasets.d.fields.image.ragged": True, "experiments.e.train.epochs": 3}
+    folder_project(tmp_path).run("infer", "e", over | {"experiments.e.train.preload": True})
+    model = load_model(tmp_path / "results" / "e" / "model.pt")
+    with h5py.File(tmp_path / "results" / "e" / "predictions.h5") as file:
+        for row, image in enumerate(images):
+            (_,), (confidence,) = model.predict(image[None])
+            np.testing.assert_allclose(file[f"confidence/{row}"], confidence, atol=1e-3)
+            found = file[f"classes/{row}"][:] == 1
+            assert file["dice"][row, 1] == pytest.approx(dice(found, image > 127))
+
+
 def test_a_bad_mask_and_other_channels_are_refused_by_name(tmp_path):
     write_pairs(tmp_path / "data", [1, 2])
     save(tmp_path / "rgb" / "image" / "1.png", grey(0, (9, 9, 3)))

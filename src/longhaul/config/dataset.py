@@ -200,15 +200,17 @@ class DatasetSettings(Recipe):
         for name, field in self.fields.items():
             if isinstance(field, RunLengthField) and name != LABEL:
                 raise ValueError(f"has run_lengths in {name}. Name that field {LABEL}")
-            if isinstance(field, MembersField) and field.channels and name != IMAGE:
-                raise ValueError(f"has channels in {name}, and only {IMAGE} takes it. Remove it")
+            for key in ("channels", "ragged") if name != IMAGE else ():
+                if getattr(field, key, None):
+                    raise ValueError(f"has {key} in {name}, and only {IMAGE} takes it. Remove it")
         others = self.fields.keys() - {IMAGE, LABEL}
         if not isinstance(image := self.fields.get(IMAGE), MembersField):
             return self
         if others:
             raise ValueError(f"has the field {min(others)} beside {IMAGE}. Name the masks {LABEL}")
-        if image.crops and (image.channels or isinstance(self.fields.get(LABEL), RunLengthField)):
-            raise ValueError("has crops, which go with neither channels nor run_lengths. Keep one")
+        has_runs = isinstance(self.fields.get(LABEL), RunLengthField)
+        if image.crops and (image.channels or image.ragged or has_runs):
+            raise ValueError("has crops, so it takes no channels, ragged or run_lengths. Keep one")
         return self
 
     @model_validator(mode="after")

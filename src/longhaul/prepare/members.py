@@ -50,6 +50,10 @@ class MemberSamples:
 
     # The names of masks that belong to no image.
     unused: Sequence[str] = ()
+    # The fields whose rows and columns may differ between samples.
+    ragged: Sequence[str] = ()
+    # For samples that differ where they may not.
+    cure = "Add a step that makes them alike, or leave that member out."
 
     def __init__(self, fields: Mapping[str, FieldSource], files: Files) -> None:
         self._files = files

@@ -32,7 +32,7 @@ from longhaul.prepare.step import (
     describe,
 )
 from longhaul.schema import checksum, decisive
-from longhaul.shards import Dataset
+from longhaul.shards import Dataset, Field
 
 # Of raw samples, for each worker: a small batch bounds the memory, and stays in the cache.
 BATCH_BYTES = 2**23
@@ -47,6 +47,8 @@ class Part:
     make: Maker
     # Where a part can grow: the key that it would have with only its first n samples.
     key_of_first: Callable[[int], str] | None = None
+    # Needed where one is not dense, and so a batch does not show them.
+    fields: Mapping[str, Field] | None = None
 
     def batches(self) -> Iterator[Batch]:
         for start in range(self.start, self.stop, self.batch_size):
@@ -139,13 +141,17 @@ class Preparation:
         ]
         groups = [rows for rows in groups if rows]
         finish = _MemberFinisher(samples, self.steps, self.context, groups[0][0])
+        fields = finish.fields if samples.ragged else None
 
         def part(rows: list[Row]) -> Part:
             def key(count: int) -> str:
                 return checksum([recipe, [row.content for row in rows[: count // copies]]])
 
+            def make(start: int, stop: int) -> Batch:
+                return finish(rows[start // copies])
+
             count = len(rows) * copies
-            return Part(key(count), 0, count, copies, lambda n, _: finish(rows[n // copies]), key)
+            return Part(key(count), 0, count, copies, make, key, fields)
 
         return [part(rows) for rows in groups]
 
@@ -213,18 +219,24 @@ class _MemberFinisher:
         self, samples: MemberSamples, steps: Sequence[Step], context: Context, first: Row
     ) -> None:
         self._samples, self._transform, self._first = samples, chain(steps, context), first
-        self._kinds = _kinds(self._finish(first))
+        self.fields = self._fields_of(self._finish(first))
 
     def __call__(self, row: Row) -> Batch:
         batch = self._finish(row)
-        for name, kind in _kinds(batch).items():
-            if kind != self._kinds[name]:
+        for name, field in self._fields_of(batch).items():
+            if field != self.fields[name]:
                 raise LonghaulError(
-                    f"{self._samples.describe(row)} gives {name} of {kind}, but "
-                    f"{self._first.names[0]} gives {self._kinds[name]}. Add a step that makes "
-                    "them alike, or leave that member out."
+                    f"{self._samples.describe(row)} gives {name} of {_kind(field)}, but "
+                    f"{self._first.names[0]} gives {_kind(self.fields[name])}. {self._samples.cure}"
                 )
         return batch
+
+    def _fields_of(self, batch: Batch) -> dict[str, Field]:
+        fields = {}
+        for name, values in sorted(batch.items()):
+            sides = (None, None) if name in self._samples.ragged else values.shape[1:][-2:]
+            fields[name] = Field(values.dtype, (*values.shape[1:-2], *sides))
+        return fields
 
     def _finish(self, row: Row) -> Batch:
         raw = self._samples.read(row)
@@ -234,5 +246,5 @@ class _MemberFinisher:
             raise LonghaulError(f"{error} The sample is {self._samples.describe(row)}.") from None
 
 
-def _kinds(batch: Batch) -> dict[str, str]:
-    return {name: f"{describe(each.shape[1:])} {each.dtype}" for name, each in batch.items()}
+def _kind(field: Field) -> str:
+    return f"{describe(field.shape)} {field.dtype}"

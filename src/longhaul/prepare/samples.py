@@ -6,7 +6,14 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BeforeValidator, Discriminator, NonNegativeInt, PositiveFloat, Tag
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    NonNegativeInt,
+    PositiveFloat,
+    Tag,
+)
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import ArrayRef, Files
@@ -60,6 +67,7 @@ class MembersField(Settings):
     array: str | None = None
     crops: Name | None = None
     channels: Literal[1, 3] | None = None  # to turn images into
+    ragged: Annotated[bool | None, AfterValidator(lambda is_on: is_on or None)] = None
 
 
 def _class_ids(value: Any) -> Any:

@@ -57,11 +57,17 @@ class _EncodedMask(Member):
 class ImageSamples(MemberSamples):
     """An image is (channels, H, W), and its mask is uint8 (H, W)."""
 
+    cure = (
+        f"In the field {IMAGE}, `ragged: true` allows any size, and `channels` mixes grey with "
+        "colour. Save all at one depth of bits."
+    )
+
     def __init__(self, fields: Mapping[str, FieldSource], files: Files) -> None:
         image, self._label = fields[IMAGE], fields.get(LABEL)
         assert isinstance(image, MembersField)
         self._files, self._image, self._fields = files, image, {IMAGE: image}
         self._where = f"datasets.{files.dataset}.fields.{LABEL}"
+        self.ragged = (IMAGE, LABEL) if image.ragged else ()
         images, masks = self._matching(image), []
         if isinstance(self._label, MembersField):
             found = self._matching(self._label)
@@ -74,7 +80,10 @@ class ImageSamples(MemberSamples):
         elif isinstance(self._label, RunLengthField):
             masks = self._encoded(list(images), self._label)
         columns = [list(images.items()), *([masks] if masks else [])]
-        self.rows = [Row(*zip(*row, strict=True)) for row in zip(*columns, strict=True)]
+        self.rows = [
+            Row(tuple(name for name, _ in row), tuple(member for _, member in row))
+            for row in zip(*columns, strict=True)
+        ]
 
     def read(self, row: Row) -> Batch:
         image = self._read_image(row)

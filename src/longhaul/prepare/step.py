@@ -127,8 +127,8 @@ def require(shapes: Shapes, *fields: str) -> None:
             raise UnfitError(f"there is no field {field}, only {', '.join(shapes)}. Add it")
 
 
-def describe(shape: Sequence[int]) -> str:
-    return "×".join(map(str, shape)) or "a single number"
+def describe(shape: Sequence[int | None]) -> str:
+    return "×".join("any" if side is None else str(side) for side in shape) or "a single number"
 
 
 @contextmanager
@@ -142,6 +142,11 @@ def blaming(dataset: str, step: Step) -> Iterator[None]:
 def shapes_after(steps: Sequence[Step], shapes: Shapes, files: Files) -> Shapes:
     for step in steps:
         with blaming(files.dataset, step):
+            if any(None in (shape or ()) for shape in shapes.values()):
+                raise UnfitError(
+                    "it would run on stored samples of differing sizes. Move it to the prepare "
+                    "list of the dataset that has the files"
+                )
             shapes = step.shapes_after(shapes, files)
     return shapes
 

@@ -33,16 +33,13 @@ class Overlay:
 
 def draw_overlays(path: Path, overlays: Sequence[Overlay], num_classes: int, caption: str) -> None:
     rows = [_panels(overlay) for overlay in overlays]
-    count, (height, width) = len(rows[0]), overlays[0].predicted.shape
-    down, across = (count, 1) if width > WIDE * height else (1, count)
-    panel_inches = min(WIDTH_INCHES / across * height / width, WIDTH_INCHES / 2)
-    inches = len(rows) * (down * (panel_inches + TITLE_INCHES) + TITLE_INCHES) + 0.8
-    figure = Figure(figsize=(WIDTH_INCHES, inches), layout="constrained")
+    grids, heights = zip(*map(_layout, rows), strict=True)
+    figure = Figure(figsize=(WIDTH_INCHES, sum(heights) + 0.8), layout="constrained")
     figure.suptitle(caption, parse_math=False, fontsize="x-large")
-    parts = figure.subfigures(len(rows), squeeze=False)[:, 0]
-    for part, overlay, panels in zip(parts, overlays, rows, strict=True):
+    parts = figure.subfigures(len(rows), squeeze=False, height_ratios=heights)[:, 0]
+    for part, overlay, panels, grid in zip(parts, overlays, rows, grids, strict=True):
         part.suptitle(overlay.title, parse_math=False)
-        for axes, name in zip(part.subplots(down, across).flat, panels, strict=True):
+        for axes, name in zip(part.subplots(*grid).flat, panels, strict=True):
             axes.imshow(panels[name])
             axes.set(xticks=[], yticks=[])
             axes.set_title(name, fontsize="medium")
@@ -54,6 +51,14 @@ def draw_overlays(path: Path, overlays: Sequence[Overlay], num_classes: int, cap
         key += [Patch(color=colour, label=name) for name, colour in faults]
     figure.legend(handles=key, loc="outside lower center", ncols=min(len(key), 7), frameon=False)
     figure.savefig(path, format="png", dpi=100, metadata={"Software": None})
+
+
+def _layout(panels: dict[str, NDArray[np.float64]]) -> tuple[tuple[int, int], float]:
+    """One image's panels down and across, and their height in inches."""
+    height, width, _ = panels["image"].shape
+    down, across = (len(panels), 1) if width > WIDE * height else (1, len(panels))
+    inches = np.clip(WIDTH_INCHES / across * height / width, TITLE_INCHES, WIDTH_INCHES / 2)
+    return (down, across), down * (inches + TITLE_INCHES) + TITLE_INCHES
 
 
 def _panels(overlay: Overlay) -> dict[str, NDArray[np.float64]]:

@@ -1,6 +1,7 @@
 """Split and index prepared samples. Parts are linked, unless another layout is asked for."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,12 +92,15 @@ def _with_labels(dataset: str, name: str, mask: Mask, labelled: Mask) -> Mask:
 
 
 def _repack(job: Job, samples: Dataset, layout: ShardSettings) -> list[Shard]:
+    fields = samples.fields
+    is_dense = all(field.kind == "dense" for field in fields.values())
     parts = cut_into_parts(
         [job.description.stage_version, job.task("samples").digest, job.settings["shards"]],
         lambda start, stop: samples.read(slice(start, stop)),
         len(samples),
         layout.samples_per_shard or len(samples),
-        samples_per_batch(sum(field.sample_bytes for field in samples.fields.values())),
+        samples_per_batch(sum(field.sample_bytes for field in fields.values())) if is_dense else 1,
     )
+    parts = parts if is_dense else [replace(part, fields=fields) for part in parts]
     compression = None if layout.compression == "none" else layout.compression
     return write_parts(job, parts, compression, layout.level)[0]

@@ -13,9 +13,12 @@ from threadpoolctl import threadpool_limits
 
 from longhaul.pacing import Durations, Pace, Paused
 from longhaul.prepare.parts import Part
-from longhaul.prepare.samples import Batch
+from longhaul.prepare.samples import IDENTITY, Batch
 from longhaul.progress import Progress
 from longhaul.shards import Shard, write_manifest, write_shard
+from longhaul.shards.codecs import choose_codecs
+from longhaul.shards.samples import Schema
+from longhaul.shards.writer import store
 from longhaul.stages.job import Job
 from longhaul.store.parts import PartPool
 
@@ -41,12 +44,8 @@ def write_parts(
 
         def make() -> dict[str, object]:
             made.append(number)
-            batches = _until_stopped(part, job.pace)
             with durations.timing():
-                shard = write_shard(
-                    path, batches, count, compression=compression, level=level, guard=job.guard
-                )
-            return asdict(shard)
+                return asdict(_write_part(job, part, path, compression, level))
 
         shard = replace(Shard(**pool.obtain(part.key, path, make)), file=path.name)
         if not is_held[number]:
@@ -69,6 +68,24 @@ def write_parts(
         shards = dict(zip(order, workers.map(obtain, order), strict=True))
     log.info("%d parts made, %d reused.", len(made), len(parts) - len(made))
     return [shards[number] for number in range(len(parts))], len(made)
+
+
+def _write_part(
+    job: Job, part: Part, path: Path, compression: str | None, level: int | None
+) -> Shard:
+    batches, count, fields = _until_stopped(part, job.pace), part.stop - part.start, part.fields
+    if fields is None:
+        return write_shard(
+            path, batches, count, compression=compression, level=level, guard=job.guard
+        )
+    samples = (
+        {name: batch[name][row] for name in fields}
+        for batch in batches
+        for row in range(len(batch[IDENTITY]))
+    )
+    packed = Schema(path, (), fields, complete=True).batches(samples)
+    codecs = choose_codecs(path, fields, compression, level)
+    return store(path, packed, count, fields, codecs, job.guard)
 
 
 def _until_stopped(part: Part, pace: Pace) -> Iterator[Batch]:

@@ -1,8 +1,10 @@
 """From a trained network and images of any size to masks, scores and a figure."""
 
+import bisect
 import logging
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.models.request import Request
 from longhaul.models.sweeps import Arrays, Computed
-from longhaul.models.unet.inputs import class_indices, normalised
+from longhaul.models.unet.inputs import class_indices, normalised, one_sample
 from longhaul.models.unet.network import CLASSES, UNet, blank_outputs, channels_of
 from longhaul.models.unet.scoring import foreground_mean, overlaps, pixel_counts, summary
 from longhaul.models.unet.settings import TiledInference
@@ -46,7 +48,7 @@ def infer(request: Request[TiledInference]) -> list[Path]:
     ):
         counts = _store(file, images, tiles)
         overlays = [
-            Overlay(title, images.raw(row), file[CLASSES][row], images.truth(row))
+            Overlay(title, images.raw(row), _classes(file, row), images.truth(row))
             for row, title in _shown(images, counts).items()
         ]
 
@@ -80,21 +82,31 @@ class _Images:
                 f"experiments.{request.experiment} was trained on {network.channels}. Save them "
                 f"alike, or set channels in its field {IMAGE}."
             )
-        self.tiling = Tiling(shape[-2:], network.settings.image_shape, request.settings.overlap)
+        self.is_ragged = None in shape
+        tile, overlap = network.settings.image_shape, request.settings.overlap
+        tiling = cache(lambda size: Tiling(size, tile, overlap))
+        sizes = self._sizes() if self.is_ragged else [shape[-2:]] * len(samples)
+        self.tilings: list[Tiling] = [tiling(size) for size in sizes]
+        self._first_tiles = list(accumulate(map(len, self.tilings), initial=0))
         self.names = [f"sample {index}" for index in samples.indices]
         if MEMBER in samples.fields:
             self.names = member_names(samples.read(slice(None), [MEMBER]))
 
     def raw(self, row: int) -> NDArray[Any]:
         """(C, H, W)"""
-        image: NDArray[Any] = self.samples.read([row], [IMAGE])[IMAGE]
-        return image.reshape(-1, *self.tiling.shape)
+        image: NDArray[Any] = self.samples.read([row], [IMAGE])[IMAGE][0]
+        return image.reshape(-1, *image.shape[-2:])
 
     def truth(self, row: int) -> NDArray[np.uint8] | None:
         if not self.has_masks:
             return None
         batch = self.samples.read([row], [f for f in (LABEL, MEMBER) if f in self.samples.fields])
-        return class_indices(batch, self.num_classes).reshape(self.tiling.shape)
+        return np.asarray(class_indices(one_sample(batch, 0), self.num_classes)[0])
+
+    def place(self, tile: int) -> tuple[int, int]:
+        """A tile's image, and its number within that."""
+        row = bisect.bisect(self._first_tiles, tile) - 1
+        return row, tile - self._first_tiles[row]
 
     def classified(self) -> Computed:
         """All tiles of all images. The tile is the unit, so a stop within an image loses little."""
@@ -105,22 +117,31 @@ class _Images:
             return normalised(self.raw(row)[None], self._network.settings.normalise)
 
         def classify(rows: slice) -> Arrays:
-            places = (divmod(tile, len(self.tiling)) for tile in range(rows.start, rows.stop))
-            tiles = [self.tiling.cut(image(row), number) for row, number in places]
+            places = map(self.place, range(rows.start, rows.stop))
+            tiles = [self.tilings[row].cut(image(row), number) for row, number in places]
             return self._network.classify(np.concatenate(tiles))
 
-        count, batch_size = len(self.samples) * len(self.tiling), self._request.settings.batch_size
+        count, batch_size = self._first_tiles[-1], self._request.settings.batch_size
         return self._request.sweeps.compute("tiles", count, batch_size, classify)
 
+    def _sizes(self) -> list[tuple[int, ...]]:
+        def size(rows: slice) -> Arrays:
+            return {"size": np.array([self.raw(rows.start).shape[1:]])}
 
-def _stitched(tiles: Computed, tiling: Tiling) -> Iterator[Arrays]:
-    """Each image's outputs, in arrays that the next one overwrites."""
-    whole = blank_outputs(tiling.shape)
+        sizes = self._request.sweeps.compute("sizes", len(self.samples), 1, size)
+        return [tuple(each) for each in sizes.read(slice(0, len(sizes)))["size"].tolist()]
+
+
+def _stitched(tiles: Computed, images: _Images) -> Iterator[Arrays]:
+    """Each image's outputs, in order."""
     for rows, piece in tiles.pieces():
-        for place, tile in enumerate(range(rows.start, rows.stop)):
+        for within, (row, number) in enumerate(map(images.place, range(rows.start, rows.stop))):
+            tiling = images.tilings[row]
+            if number == 0:
+                whole = blank_outputs(tiling.shape)
             for name, values in whole.items():
-                tiling.paste(piece[name][place], tile % len(tiling), values)
-            if (tile + 1) % len(tiling) == 0:
+                tiling.paste(piece[name][within], number, values)
+            if number == len(tiling) - 1:
                 yield whole
 
 
@@ -129,14 +150,23 @@ def _store(file: h5py.File, images: _Images, tiles: Computed) -> NDArray[np.int6
     file.attrs.update(stamp("segmentation-predictions", VERSION))
     file["index"] = images.samples.indices
     file["name"] = np.array(images.names, h5py.string_dtype())
-    counts, shape = [], (len(images.samples), *images.tiling.shape)
-    for row, outputs in enumerate(_stitched(tiles, images.tiling)):
+    counts = []
+    for row, outputs in enumerate(_stitched(tiles, images)):
         for name, values in outputs.items():
-            file.require_dataset(name, shape, values.dtype)[row] = values
+            if images.is_ragged:
+                file[f"{name}/{row}"] = values
+            else:
+                shape = (len(images.samples), *values.shape)
+                file.require_dataset(name, shape, values.dtype)[row] = values
         counts.append(pixel_counts(outputs[CLASSES], images.truth(row), images.num_classes))
     if images.has_masks:
         file.update(overlaps(np.array(counts)))
     return np.array(counts)
+
+
+def _classes(file: h5py.File, row: int) -> NDArray[np.uint8]:
+    stored = file[CLASSES]
+    return np.asarray(stored[str(row) if isinstance(stored, h5py.Group) else row])
 
 
 def _shown(images: _Images, counts: NDArray[np.int64]) -> dict[int, str]:

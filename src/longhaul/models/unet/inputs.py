@@ -13,6 +13,11 @@ from longhaul.prepare.segmentation import member_names
 WHITE = 255
 
 
+def one_sample(batch: Batch, row: int) -> Batch:
+    """As a batch of plain arrays, even where the given fields are ragged."""
+    return {name: values[row][np.newaxis] for name, values in batch.items()}
+
+
 def normalised(images: NDArray[Any], method: str) -> NDArray[np.float32]:
     """(n, H, W) or (n, C, H, W) → (n, C, H, W). 16 bits span the same range as 8."""
     images = images.reshape(len(images), -1, *images.shape[-2:])

@@ -1,6 +1,7 @@
 """The UNet of Ronneberger, Fischer and Brox (MICCAI 2015), with padding and batch norm."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -18,7 +19,7 @@ from longhaul.loader.transforms import (
     Labels,
     Transform,
 )
-from longhaul.models.unet.inputs import class_indices, normalised
+from longhaul.models.unet.inputs import class_indices, normalised, one_sample
 from longhaul.models.unet.losses import loss_of
 from longhaul.models.unet.settings import TiledInference, UNetSettings
 from longhaul.models.unet.tiles import Tiling
@@ -71,16 +72,28 @@ class UNet(Model):
         return logits
 
     def transforms(self, training: bool) -> Sequence[Transform]:
-        settings = self.settings
+        settings, fit = self.settings, CropOrPad(self.settings.image_shape, random=training)
 
-        # Whole images are normalised, since inference does so too.
-        def as_inputs(batch: Batch, draws: Draws) -> Batch:
-            return {
-                IMAGE: normalised(batch[IMAGE], settings.normalise),
-                LABEL: class_indices(batch, settings.num_classes),
+        def fitted(batch: Batch, draws: Draws) -> Batch:
+            """One image at a time, since they may be large, and differ in size."""
+            count = len(draws.samples)  # which is 0 for a rank with no share of a last batch
+            crops: Batch = {
+                IMAGE: np.empty((count, self.channels, *settings.image_shape), np.float32),
+                LABEL: np.empty((count, *settings.image_shape), np.uint8),
             }
+            for row in range(count):
+                sample = one_sample(batch, row)
+                # The whole image is normalised, since inference does so too.
+                whole = {
+                    IMAGE: normalised(sample[IMAGE], settings.normalise),
+                    LABEL: class_indices(sample, settings.num_classes),
+                }
+                own = replace(draws, samples=draws.samples[row : row + 1])
+                for name, (crop,) in fit(whole, own).items():
+                    crops[name][row] = crop
+            return crops
 
-        chosen: list[Transform] = [as_inputs, CropOrPad(settings.image_shape, random=training)]
+        chosen: list[Transform] = [fitted]
         if training and settings.augment:
             chosen.append(FlipAndTurn())
         if training and settings.brightness:

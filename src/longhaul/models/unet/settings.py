@@ -57,7 +57,7 @@ class UNetSettings(ModelSettings):
         image, label = shapes[IMAGE], shapes.get(LABEL)
         if image is None:
             return
-        if len(image) not in (2, 3) or image[-1] <= MOST_CHANNELS_LAST:
+        if len(image) not in (2, 3) or image[-1] in range(MOST_CHANNELS_LAST + 1):
             raise UnfitError(
                 f"unet takes images of rows×columns, or channels×rows×columns, not "
                 f"{describe(image)}. Save the channels first, and check sample_axes"
