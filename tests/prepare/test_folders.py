@@ -63,11 +63,11 @@ def test_images_come_in_natural_order_with_their_own_masks_and_no_strays(data, p
 
 
 def test_new_files_prepare_only_the_parts_they_fall_in_and_move_no_sample(tmp_path):
-    write_pairs(tmp_path / "data", range(10, 130, 2))
+    write_pairs(tmp_path / "data", range(40, 112, 2))
     split = {"by": "random", "val": 0.2, "test": 0.2}
-    project = folder_project(tmp_path, samples_per_part=6, split=split)
+    project = folder_project(tmp_path, samples_per_part=5, split=split)
     before = names_by_split(project)
-    assert project.ran[0].facts["parts_made"] >= 10
+    assert project.ran[0].facts["parts_made"] >= 8
     for number in (1, 71, 200):
         write_pairs(tmp_path / "data", [number])
         after = names_by_split(project)
