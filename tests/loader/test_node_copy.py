@@ -8,7 +8,7 @@ import pytest
 
 from longhaul.errors import LonghaulError
 from longhaul.loader import node_copies, node_copy
-from longhaul.shards import Dataset, write
+from longhaul.shards import Dataset, export_cerebras, write
 
 # It says how many shards it copied. With a third word, it is killed in its third shard.
 RANK = """
@@ -61,6 +61,17 @@ def test_ranks_that_start_together_copy_once_and_only_what_a_killed_one_left(fol
     ranks = [rank(folder, tmp_path) for _ in range(3)]
     assert sorted(int(each.communicate()[0]) for each in ranks) == [0, 0, 1]
     assert not list(tmp_path.rglob("*.unfinished"))
+
+
+def test_cerebras_files_which_have_no_checksum_are_copied_again_when_they_change(tmp_path):
+    for value in (1, 2):
+        shutil.rmtree(tmp_path / "zoo", ignore_errors=True)
+        pairs = {"image": np.full((3, 4, 4), value, "u1"), "label": np.zeros((3, 4, 4), "u1")}
+        train = write(tmp_path / str(value), pairs, progress=False)
+        export_cerebras(tmp_path / "zoo", {"train_input": train})
+        near = node_copy(Dataset(tmp_path / "zoo" / "train_input"), tmp_path / "disk")
+        assert all(file.is_relative_to(tmp_path / "disk") for file in near.files)
+        np.testing.assert_equal(near.read(slice(None)), pairs)
 
 
 def test_an_append_copies_only_new_shards_and_old_ones_go_when_nothing_reads_them(tmp_path):

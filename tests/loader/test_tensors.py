@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from longhaul.errors import LonghaulError
-from longhaul.loader import Loader, TorchDataset, preload
+from longhaul.loader import Loader, TorchDataset, preload, tensors
 from longhaul.loader.transforms import Brightness, Concatenate, Pad
 from longhaul.shards import Dataset
 
@@ -83,11 +83,11 @@ class FakeCuda:
             "is_available": lambda: True,
             "current_device": lambda: 3,
             "device": lambda _: nullcontext(),
-            "Stream": lambda _: self,
             "stream": self.on_side_stream,
             "current_stream": lambda _: self,
         }.items():
             patch.setattr(torch.cuda, name, value)
+        patch.setattr(tensors, "_side_stream", lambda _: self)
         for name in ("pin_memory", "to", "record_stream"):
             patch.setattr(torch.Tensor, name, self.noting(name))
 

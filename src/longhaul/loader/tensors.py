@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
 from itertools import repeat
 from typing import Any
 
@@ -70,7 +71,7 @@ class Delivery:
         # Another thread's current device is not this one's.
         if self._device.index is None:
             self._device = torch.device("cuda", torch.cuda.current_device())
-        self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+        self._stream = _side_stream(self._device)
 
     def __call__(self, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
         if self._device.type == "cuda":
@@ -104,6 +105,12 @@ class Delivery:
             with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
                 return _moved(batch, move), tensors, self._stream.record_event()
         return None
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all loaders, since torch keeps freed memory apart for each stream."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)
