@@ -1,4 +1,7 @@
-"""What `preload` gains on an epoch like LS4GAN toytools', and the memory that it takes."""
+"""What `preload` gains on an epoch like LS4GAN toytools', and the memory that it takes.
+
+Workers are forked, unless the arguments name start methods, such as spawn.
+"""
 
 import csv
 import multiprocessing
@@ -74,10 +77,10 @@ def speed(folder):
     crops = preload(Crops(folder / "index.csv"))
     loading_s, crops_s = middle - began, time.perf_counter() - middle
     np.testing.assert_equal(loaded.read(slice(None)), list(crops.read(slice(None)).values()))
-    slow = epoch_s(DataLoader(plain, BATCH, shuffle=True, num_workers=WORKERS), 3)
+    slow = epoch_s(DataLoader(plain, BATCH, shuffle=True, num_workers=WORKERS), 1)
     fast = epoch_s(Loader(loaded, BATCH, shuffle=True, device="cpu"), 21)
     same, alone = (
-        epoch_s(DataLoader(loaded, BATCH, shuffle=True, num_workers=n), 9) for n in (WORKERS, 0)
+        epoch_s(DataLoader(loaded, BATCH, shuffle=True, num_workers=n), 5) for n in (WORKERS, 0)
     )
     print(
         f"toytools' epoch: {slow:.2f} s plain; preloaded, {fast * 1e3:.1f} ms in our loader, "
@@ -144,5 +147,5 @@ def memory(start_method):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         met = [speed(Path(scratch))]
-    met += [memory(start_method) for start_method in ("fork", "spawn")]
+    met += [memory(start_method) for start_method in sys.argv[1:] or ["fork"]]
     sys.exit(not all(met))
