@@ -1,0 +1,35 @@
+"""Download here, then run the rest of a Snakemake command as a job that outlasts allocations."""
+
+import argparse
+import re
+
+from longhaul.cluster.controller import submit
+from longhaul.errors import LonghaulError
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "longhaul submit [--sbatch=OPTION] --profile slurm TARGET [SNAKEMAKE'S OPTIONS]"
+    parser.add_argument(
+        "--sbatch",
+        action="append",
+        default=[],
+        metavar="OPTION",
+        help="for Snakemake's own job, as in --sbatch=--partition=long; may be repeated",
+    )
+    parser.set_defaults(passed_on=[])
+
+
+def run(given: argparse.Namespace) -> None:
+    _check(given.passed_on)
+    job_id, log = submit(given.passed_on, given.sbatch)
+    print(f"Submitted as job {job_id}. Its log is {log}.")
+    print(f"To stop it and its jobs: longhaul stop {log.parent.name}")
+
+
+def _check(arguments: list[str]) -> None:
+    where = re.search(r"(?:^| )(?:--profile|--executor|-e)[ =](\S+)", " ".join(arguments))
+    if not where or where[1].rstrip("/").endswith("local"):
+        raise LonghaulError("Add --profile slurm, or all the work would run in one small job.")
+    for option in (argument.partition("=")[0] for argument in arguments):
+        if re.fullmatch(r"--dry-?run|--until|--directory|-[a-zA-Z]*[nUd][a-zA-Z]*", option):
+            raise LonghaulError(f"longhaul submit cannot take {option}. Run snakemake itself.")
