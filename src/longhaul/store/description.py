@@ -27,6 +27,7 @@ class Description:
     inputs: dict[str, dict[str, str]] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)  # not in the key: mirrors, intervals
     schedule: dict[str, Any] = field(default_factory=dict)  # its resources and environment
+    code: list[str] = field(default_factory=list)  # the digests of the copies that it runs from
     # A results folder, and a place in it, from which purged outputs can be brought back.
     copies: tuple[str, str] | None = None
 
