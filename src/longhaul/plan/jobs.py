@@ -124,7 +124,10 @@ class Jobs:
             environment="cuda" if _may_use_gpu(task) else "cpu",
         )
         inputs = {role: _reference(source) for role, source in task.inputs.items()}
-        return self._add(task.label, replace(description, inputs=inputs), job)
+        for code in () if self._dry_run else task.code:
+            code.freeze(self._store.root)
+        digests = [code.digest for code in task.code]
+        return self._add(task.label, replace(description, inputs=inputs, code=digests), job)
 
     def _twin(self, task: Task) -> dict[str, Any] | None:
         """A finished task that differs only in layout, in the store or in results/."""

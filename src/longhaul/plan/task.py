@@ -9,6 +9,7 @@ from typing import Any
 from longhaul.config.resources import Resources
 from longhaul.errors import LonghaulError
 from longhaul.schema import checksum
+from longhaul.store.code import Code
 from longhaul.store.folders import folder_name
 from longhaul.store.listings import Listing
 
@@ -59,6 +60,8 @@ class Task:
     check: Callable[[], None] = lambda: None
     # The results folder and the place in it that show this task.
     shown_in: tuple[Path, str] | None = None
+    # Users' files, frozen before its job is submitted. Its settings must hold their digests.
+    code: tuple[Code, ...] = ()
 
     @cached_property
     def identity(self) -> str:
