@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.project import Project
+from tests.project import REAL_DATA, Project
 
 TARGET = 1.5
 ROUNDS = 15
@@ -18,10 +18,11 @@ def main():
         empty.folder.mkdir()
         (empty.folder / "Snakefile").touch()
         examples = [str(path) for path in sorted(ours.folder.glob("config/examples/*.yaml"))]
+        over = {"datasets.membrane.files.slices.path": str(REAL_DATA / "membrane")}
         cases = {
             "empty Snakefile": lambda: empty.run("-n"),
             "default config": lambda: ours.run("-n"),
-            "with every example": lambda: ours.run("-n", files=examples),
+            "with every example": lambda: ours.run("-n", files=examples, over=over),
         }
         seconds = {name: [] for name in cases}
         # In turns, so that a busy moment weighs on all alike.
