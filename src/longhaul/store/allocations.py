@@ -40,6 +40,7 @@ class Allocation:
     unit: str | None = None
     done_before: int = 0
     done_after: int = 0
+    seen: str | None = None  # when this row was last written: a killed attempt lasted that long
     ended: str | None = None
     why: str = KILLED
 
@@ -96,6 +97,7 @@ class Allocations:
         self._write()
 
     def _write(self) -> None:
+        self.rows[-1].seen = timestamp()
         record = stamp("allocations", VERSION) | {"rows": [asdict(row) for row in self.rows]}
         durable.write_json(self._path, record, self._guard)
 
