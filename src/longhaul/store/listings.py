@@ -3,18 +3,15 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.schema import checksum
-from longhaul.store.digests import SETTLED_AFTER_S, signature
-from longhaul.store.versions import stamp
+from longhaul.store.digests import SETTLED_AFTER_S, read_note, signature, write_note
 
-VERSION = 1
+KIND, VERSION = "listing", 1
 # So that an interrupted first look at a large folder need not start again.
 NOTE_EVERY_S = 30.0
 # What file managers leave behind, besides hidden files.
@@ -76,8 +73,8 @@ def list_folder(folder: Path, memory: Path) -> Listing:
 
 def last_listing(folder: Path, memory: Path) -> Listing | None:
     """The folder as it was last seen."""
-    note: dict[str, Any] = durable.read_json(_note_path(folder, memory)) or {}
-    if note.get("format_version") != VERSION:
+    note = read_note(_note_path(folder, memory), KIND, VERSION)
+    if note is None:
         return None
     return Listing(folder, {name: (each[0], each[1]) for name, each in note["files"].items()})
 
@@ -107,10 +104,7 @@ def _entry(path: Path, known: tuple[str, list[int] | None] | None) -> tuple[str,
 
 
 def _note(listing: Listing, memory: Path) -> None:
-    # Forgetting costs only time.
-    with suppress(OSError):
-        record = stamp("listing", VERSION) | {"files": listing.files}
-        durable.write_json(_note_path(listing.folder, memory), record)
+    write_note(_note_path(listing.folder, memory), KIND, VERSION, {"files": listing.files})
 
 
 def _note_path(folder: Path, memory: Path) -> Path:
