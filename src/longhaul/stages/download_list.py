@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 KIND, VERSION = "first-packs", 1
 # Hosts share this many leases, so that a list of a thousand hosts does not take a thousand.
 HOST_LEASES = 64
+AT_THE_HOST = "fetching another list: lists take turns at a host"
 
 
 def run(job: Job) -> Outcome:
@@ -39,7 +40,7 @@ def run(job: Job) -> Outcome:
         hosts = {listed.host for listed in files}
         for number in sorted({zlib.crc32(host.encode()) % HOST_LEASES for host in hosts}):
             lock = job.store.lock(f"hosts-{number}")
-            leases.enter_context(leased(lock, must_stop=job.pace.must_stop))
+            leases.enter_context(leased(lock, must_stop=job.pace.must_stop, owner_is=AT_THE_HOST))
         download = ListDownload(
             files, job.folder.path, job.folder.work, label=label, guard=job.guard, pace=job.pace
         )

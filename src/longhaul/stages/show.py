@@ -2,16 +2,14 @@
 
 from pathlib import Path
 
-from longhaul.schema import checksum
 from longhaul.store.description import Description
 from longhaul.store.folders import Store
-from longhaul.store.lease import leased
-from longhaul.store.results import Results
+from longhaul.store.results import Results, changing
 
 
 def show(description: Description) -> None:
     folder = Path(description.options["folder"])
-    with leased(Path(description.state) / "locks" / checksum(str(folder))[:16]) as lease:
+    with changing(folder, Path(description.state)) as lease:
         store = Store(Path(description.store))
         tasks = {
             (task["place"], task["key"]): store.folder(task["stage"], task["name"], task["key"])

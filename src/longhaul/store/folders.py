@@ -1,12 +1,19 @@
 """The store's layout, and finding a task in it by its key."""
 
 import os
-from dataclasses import dataclass
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from longhaul.store.receipt import RECEIPT, Receipt, read_receipt
 
 KEY_CHARACTERS = 16
+LABEL = re.compile(rf"[^.].*-[0-9a-f]{{{KEY_CHARACTERS}}}")
+# The store's folders that are no stage's.
+PARTS, LOCKS, NAMES, DAMAGED, TRASH = "parts", "locks", "names", "damaged", "trash"
+NO_STAGES = {PARTS, LOCKS, NAMES, DAMAGED, TRASH, "code"}
 
 
 def folder_name(name: str, key: str) -> str:
@@ -16,6 +23,19 @@ def folder_name(name: str, key: str) -> str:
 @dataclass(frozen=True)
 class TaskFolder:
     path: Path
+    store: "Store | None" = field(default=None, compare=False, repr=False)
+
+    @property
+    def stage(self) -> str:
+        return self.path.parent.name
+
+    @property
+    def name(self) -> str:
+        return self.path.name.rpartition("-")[0]
+
+    @property
+    def short_key(self) -> str:
+        return self.path.name.rpartition("-")[2]
 
     @property
     def work(self) -> Path:
@@ -35,13 +55,20 @@ class TaskFolder:
         """Where the receipt of a purged task waits while the task is made again."""
         return self.work / RECEIPT
 
+    @property
+    def damage_path(self) -> Path:
+        """The note that names the files which were found damaged, until they are made again."""
+        return self.work / "damaged.json"
+
     def receipt(self) -> Receipt | None:
         return read_receipt(self.receipt_path)
 
     def finished(self) -> Receipt | None:
-        """The receipt, if there is one and no file has been purged from under it."""
+        """The receipt, unless a file has been purged from under it, or it is outdated."""
         receipt = self.receipt()
-        return receipt if receipt and not receipt.missing(self.path) else None
+        if receipt is None or receipt.missing(self.path):
+            return None
+        return None if self.store and receipt.is_outdated(self.store.find) else receipt
 
 
 class Store:
@@ -50,35 +77,58 @@ class Store:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._listings: dict[str, dict[str, str]] = {}
+        self._by_name: dict[str, dict[str, list[str]]] = {}
 
     @property
     def parts(self) -> Path:
-        return self.root / "parts"
+        return self.root / PARTS
 
     def lock(self, key: str) -> Path:
-        return self.root / "locks" / key[:KEY_CHARACTERS]
+        return self.root / LOCKS / key[:KEY_CHARACTERS]
 
     def folder(self, stage: str, name: str, key: str) -> TaskFolder:
         """A task's folder. The name is only a label: the same key under another name serves."""
         found = self._listing(stage).get(key[:KEY_CHARACTERS])
-        return TaskFolder(self.root / stage / (found or folder_name(name, key)))
+        return self._folder(stage, found or folder_name(name, key))
+
+    def find(self, key: str, stages: Collection[str] | None = None) -> Receipt | None:
+        """The receipt of the task with that key."""
+        for stage in stages or self.stages:
+            if entry := self._listing(stage).get(key[:KEY_CHARACTERS]):
+                return self._folder(stage, entry).receipt()
+        return None
+
+    @cached_property
+    def stages(self) -> list[str]:
+        return [
+            entry
+            for entry in entries(self.root)
+            if entry not in NO_STAGES and os.access(self.root / entry, os.R_OK)
+        ]
 
     def folders(self, stage: str) -> list[TaskFolder]:
-        return [TaskFolder(self.root / stage / entry) for entry in self._listing(stage).values()]
+        return [self._folder(stage, entry) for entry in self._listing(stage).values()]
 
     def namesakes(self, stage: str, name: str) -> list[TaskFolder]:
         """The folders that this name has had, under any key."""
-        return [
-            TaskFolder(self.root / stage / entry)
-            for key, entry in self._listing(stage).items()
-            if entry == folder_name(name, key)
-        ]
+        if stage not in self._by_name:
+            self._by_name[stage] = {}
+            for entry in self._listing(stage).values():
+                self._by_name[stage].setdefault(entry.rpartition("-")[0], []).append(entry)
+        return [self._folder(stage, entry) for entry in self._by_name[stage].get(name, ())]
+
+    def _folder(self, stage: str, entry: str) -> TaskFolder:
+        return TaskFolder(self.root.joinpath(stage, entry), self)
 
     def _listing(self, stage: str) -> dict[str, str]:
         if stage not in self._listings:
-            try:
-                entries = sorted(os.listdir(self.root / stage))
-            except (FileNotFoundError, NotADirectoryError):
-                entries = []
-            self._listings[stage] = {entry.rpartition("-")[2]: entry for entry in entries}
+            labels = filter(LABEL.fullmatch, entries(self.root / stage))
+            self._listings[stage] = {label[-KEY_CHARACTERS:]: label for label in labels}
         return self._listings[stage]
+
+
+def entries(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []

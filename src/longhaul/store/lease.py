@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,20 @@ POLL_S = 0.5
 ASK_SLURM_EVERY_S = 30
 
 
+@dataclass(frozen=True)
+class Owner:
+    """Nothing is known of one whose claim is still being written."""
+
+    pid: int | None = None
+    host: str | None = None
+    job: str | None = None
+
+    def __str__(self) -> str:
+        if self.pid is None:
+            return "a job that is just starting"
+        return f"process {self.pid} on {self.host}" + (f" (job {self.job})" if self.job else "")
+
+
 class Lease:
     def __init__(self, folder: Path, attempt: int) -> None:
         self.attempt = attempt
@@ -53,9 +68,14 @@ def leased(
     folder: Path,
     silent_after_s: float = SILENT_AFTER_S,
     must_stop: Callable[[], bool] = lambda: False,
+    *,
+    owner_is: str = "at work on the same task",
 ) -> Iterator[Lease]:
-    """Hold the lease in `folder`, waiting for as long as a living owner has it."""
-    attempt = _acquire(folder, silent_after_s, must_stop)
+    """Hold the lease in `folder`, waiting for as long as a living owner has it.
+
+    `owner_is` tells the user what such an owner is doing.
+    """
+    attempt = _acquire(folder, silent_after_s, must_stop, owner_is)
     claim = _claim_path(folder, attempt)
     released = threading.Event()
 
@@ -79,11 +99,26 @@ def leased(
 
 def holder(folder: Path, silent_after_s: float = SILENT_AFTER_S) -> str | None:
     """Whoever is at work under this lease, in words."""
+    owner = living_owner(folder, silent_after_s=silent_after_s)
+    return str(owner) if owner else None
+
+
+def living_owner(
+    folder: Path,
+    now_s: float | None = None,
+    silent_after_s: float = SILENT_AFTER_S,
+    *,
+    ask_slurm: bool = True,
+) -> Owner | None:
+    """Given the time, this writes nothing. Otherwise it reads the file system's own clock."""
     latest = _latest_attempt(folder)
-    return _living_owner(_claim_path(folder, latest), silent_after_s) if latest else None
+    claim = _claim_path(folder, latest)
+    return _living_owner(claim, silent_after_s, now_s, ask_slurm=ask_slurm) if latest else None
 
 
-def _acquire(folder: Path, silent_after_s: float, must_stop: Callable[[], bool]) -> int:
+def _acquire(
+    folder: Path, silent_after_s: float, must_stop: Callable[[], bool], owner_is: str
+) -> int:
     announced = None
     while True:
         folder.mkdir(parents=True, exist_ok=True)
@@ -94,7 +129,7 @@ def _acquire(folder: Path, silent_after_s: float, must_stop: Callable[[], bool])
                 return latest + 1
             continue
         if owner != announced:
-            log.info("Waiting for %s, which is at work on the same task.", owner)
+            log.info("Waiting for %s, which is %s.", owner, owner_is)
             announced = owner
         if must_stop():
             raise Paused
@@ -134,27 +169,29 @@ def _create_whole(path: Path) -> None:
         draft.unlink()
 
 
-def _living_owner(claim: Path, silent_after_s: float) -> str | None:
-    """The claim's owner in words, unless it is dead, silent or done."""
+def _living_owner(
+    claim: Path, silent_after_s: float, now_s: float | None = None, *, ask_slurm: bool = True
+) -> Owner | None:
+    """The claim's owner, unless it is dead, silent or done."""
     # Opening the file first makes an NFS client refresh its times.
     record = durable.read_json(claim)
     try:
         renewed_s = claim.stat().st_mtime
     except FileNotFoundError:
         return None
-    if _file_system_time_s(claim.parent) - renewed_s > silent_after_s:
+    if (now_s or file_system_time_s(claim.parent)) - renewed_s > silent_after_s:
         return None
     if record is None:
-        return "a job that is just starting"
+        return Owner()
     owner = unstamp(record, "claim", VERSION, claim)
     if owner["machine"] == _machine():
         started_s = _started_s(owner["pid"])
         if started_s is None or abs(started_s - owner["started_s"]) > 2:
             return None
     job = owner.get("job")
-    if job and _is_over(**job, period=time.monotonic() // ASK_SLURM_EVERY_S):
+    if job and ask_slurm and _is_over(**job, period=time.monotonic() // ASK_SLURM_EVERY_S):
         return None
-    return f"process {owner['pid']} on {owner['host']}" + (f" (job {job['id']})" if job else "")
+    return Owner(owner["pid"], owner["host"], job["id"] if job else None)
 
 
 @lru_cache(64)
@@ -176,7 +213,7 @@ def _restarts() -> int:
     return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
-def _file_system_time_s(folder: Path) -> float:
+def file_system_time_s(folder: Path) -> float:
     """Now, by the clock that dates the claims: the hosts' own clocks may disagree."""
     probe = _scratch_path(folder)
     probe.touch()

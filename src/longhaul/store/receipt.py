@@ -1,6 +1,6 @@
 """A receipt is the only proof that a task is done."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,13 @@ from longhaul.store.versions import stamp, unstamp
 
 RECEIPT = "receipt.json"
 VERSION = 1
+# It holds timings, so it differs even where a training has been repeated to the same bits.
+TIMED = ("train", "history.csv")
+# The stages that make a model, or may make something from one.
+OF_A_MODEL = ("train", "infer", "run")
+
+# A key's receipt, if its task is of one of these stages; or of any, for None.
+Finder = Callable[[str, Collection[str] | None], "Receipt | None"]
 
 
 @dataclass(frozen=True)
@@ -28,8 +35,32 @@ class Receipt:
 
     @property
     def digest(self) -> str:
-        """One checksum for all the outputs' bytes."""
-        return checksum(self.outputs)
+        """One checksum for the outputs' bytes."""
+        return checksum({n: each for n, each in self.outputs.items() if (self.stage, n) != TIMED})
+
+    def is_outdated(self, find: Finder) -> bool:
+        """Whether it speaks of bytes that have since been purged, and made again otherwise.
+
+        That matters for what was made from a model, which is shown beside that model, and for a
+        check. Data that rounds differently outdates nothing, nor is a training ever outdated.
+        """
+        is_check = self.stage == "success"
+        if self.stage == "train" or not (is_check or self.stage in OF_A_MODEL):
+            return False
+        for source in self.inputs.values():
+            now = find(source["key"], None if is_check else OF_A_MODEL)
+            if now and (is_check or now._is_of_a_model(find)):
+                # A user's file has the key of a download of the same bytes, and its own sha256.
+                same = (now.digest, *(each["sha256"] for each in now.outputs.values()))
+                if source["digest"] not in same or now.is_outdated(find):
+                    return True
+        return False
+
+    def _is_of_a_model(self, find: Finder) -> bool:
+        if self.stage != "run":
+            return self.stage in OF_A_MODEL
+        sources = (find(source["key"], OF_A_MODEL) for source in self.inputs.values())
+        return any(source and source._is_of_a_model(find) for source in sources)
 
     def missing(self, folder: Path) -> list[str]:
         """The outputs that are not in `folder` at their recorded sizes."""
@@ -41,8 +72,12 @@ class Receipt:
 
 
 def read_receipt(path: Path) -> Receipt | None:
+    """None if there is none, or it is damaged."""
     record = durable.read_json(path)
-    return None if record is None else Receipt(**unstamp(record, "receipt", VERSION, path))
+    try:
+        return None if record is None else Receipt(**unstamp(record, "receipt", VERSION, path))
+    except (KeyError, TypeError):
+        return None
 
 
 def write_receipt(path: Path, receipt: Receipt, guard: Callable[[], None]) -> None:

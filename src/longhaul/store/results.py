@@ -2,13 +2,16 @@
 
 import shutil
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
+from longhaul.schema import checksum
 from longhaul.store.folders import TaskFolder
+from longhaul.store.lease import Lease, leased
 from longhaul.store.receipt import Receipt
 from longhaul.store.versions import stamp, unstamp
 
@@ -32,6 +35,14 @@ class Results:
     @property
     def keys(self) -> set[str]:
         return {receipt.key for _, receipt in self._shown}
+
+    def copies(self) -> dict[Path, dict[str, Any]]:
+        """Each file that is shown, with the size and sha256 that it should have."""
+        return {
+            self.folder / place / name: output
+            for place, receipt in self._shown
+            for name, output in receipt.outputs.items()
+        }
 
     def receipts_in(self, place: str) -> list[Receipt]:
         """Those of the tasks that have whole copies in that place."""
@@ -71,13 +82,15 @@ class Results:
         ]
         # Yesterday's scan leaves the config, but its predictions hold while their model is shown.
         identities, places = {r.identity for _, r in wanted}, {place for place, _ in tasks}
-        return wanted + [
+        wanted += [
             (place, receipt)
             for place, receipt in self._shown
             if place not in places
             and any(source["identity"] in identities for source in receipt.inputs.values())
             and not receipt.missing(self.folder / place)
         ]
+        by_key = {receipt.key: receipt for _, receipt in wanted}
+        return [(place, r) for place, r in wanted if not r.is_outdated(lambda k, _: by_key.get(k))]
 
     def _remove(self, name: str) -> None:
         path = self.folder / name
@@ -97,6 +110,12 @@ class Results:
         self._shown, self._files = shown, files
 
 
+def changing(folder: Path, state: Path) -> AbstractContextManager[Lease]:
+    """The lease on a results folder. `state` is its project's."""
+    lock = state / "locks" / checksum(str(folder))[:16]
+    return leased(lock, owner_is="at work on the same results folder")
+
+
 def copy_outputs(receipt: Receipt, source: Path, target: Path, guard: Callable[[], None]) -> None:
     """Copy a task's outputs between two folders, and hold the copies to its receipt."""
     for name, output in receipt.outputs.items():
@@ -104,8 +123,8 @@ def copy_outputs(receipt: Receipt, source: Path, target: Path, guard: Callable[[
             shutil.copyfile(source / name, aside)
             if durable.file_digest(aside) != output["sha256"]:
                 raise LonghaulError(
-                    f"{source / name} has changed since its receipt was written. Delete it, and "
-                    "run the same command to make it again."
+                    f"{source / name} has changed since its receipt was written. Delete it, or "
+                    "have `longhaul verify` find all that is damaged; then run the same command."
                 )
 
 
