@@ -58,6 +58,11 @@ def my_jobs() -> list[SlurmJob]:
     return _queue(f"--user={os.getuid()}")
 
 
+def jobs_of(user_ids: Iterable[int]) -> list[SlurmJob]:
+    """A site may hide other users' jobs."""
+    return _queue(f"--user={','.join(map(str, user_ids))}")
+
+
 def find(job_id: str) -> SlurmJob | None:
     """None once the job has ended and been dropped from the queue."""
     try:

@@ -1,6 +1,7 @@
 """Parts: pieces of a task's result with keys of their own, so that other tasks can reuse them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,10 @@ class PartPool:
         """
         note = self._note(key)
         if record := self.record(key):
-            durable.link_or_copy(self.file(key, record), target)
-            return record
+            # It may just have been found damaged, and taken away.
+            with suppress(FileNotFoundError):
+                durable.link_or_copy(self.file(key, record), target)
+                return record
         record = make()
         durable.link_or_copy(target, self.file(key, record))
         durable.write_json(note, stamp("part", VERSION) | record)
@@ -48,6 +51,21 @@ class PartPool:
 
     def remember(self, key: str, fact: dict[str, Any]) -> None:
         durable.write_json(self._note(key), stamp("fact", VERSION) | fact)
+
+    def files(self) -> list[Path]:
+        return sorted(self.folder.glob("??/*.h5"))
+
+    def notes(self) -> list[Path]:
+        """Parts' records and facts."""
+        return sorted(self.folder.glob("??/*.json"))
+
+    @staticmethod
+    def key_of(path: Path) -> str:
+        return path.name.partition(".")[0]
+
+    @staticmethod
+    def sha256_start(file: Path) -> str:
+        return file.stem.rpartition(".")[2]
 
     def _note(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.json"
