@@ -112,6 +112,12 @@ def cluster_name() -> str | None:
     return found[1] if found else None
 
 
+def hides_others_jobs() -> bool:
+    return bool(
+        re.search(r"^PrivateData\s*=.*jobs", ask("scontrol", "show", "config"), re.MULTILINE)
+    )
+
+
 def submitted_id(reply: str) -> str:
     """From `sbatch --parsable`, to whose reply some sites add lines of their own."""
     found = re.findall(r"^(\d+)(?:;\S+)?$", reply, re.MULTILINE)

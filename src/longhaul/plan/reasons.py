@@ -1,72 +1,124 @@
 """Why a task has to run, in plain words."""
 
 import json
+import re
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
+from longhaul import durable
 from longhaul.plan.task import STAGE_VERSIONS, LocalFile, Task
 from longhaul.schema import flattened
-from longhaul.store.folders import Store
+from longhaul.store.folders import KEY_CHARACTERS, Store, TaskFolder
 from longhaul.store.receipt import Receipt
 
 CHANGES_LISTED = 4
 VALUE_CHARACTERS = 24
+CODE_FILE = re.compile(r"(?:^|\.)code\.(.+)")
+SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+@dataclass(frozen=True)
+class Change:
+    task: str  # where it has its root: the task itself, or an earlier one
+    what: str
+    values: tuple[str, str] | None = None
+    is_root_known: bool = True
+
+    def in_words(self, most: int | None = None) -> str:
+        if self.values is None:
+            return self.what
+        cut = (v if most is None or len(v) <= most else f"{v[: most - 1]}…" for v in self.values)
+        return f"{self.what}: {' → '.join(cut)}"
 
 
 def why(task: Task, store: Store, shown_keys: Collection[str]) -> str:
     """`shown_keys` are the tasks in results/, which users take for "the last run"."""
-    folder = store.folder(task.stage, task.name, task.key)
-    if receipt := folder.receipt():
-        return f"purged from the store: {_some(receipt.missing(folder.path))}"
-    if folder.work.exists():
-        return "it was begun and not finished, and carries on"
-    earlier = [r for each in store.namesakes(task.stage, task.name) if (r := each.receipt())]
+    if reason := own_history(store.folder(task.stage, task.name, task.key)):
+        return reason
+    namesakes = store.namesakes(task.stage, task.name)
+    short_keys = {key[:KEY_CHARACTERS] for key in shown_keys}
+    shown = [r for each in namesakes if each.short_key in short_keys and (r := each.receipt())]
+    earlier = shown or [receipt for each in namesakes if (receipt := each.receipt())]
     if not earlier:
         return "it has not been run yet"
-    last = max(earlier, key=lambda receipt: (receipt.key in shown_keys, receipt.run["finished"]))
-    return _some(list(dict.fromkeys(_changes(task, last, store))))
+    last = max(earlier, key=lambda receipt: receipt.run["finished"])
+    lines = (change.in_words(VALUE_CHARACTERS) for change in changes(task, last, store))
+    return _some(list(dict.fromkeys(lines)))
 
 
-def _changes(task: Task, before: Receipt, store: Store) -> list[str]:
+def own_history(folder: TaskFolder) -> str | None:
+    """The reason, if this very task has been run or begun before."""
+    if receipt := folder.receipt():
+        if missing := receipt.missing(folder.path):
+            return f"purged from the store: {_some(missing)}"
+        if folder.finished():
+            return "its model is trained again, so it is repeated if the weights come out otherwise"
+        return "what it was made from has been made again, with other bytes"
+    if damage := durable.read_json(folder.damage_path):
+        return f"found damaged, and set aside: {_some(damage.get('files', []))}"
+    if folder.work.exists():
+        return "it was begun and not finished, and carries on"
+    return None
+
+
+def changes(task: Task, before: Receipt, store: Store) -> list[Change]:
     """What differs from an earlier run, followed upstream to its cause."""
-    changes = _setting_changes(before.settings, task.settings | task.layout)
+    title = f"{task.stage} {task.name}"
+    found = _setting_changes(title, before.settings, task.settings | task.layout)
     if before.stage_version != STAGE_VERSIONS[task.stage]:
-        changes.append(f"this longhaul has a newer {task.stage} stage")
+        found.append(Change(title, f"this longhaul has a newer {task.stage} stage"))
     for role, source in task.inputs.items():
         was = before.inputs.get(role)
         if was is None:
-            changes.append(f"it has the new input {role}")
+            found.append(Change(title, f"it has the new input {role}"))
         elif was["identity"] == source.identity:
             continue
         elif isinstance(source, LocalFile):
-            changes.append(f"the content of {source.path} has changed")
-        elif earlier := store.folder(source.stage, source.name, was["key"]).receipt():
-            changes += _changes(source, earlier, store)
+            found.append(Change(title, f"the content of {source.path} has changed"))
+        elif earlier := store.find(was["key"], [source.stage]):
+            found += changes(source, earlier, store)
         else:
-            changes.append(f"its input, {source.stage} {source.name}, has changed")
-    changes += [
-        f"it has lost the input {role}" for role in before.inputs if role not in task.inputs
+            what = f"its input, {source.stage} {source.name}, has changed"
+            found.append(Change(title, what, is_root_known=False))
+    lost = [role for role in before.inputs if role not in task.inputs]
+    found += [Change(title, f"it has lost the input {role}") for role in lost]
+    return list(dict.fromkeys(found))
+
+
+def _setting_changes(title: str, before: dict[str, Any], after: dict[str, Any]) -> list[Change]:
+    if before == after:
+        return []
+    steps = [
+        ", ".join(step["step"] for step in each.get("prepare", [])) for each in (before, after)
     ]
-    return changes
-
-
-def _setting_changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    steps = [[step["step"] for step in each.get("prepare", [])] for each in (before, after)]
-    changes = []
+    found = []
     if steps[0] != steps[1]:
-        changes.append(f"prepare: [{', '.join(steps[0])}] → [{', '.join(steps[1])}]")
+        found.append(Change(title, f"prepare: [{steps[0]}] → [{steps[1]}]"))
         before, after = before | {"prepare": []}, after | {"prepare": []}
     old, new = flattened(before), flattened(after)
-    return changes + [
-        f"{name}: {_shown(old.get(name))} → {_shown(new.get(name))}"
+    return found + [
+        _setting_change(title, name, old.get(name), new.get(name))
         for name in old | new
         if old.get(name) != new.get(name)
     ]
 
 
+def _setting_change(title: str, name: str, old: Any, new: Any) -> Change:
+    if (file := CODE_FILE.search(name)) and SHA256.fullmatch(str(old or new)):
+        how = (
+            "has been edited" if old and new else "is new to its code" if new else "is not used now"
+        )
+        return Change(title, f"{file[1]} {how}")
+    if name == "address" and old and new:
+        return Change(title, "its first address has changed")
+    return Change(title, name, (_shown(old), _shown(new)))
+
+
 def _shown(value: Any) -> str:
-    text = "unset" if value is None else value if isinstance(value, str) else json.dumps(value)
-    return text if len(text) <= VALUE_CHARACTERS else f"{text[: VALUE_CHARACTERS - 1]}…"
+    if isinstance(value, str) and value.isprintable():
+        return value
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def _some(items: list[str]) -> str:

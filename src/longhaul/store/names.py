@@ -9,7 +9,7 @@ import os
 import socket
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from longhaul import durable, slurm
@@ -32,10 +32,12 @@ class Names:
     project: str  # its folder; from the store, if that lies within it and so moves with it
     host: str
     user: str
-    # What was asked for → all that it stands on, as stage/name-key and code/digest.
+    # A task's title → its label, and then those of what it stands on: for a config, all the way
+    # up; for a command or a job, its own inputs. A label is stage/name-key, or code/digest.
     asked: dict[str, list[str]] = field(default_factory=dict)
     config_files: list[str] = field(default_factory=list)  # those given with --configfile
     config_keys: list[str] = field(default_factory=list)  # no values: they may hold passwords
+    module: str | None = None  # the rules' name in someone's own Snakefile
     # Of a job: its cluster, its user's id, and how its name in the queue ends.
     cluster: str | None = None
     uid: int | None = None
@@ -125,9 +127,8 @@ def record_job(store: Path, id: str, job_name: str, asked: dict[str, list[str]])
     cluster = None
     with suppress(slurm.NoAnswer):
         cluster = slurm.cluster_name()
-    known = asdict(Names.from_here(id, store))
-    known |= {"asked": asked, "cluster": cluster, "uid": os.getuid(), "job_name": job_name}
-    Names(**known).write(store)
+    names = replace(Names.from_here(id, store), asked=asked)
+    replace(names, cluster=cluster, uid=os.getuid(), job_name=job_name).write(store)
 
 
 def record_submission(task: Description) -> None:

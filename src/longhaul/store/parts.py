@@ -60,6 +60,10 @@ class PartPool:
         return sorted(self.folder.glob("??/*.json"))
 
     @staticmethod
+    def is_fact(note: Path) -> bool:
+        return (durable.read_json(note) or {}).get("format") == stamp("fact", VERSION)["format"]
+
+    @staticmethod
     def key_of(path: Path) -> str:
         return path.name.partition(".")[0]
 

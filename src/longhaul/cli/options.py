@@ -1,0 +1,55 @@
+"""The arguments that commands share with Snakemake."""
+
+import argparse
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import yaml
+
+from longhaul.errors import LonghaulError
+from longhaul.upkeep.naming import Variant
+from longhaul.upkeep.project import Project
+
+
+def declare_project(parser: argparse.ArgumentParser, targets: str = "by default, `all`") -> None:
+    parser.add_argument("targets", nargs="*", metavar="TARGET", help=targets)
+    parser.add_argument(
+        "--configfile",
+        "--configfiles",
+        nargs="+",
+        default=[],
+        metavar="FILE",
+        help="laid over config/config.yaml, in order",
+    )
+    parser.add_argument(
+        "--config", "-C", nargs="*", default=[], metavar="KEY=VALUE", help="laid over the files"
+    )
+
+
+def open_project(given: argparse.Namespace) -> Project:
+    return Project(Variant(given.configfile, overrides_in(given.config)))
+
+
+def overrides_in(entries: Sequence[str]) -> dict[str, Any]:
+    """As Snakemake reads them: each value is YAML, in which every scalar is text."""
+    overrides: dict[str, Any] = {}
+    for entry in entries:
+        key, equals, text = entry.partition("=")
+        if not equals:
+            raise LonghaulError(f"--config {entry} is not KEY=VALUE. Put targets before --config.")
+        value: Any = text.strip("'\"")
+        with suppress(yaml.YAMLError):
+            value = yaml.load(value, yaml.BaseLoader)
+        overrides = _merged(overrides, {key: value})
+    return overrides
+
+
+def _merged(base: Any, over: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    return base | {key: _merged(base.get(key), value) for key, value in over.items()}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,39 @@
+"""What Snakemake would run for some tasks, and why."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from longhaul.config.resources import SiteResources
+from longhaul.errors import LonghaulError
+from longhaul.plan.asking import stands_on
+from longhaul.plan.jobs import Jobs
+from longhaul.plan.task import Task
+from longhaul.store.folders import Store
+
+CANNOT_START = "it cannot start: "
+
+
+class _Foresight(Jobs):
+    """Unlike Snakemake, it goes on past a task that is sure to fail."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store, Path(), SiteResources(), dry_run=True)
+        self.reasons: dict[str, str] = {}
+
+    def _plan(self, task: Task) -> str:
+        try:
+            ticket = super()._plan(task)
+            self.reasons[task.key] = self.planned("", task.label).message.partition(": ")[2]
+        except LonghaulError as error:
+            ticket, self.reasons[task.key] = f"{task.label}.done", f"{CANNOT_START}{error}"
+            for earlier in stands_on(task):
+                self.need(earlier)
+        return ticket
+
+
+def reasons_to_run(tasks: Sequence[Task], store: Store) -> dict[str, str]:
+    """By key, for each of the tasks and of those before them that would get a job."""
+    jobs = _Foresight(store)
+    for task in tasks:
+        jobs.need(task)
+    return jobs.reasons

@@ -1,0 +1,50 @@
+"""Sizes in a store, where one file has many names."""
+
+import os
+import stat
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+
+def files_in(path: Path | str) -> Iterator[tuple[str, os.stat_result]]:
+    """A file, or all below a folder. Links are not followed; what cannot be seen is left out."""
+    with suppress(OSError):
+        status = os.lstat(path)
+        if not stat.S_ISDIR(status.st_mode):
+            yield str(path), status
+            return
+        for name in os.listdir(path):
+            yield from files_in(f"{path}/{name}")
+
+
+def sizes_once(paths: Iterable[Path]) -> dict[Path, int]:
+    """Bytes below each path. A file counts for the first that holds it."""
+    seen, sizes = set(), {}
+    for path in paths:
+        files = {(s.st_dev, s.st_ino): s.st_size for _, s in files_in(path)}
+        sizes[path] = sum(size for inode, size in files.items() if inode not in seen)
+        seen.update(files)
+    return sizes
+
+
+def sizes_freed(paths: Sequence[Path]) -> dict[Path, int]:
+    """Likewise, but only of the files that have no name besides those below these paths."""
+    names, first = Counter[tuple[int, int]](), {}
+    for path in paths:
+        for _, status in files_in(path):
+            names[status.st_dev, status.st_ino] += 1
+            first.setdefault((status.st_dev, status.st_ino), (path, status))
+    sizes = dict.fromkeys(paths, 0)
+    for inode, (path, status) in first.items():
+        sizes[path] += status.st_size if names[inode] >= status.st_nlink else 0
+    return sizes
+
+
+def in_units(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
