@@ -14,7 +14,7 @@ PACKAGE = Path(longhaul.__file__).parent
 ORDER = [
     "errors", "durable", "hashing", "pacing", "slurm", "progress", "shards", "schema",
     "store", "fetch", "formats", "loader", "prepare", "training", "report", "models", "config",
-    "trained", "plan", "cluster", "stages", "cli",
+    "trained", "plan", "cluster", "stages", "upkeep", "cli",
 ]  # fmt: skip
 
 

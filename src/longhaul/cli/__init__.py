@@ -9,6 +9,10 @@ from longhaul import __version__
 from longhaul.errors import LonghaulError
 
 COMMANDS = {
+    "status": "show each task as done, running, queued, failed or to do",
+    "why": "say why each task has to run",
+    "verify": "check stored files, and set damaged tasks aside to be made again",
+    "gc": "show what nothing names any more, and remove it if you agree",
     "submit": "run a Snakemake command as a batch job, so that you can log out",
     "stop": "stop what was submitted; its jobs save first",
 }
