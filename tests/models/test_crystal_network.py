@@ -124,6 +124,12 @@ def test_only_a_scaled_network_is_blind_to_the_units(batch, design, scale):
     assert (losses[1] == pytest.approx(losses[0], rel=1e-3)) == (scale != "none")
 
 
+def test_the_sign_of_a_zero_in_the_truth_is_no_phase(batch):
+    model, truth = network(loss="supervised"), batch["object"]
+    masked = torch.where(truth == 0, torch.tensor(complex(-0.0, 0.0)), truth)
+    assert model.loss(batch | {"object": masked}) == model.loss(batch)
+
+
 def test_the_supervised_chi2_takes_the_truth_and_its_twin_alike(batch):
     model = network(design="compact", loss="supervised", error="chi2")
     twin, other = batch["object"].flip(SPACE).conj().resolve_conj(), batch["object"].roll(1, 1)

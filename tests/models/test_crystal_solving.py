@@ -183,12 +183,26 @@ def test_no_constant_does_better_than_the_two_that_are_reported(tmp_path, fields
     assert metrics["scaled_constant_chi2"] == pytest.approx(1 - leading**2 / 5, rel=1e-4)
 
 
-def test_other_units_and_a_peak_in_the_corner_are_warned_of(tmp_path, fields):
-    magnitudes = 100 * fields["magnitude"][:3]
+def test_other_units_a_peak_in_the_corner_and_too_few_voxels_a_fringe_are_warned_of(
+    tmp_path, fields
+):
+    magnitudes = fields["magnitude"][:3].copy()
     magnitudes[1] = ifftshift(magnitudes[1])
-    units, corner = inferred(tmp_path, {"magnitude": magnitudes})[0]["warnings"]
+    magnitudes[2] = volumes.padded(np.abs(crystals(diameter=(0.7, 0.7)).volume(0)), 32)
+    counts = 100 * np.random.default_rng(0).poisson(magnitudes)
+    units, corner, wide = inferred(tmp_path, {"magnitude": counts})[0]["warnings"]
+    assert "in 1 of 3 volumes the crystal seems wider than half the box" in wide
     assert "model.scale: energy" in units
     assert "in 1 of 3 volumes the Bragg peak is far from the middle" in corner
+
+
+@pytest.mark.parametrize("spoil", [np.zeros_like, np.negative, ifftshift])
+def test_volumes_that_can_teach_nothing_are_refused_before_training(tmp_path, fields, spoil):
+    magnitudes = np.stack([fields["magnitude"][0], spoil(fields["magnitude"][1])])
+    write_manifest(tmp_path, [write_shard(tmp_path / "0.h5", [{"magnitude": magnitudes}], 2)])
+    model = build(AutoPhaseNNSettings(name="autophasenn", size=32, width=1), {})
+    with pytest.raises(LonghaulError, match="cannot learn from sample 1,"):
+        model.calibrate(Dataset(tmp_path))
 
 
 @pytest.mark.parametrize(("field", "factor"), [("magnitude", 0), ("magnitude", -1), ("object", 0)])

@@ -8,6 +8,7 @@ from longhaul.errors import LonghaulError
 from longhaul.formats.members import Files
 from longhaul.models.autophasenn.noise import poisson
 from longhaul.models.autophasenn.steps import PUBLISHED_RATIOS, Centre, Oversample, Upsample
+from longhaul.prepare.images import FftShift
 from longhaul.prepare.step import Context, chain
 from longhaul.schema import decisive
 from tests import volumes
@@ -24,6 +25,7 @@ def assert_matches(batch, row, expected):
     for name, values in zip(("magnitude", "object"), expected, strict=True):
         np.testing.assert_allclose(batch[name][row], values, atol=1e-6 * np.abs(values).max())
     np.testing.assert_array_equal(batch["object"][row] == 0, expected[1] == 0)
+    assert not np.angle(batch["object"][row][expected[1] == 0]).any()
 
 
 def off_centre(seed, side, by):
@@ -59,6 +61,18 @@ def test_the_defect_free_recipe_at_any_size_and_ratio(seed, crop, padding, ratio
     step = Oversample(size=size, crop=crop, about="brightest", ratios=[ratios], threshold=0.05)
     expected = volumes.defect_free(data, size, crop, threshold=0.05, ratios=ratios)
     assert_matches(run(step, [data]), 0, expected)
+
+
+@pytest.mark.parametrize("recipe", ["noisy", "defect_free"])
+def test_either_recipe_takes_an_object_at_the_middle_or_the_corner_if_it_is_told(recipe):
+    settings = {"recipe": recipe, "size": 24, "crop": 12, "noise": "none", "threshold": 0.1}
+    data = {"middle": volumes.diffraction(0, 12), "corner": off_centre(0, 12, 0)}
+    objects = []
+    for place, other in (("middle", "corner"), ("corner", "middle")):
+        objects.append(run(Upsample(object_at=place, **settings), [data[place]])["object"])
+        with pytest.raises(LonghaulError, match=f"cut it in pieces. Set object_at: {place}"):
+            run(Upsample(object_at=other, **settings), [data[place]])
+    np.testing.assert_allclose(*objects, atol=1e-5)
 
 
 def test_a_voxel_at_the_threshold_falls_as_in_double_precision():
@@ -119,6 +133,8 @@ def test_noise_goes_by_identity_seed_copy_and_only_if_fresh_by_epoch():
 def test_a_recipes_default_spelled_out_is_the_same_setting():
     assert decisive(Upsample()) == decisive(Upsample(threshold=0.1, size=64, noise="fixed"))
     assert Upsample(recipe="defect_free", crop=None) == Upsample(recipe="defect_free", crop=40)
+    with pytest.raises(ValueError, match="has about, which places a crop, and no crop"):
+        Upsample(about="mass")
 
 
 @pytest.mark.parametrize(
@@ -131,12 +147,22 @@ def test_a_recipes_default_spelled_out_is_the_same_setting():
         (Upsample(), volumes.diffraction(0, 8) / 512, "nothing is left of the object"),
         (Upsample(), volumes.diffraction(0, 8) * 1e20, "Scale it to about 1"),
         (Oversample(crop=4, ratios=[5]), volumes.diffraction(0, 8), "a ratio leaves nothing"),
+        (Oversample(crop=8), volumes.diffraction(0, 8), "Set object_at: middle"),
         (Centre(), np.zeros((4, 4, 4)), "is no Bragg peak"),
     ],
 )
 def test_a_volume_that_a_step_cannot_take_is_refused(step, data, message):
     with pytest.raises(LonghaulError, match=rf"^datasets\.d\.prepare, step .*{message}"):
         run(step, [data])
+
+
+def test_a_peak_in_the_corner_is_refused_until_fftshift_has_moved_it():
+    expected = volumes.noisy(volumes.diffraction(0, 8), 16)[0].astype(np.float32)
+    batch = {"magnitude": np.fft.ifftshift(expected)[None]}
+    context, steps = Context(Files("d", {}), {}), [FftShift(field="magnitude"), Centre(size=16)]
+    with pytest.raises(LonghaulError, match=r"Put the step fftshift: \{field: magnitude\}"):
+        chain(steps[1:], context)(batch)
+    np.testing.assert_array_equal(chain(steps, context)(batch)["magnitude"][0], expected)
 
 
 @given(st.tuples(*[st.integers(3, 14)] * 3), st.sampled_from(["brightest", "mass"]), st.data())

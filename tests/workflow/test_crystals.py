@@ -74,6 +74,7 @@ def test_the_held_out_crystals_are_predicted_and_scored_as_the_files_say(project
         assert file["index"][:].tolist() == test.indices.tolist()
         for group, scores in ((file, metrics), (file["refined"], metrics["refined"])):
             crystals = group["amplitude"][:] * np.exp(1j * group["phase"][:])
+            assert not group["phase"][:][crystals == 0].any()
             found = [np.abs(np.fft.fftshift(np.fft.fftn(volumes.padded(c, 32)))) for c in crystals]
             chi2 = [
                 ((f - m) ** 2).sum() / (m**2).sum() for f, m in zip(found, measured, strict=False)

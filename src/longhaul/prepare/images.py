@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from longhaul.prepare.resampling import resize, working_dtype
-from longhaul.prepare.samples import Shape
+from longhaul.prepare.samples import VOLUMES, Shape
 from longhaul.prepare.step import FieldStep, UnfitError, describe
 from longhaul.schema import Pair
 
@@ -105,12 +105,12 @@ class Resize(ImageStep):
 
 
 class FftShift(ImageStep):
-    """Move the zero frequency from the corner to the centre."""
+    """Move the zero frequency from the corner to the centre, of an image or a volume."""
 
     step: Literal["fftshift"] = "fftshift"
 
     def apply(self, values: NDArray[Any]) -> NDArray[Any]:
-        return np.fft.fftshift(values, axes=(-2, -1))
+        return np.fft.fftshift(values, (-3, -2, -1) if self.field in VOLUMES else (-2, -1))
 
 
 class Threshold(FieldStep):

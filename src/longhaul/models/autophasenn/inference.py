@@ -26,6 +26,7 @@ VERSION = 1
 NETWORK, REFINED, RANDOM_START = "network", "refined", "random_start"
 GAIN_TOLERANCE = 2.0
 PEAK_TOLERANCE = 1 / 16  # of the volume's side
+OVERHANG_TOLERANCE = 0.05
 
 # A solution's name → a score's name → its value for each volume.
 Scores = Mapping[str, Mapping[str, NDArray[Any]]]
@@ -78,7 +79,10 @@ def _copy(solution: Computed, group: h5py.Group) -> dict[str, NDArray[Any]]:
     """Store the solution, and return all of it but the crystals."""
     for rows, piece in solution.pieces():
         arrays = {name: values for name, values in piece.items() if name != CRYSTAL}
-        arrays |= {"amplitude": np.abs(piece[CRYSTAL]), "phase": np.angle(piece[CRYSTAL])}
+        amplitude = np.abs(piece[CRYSTAL])
+        # Outside the support lies -0, whose angle is π.
+        phase = np.where(amplitude > 0, np.angle(piece[CRYSTAL]), 0)
+        arrays |= {"amplitude": amplitude, "phase": phase}
         for name, values in arrays.items():
             shape = (len(solution), *values.shape[1:])
             group.require_dataset(name, shape, values.dtype)[rows] = values
@@ -108,6 +112,12 @@ def _doubts(solver: Solver, split: str, scores: Scores) -> list[str]:
         found.append(
             f"in {astray} of {len(solver.volumes)} volumes the Bragg peak is far from the middle "
             "(a centre step moves it there)"
+        )
+    if wide := int((scores[NETWORK]["overhang"] > OVERHANG_TOLERANCE).sum()):
+        found.append(
+            f"in {wide} of {len(solver.volumes)} volumes the crystal seems wider than half the "
+            "box, which no prediction is (a fringe must span two voxels or more; an upsample step "
+            "gives a complex volume that)"
         )
     return found
 

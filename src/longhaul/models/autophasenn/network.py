@@ -9,6 +9,7 @@ from torch import nn
 from longhaul.errors import LonghaulError
 from longhaul.models.autophasenn.layers import DoubledOutput, Doubling, Mixing
 from longhaul.models.autophasenn.physics import FarField
+from longhaul.models.autophasenn.recipes import peaks_in_corners
 from longhaul.models.autophasenn.settings import SIZE_MULTIPLE, AutoPhaseNNSettings
 from longhaul.prepare.samples import MAGNITUDE, OBJECT
 from longhaul.shards import Dataset
@@ -16,6 +17,7 @@ from longhaul.training.model import Model
 
 SPACE = (1, 2, 3)
 TINY = 1e-20
+CHECKED_SAMPLES = 16
 CALIBRATION_SAMPLES = 256
 LEAST_SPREAD = 0.01
 
@@ -72,17 +74,27 @@ class AutoPhaseNN(Model):
                 f"autophasenn needs a real {MAGNITUDE} and a complex {OBJECT}, but {found}. Check "
                 "the dataset's fields."
             )
+        # What would otherwise show only after the training. It is seldom so in just a few volumes.
+        for row in range(0, len(train), len(train) // CHECKED_SAMPLES + 1):
+            (volume,) = train.read([row], [MAGNITUDE])[MAGNITUDE]
+            if volume.min() < 0 or not volume.any() or peaks_in_corners(volume):
+                raise LonghaulError(
+                    f"autophasenn cannot learn from sample {train.indices[row]}, whose {MAGNITUDE} "
+                    "is negative, empty, or has its peak in the corner. Add a centre step to its "
+                    "dataset."
+                )
 
     def _object_loss(
         self, amplitude: torch.Tensor, phase: torch.Tensor, padded: torch.Tensor
     ) -> torch.Tensor:
         truth = _middle(padded, self.settings.size // 2).to(torch.complex64)
         support = amplitude >= self.settings.support
+        # A truth that was multiplied by its support holds -0, whose angle is π.
+        moduli, angles = truth.abs(), truth.angle() * (truth != 0)
         if self.settings.error == "l1":
             # As published, the mean is over the padded volume.
-            differences = (amplitude - truth.abs()).abs() + (phase - truth.angle()).abs() * support
+            differences = (amplitude - moduli).abs() + (phase - angles).abs() * support
             return differences.sum() / padded.numel()
-        moduli, angles = truth.abs(), truth.angle()
         errors = [
             _energy(amplitude - modulus) + _energy((phase - angle) * modulus * support)
             for modulus, angle in ((moduli, angles), (moduli.flip(SPACE), -angles.flip(SPACE)))

@@ -16,6 +16,8 @@ Size = tuple[int, ...]
 
 # A bound on the error of a transform in single precision, as a share of its largest value.
 SINGLE_ERROR = 2e-6
+CORNERS_OVER_MIDDLE = 4
+WRAPPED_SHARE = 0.1
 
 
 def centred(volume: NDArray[Any], size: Size, about: About = "middle") -> NDArray[Any]:
@@ -57,7 +59,8 @@ def object_of(
         doubt = SINGLE_ERROR * largest
         if np.isfinite(largest) and not (threshold and np.abs(modulus - threshold).min() < doubt):
             break
-    crystal *= modulus >= threshold
+    # A product with zero would leave -0, whose phase is π.
+    crystal = np.where(modulus < threshold, 0, crystal)
     with np.errstate(over="ignore"):
         return crystal.astype(np.complex64, copy=False), largest
 
@@ -70,6 +73,23 @@ def _inverse(diffraction: NDArray[Any], ratios: Size, shifted: bool) -> NDArray[
     kept = tuple(n // ratio for n, ratio in zip(crystal.shape, ratios, strict=True))
     spectrum = centred(np.fft.fftshift(np.fft.fftn(crystal, norm="forward")), kept)
     return np.fft.ifftn(np.fft.ifftshift(spectrum), norm="forward")
+
+
+def lies_in_corners(crystal: NDArray[Any]) -> bool:
+    """Whether it lies about index 0, and so would be in pieces once it is padded."""
+    corners = middle = crystal
+    for axis, side in enumerate(crystal.shape):
+        near = np.arange(-(side // 4), side // 4 + 1)
+        corners, middle = corners.take(near, axis), middle.take(near + side // 2, axis, mode="wrap")
+    return bool(np.abs(corners).sum() > CORNERS_OVER_MIDDLE * np.abs(middle).sum())
+
+
+def peaks_in_corners(magnitude: NDArray[Any]) -> bool:
+    """Whether its peak is shared among the corners, as fftn leaves it."""
+    peak = np.unravel_index(magnitude.argmax(), magnitude.shape)
+    wrapped = min(magnitude[-1, 0, 0], magnitude[0, -1, 0], magnitude[0, 0, -1])
+    is_near = all((index + 1) % side < 3 for index, side in zip(peak, magnitude.shape, strict=True))
+    return is_near and bool(wrapped > WRAPPED_SHARE * magnitude[peak])
 
 
 def magnitude_of(crystal: NDArray[np.complex64], size: Size) -> NDArray[np.float32]:

@@ -33,6 +33,17 @@ def peak_offset_px(magnitude: NDArray[Any]) -> float:
     return float(np.linalg.norm(np.subtract(peak, np.array(magnitude.shape) // 2)))
 
 
+def overhang(magnitude: NDArray[Any]) -> float:
+    """The crystal's largest overlap with itself when moved by half the box, as a share of all.
+
+    That is its autocorrelation on the box's faces: 0, but for noise, if it fits in half the box.
+    """
+    intensity = np.square(magnitude, dtype=np.float64)
+    stacks = (np.moveaxis(intensity, axis, 0) for axis in range(3))
+    faces = (fft.rfft2(each[::2].sum(axis=0) - each[1::2].sum(axis=0)) for each in stacks)
+    return float(max(np.abs(face).max() for face in faces) / intensity.sum())
+
+
 def race(ours: NDArray[Any], random: NDArray[Any]) -> dict[str, float]:
     """Mean iterations until each start first has the χ² with which the random one ends.
 

@@ -10,7 +10,14 @@ from numpy.typing import NDArray
 from longhaul.errors import LonghaulError
 from longhaul.models.autophasenn.network import AutoPhaseNN
 from longhaul.models.autophasenn.refinement import Crystal, random_start, refine
-from longhaul.models.autophasenn.scoring import aligned, best_gain, chi2, errors, peak_offset_px
+from longhaul.models.autophasenn.scoring import (
+    aligned,
+    best_gain,
+    chi2,
+    errors,
+    overhang,
+    peak_offset_px,
+)
 from longhaul.models.autophasenn.settings import CrystalInference, Refinement
 from longhaul.models.request import Request
 from longhaul.models.sweeps import Arrays, Computed
@@ -115,6 +122,7 @@ class Solver:
             "chi2": chi2(found * used, measured),
             "gain": gain,
             "peak_offset_px": peak_offset_px(measured),
+            "overhang": overhang(measured),
         } | self._errors(row, crystal * used)
 
     def _errors(self, row: int, crystal: Crystal) -> dict[str, float]:

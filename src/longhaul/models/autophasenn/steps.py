@@ -40,7 +40,7 @@ class Upsample(Step):
     # What a recipe means by a setting that is left out.
     DEFAULTS: ClassVar[dict[str, dict[str, Any]]] = {
         "noisy": {"threshold": 0.1, "noise": "fixed"},
-        "defect_free": {"crop": 40},
+        "defect_free": {"crop": 40, "object_at": "corner"},
     }
 
     step: Literal["upsample"] = "upsample"
@@ -48,6 +48,7 @@ class Upsample(Step):
     size: Triple = (64, 64, 64)
     crop: Triple | None = None
     about: recipes.About = "brightest"
+    object_at: Literal["middle", "corner"] = "middle"
     threshold: NonNegativeFloat = 0.0
     noise: Literal["none", "fixed", "fresh"] = "none"
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -68,6 +69,12 @@ class Upsample(Step):
                 f"would pad a crop of {describe(self.crop)} to {describe(self.size)}. Lower crop, "
                 "or raise size"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _about_has_a_crop(self) -> Self:
+        if not self.crop and self.about != "brightest":
+            raise ValueError("has about, which places a crop, and no crop. Add one")
         return self
 
     @property
@@ -126,15 +133,15 @@ class Upsample(Step):
         """The magnitude and the padded object, of each of those copies."""
         if self.crop:
             volume = recipes.centred(volume, self.crop, self.about)
-        is_defect_free = self.recipe == "defect_free"
         pairs = []
         for copy in copies:
             ratios = self._ratios[copy]
             small, largest = recipes.object_of(
-                volume, ratios, self.threshold, shifted=is_defect_free
+                volume, ratios, self.threshold, shifted=self.object_at == "corner"
             )
             self._check_scale(largest, small.size)
-            if is_defect_free:
+            self._check_whole(small)
+            if self.recipe == "defect_free":
                 small *= 1 / largest
             magnitude = recipes.magnitude_of(small, self.size)
             if self.noise != "none":
@@ -159,6 +166,14 @@ class Upsample(Step):
         if np.greater(self._ratios, box).any():
             raise UnfitError(f"a ratio leaves nothing of {describe(box)}. Lower it")
 
+    def _check_whole(self, crystal: NDArray[Any]) -> None:
+        if recipes.lies_in_corners(crystal):
+            other = "middle" if self.object_at == "corner" else "corner"
+            raise UnfitError(
+                f"the object lies at the {other} of its box, so padding would cut it in pieces. "
+                f"Set object_at: {other}"
+            )
+
     def _check_scale(self, largest: float, voxels: int) -> None:
         if not largest or largest < self.threshold:
             raise UnfitError(
@@ -174,7 +189,7 @@ class Oversample(Upsample):
 
     DEFAULTS: ClassVar[dict[str, dict[str, Any]]] = {
         "noisy": Upsample.DEFAULTS["noisy"],
-        "defect_free": {"crop": 32, "about": "middle", "threshold": 0.1},
+        "defect_free": {"crop": 32, "about": "middle", "object_at": "corner", "threshold": 0.1},
     }
 
     step: Literal["oversample"] = "oversample"  # type: ignore[assignment]
@@ -230,6 +245,11 @@ class Centre(Step):
             )
         level = level.astype(np.float32)
         magnitude = np.sqrt(level, out=level) if field == INTENSITY else level
+        if recipes.peaks_in_corners(magnitude):
+            raise UnfitError(
+                f"{field} has its zero frequency in the corner. Put the step "
+                f"fftshift: {{field: {field}}} before this one"
+            )
         return recipes.centred(magnitude, self.size, self.about)
 
     def _field(self, fields: Shapes | Batch) -> str:
