@@ -1,7 +1,7 @@
 """Cutting a dataset's preparation into parts, each keyed by what decides it alone."""
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -26,6 +26,7 @@ from longhaul.prepare.step import (
     Context,
     Maker,
     Step,
+    Transform,
     blaming,
     chain,
     copies_made,
@@ -49,6 +50,10 @@ class Part:
     key_of_first: Callable[[int], str] | None = None
     # Needed where one is not dense, and so a batch does not show them.
     fields: Mapping[str, Field] | None = None
+    # Where it is made from a shard: that shard's sha256; and the key of the part that starts
+    # where this one does, made from a shard of another sha256 and number of samples.
+    source: str | None = None
+    key_in: Callable[[str, int], str | None] | None = None
 
     def batches(self) -> Iterator[Batch]:
         for start in range(self.start, self.stop, self.batch_size):
@@ -163,7 +168,9 @@ class Preparation:
 
     def _finishing(self, read: Maker, first_step: int, *, synthetic: bool) -> Maker:
         transform = chain(self.steps[first_step:], self.context)
-        return lambda start, stop: _marked(transform(read(start, stop)), synthetic=synthetic)
+        return lambda start, stop: _marked(
+            transformed(transform, read(start, stop), start), synthetic=synthetic
+        )
 
     def _recipe(self, added_by: int | None) -> dict[str, Any]:
         """All that decides a part but its range, or its members.
@@ -197,15 +204,31 @@ def parts_of_shards(
     batch_size = 1 if VOLUMES & set(samples.fields) else samples_per_batch(sample_bytes)
 
     def make(offset: int, start: int, stop: int) -> Batch:
-        return transform(samples.read(slice(offset + start, offset + stop)))
+        batch = samples.read(slice(offset + start, offset + stop))
+        return transformed(transform, batch, offset + start)
+
+    def cut(offset: int, sha256: str, count: int) -> list[Part]:
+        recipe, of_shard = [version, decisive(steps), sha256], partial(make, offset)
+        return cut_into_parts(recipe, of_shard, count, samples_each, batch_size, copies_made(steps))
+
+    def key_in(place: int, sha256: str, count: int) -> str | None:
+        return next((part.key for part in cut(0, sha256, count)[place:]), None)
 
     for shard in samples.shards:
-        recipe, of_shard = [version, decisive(steps), shard.sha256], partial(make, start)
-        parts += cut_into_parts(
-            recipe, of_shard, shard.samples, samples_each, batch_size, copies_made(steps)
-        )
+        for place, part in enumerate(cut(start, shard.sha256, shard.samples)):
+            parts.append(replace(part, source=shard.sha256, key_in=partial(key_in, place)))
         start += shard.samples
     return parts
+
+
+def transformed(transform: Transform, batch: Batch, first: int) -> Batch:
+    """Where the batch is one sample, as a volume is, an error names it by its number `first`."""
+    try:
+        return transform(batch)
+    except LonghaulError as error:
+        if len(batch[IDENTITY]) > 1:
+            raise
+        raise LonghaulError(f"{error} The sample is number {first}, counted from 0.") from None
 
 
 def _marked(batch: Batch, *, synthetic: bool) -> Batch:

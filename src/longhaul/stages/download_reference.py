@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -12,11 +13,12 @@ from longhaul.fetch.download import download
 from longhaul.fetch.partial import held_bytes
 from longhaul.fetch.reference import Reference, beside, read_reference
 from longhaul.fetch.settings import SINGLE_MEMBER, Source
-from longhaul.pacing import Pace
+from longhaul.pacing import Pace, Paused
 from longhaul.prepare.origin import Origin
 from longhaul.prepare.samples import IDENTITY
 from longhaul.shards.manifest import MANIFEST_NAME, read_manifest
 from longhaul.stages.job import Job, Outcome
+from longhaul.store.folders import Store
 
 FILES_AT_ONCE = 4
 
@@ -45,23 +47,33 @@ def run(job: Job) -> Outcome:
     wanted = [name for name in sizes if not durable.has_size(folder / name, sizes[name])]
     held = sizes | {name: held_bytes(work / name, reference.files[name]) for name in wanted}
     job.pace.begin(sum(held.values()), "bytes")
-    failed, errors = threading.Event(), list[Exception]()
+    failed, errors, imported = threading.Event(), list[Exception](), _imported(job.store)
+
+    def obtain(name: str, pace: Pace) -> None:
+        if pace.must_stop():
+            raise Paused
+        sha256 = reference.files[name].sha256
+        with suppress(KeyError, FileNotFoundError):
+            if durable.file_digest(imported[sha256]) == sha256:
+                durable.link_or_copy(imported[sha256], folder / name)
+                return
+        download(
+            [beside(index, name) for index in indexes],
+            folder / name,
+            work / name,
+            reference.files[name],
+            label=f"{label} ({name})",
+            token_env=source.token_env,
+            retries=source.retries,
+            timeout_s=source.timeout_s,
+            guard=job.guard,
+            pace=pace,
+        )
 
     def fetch(name: str) -> None:
         pace = _FilePace(job.pace, name, held, failed)
         try:
-            download(
-                [beside(index, name) for index in indexes],
-                folder / name,
-                work / name,
-                reference.files[name],
-                label=f"{label} ({name})",
-                token_env=source.token_env,
-                retries=source.retries,
-                timeout_s=source.timeout_s,
-                guard=job.guard,
-                pace=pace,
-            )
+            obtain(name, pace)
         except Exception as error:
             errors.append(error)
             failed.set()
@@ -75,6 +87,16 @@ def run(job: Job) -> Outcome:
     _check(folder, reference, label)
     outputs = {folder / name: file.sha256 for name, file in reference.files.items()}
     return Outcome(outputs, {"provenance": reference.provenance})
+
+
+def _imported(store: Store) -> dict[str | None, Path]:
+    """By sha256, what other references have brought, such as an earlier export of this one."""
+    return {
+        output["sha256"]: other.path / name
+        for other in store.folders("download")
+        if (other.path / MANIFEST_NAME).exists() and (receipt := other.receipt())
+        for name, output in receipt.outputs.items()
+    }
 
 
 def _check(folder: Path, reference: Reference, label: str) -> None:

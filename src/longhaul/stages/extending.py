@@ -1,6 +1,11 @@
-"""A dataset's last part grows with its members. What it held before is copied, not made again."""
+"""A dataset's last part grows with its members. What it held before is copied, not made again.
 
+So is what later steps made of it.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -14,20 +19,16 @@ from longhaul.store.parts import PartPool
 
 def extending(part: Part, pool: PartPool) -> Part:
     """The same part, but it reads its first samples from a shorter one, if the pool has that."""
-    fact = None if pool.record(part.key) else pool.fact(_start_key(part))
-    if not fact or not part.key_of_first or fact["samples"] >= part.stop:
+    if pool.record(part.key) or not (found := _shorter(part, pool)):
         return part
-    key = part.key_of_first(fact["samples"])
-    record = pool.record(key)
-    if record is None:
-        return part
+    key, record = found
     shard = Shard(**record)
     reader, fields = open_unlisted(pool.file(key, record), shard)
 
     def make(start: int, stop: int) -> Batch:
-        if stop > shard.samples:
+        if stop - part.start > shard.samples:
             return part.make(start, stop)
-        batch = reader.gather(np.arange(start, stop), fields)
+        batch = reader.gather(np.arange(start, stop) - part.start, fields)
         # Or the whole shorter part would stay mapped, and count towards the job's memory.
         reader.release()
         return batch
@@ -35,9 +36,41 @@ def extending(part: Part, pool: PartPool) -> Part:
     return replace(part, make=make)
 
 
+def note_growth(parts: Sequence[Part], pool: PartPool) -> None:
+    """Once all are written: which shard each has grown from, and how long the last is."""
+    for part in parts:
+        found, grown = _shorter(part, pool), pool.record(part.key)
+        if found and grown and found[1]["samples"] < grown["samples"]:
+            earlier = {name: found[1][name] for name in ("sha256", "samples")}
+            pool.remember(_growth_key(grown["sha256"]), earlier)
+    if parts[-1].key_of_first:
+        note_last(parts[-1], pool)
+
+
 def note_last(part: Part, pool: PartPool) -> None:
     pool.remember(_start_key(part), {"samples": part.stop})
 
 
+def _shorter(part: Part, pool: PartPool) -> tuple[str, dict[str, Any]] | None:
+    return next(
+        ((k, record) for k in _shorter_keys(part, pool) if (record := pool.record(k))), None
+    )
+
+
+def _shorter_keys(part: Part, pool: PartPool) -> Iterator[str]:
+    """Of parts that this one starts with, the longest first."""
+    if part.key_of_first and (fact := pool.fact(_start_key(part))) and fact["samples"] < part.stop:
+        yield part.key_of_first(fact["samples"])
+    sha256 = part.source
+    while sha256 and part.key_in and (fact := pool.fact(_growth_key(sha256))):
+        sha256 = fact["sha256"]
+        if key := part.key_in(fact["sha256"], fact["samples"]):
+            yield key
+
+
 def _start_key(part: Part) -> str:
     return checksum(["starts as", part.key_of_first and part.key_of_first(part.batch_size)])
+
+
+def _growth_key(sha256: str) -> str:
+    return checksum(["grew from", sha256])

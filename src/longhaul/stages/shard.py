@@ -11,9 +11,10 @@ from longhaul import durable
 from longhaul.config.dataset import ShardSettings
 from longhaul.errors import LonghaulError
 from longhaul.prepare.origin import WHILE_LOADING, Origin
-from longhaul.prepare.parts import cut_into_parts, samples_per_batch
+from longhaul.prepare.parts import Part, cut_into_parts, samples_per_batch
 from longhaul.prepare.samples import IDENTITY, LABELLED, POSITIONS
 from longhaul.prepare.splits import Mask, Population, Split, require_labels, split_masks
+from longhaul.schema import checksum
 from longhaul.shards import Dataset, Shard
 from longhaul.stages.job import Job, Outcome
 from longhaul.stages.sharding import index_shards, write_parts
@@ -94,13 +95,24 @@ def _with_labels(dataset: str, name: str, mask: Mask, labelled: Mask) -> Mask:
 def _repack(job: Job, samples: Dataset, layout: ShardSettings) -> list[Shard]:
     fields = samples.fields
     is_dense = all(field.kind == "dense" for field in fields.values())
+    recipe = [job.description.stage_version, job.settings["shards"]]
     parts = cut_into_parts(
-        [job.description.stage_version, job.task("samples").digest, job.settings["shards"]],
+        recipe,
         lambda start, stop: samples.read(slice(start, stop)),
         len(samples),
         layout.samples_per_shard or len(samples),
         samples_per_batch(sum(field.sample_bytes for field in fields.values())) if is_dense else 1,
     )
+    # By what each holds, so that a dataset that grows keeps its earlier ones.
+    parts = [replace(part, key=checksum([recipe, _contents(samples, part)])) for part in parts]
     parts = parts if is_dense else [replace(part, fields=fields) for part in parts]
     compression = None if layout.compression == "none" else layout.compression
     return write_parts(job, parts, compression, layout.level)[0]
+
+
+def _contents(samples: Dataset, part: Part) -> list[object]:
+    """The shards that the part draws from, its place in the first, and its length."""
+    starts = samples.shard_starts
+    first, last = starts.searchsorted([part.start, part.stop - 1], "right") - 1
+    digests = [shard.sha256 for shard in samples.shards[first : last + 1]]
+    return [digests, part.start - int(starts[first]), part.stop - part.start]
