@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +27,13 @@ class Results:
         self._shown: list[tuple[str, Receipt]] = []
         # All files that are ours to delete, those of a copy that was cut short included.
         self._files: set[str] = set()
+        # Those of them that have this sha256 if they are there at all.
+        self._digests: dict[str, str] = {}
         if stored := durable.read_json(folder / INDEX):
             index = unstamp(stored, "results", VERSION, folder / INDEX)
             self._shown = [(entry["place"], Receipt(**entry["task"])) for entry in index["shown"]]
             self._files = set(index["files"])
+            self._digests = index.get("digests", {})
 
     @property
     def keys(self) -> set[str]:
@@ -63,15 +66,22 @@ class Results:
         """Show those of the tasks, by (place, key), that are done, and none that they outdate."""
         wanted = self._choose(tasks)
         kept = [(place, r) for place, r in wanted if self.holding(place, r.key) == r]
-        self._write_index(kept, self._files | _files_of(wanted), guard)
+        digests = _digests_of(wanted)
+        # An export is many large files, of which a killed copy or an earlier export leaves most.
+        same = dict(digests.items() & self._digests.items()) | _digests_of(kept)
+        self._write_index(kept, self._files | _files_of(wanted), same, guard)
         # Old files go first, so that a kill never leaves one model beside another's metrics.
-        for name in self._files - _files_of(kept):
+        for name in self._files - same.keys():
             self._remove(name)
+        self._write_index(kept, _files_of(wanted), digests, guard)
         for place, receipt in wanted:
             if (place, receipt) not in kept:
-                durable.remove_unfinished(self.folder / place)
-                copy_outputs(receipt, tasks[place, receipt.key].path, self.folder / place, guard)
-        self._write_index(wanted, _files_of(wanted), guard)
+                folder = self.folder / place
+                durable.remove_unfinished(folder)
+                lacking = {name: receipt.outputs[name] for name in receipt.missing(folder)}
+                source = tasks[place, receipt.key].path
+                copy_outputs(replace(receipt, outputs=lacking), source, folder, guard)
+        self._write_index(wanted, _files_of(wanted), digests, guard)
 
     def _choose(self, tasks: Mapping[tuple[str, str], TaskFolder]) -> list[tuple[str, Receipt]]:
         # A copy stays when the store has lost its original.
@@ -100,14 +110,19 @@ class Results:
                 path.parent.rmdir()
 
     def _write_index(
-        self, shown: list[tuple[str, Receipt]], files: set[str], guard: Callable[[], None]
+        self,
+        shown: list[tuple[str, Receipt]],
+        files: set[str],
+        digests: dict[str, str],
+        guard: Callable[[], None],
     ) -> None:
         index = {
             "files": sorted(files),
+            "digests": digests,
             "shown": [{"place": place, "task": asdict(receipt)} for place, receipt in shown],
         }
         durable.write_json(self.folder / INDEX, stamp("results", VERSION) | index, guard)
-        self._shown, self._files = shown, files
+        self._shown, self._files, self._digests = shown, files, digests
 
 
 def changing(folder: Path, state: Path) -> AbstractContextManager[Lease]:
@@ -129,4 +144,12 @@ def copy_outputs(receipt: Receipt, source: Path, target: Path, guard: Callable[[
 
 
 def _files_of(shown: list[tuple[str, Receipt]]) -> set[str]:
-    return {Path(place, name).as_posix() for place, receipt in shown for name in receipt.outputs}
+    return set(_digests_of(shown))
+
+
+def _digests_of(shown: list[tuple[str, Receipt]]) -> dict[str, str]:
+    return {
+        Path(place, name).as_posix(): output["sha256"]
+        for place, receipt in shown
+        for name, output in receipt.outputs.items()
+    }
