@@ -44,13 +44,13 @@ class Results:
         return {
             self.folder / place / name: output
             for place, receipt in self._shown
-            for name, output in receipt.outputs.items()
+            for name, output in _as_shown(receipt).outputs.items()
         }
 
     def receipts_in(self, place: str) -> list[Receipt]:
         """Those of the tasks that have whole copies in that place."""
         here = [receipt for shown_place, receipt in self._shown if shown_place == place]
-        return [receipt for receipt in here if not receipt.missing(self.folder / place)]
+        return [each for each in here if not _as_shown(each).missing(self.folder / place)]
 
     def holding(self, place: str, key: str) -> Receipt | None:
         return next((receipt for receipt in self.receipts_in(place) if receipt.key == key), None)
@@ -78,7 +78,9 @@ class Results:
             if (place, receipt) not in kept:
                 folder = self.folder / place
                 durable.remove_unfinished(folder)
-                lacking = {name: receipt.outputs[name] for name in receipt.missing(folder)}
+                missing = set(_as_shown(receipt).missing(folder))
+                pairs = zip(receipt.outputs.items(), _as_shown(receipt).outputs, strict=True)
+                lacking = dict(stored for stored, shown in pairs if shown in missing)
                 source = tasks[place, receipt.key].path
                 copy_outputs(replace(receipt, outputs=lacking), source, folder, guard)
         self._write_index(wanted, _files_of(wanted), digests, guard)
@@ -96,6 +98,7 @@ class Results:
             (place, receipt)
             for place, receipt in self._shown
             if place not in places
+            and receipt.stage != "run"
             and any(source["identity"] in identities for source in receipt.inputs.values())
             and not receipt.missing(self.folder / place)
         ]
@@ -105,9 +108,9 @@ class Results:
     def _remove(self, name: str) -> None:
         path = self.folder / name
         path.unlink(missing_ok=True)
-        if path.parent != self.folder:
-            with suppress(OSError):
-                path.parent.rmdir()
+        with suppress(OSError):
+            for folder in Path(name).parents[:-1]:
+                (self.folder / folder).rmdir()
 
     def _write_index(
         self,
@@ -131,11 +134,16 @@ def changing(folder: Path, state: Path) -> AbstractContextManager[Lease]:
     return leased(lock, owner_is="at work on the same results folder")
 
 
-def copy_outputs(receipt: Receipt, source: Path, target: Path, guard: Callable[[], None]) -> None:
-    """Copy a task's outputs between two folders, and hold the copies to its receipt."""
-    for name, output in receipt.outputs.items():
-        with durable.replacing(target / name, guard) as aside:
+def copy_outputs(
+    receipt: Receipt, source: Path, target: Path, guard: Callable[[], None], *, back: bool = False
+) -> None:
+    """Copy a task's outputs to a place in results, or `back`, and hold them to its receipt."""
+    for stored, shown in zip(receipt.outputs, _as_shown(receipt).outputs, strict=True):
+        output, (name, copy) = receipt.outputs[stored], (shown, stored) if back else (stored, shown)
+        with durable.replacing(target / copy, guard) as aside:
             shutil.copyfile(source / name, aside)
+            # A user's stage may have built a program.
+            aside.chmod(aside.stat().st_mode | (source / name).stat().st_mode & 0o111)
             if durable.file_digest(aside) != output["sha256"]:
                 raise LonghaulError(
                     f"{source / name} has changed since its receipt was written. Delete it, or "
@@ -151,5 +159,12 @@ def _digests_of(shown: list[tuple[str, Receipt]]) -> dict[str, str]:
     return {
         Path(place, name).as_posix(): output["sha256"]
         for place, receipt in shown
-        for name, output in receipt.outputs.items()
+        for name, output in _as_shown(receipt).outputs.items()
     }
+
+
+def _as_shown(receipt: Receipt) -> Receipt:
+    """A user's stage writes in a subfolder, to keep clear of its receipt. Its copy needs none."""
+    if receipt.stage != "run":
+        return receipt
+    return replace(receipt, outputs={n.partition("/")[2]: o for n, o in receipt.outputs.items()})
