@@ -86,6 +86,7 @@ def _train(job: Job, geometry: Geometry, ranks: Ranks) -> Outcome:
         "ranks": ranks.count,
         "rank_counts": standing.rank_counts,
         "continued_from": standing.continued_from,
+        "epoch_times": standing.epoch_times,
     }
     return Outcome(_outputs(job), facts, rounding | course)
 

@@ -157,6 +157,8 @@ class Trainer:
             for step in range(start, len(loader)):
                 began_s = time.monotonic()
                 self._pause_if_asked()
+                if step == 0:
+                    standing.note_time("training" if learns else "validation")
                 samples = min(settings.batch_size, len(dataset) - step * settings.batch_size)
                 if learns:
                     rate = factor * learning_rate(settings, standing.epoch + step / len(loader))

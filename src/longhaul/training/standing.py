@@ -1,6 +1,7 @@
 """How far a training has come. With the learner's state, it is all that a checkpoint holds."""
 
 import math
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,12 +22,20 @@ class Standing:
     best_weights: Weights = field(default_factory=dict)
     rank_counts: list[int] = field(default_factory=list)  # each that has had a part in it
     continued_from: str | None = None  # the folder of the training that began it
+    # When an epoch's parts began and when it ended, in Unix time: this epoch's, and all earlier.
+    times: dict[str, float] = field(default_factory=dict)
+    epoch_times: list[dict[str, float]] = field(default_factory=list)
 
     @property
     def val_losses(self) -> list[float]:
         return [row["val_loss"] for row in self.history if row["val_loss"] is not None]
 
+    def note_time(self, event: str) -> None:
+        self.times[event] = round(time.time(), 3)
+
     def finish_epoch(self, model: Model, val_samples: int) -> dict[str, Any]:
+        self.note_time("end")
+        self.epoch_times, self.times = [*self.epoch_times, self.times], {}
         self.epoch += 1
         val_loss = self.loss_sums[1] / val_samples if val_samples else None
         # With nothing to validate on, the last weights are the best.
