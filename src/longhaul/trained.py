@@ -1,9 +1,10 @@
 """A trained model's file: its weights, and how its frames were prepared and measured."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
@@ -11,10 +12,16 @@ from numpy.typing import ArrayLike, NDArray
 
 from longhaul.config.dataset import Recipe
 from longhaul.config.models import ModelChoice
+from longhaul.durable import file_digest
 from longhaul.errors import LonghaulError
 from longhaul.models import model_module
+from longhaul.models.own.network import OwnNetwork
 from longhaul.models.settings import ModelSettings
+from longhaul.own.finding import find
+from longhaul.own.running import running_from
+from longhaul.own.settings import OwnCode, split
 from longhaul.prepare.origin import Origin
+from longhaul.prepare.samples import FRAMES
 from longhaul.prepare.step import UnfitError, describe
 from longhaul.store.versions import stamp, unstamp
 from longhaul.training.model import Model, Weights
@@ -23,6 +30,8 @@ from longhaul.training.tensors import load_tensors, save_tensors
 __all__ = ["load_model"]
 
 VERSION = 1
+
+Kind = TypeVar("Kind")
 
 
 @runtime_checkable
@@ -37,38 +46,76 @@ class TrainedModel:
     origin: Origin
     epoch: int
     weights: Weights
+    # The user's own code that the caller has named. Nothing else that the file names is run.
+    allowed: tuple[str, ...] = ()
 
-    def network(self) -> Model:
+    def network(self) -> torch.nn.Module:
         """The torch module, on the CPU and ready to evaluate. It takes prepared samples."""
-        network: Model = model_module(self.settings.name, "network").build(
-            self.settings, self.shapes
-        )
-        network.load_state_dict(self.weights)
-        return network.eval()
+        network = self._restored()
+        return network.module if isinstance(network, OwnNetwork) else network
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def predict(self, raw_frames: ArrayLike) -> tuple[NDArray[Any], ...]:
         """The network's outputs for a stack of samples. Frames are prepared as in training."""
-        frames, network, outputs = np.asarray(raw_frames), self.network(), []
+        frames, network, outputs = np.asarray(raw_frames), self._restored(), []
         if isinstance(network, _TakesAnySize):
             return network.predict(frames)
-        shape = self.origin.raw_frame_shape or self.shapes[network.fields[0]]
+        if isinstance(network, OwnNetwork) and len(network.inputs) > 1:
+            raise LonghaulError(f"The model takes {' and '.join(network.inputs)}. Use network().")
+        takes_frames = network.fields[0] == FRAMES
+        shape = (takes_frames and self.origin.raw_frame_shape) or self.shapes[network.fields[0]]
         if frames.shape[1:] != shape or not len(frames):
             raise LonghaulError(
                 f"The model was trained on samples of {describe(shape)}, and these are "
                 f"{describe(frames.shape)}. Pass a stack of such samples."
             )
-        steps = Recipe.model_validate({"prepare": self.origin.frame_steps}).frame_steps
+        recipe = Recipe.model_validate({"prepare": self.origin.frame_steps if takes_frames else ()})
+        steps = [self._permitted(step) for step in recipe.frame_steps]
         batch_size = self.settings.INFER().batch_size
         for start in range(0, len(frames), batch_size):
             batch = frames[start : start + batch_size]
-            for step in steps:
+            for step, root in steps:
                 try:
-                    batch = step.apply(batch)
+                    with running_from(root, keep=True):
+                        batch = step.apply(batch)
                 except UnfitError as error:
                     raise LonghaulError(f"The model's {step.step} step: {error}.") from None
-            outputs.append(network(torch.from_numpy(batch.astype(np.float32))))
+            kind = np.complex64 if batch.dtype.kind == "c" else np.float32
+            output = network(torch.from_numpy(batch.astype(kind)))
+            if isinstance(network, OwnNetwork):
+                output = network.outputs_of(output, len(batch)).values()
+            outputs.append(output)
         return tuple(torch.cat(pieces).numpy() for pieces in zip(*outputs, strict=True))
+
+    def _restored(self) -> Model:
+        settings, root = self._permitted(self.settings)
+        with running_from(root, keep=True):
+            return restored(settings, self)
+
+    def _permitted(self, settings: Kind) -> tuple[Kind, Path | None]:
+        """With the caller's code in place of what the file names, and the folder that holds it."""
+        if not isinstance(settings, OwnCode):
+            return settings, None
+        stored = settings.reference
+        namesakes = [name for name in self.allowed if split(name)[1] == split(stored)[1]]
+        if stored not in namesakes and len(namesakes) != 1:
+            raise LonghaulError(
+                f"The model needs the code {stored}, and a stored file never has code run. If you "
+                f"trust it, name it: load_model(path, code={[*self.allowed, stored]!r})."
+            )
+        reference = stored if stored in namesakes else namesakes[0]
+        found = find(settings.model_copy(update={settings.KEY: reference, "code": ()}), Path())
+        digests = settings.code.values() if isinstance(settings.code, dict) else ()
+        if edited := [str(p) for p in found.files.values() if file_digest(p) not in digests]:
+            warnings.warn(f"{edited[0]} has changed since the model was trained.", stacklevel=2)
+        return settings.planned_as(found.reference, {}), found.root
+
+
+def restored(settings: ModelSettings, model: TrainedModel) -> Model:
+    """The network of those settings, with the model's weights."""
+    network: Model = model_module(settings.name, "network").build(settings, model.shapes)
+    network.load_state_dict(model.weights)
+    return network.eval()
 
 
 def save_model(path: Path, model: TrainedModel, guard: Callable[[], None]) -> None:
@@ -82,8 +129,8 @@ def save_model(path: Path, model: TrainedModel, guard: Callable[[], None]) -> No
     save_tensors(path, stamp("model", VERSION) | record, guard)
 
 
-def load_model(path: str | Path) -> TrainedModel:
-    """Read a model.pt or a last.pt."""
+def load_model(path: str | Path, code: str | Sequence[str] = ()) -> TrainedModel:
+    """Read a model.pt or a last.pt. `code` names the user's code that it may run, as configs do."""
     path = Path(path)
     stored = load_tensors(path)
     if stored is None:
@@ -95,4 +142,5 @@ def load_model(path: str | Path) -> TrainedModel:
         Origin.model_validate(record["origin"]),
         record["epoch"],
         record["weights"],
+        (code,) if isinstance(code, str) else tuple(code),
     )

@@ -2,17 +2,31 @@
 
 from typing import Annotated, Any, get_args
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from longhaul.models.autophasenn.settings import AutoPhaseNNSettings, CrystalInference
+from longhaul.models.own.settings import OwnModel
 from longhaul.models.ptychonn.settings import PtychoNNSettings, ScanInference
+from longhaul.models.settings import InferSettings
 from longhaul.models.unet.settings import TiledInference, UNetSettings
+from longhaul.own.settings import ByName
 from longhaul.schema import Settings
 
+
+def _with_a_name(given: Any) -> Any:
+    if isinstance(given, dict) and "name" not in given:
+        raise ValueError("does not say which kind it is. Add 'name'")
+    if not isinstance(given, str | dict | Settings):
+        raise ValueError(f"must be a name, or a group of keys and values, not {given!r}")
+    return {"name": given} if isinstance(given, str) else given
+
+
 AnyModel = Annotated[
-    PtychoNNSettings | AutoPhaseNNSettings | UNetSettings, Field(discriminator="name")
+    PtychoNNSettings | AutoPhaseNNSettings | UNetSettings | OwnModel,
+    ByName("name"),
+    BeforeValidator(_with_a_name),
 ]
-AnyInference = ScanInference | CrystalInference | TiledInference
+AnyInference = ScanInference | CrystalInference | TiledInference | InferSettings
 
 
 class ModelChoice(Settings):

@@ -1,12 +1,15 @@
 """One folder for each model.
 
 A folder has `settings`, which imports no torch, `network` with `build(settings, shapes)`, and
-`inference` with `infer(request)`.
+`inference` with `infer(request)`. `own` serves every model that is the user's.
 """
 
 import importlib
 from types import ModuleType
 
+from longhaul.own.settings import is_reference
+
 
 def model_module(name: str, module: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{name}.{module}")
+    folder = "own" if is_reference(name) else name
+    return importlib.import_module(f"{__name__}.{folder}.{module}")

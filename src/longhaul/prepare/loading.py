@@ -77,5 +77,6 @@ class SteppedDataset(Dataset):
 
     def _make(self, positions: NDArray[np.int64]) -> Batch:
         """Only steps on volumes make copies, so these are all the same copy."""
-        context = Context(self._files, {}, self._epoch, only_copy=int(positions[0] % self._copies))
+        only_copy = int(positions[0] % self._copies)
+        context = Context(self._files, {}, self._epoch, only_copy, is_loading=True)
         return chain(self._steps, context)(self._stored.read(positions // self._copies))

@@ -32,6 +32,7 @@ class Context:
     tasks: Mapping[str, Path]  # the folders of earlier tasks, by role
     epoch: int = 0  # of the training, for steps that run while it loads
     only_copy: int | None = None  # where a step makes several, and just that one is wanted
+    is_loading: bool = False  # and so runs beside a training
 
 
 class Step(Settings):
@@ -114,7 +115,7 @@ class AddingStep(Step):
 
 
 def steps_on(field: str, steps: Sequence[Step]) -> tuple[FieldStep, ...]:
-    return tuple(step for step in steps if isinstance(step, FieldStep) and step.field == field)
+    return tuple(step for step in steps if isinstance(step, FieldStep) and field in step.writes)
 
 
 def copies_made(steps: Sequence[Step]) -> int:

@@ -3,33 +3,56 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from longhaul.config.dataset import Recipe
 from longhaul.config.survey import Survey
+from longhaul.fetch.settings import SINGLE_MEMBER
+from longhaul.formats.members import FILE_ROLE, MEMBERS_FOLDER
+from longhaul.own.settings import Named
 from longhaul.prepare.loading import with_copies
 from longhaul.prepare.origin import Origin
-from longhaul.prepare.parts import Part, Preparation, parts_of_shards
-from longhaul.prepare.samples import FRAMES, Samples
+from longhaul.prepare.own_dataset import OwnSamples
+from longhaul.prepare.parts import (
+    Part,
+    Preparation,
+    cut_into_parts,
+    parts_of_shards,
+    samples_per_batch,
+)
+from longhaul.prepare.samples import FRAMES, Samples, Shapes
 from longhaul.prepare.segmentation import member_samples
 from longhaul.prepare.step import Context, copies_made
+from longhaul.schema import decisive
 from longhaul.shards import Dataset
 from longhaul.stages.extending import extending, note_last
-from longhaul.stages.job import Job, Outcome
+from longhaul.stages.job import Job, LocalInput, Outcome, TaskInput
+from longhaul.stages.own_code import own_code
 from longhaul.stages.screening import screen
 from longhaul.stages.sharding import index_shards, write_parts
 from longhaul.store.parts import PartPool
 
 log = logging.getLogger(__name__)
 
+# The user's samples may be slow to make, and a job can stop only between batches.
+OWN_AT_ONCE = 16
+
 
 def run(job: Job) -> Outcome:
+    with own_code(job):
+        return _prepare(job)
+
+
+def _prepare(job: Job) -> Outcome:
     settings = dict(job.settings)
     samples_each = settings.pop("samples_per_part")
     recipe, survey = Recipe.model_validate(settings), Survey.model_validate(job.options["survey"])
     context = Context(job.files(), job.task_folders())
     if "samples" in job.inputs:
         return _from_shards(job, recipe, survey, context, samples_each)
+    if recipe.python:
+        return _from_python(job, recipe.python, survey, samples_each)
     survey.run(context.files)
     digests = {role: source.digest for role, source in job.inputs.items()}
     version = job.description.stage_version
@@ -58,6 +81,28 @@ def _from_members(job: Job, preparation: Preparation, allowed: int, samples_each
     note_last(parts[-1], pool)
     missing = {members.rows[number].names[0]: fault for number, fault in faults.items()}
     return replace(outcome, facts=outcome.facts | {"missing": missing})
+
+
+def _from_python(job: Job, own: Named, survey: Survey, samples_each: int) -> Outcome:
+    paths = {role.removeprefix(FILE_ROLE): _path(source) for role, source in job.inputs.items()}
+    samples = OwnSamples(own, paths)
+    shapes: Shapes = {name: values.shape for name, values in samples.first.items()}
+    survey.run_from(shapes, job.files())
+    recipe = [job.description.stage_version, decisive(own), job.inputs_digest]
+    at_once = min(samples_per_batch(sum(v.nbytes for v in samples.first.values())), OWN_AT_ONCE)
+    parts = cut_into_parts(recipe, samples.read, samples.count, samples_each, at_once)
+    return _write(
+        job, parts, Origin(grid=(samples.count,), raw_frame_shape=shapes.get(FRAMES) or ())
+    )
+
+
+def _path(source: TaskInput | LocalInput) -> Path:
+    """A file itself, or the folder that an archive was unpacked into."""
+    if isinstance(source, LocalInput):
+        return source.path.absolute()
+    members = source.members()
+    is_single = list(members) == [SINGLE_MEMBER]
+    return (members[SINGLE_MEMBER].path if is_single else source.path / MEMBERS_FOLDER).absolute()
 
 
 def _from_shards(

@@ -3,6 +3,7 @@
 import logging
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +16,11 @@ from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
 from longhaul.models.ptychonn.steps import read_image
 from longhaul.pacing import Durations, Pace, Paused
 from longhaul.prepare.parts import samples_per_batch
-from longhaul.prepare.samples import FRAMES, Samples
+from longhaul.prepare.samples import FRAMES, IDENTITY, Samples
 from longhaul.prepare.step import Context, Transform, blaming, chain
 from longhaul.progress import Progress
 from longhaul.stages.job import Job, Outcome
+from longhaul.stages.own_code import own_code
 from longhaul.store.arrays import load_arrays, save_arrays
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ def run(job: Job) -> Outcome:
     state = _restore(checkpoint)
     done = len(state.errors) if state else 0
     job.pace.begin(done, "passes")
-    with blaming(files.dataset, step):
+    with own_code(job), blaming(files.dataset, step):
         chosen, transform = step.chooses(positions), chain(recipe.prepare, Context(files, {}))
         magnitudes = _magnitudes(samples, transform, chosen, job.pace)
         if state is None:
@@ -92,7 +94,11 @@ def _restore(checkpoint: Path) -> Reconstruction | None:
 def _magnitudes(
     samples: Samples, transform: Transform, chosen: NDArray[np.bool_], pace: Pace
 ) -> NDArray[np.float32]:
-    shape = transform(samples.read(0, 1))[FRAMES].shape[1:]
+    def frames_of(start: int, stop: int) -> NDArray[Any]:
+        identities = np.arange(start, stop, dtype=np.uint64)
+        return transform(samples.read(start, stop) | {IDENTITY: identities})[FRAMES]
+
+    shape = frames_of(0, 1).shape[1:]
     magnitudes, filled = np.empty((int(chosen.sum()), *shape), np.float32), 0
     at_once = samples_per_batch(samples.bytes_each)
     for start in range(0, samples.count, at_once):
@@ -100,7 +106,7 @@ def _magnitudes(
             raise Paused
         wanted = chosen[start : start + at_once]
         if wanted.any():
-            frames = transform(samples.read(start, start + len(wanted)))[FRAMES][wanted]
+            frames = frames_of(start, start + len(wanted))[wanted]
             magnitudes[filled : filled + len(frames)] = pie.magnitudes_of(frames)
             filled += len(frames)
     return magnitudes

@@ -12,30 +12,36 @@ import torch
 from longhaul import durable
 from longhaul.config.survey import Use
 from longhaul.models import model_module
+from longhaul.models.own.network import OwnNetwork
+from longhaul.models.settings import ModelSettings
+from longhaul.own.running import gradient_faults_of
 from longhaul.prepare.geometry import Geometry
 from longhaul.prepare.origin import Origin
 from longhaul.schema import checksum
 from longhaul.stages.job import Job, Outcome, TaskInput
+from longhaul.stages.own_code import own_code
 from longhaul.stages.samples import open_samples
 from longhaul.store.receipt import Receipt
 from longhaul.trained import TrainedModel, load_model, save_model
 from longhaul.training.checkpoint import Checkpoints
 from longhaul.training.devices import describe_device, open_device
 from longhaul.training.finetuning import read_weights, start_from
+from longhaul.training.learner import reseed
 from longhaul.training.loop import Trainer
-from longhaul.training.model import weights_of
+from longhaul.training.model import Model, weights_of
 from longhaul.training.ranks import Ranks, joined
 from longhaul.training.settings import FREE_IN_A_JOB, TrainSettings
 
 log = logging.getLogger(__name__)
 
 BEST, LAST, HISTORY = "model.pt", "last.pt", "history.csv"
+TRIAL_SAMPLES = 4
 
 
 def run(job: Job) -> Outcome:
     """Every rank calls this. Only rank 0 writes, and only its outcome counts."""
     geometry = Geometry.model_validate(job.settings["geometry"])
-    with joined() as ranks:
+    with joined() as ranks, own_code(job):
         if "twin" not in job.options:
             return _train(job, geometry, ranks)
         return _relabel(job, geometry) if ranks.leads else Outcome({})
@@ -54,8 +60,12 @@ def _train(job: Job, geometry: Geometry, ranks: Ranks) -> Outcome:
     model_settings = use.model
     free = {name: options[name] for name in FREE_IN_A_JOB}
     settings = TrainSettings(**job.settings["train"], **free)
-    torch.manual_seed(settings.seed)
-    model = model_module(model_settings.name, "network").build(model_settings, shapes)
+    model = _built(model_settings, shapes, settings.seed)
+    if isinstance(model, OwnNetwork):
+        count = min(TRIAL_SAMPLES, settings.micro_batch_size or settings.batch_size)
+        batch = train.read(slice(0, count), model.fields)
+        tensors = {field: torch.from_numpy(values).to(device) for field, values in batch.items()}
+        model.to(device).try_on(tensors, ranks.count)
     parameters, rounding = sum(p.numel() for p in model.parameters()), describe_device(device)
     lineage = {"task": _open_ended_key(job), "samples": shards.receipt.facts["samples_digest"]}
     if ranks.leads:
@@ -64,9 +74,15 @@ def _train(job: Job, geometry: Geometry, ranks: Ranks) -> Outcome:
         if source := job.inputs.get("init_from"):
             label = f"experiments.{name}.train.init_from"
             path = source.path / BEST if isinstance(source, TaskInput) else source.path
-            lineage["init_from"] = start_from(model, read_weights(path, label), f"{label}: {path}")
+            weights = read_weights(path, label)
+            lineage["init_from"] = start_from(model, weights, f"{label}: {path}")
+            if isinstance(model, OwnNetwork):
+                # Nothing calibrates its buffers.
+                model.load_state_dict(weights, strict=False)
     checkpoints = Checkpoints(job.folder, lineage, job.guard)
-    standing = Trainer(name, model, settings, device, checkpoints, job.pace, ranks).fit(train, val)
+    trainer = Trainer(name, model, settings, device, checkpoints, job.pace, ranks)
+    with gradient_faults_of(model_settings):
+        standing = trainer.fit(train, val)
     if not ranks.leads:
         return Outcome({})
 
@@ -89,6 +105,13 @@ def _train(job: Job, geometry: Geometry, ranks: Ranks) -> Outcome:
         "epoch_times": standing.epoch_times,
     }
     return Outcome(_outputs(job), facts, rounding | course)
+
+
+def _built(settings: ModelSettings, shapes: dict[str, tuple[int, ...]], seed: int) -> Model:
+    reseed(torch.device("cpu"), seed)
+    torch.manual_seed(seed)
+    model: Model = model_module(settings.name, "network").build(settings, shapes)
+    return model
 
 
 def _open_ended_key(job: Job) -> str:

@@ -10,6 +10,7 @@ from torch import nn
 
 from longhaul.errors import LonghaulError
 from longhaul.loader.order import shuffled_order
+from longhaul.models.own.losses import UsersLoss
 from longhaul.models.ptychonn.settings import PtychoNNSettings
 from longhaul.prepare.samples import FRAMES, LABELS, SYNTHETIC
 from longhaul.shards import Dataset
@@ -47,7 +48,6 @@ def _decoder(width: int) -> nn.Sequential:
 
 class PtychoNN(Model):
     fields = (FRAMES, LABELS)
-    separable = True
 
     root_mean: torch.Tensor  # (rows, columns): the mean of the training frames' square roots
     root_spread: torch.Tensor  # their standard deviation about it, over all pixels
@@ -56,6 +56,8 @@ class PtychoNN(Model):
     def __init__(self, settings: PtychoNNSettings, frame_shape: tuple[int, ...]) -> None:
         super().__init__()
         self._standardise = settings.input == "standardised"
+        self._own_loss = settings.loss and UsersLoss(settings.loss, (LABELS,))
+        self.separable = not settings.loss
         self.encoder = _encoder(settings.width)
         self.amplitude = _decoder(settings.width)
         self.phase = _decoder(settings.width)
@@ -83,6 +85,8 @@ class PtychoNN(Model):
     def loss(self, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
         amplitude, phase = self(batch[FRAMES])
         labels = batch[LABELS].to(torch.complex64)
+        if self._own_loss:
+            return self._own_loss((amplitude, phase), labels)
         amplitude_error = nn.functional.l1_loss(amplitude, labels.abs())
         return amplitude_error + nn.functional.l1_loss(phase, labels.angle())
 

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 from pydantic import PositiveInt
 
 from longhaul.models.settings import InferSettings, ModelSettings
+from longhaul.own.settings import Named
 from longhaul.prepare.samples import FRAMES, LABELS, POSITIONS, Shapes
 from longhaul.prepare.step import UnfitError, describe
 
@@ -34,6 +35,7 @@ class PtychoNNSettings(ModelSettings):
     # The paper's are `counts` and `torch`; these defaults learn in far fewer steps.
     input: Literal["standardised", "counts"] = "standardised"
     init: Literal["he", "torch"] = "he"
+    loss: Named | None = None
 
     def check(self, shapes: Shapes, *, training: bool) -> None:
         for field in (FRAMES, POSITIONS, LABELS) if training else (FRAMES, POSITIONS):

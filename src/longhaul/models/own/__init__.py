@@ -1,0 +1,1 @@
+"""A torch module of the user's, which knows nothing of longhaul."""

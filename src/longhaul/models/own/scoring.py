@@ -1,0 +1,52 @@
+"""Scores that suit any output, from sums that each sample adds to."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longhaul.models.own.losses import are_alike, are_classes
+
+Array = NDArray[Any]
+
+
+def comparable(output: Array, target: Array, loss: object) -> tuple[Array, Array, bool] | None:
+    """The output in its target's terms and shape, the target, and whether both are classes."""
+    if target.dtype.kind == "i" and not are_alike(output, target) and are_classes(output, target):
+        return output.argmax(1).reshape(target.shape), target, True
+    if not are_alike(output, target):
+        return None
+    if loss == "bce":
+        return (output > 0).reshape(target.shape).astype(int), (target >= 0.5).astype(int), True
+    return output.reshape(target.shape), target, False
+
+
+def sample_sums(found: Array, truth: Array, is_classes: bool) -> NDArray[np.complex128]:
+    """(samples, 7): the means of the squared and the absolute error, of both sides, and moments."""
+    x, y = (each.reshape(len(each), -1) for each in (found, truth))
+    x, y = (each.astype(np.result_type(each, np.float64)) for each in (x, y))
+    error = (x != y) if is_classes else np.abs(x - y)
+    mean_x, mean_y = x.mean(1), y.mean(1)
+    # About each sample's own mean, so that a large offset costs no digits.
+    x, y = x - mean_x[:, None], y - mean_y[:, None]
+    means = [each.mean(1) for each in (error**2, error, abs(x) ** 2, abs(y) ** 2, x * y.conj())]
+    return np.stack([*means[:2], mean_x, mean_y, *means[2:]], 1).astype(np.complex128)
+
+
+def summary(sums: NDArray[np.complex128], is_classes: bool) -> dict[str, float | None]:
+    squared, absolute, mean_x, mean_y, within_x, within_y, within_both = sums.T
+    if is_classes:
+        return {"accuracy": finite(1 - absolute.real.mean())}
+    x, y = mean_x - mean_x.mean(), mean_y - mean_y.mean()
+    spread = math.sqrt((within_x + abs(x) ** 2).real.mean() * (within_y + abs(y) ** 2).real.mean())
+    both = (within_both + x * y.conj()).real.mean()
+    return {
+        "mse": finite(squared.real.mean()),
+        "mae": finite(absolute.real.mean()),
+        "correlation": finite(both / spread) if spread > 0 else None,
+    }
+
+
+def finite(value: Any) -> float | None:
+    return float(value) if math.isfinite(value) else None

@@ -1,0 +1,39 @@
+"""The user's Python in a task: its files' digests for the key, and the files to freeze."""
+
+from pathlib import Path
+from typing import Any
+
+from longhaul.errors import LonghaulError
+from longhaul.own.finding import add_once, find
+from longhaul.own.settings import OwnCode, with_each
+from longhaul.store.code import Code
+
+
+class TaskCode:
+    """All that one job runs. It is one copy, in which each piece is keyed by its own files."""
+
+    def __init__(self, label: str) -> None:
+        """`label` is the dataset or experiment, for errors."""
+        self._label = label
+        self._paths: dict[str, Path] = {}
+        self._modules: dict[str, Path] = {}
+        self._sha256s: dict[str, str] = {}
+
+    def keyed(self, settings: Any) -> Any:
+        """The settings, with the digests of each piece of code that they name."""
+        try:
+            return with_each(settings, self._add)
+        except LonghaulError as error:
+            raise LonghaulError(f"{self._label}: {error}") from None
+
+    @property
+    def copies(self) -> tuple[Code, ...]:
+        return (Code(self._paths, self._sha256s),) if self._paths else ()
+
+    def _add(self, own: OwnCode) -> OwnCode:
+        found = find(own, Path())
+        for known, new in ((self._paths, found.files), (self._modules, found.modules)):
+            for name, path in new.items():
+                add_once(known, name, path)
+        self._sha256s = dict(Code.of(own.reference, found.files).sha256s) | self._sha256s
+        return own.planned_as(found.reference, {n: self._sha256s[n] for n in sorted(found.files)})

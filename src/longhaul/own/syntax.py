@@ -1,0 +1,100 @@
+"""What a Python file imports and defines, read without running it."""
+
+import ast
+import difflib
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from longhaul.errors import LonghaulError
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
+
+def parsed(path: Path, shown: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(path.read_bytes(), shown)
+    except OSError as error:
+        raise LonghaulError(f"{shown} cannot be read ({error.strerror}). Allow it.") from None
+    except (SyntaxError, ValueError) as error:
+        line = f", line {number}" if (number := getattr(error, "lineno", None)) else ""
+        fault = getattr(error, "msg", error)
+        raise LonghaulError(f"{shown}{line}: {type(error).__name__}: {fault}.") from None
+
+
+def imports(tree: ast.Module) -> Iterator[tuple[int, str]]:
+    """Each as its number of leading dots, and its dotted name. The last word may be no module."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names=names):
+                yield from ((0, alias.name) for alias in names)
+            case ast.ImportFrom(module=module, names=names, level=level):
+                yield from ((level, f"{module or ''}.{a.name}".lstrip(".")) for a in names)
+            case ast.Call(
+                func=ast.Name(id="import_module" | "__import__")
+                | ast.Attribute(attr="import_module"),
+                args=[ast.Constant(value=str(name)), *_],
+            ):
+                yield len(name) - len(name.lstrip(".")), name.lstrip(".")
+
+
+def exported(tree: ast.Module) -> list[str]:
+    """The names in `__all__`, which a package's `import *` imports as modules."""
+    return [
+        node.value
+        for statement in tree.body
+        if isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign)
+        and "__all__" in _bound(statement)
+        for node in ast.walk(statement)
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+
+
+def require_name(tree: ast.Module, name: str, shown: str) -> None:
+    """Raise only if the file surely lacks it."""
+    bound = set(_bound(tree))
+    calls = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    if not (bound & {name, "*", "__getattr__"} or calls & {"globals", "exec"}):
+        defined = [node.name for node in tree.body if isinstance(node, Definition)]
+        raise LonghaulError(f"{shown} has no {name}. {nearest(name, defined, 'Define it there.')}")
+
+
+def keywords(tree: ast.Module, name: str) -> list[str] | None:
+    """The parameters of a plain function or class, or None if only running it would tell."""
+    found = [node for node in tree.body if isinstance(node, Definition) and node.name == name]
+    if len(found) != 1 or found[0].decorator_list or list(_bound(tree)).count(name) > 1:
+        return None
+    node = found[0]
+    if isinstance(node, ast.ClassDef):
+        inside = keywords(ast.Module(node.body, []), "__init__")
+        return inside[1:] if inside and not node.keywords else None
+    return None if node.args.kwarg else [a.arg for a in (*node.args.args, *node.args.kwonlyargs)]
+
+
+def require_params(reference: str, given: Iterable[str], known: list[str]) -> None:
+    for name in given:
+        if name not in known:
+            cure = nearest(name, known, "Remove it from params.")
+            raise LonghaulError(f"{reference} takes no parameter {name}. {cure}")
+
+
+def nearest(word: str, known: list[str], otherwise: str) -> str:
+    by_lower = {name.lower(): name for name in known}
+    if close := difflib.get_close_matches(word.lower(), by_lower, n=1):
+        return f"Did you mean {by_lower[close[0]]}?"
+    return f"It has {', '.join(known[:10])}." if known else otherwise
+
+
+def _bound(node: ast.AST) -> Iterator[str]:
+    """The names that a statement gives values to, in its own scope."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, Definition):
+            yield child.name
+            yield from (n for g in ast.walk(child) if isinstance(g, ast.Global) for n in g.names)
+        elif isinstance(child, ast.alias):
+            yield child.asname or child.name.partition(".")[0]
+        elif isinstance(child, ast.Name) and isinstance(child.ctx, ast.Store):
+            yield child.id
+        else:
+            yield from _bound(child)

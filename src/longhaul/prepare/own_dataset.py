@@ -1,0 +1,114 @@
+"""Samples from an object of the user's that has a length and an index."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from longhaul.errors import LonghaulError
+from longhaul.own import running
+from longhaul.own.seeding import seed_of, seeded
+from longhaul.own.settings import Named
+from longhaul.own.values import as_numbers, require_alike
+from longhaul.prepare.own_step import RESERVED
+from longhaul.prepare.samples import IDENTITY, POSITIONS, SYNTHETIC, Batch
+from longhaul.schema import NAME_PATTERN
+
+# The fields of a sample that is a pair, as torch's datasets give them.
+INPUT, TARGET = "input", "target"
+
+
+class OwnSamples:
+    """Each process makes an object of its own, and one thread asks it at a time."""
+
+    def __init__(self, own: Named, files: Mapping[str, Path]) -> None:
+        self._own, self._files = own, files
+        self._name = name = own.reference
+        if isinstance(self._source, Mapping) or not all(
+            hasattr(self._source, method) for method in ("__len__", "__getitem__")
+        ):
+            raise LonghaulError(
+                f"{name} gave something {running.kind_of(self._source)}. Return a list of samples, "
+                "or an object with __len__ and __getitem__."
+            )
+        with running.faults_of(name):
+            self.count = len(self._source)
+        if not self.count:
+            raise LonghaulError(f"{name} has no samples. Check its params and files.")
+        self.first, again = self._sample(0), self._sample(0)
+        if not all(np.array_equal(self.first[field], again.get(field, [])) for field in self.first):
+            raise LonghaulError(
+                f"{name} gave two different results for sample 0. Seed its generator by the index, "
+                "as in np.random.default_rng(index)."
+            )
+
+    def read(self, start: int, stop: int) -> Batch:
+        samples = [self._sample(index) for index in range(start, stop)]
+        for index, sample in enumerate(samples, start):
+            if sample.keys() != self.first.keys():
+                raise LonghaulError(
+                    f"{self._name}: sample {index} has {', '.join(sample)}, and sample 0 has "
+                    f"{', '.join(self.first)}. Give all samples the same fields."
+                )
+            for field, values in sample.items():
+                require_alike(values, self.first[field], self._where(field, index))
+        return {field: np.stack([each[field] for each in samples]) for field in self.first} | {
+            IDENTITY: np.arange(start, stop, dtype=np.uint64),
+            SYNTHETIC: np.zeros(stop - start, bool),
+        }
+
+    @property
+    def _source(self) -> Any:
+        return running.once(self._own, partial(seeded, self._build, seed_of("start")))
+
+    def _build(self) -> Any:
+        if self._files and not running.takes(running.load(self._own), "files"):
+            raise LonghaulError(
+                f"{self._name} has no parameter files, to be told where they lie. Add it."
+            )
+        return running.build(self._own, files=dict(self._files))
+
+    def _sample(self, index: int) -> Batch:
+        source = self._source
+
+        def get() -> Batch:
+            with running.faults_of(self._name, lambda: f"It was asked for sample {index}."):
+                given = source[index]
+            fields = sorted(self._by_field(given, index).items())
+            return {name: as_numbers(value, self._where(name, index)) for name, value in fields}
+
+        sample = seeded(get, seed_of(index))
+        if POSITIONS in sample:
+            if sample[POSITIONS].shape != (2,):
+                raise LonghaulError(f"{self._where(POSITIONS, index)} must be one (row, column).")
+            sample[POSITIONS] = sample[POSITIONS].astype(np.float64)
+        return sample
+
+    def _by_field(self, given: Any, index: int) -> Mapping[str, Any]:
+        if hasattr(given, "_asdict"):
+            given = given._asdict()
+        if isinstance(given, tuple) and len(given) in (1, 2):
+            return dict(zip((INPUT, TARGET), given, strict=False))
+        if isinstance(given, tuple | Mapping) and (isinstance(given, tuple) or not given):
+            raise LonghaulError(
+                f"{self._name}: sample {index} has {len(given)} values. Return a pair, or a dict "
+                "of fields."
+            )
+        fields = given if isinstance(given, Mapping) else {INPUT: given}
+        for name in fields:
+            if (
+                not isinstance(name, str)
+                or not re.fullmatch(NAME_PATTERN, name)
+                or name in RESERVED
+            ):
+                raise LonghaulError(
+                    f"{self._name}: a field cannot be named {name!r}. Use letters, digits, _ and "
+                    f"-, and none of {', '.join(RESERVED)}."
+                )
+        return fields
+
+    def _where(self, field: str, index: int) -> str:
+        return f"{self._name}: {field} of sample {index}"

@@ -1,0 +1,205 @@
+import json
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+from longhaul.errors import LonghaulError
+from longhaul.models.own.network import build
+from longhaul.models.own.scoring import sample_sums, summary
+from longhaul.models.own.settings import OwnModel
+from longhaul.own.running import running_from
+from longhaul.pacing import Paused
+from longhaul.trained import load_model
+from tests.paces import StopAt
+
+MODEL = "experiments.e.model"
+
+
+def forward(body, weights="nn.Linear(6, 1)", takes="values"):
+    return f"""
+        import torch
+        from torch import nn
+        class Net(nn.Module):
+            def __init__(self, width=1):
+                super().__init__()
+                self.layer = {weights}
+            def forward(self, {takes}):
+                {body}
+        """
+
+
+def test_an_edit_reruns_just_what_depends_on_it(study):
+    study.write({"step.py": "from scale import X\ndef f(v): return X * v", "scale.py": "X = 2"})
+    study.write({"loss.py": "def f(out, true): return (out[:, 0] - true).abs().mean()"})
+    over = {"datasets.d.prepare": [{"step.py:f": {"field": "input"}}], f"{MODEL}.loss": "loss.py:f"}
+    everything = ["prepare", "prepare", "shard", "train", "infer"]
+
+    def after_editing(name):
+        with (study.folder / name).open("a") as stream:
+            stream.write("\nY = 1\n")
+        return study.stages(over=over)
+
+    assert study.stages(over=over) == everything
+    assert after_editing("unrelated.py") == []
+    assert after_editing("loss.py") == everything[3:]
+    assert after_editing("scale.py") == everything[1:]
+    keys = {study.plan(over).experiments["e"].train.key}
+    for width in (3, 3.0):
+        keys.add(study.plan(over | {f"{MODEL}.params.width": width}).experiments["e"].train.key)
+    assert len(keys) == 3
+
+
+def test_a_stopped_training_gives_the_same_bits_and_no_edit_reaches_it(study):
+    study.stages("train")
+    unbroken = study.result("last.pt").read_bytes()
+    for folder in (study.store / "train", study.folder / "results"):
+        shutil.rmtree(folder)
+    plan = study.plan()
+    needs = plan.train("e")
+    study.write({"model.py": "raise SystemExit"})
+    for _ in range(2):
+        with pytest.raises(Paused):
+            study._run(plan, needs, pace=StopAt(2))
+    study._run(plan, needs)
+    assert study.result("last.pt").read_bytes() == unbroken
+
+
+def test_scores_and_predictions_are_the_modules_own_and_loading_runs_only_named_code(study):
+    study.stages()
+    slopes = np.linspace(-1, 1, 24)[20:]
+    inputs, path = slopes[:, None] * np.arange(6.0), study.result("model.pt")
+    with pytest.raises(LonghaulError, match=r"code=\['model.py:Net'\]"):
+        load_model(path).network()
+    with pytest.raises(LonghaulError, match="needs the code"):
+        load_model(path, code="model.py:Other").predict(inputs)
+    trained = load_model(path, code="model.py:Net")
+    network, (expected,) = trained.network(), trained.predict(inputs)
+    assert type(network).__name__ == "Net"
+    network.load_state_dict(torch.load(path, weights_only=True)["weights"])
+    with h5py.File(study.result("predictions.h5")) as file:
+        assert file["index"][:].tolist() == [20, 21, 22, 23]
+        np.testing.assert_array_equal(file["output"], expected)
+    metrics = json.loads(study.result("metrics.json").read_text())
+    mse = np.mean((expected[:, 0] - slopes) ** 2)
+    assert [metrics["mse"], metrics["loss"]] == pytest.approx([mse, mse], rel=1e-5)
+    (study.folder / "model.py").write_text((study.folder / "model.py").read_text() + "# later\n")
+    with pytest.warns(UserWarning, match=r"model\.py has changed"):
+        trained.network()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_scores_from_sums_are_those_of_all_values_at_once(seed):
+    draw = np.random.default_rng(seed)
+    truth = 1e6 * (seed % 2) + draw.normal(size=(7, *draw.integers(1, 4, seed)))
+    found = truth + draw.normal(size=truth.shape)
+    scores = summary(sample_sums(found, truth, False), False)
+    assert scores["mae"] == pytest.approx(np.abs(found - truth).mean())
+    assert scores["correlation"] == pytest.approx(np.corrcoef(found.ravel(), truth.ravel())[0, 1])
+
+
+@pytest.mark.parametrize(
+    ("body", "weights", "is_separable"),
+    [
+        ("return self.layer(values)", "nn.Linear(6, 1)", True),
+        ("return self.layer(values - values.mean(0))", "nn.Linear(6, 1)", False),
+        ("return self.layer(values)", "nn.Sequential(nn.Linear(6, 1), nn.Dropout(1e-9))", False),
+        ("return self.layer(values)", "nn.Sequential(nn.Linear(6, 1), nn.BatchNorm1d(1))", False),
+        ("return self.layer(values)", "nn.utils.spectral_norm(nn.Linear(6, 1))", False),
+    ],
+)
+def test_ranks_cut_a_batch_freely_only_where_that_changes_nothing(
+    study, body, weights, is_separable
+):
+    study.write({"model.py": forward(body, weights)})
+    torch.manual_seed(0)
+    with running_from(study.folder):
+        model = build(OwnModel(name="model.py:Net"), {"input": (6,), "target": ()})
+        before = {name: values.clone() for name, values in model.state_dict().items()}
+        model.try_on({"input": torch.randn(4, 6), "target": torch.randn(4)}, ranks=2)
+    assert model.separable == is_separable
+    assert all(values.equal(before[name]) for name, values in model.state_dict().items())
+
+
+GOOD = forward("return self.layer(values)")
+
+
+@pytest.mark.parametrize(
+    ("model", "over", "message"),
+    [
+        (
+            forward("return self.layer(values.T)"),
+            {},
+            r"^model.py:Net failed at model.py, line 8, in forward: RuntimeError: mat1 .* It was "
+            r"given input of 4×6 float32.\n  model.py, line 8, in forward\n    return self.*T\)$",
+        ),
+        (forward("pass"), {}, "model.py:Net returned None"),
+        (forward("return values * self.layer.bias"), {}, "8×6 float32 where target is 8 float32"),
+        (forward("return self.layer(values).exp().add_(1)"), {}, "inplace.*backward pass"),
+        (forward("return self.layer(values).detach()"), {}, "does not require grad"),
+        (forward("return values", "None"), {}, "no weights to train"),
+        (forward("return values", "nn.Linear(1, 1).double()"), {}, "layer.weight of torch.float64"),
+        (forward("pass", takes="a, b"), {}, r"called with \(input\), and takes \(a, b\)"),
+        ("def Net(): return 3", {}, "gave something of type int"),
+        (GOOD, {"params.widht": 3}, r"experiments.e: .*no parameter widht. Did you mean width\?"),
+        (GOOD, {"width": 3}, r"e.model has width.* write params: {width: …}"),
+        (GOOD, {"name": "model.py"}, "model.name must be file.py:name or package.module:name"),
+        (GOOD, {"name": "no.such:Net"}, "There is no module no,"),
+        (GOOD, {"name": "torch.nn:linear"}, r"torch.nn has no linear. Did you mean Linear\?"),
+        (GOOD, {"target": "y"}, "model.target is y, and the fields are input, target"),
+        (GOOD, {"loss": "mes"}, "model.loss must be 'mse'"),
+        (GOOD, {"loss": "cross_entropy"}, "scores on the second axis"),
+        (GOOD, {"loss": "bce"}, "from 0 to 1"),
+        (GOOD, {"loss": "torch:sub"}, "returned 8×8 float32. Return one real number"),
+        (GOOD, {"loss": "loss.py:detached"}, "has no gradient"),
+    ],
+)
+def test_a_wrong_name_signature_or_shape_gets_one_message(study, model, over, message):
+    study.write({"model.py": model, "loss.py": "def detached(a, b): return a.detach().mean()"})
+    with pytest.raises(LonghaulError, match=message):
+        study.stages("train", {f"{MODEL}.{key}": value for key, value in over.items()})
+
+
+@pytest.mark.parametrize(
+    ("model", "fields", "shapes"),
+    [
+        (
+            {"name": "ptychonn", "width": 1},
+            "frames=draw((8, 8)), labels=draw((8, 8)) + 0j, positions=draw(2)",
+            "output[1].shape == target.shape == (len(target), 8, 8) and target.is_complex()",
+        ),
+        (
+            {"name": "unet", "width": 1, "depth": 1, "image_shape": 8},
+            "image=draw((8, 8)), label=np.eye(8, dtype='uint8')",
+            "output.shape[1:] == (2, 8, 8) and target.shape[1:] == (8, 8)",
+        ),
+        (
+            {"name": "autophasenn", "width": 1, "size": 32, "design": "compact"},
+            "magnitude=draw((32, 32, 32))",
+            "output.shape == target.shape == (len(target), 32, 32, 32)",
+        ),
+    ],
+    ids=["ptychonn", "unet", "autophasenn"],
+)
+def test_a_built_in_model_trains_by_the_users_loss(study, model, fields, shapes):
+    study.write(
+        {
+            "data.py": f"""
+                import numpy as np
+                def lines(draw=np.random.random): return [dict({fields}) for _ in range(3)]
+                """,
+            "loss.py": f"""
+                def f(output, target, level):
+                    assert {shapes}
+                    return 0 * output[0].mean() + level
+                """,
+        }
+    )
+    split = {"by": "range", "train": [0, 2], "val": [2, 3], "test": None}
+    loss = {"name": "loss.py:f", "params": {"level": "25e-1"}}
+    trained = study.run("train", "e", {MODEL: model | {"loss": loss}, "datasets.d.split": split})
+    assert trained[-1].facts["best_val_loss"] == 2.5
+    (study.folder / "loss.py").unlink()
+    assert isinstance(load_model(study.result("model.pt")).network(), torch.nn.Module)
