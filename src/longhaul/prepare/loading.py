@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from longhaul.formats.members import Files
 from longhaul.prepare.origin import Origin
+from longhaul.prepare.parts import transformed
 from longhaul.prepare.samples import VOLUMES, Batch
 from longhaul.prepare.step import Context, Step, chain, copies_made, shapes_after
 from longhaul.shards import Dataset, Field
@@ -79,4 +80,5 @@ class SteppedDataset(Dataset):
         """Only steps on volumes make copies, so these are all the same copy."""
         only_copy = int(positions[0] % self._copies)
         context = Context(self._files, {}, self._epoch, only_copy, is_loading=True)
-        return chain(self._steps, context)(self._stored.read(positions // self._copies))
+        stored = positions // self._copies
+        return transformed(chain(self._steps, context), self._stored.read(stored), int(stored[0]))

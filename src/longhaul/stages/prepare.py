@@ -26,7 +26,7 @@ from longhaul.prepare.segmentation import member_samples
 from longhaul.prepare.step import Context, copies_made
 from longhaul.schema import decisive
 from longhaul.shards import Dataset
-from longhaul.stages.extending import extending, note_last
+from longhaul.stages.extending import extending, note_growth
 from longhaul.stages.job import Job, LocalInput, Outcome, TaskInput
 from longhaul.stages.own_code import own_code
 from longhaul.stages.screening import screen
@@ -75,10 +75,8 @@ def _from_members(job: Job, preparation: Preparation, allowed: int, samples_each
         grid=(len(members.rows) - len(faults),),
         raw_frame_shape=members.shapes(allowed).get(FRAMES, ()),
     )
-    pool = PartPool(job.store.parts)
-    parts = [extending(p, pool) for p in preparation.member_parts(members, samples_each, faults)]
+    parts = preparation.member_parts(members, samples_each, faults)
     outcome = _write(replace(job, pace=pace), parts, origin.after(preparation.steps))
-    note_last(parts[-1], pool)
     missing = {members.rows[number].names[0]: fault for number, fault in faults.items()}
     return replace(outcome, facts=outcome.facts | {"missing": missing})
 
@@ -119,6 +117,8 @@ def _from_shards(
 def _write(
     job: Job, parts: Sequence[Part], origin: Origin, splits: Mapping[str, Any] | None = None
 ) -> Outcome:
-    shards, made = write_parts(job, parts)
+    pool = PartPool(job.store.parts)
+    shards, made = write_parts(job, [extending(part, pool) for part in parts])
+    note_growth(parts, pool)
     facts = {"samples": sum(s.samples for s in shards), "parts": len(shards), "parts_made": made}
     return Outcome(index_shards(job, shards, origin.attributes, splits), facts)
