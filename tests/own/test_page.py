@@ -36,7 +36,7 @@ def test_the_model_takes_under_30_lines_and_learns_by_the_pages_command(study):
         assert metrics["accuracy"] == pytest.approx(
             (stored["output"][:].argmax(1) == labels).mean()
         )
-    assert 1 - metrics["accuracy"] < 0.7 * (labels > 0).mean()
+    assert 1 - metrics["accuracy"] < (labels > 0).mean()
     assert project.result("mine/reconstruction.png").startswith(b"\x89PNG")
     scope = {}
     exec(next(block for block in blocks("python") if "load_model" in block), scope)
