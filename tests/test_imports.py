@@ -13,8 +13,8 @@ PACKAGE = Path(longhaul.__file__).parent
 # Each may import only those before it.
 ORDER = [
     "errors", "durable", "hashing", "pacing", "slurm", "progress", "shards", "schema",
-    "store", "fetch", "formats", "loader", "prepare", "training", "report", "models", "config",
-    "trained", "plan", "cluster", "stages", "upkeep", "cli",
+    "store", "own", "fetch", "formats", "loader", "prepare", "training", "report", "models",
+    "config", "trained", "plan", "cluster", "stages", "upkeep", "cli",
 ]  # fmt: skip
 
 

@@ -23,6 +23,10 @@ class Effect(enum.Enum):
     ROUNDING = "changes only rounding; the receipt records it"
 
 
+# Annotates a setting that enters the key just as it is, since the user's code is given it.
+VERBATIM = object()
+
+
 class Settings(BaseModel):
     """A frozen group of settings that refuses unknown keys."""
 
@@ -60,7 +64,9 @@ def decisive(value: Any) -> Any:
     """
     if isinstance(value, Settings):
         return {
-            name: decisive(getattr(value, name))
+            name: getattr(value, name)
+            if VERBATIM in field.metadata
+            else decisive(getattr(value, name))
             for name, field in type(value).model_fields.items()
             if getattr(value, name) is not None
             and not any(isinstance(note, Effect) for note in field.metadata)

@@ -19,8 +19,10 @@ from longhaul.models.ptychonn.simulation import SimulatedScan
 from longhaul.models.ptychonn.steps import Patches, Reconstruct, Synthesise
 from longhaul.models.unet.simulation import SimulatedCells
 from longhaul.models.unet.steps import Classes
+from longhaul.own.settings import ByName, Named
 from longhaul.prepare.geometry import Geometry
 from longhaul.prepare.images import Bin, Cast, Crop, FftShift, Resize, Threshold
+from longhaul.prepare.own_step import OwnStep
 from longhaul.prepare.samples import (
     FRAMES,
     IDENTITY,
@@ -58,10 +60,10 @@ def _name_the_step(value: Any) -> Any:
 _Alone = (
     Crop | Bin | Resize | FftShift | Threshold | Cast | Upsample | Oversample | Centre | Classes
 )
-SampleStep = Annotated[_Alone, Field(discriminator="step"), BeforeValidator(_name_the_step)]
+SampleStep = Annotated[_Alone | OwnStep, ByName("step"), BeforeValidator(_name_the_step)]
 AnyStep = Annotated[
-    _Alone | Patches | Reconstruct | Synthesise,
-    Field(discriminator="step"),
+    _Alone | Patches | Reconstruct | Synthesise | OwnStep,
+    ByName("step"),
     BeforeValidator(_name_the_step),
 ]
 AnySimulation = Annotated[
@@ -118,6 +120,7 @@ class Recipe(Settings):
     """From a dataset's files to its samples."""
 
     fields: dict[Name, FieldSource] = Field(default_factory=dict)
+    python: Named | None = None  # the user's code that makes the samples, in place of `fields`
     prepare: tuple[AnyStep, ...] = ()
     allow_missing: Annotated[NonNegativeInt | None, AfterValidator(lambda n: n or None)] = None
 
@@ -160,8 +163,14 @@ class DatasetSettings(Recipe):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if not self.reference and not self.files:
+        if not self.reference and not self.files and not self.python:
             raise ValueError("needs files, or the reference of an exported dataset. Add one")
+        if self.python and (self.fields or self.reference):
+            raise ValueError("has python, which makes its samples. Remove fields and reference")
+        if self.python and any(file.list for file in self.files.values()):
+            raise ValueError("has python, which is given paths, and a list has none. Use fields")
+        if self.python and not all(step.stands_alone for step in self.prepare):
+            raise ValueError("has python, and a step that needs fields. Remove the step")
         if self.reference and (self.files or self.fields):
             raise ValueError(
                 "has a reference, which brings its own samples. Remove files and fields"

@@ -13,6 +13,7 @@ from longhaul.errors import LonghaulError
 from longhaul.fetch.settings import SINGLE_MEMBER
 from longhaul.formats.members import FILE_ROLE, Files, Member, members_in, members_of
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, Reconstruct
+from longhaul.own.keying import TaskCode
 from longhaul.plan.provenance import lineage
 from longhaul.plan.sources import SourceTasks, plan_reference, plan_source
 from longhaul.plan.task import LocalFile, Task
@@ -66,7 +67,10 @@ class DatasetTasks:
         """From the files to what the model is given."""
         steps = (*self.settings.prepare, *self.variant.steps)
         return Recipe(
-            fields=self.settings.fields, prepare=steps, allow_missing=self.settings.allow_missing
+            fields=self.settings.fields,
+            python=self.settings.python,
+            prepare=steps,
+            allow_missing=self.settings.allow_missing,
         )
 
     @property
@@ -89,8 +93,8 @@ class DatasetTasks:
     def prepare(self) -> Task:
         own, later = self.settings.prepare, self.variant.prepare
         name = f"{self.name}.{self.variant.name}" if later else self.name
-        if self._imported:
-            shared = self._from_shards(self.name, self._imported, own, later)
+        if samples := self._imported or self._from_python():
+            shared = self._from_shards(self.name, samples, own, later)
         elif own:
             shared = self._from_files(self.name, own)
         else:
@@ -106,10 +110,11 @@ class DatasetTasks:
             shards.setdefault("samples_per_shard", self.settings.samples_per_part)
         if shards["compression"] == "gzip":
             shards.setdefault("level", DEFAULT_GZIP_LEVEL)
+        while_loading = TaskCode(f"experiments.{variant.name}").keyed(variant.while_loading)
         return Task(
             "shard",
             f"{self.name}.{variant.name}" if variant.steps else self.name,
-            decisive({"split": self.settings.split, WHILE_LOADING: variant.while_loading or None}),
+            decisive({"split": self.settings.split, WHILE_LOADING: while_loading or None}),
             {"samples": self.prepare},
             layout={"shards": shards},
             options={"dataset": self.name, "trains": bool(self.use and self.use.training)},
@@ -132,7 +137,7 @@ class DatasetTasks:
         """The dataset less what only training needs: a split, and labels for each frame."""
         steps = tuple(step for step in self.settings.prepare if not step.tasks())
         if steps != self.settings.prepare:
-            steps = tuple(s for s in steps if not (isinstance(s, FieldStep) and s.field == LABELS))
+            steps = tuple(s for s in steps if not (isinstance(s, FieldStep) and LABELS in s.reads))
         lean = self.settings.model_copy(update={"prepare": steps, "split": None})
         return replace(self, settings=lean)
 
@@ -141,8 +146,8 @@ class DatasetTasks:
         """The survey, run once for all the tasks that ask for it."""
 
         def check() -> None:
-            # A reference dataset's fields are known only once it has come.
-            if not self.settings.reference:
+            # A reference dataset's fields are known only once it has come; Python's, once it runs.
+            if not self.settings.reference and not self.settings.python:
                 self._survey.run(Files(self.name, dict(self._files_at_hand()), planning=True))
 
         return cache(check)
@@ -166,6 +171,14 @@ class DatasetTasks:
             inputs[RECONSTRUCTION] = self.labels_from
         return self._prepare(name, recipe, inputs, self._survey)
 
+    def _from_python(self) -> Task | None:
+        if not self.settings.python:
+            return None
+        inputs = {FILE_ROLE + file: tasks.unpacked for file, tasks in self.sources.items()}
+        name = self.name + ".python" * bool(self.settings.prepare)
+        survey = Survey(prepare=self.whole_recipe.prepare, use=self.use)
+        return self._prepare(name, Recipe(python=self.settings.python), inputs, survey)
+
     def _from_shards(
         self, name: str, samples: Task, steps: tuple[AnyStep, ...], later: tuple[AnyStep, ...] = ()
     ) -> Task:
@@ -177,11 +190,13 @@ class DatasetTasks:
     def _prepare(
         self, name: str, recipe: Recipe, inputs: dict[str, Task | LocalFile], survey: Survey
     ) -> Task:
+        code = TaskCode(f"datasets.{self.name}")
         return Task(
             "prepare",
             name,
-            decisive(recipe),
+            decisive(code.keyed(recipe)),
             inputs,
+            code=code.copies,
             layout={"samples_per_part": self.settings.samples_per_part},
             options=self._options(survey),
             resources=Resources(threads=self.settings.workers),
@@ -189,17 +204,21 @@ class DatasetTasks:
         )
 
     def _reconstruct(self, name: str, step: Reconstruct) -> Task:
-        before, needed = self.settings.steps_before_reconstruct, (FRAMES, POSITIONS)
+        before, needed = self.settings.steps_before_reconstruct, {FRAMES, POSITIONS}
         recipe = Recipe(
             fields={name: each for name, each in self.settings.fields.items() if name in needed},
-            prepare=(*(s for s in before if isinstance(s, FieldStep) and s.field in needed), step),
+            prepare=(
+                *(s for s in before if isinstance(s, FieldStep) and needed & {*s.writes}),
+                step,
+            ),
         )
-        inputs = self._files_for(recipe)
+        inputs, code = self._files_for(recipe), TaskCode(f"datasets.{self.name}")
         return Task(
             "reconstruct",
             name,
-            decisive(recipe),
+            decisive(code.keyed(recipe)),
             inputs,
+            code=code.copies,
             options=self._options(self._survey),
             check=self.check,
         )

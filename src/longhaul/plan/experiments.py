@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from longhaul.config.further import completed
+from longhaul.config.models import AnyModel
 from longhaul.config.settings import ExperimentSettings
 from longhaul.config.survey import Use
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, REFERENCE
+from longhaul.own.keying import TaskCode
 from longhaul.plan.datasets import DatasetTasks, Variant
 from longhaul.plan.sources import plan_file
 from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import decisive
+from longhaul.store.code import Code
 from longhaul.training.settings import FREE_IN_A_JOB
 
 # The place of an experiment's own results in its folder; a further dataset's place is its name.
@@ -30,11 +33,11 @@ class ExperimentTasks:
 
     @cached_property
     def train(self) -> Task:
-        own, settings = self._own, self.settings
+        own, settings, (model, code) = self._own, self.settings, self._model
         return Task(
             "train",
             self.name,
-            decisive({"model": settings.model, "train": settings.train}),
+            decisive({"model": model, "train": settings.train}),
             {"samples": own.shard, **self._first_weights()},
             # The model's file carries the geometry, but its weights do not depend on it.
             layout=decisive({"geometry": own.settings.geometry}),
@@ -42,6 +45,7 @@ class ExperimentTasks:
             resources=settings.resources,
             check=own.check,
             shown_in=(self.results, OWN),
+            code=code,
         )
 
     @property
@@ -91,7 +95,15 @@ class ExperimentTasks:
             resources=self.settings.resources,
             check=data.check,
             shown_in=(self.results, place),
+            code=self._model[1],
         )
+
+    @cached_property
+    def _model(self) -> tuple[AnyModel, tuple[Code, ...]]:
+        """With the digests of the user's code; and all of that code that runs beside it."""
+        code = TaskCode(f"experiments.{self.name}")
+        model, _ = code.keyed((self.settings.model, self.settings.while_loading))
+        return model, code.copies
 
     @cached_property
     def _own(self) -> DatasetTasks:
@@ -113,10 +125,11 @@ class ExperimentTasks:
         )
 
     def _options(self, data: DatasetTasks) -> dict[str, Any]:
+        use = data.use and data.use.model_copy(update={"model": self._model[0]})
         return {
             "experiment": self.name,
             "dataset": data.name,
-            "use": data.use and data.use.model_dump(mode="json"),
+            "use": use and use.model_dump(mode="json"),
             "device": self.settings.train.device,
             "gpus": self.settings.resources.gpus,
         }
