@@ -1,6 +1,7 @@
 """The simulator, refinement, alignment and the scores."""
 
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -127,6 +128,11 @@ def test_shrink_wrap_finds_most_crystals_from_a_random_start():
     assert wrapped < 0.1 < loose
 
 
+def test_refine_may_be_a_switch():
+    assert CrystalInference(refine=True) == CrystalInference(refine={})
+    assert CrystalInference(refine=False) == CrystalInference()
+
+
 def test_the_race_counts_to_the_first_time_that_the_goal_is_met():
     random = np.array([[9, 5, 1.05, 7, 1], [9, 9, 9, 9, 2]])
     ours = np.array([[3, 1.1, 8, 8, 8], [3, 3, 3, 3, 3]])
@@ -159,22 +165,32 @@ def inferred(folder, fields, pace=None, **settings):
     return durable.read_json(folder / "metrics.json"), [path.read_bytes() for path in paths]
 
 
+refined = partial(
+    inferred, refine={"er": 3, "hio": 4, "cycles": 1, "volumes": 3, "random_start": True}
+)
+
+
 @pytest.fixture(scope="module")
 def fields():
     magnitudes, objects = zip(*map(sample, range(5)), strict=True)
     return {"magnitude": np.stack(magnitudes), "object": np.stack(objects)}
 
 
-def test_an_inference_that_is_stopped_again_and_again_gives_the_same_files(tmp_path, fields):
-    run = partial(inferred, refine={"cycles": 1, "volumes": 3, "random_start": True})
-    unbroken = run(tmp_path / "a", fields)
-    resumed, paces = in_attempts(partial(run, tmp_path / "b", fields), [3] * 8)
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, fields):
+    return refined(tmp_path_factory.mktemp("unbroken"), fields)
+
+
+def test_an_inference_that_is_stopped_again_and_again_gives_the_same_files(
+    tmp_path, fields, unbroken
+):
+    resumed, paces = in_attempts(partial(refined, tmp_path, fields), [3] * 8)
     assert len(paces) > 7
     assert resumed == unbroken
 
 
-def test_no_constant_does_better_than_the_two_that_are_reported(tmp_path, fields):
-    metrics, _ = inferred(tmp_path, fields)
+def test_no_constant_does_better_than_the_two_that_are_reported(unbroken, fields):
+    metrics, _ = unbroken
     rows = fields["magnitude"].reshape(5, -1).astype(float)
     lengths = np.linalg.norm(rows, axis=1, keepdims=True)
     residuals = np.linalg.lstsq(1 / lengths, rows / lengths)[1]
@@ -183,6 +199,7 @@ def test_no_constant_does_better_than_the_two_that_are_reported(tmp_path, fields
     assert metrics["scaled_constant_chi2"] == pytest.approx(1 - leading**2 / 5, rel=1e-4)
 
 
+@patch("longhaul.models.autophasenn.inference._draw", lambda path, *_: path.touch())
 def test_other_units_a_peak_in_the_corner_and_too_few_voxels_a_fringe_are_warned_of(
     tmp_path, fields
 ):

@@ -9,7 +9,7 @@ from longhaul.formats.members import Files
 from longhaul.models.autophasenn.noise import poisson
 from longhaul.models.autophasenn.steps import PUBLISHED_RATIOS, Centre, Oversample, Upsample
 from longhaul.prepare.images import FftShift
-from longhaul.prepare.step import Context, chain
+from longhaul.prepare.step import Context, chain, shapes_after
 from longhaul.schema import decisive
 from tests import volumes
 
@@ -142,7 +142,7 @@ def test_a_recipes_default_spelled_out_is_the_same_setting():
     [
         (Upsample(size=6), volumes.diffraction(0, 8), "8×8×8 cannot be padded to 6×6×6"),
         (Upsample(recipe="defect_free"), volumes.diffraction(0, 8), "40×40×40 does not fit"),
-        (Upsample(), np.abs(volumes.diffraction(0, 8)), "without its phase"),
+        (Upsample(size=6), np.abs(volumes.diffraction(0, 8)), "without its phase"),
         (Upsample(), volumes.diffraction(0, 8)[0], "is 8×8, not a volume"),
         (Upsample(), volumes.diffraction(0, 8) / 512, "nothing is left of the object"),
         (Upsample(), volumes.diffraction(0, 8) * 1e20, "Scale it to about 1"),
@@ -154,6 +154,15 @@ def test_a_recipes_default_spelled_out_is_the_same_setting():
 def test_a_volume_that_a_step_cannot_take_is_refused(step, data, message):
     with pytest.raises(LonghaulError, match=rf"^datasets\.d\.prepare, step .*{message}"):
         run(step, [data])
+
+
+def test_a_field_of_the_wrong_name_or_a_second_upsampling_is_refused_with_the_cure():
+    with pytest.raises(LonghaulError, match=r"intensity is complex.*Call the field diffraction"):
+        run(Centre(), [volumes.diffraction(0, 8)], field="intensity")
+    with pytest.raises(LonghaulError, match="upsampled already"):
+        shapes_after([Upsample(), Oversample()], {"diffraction": None}, Files("d", {}))
+    with pytest.raises(LonghaulError, match="measured volume, and call that intensity"):
+        shapes_after([Upsample()], {"diffraction": (80, 256, 256)}, Files("d", {}))
 
 
 def test_a_peak_in_the_corner_is_refused_until_fftshift_has_moved_it():

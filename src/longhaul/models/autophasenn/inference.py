@@ -116,8 +116,8 @@ def _doubts(solver: Solver, split: str, scores: Scores) -> list[str]:
     if wide := int((scores[NETWORK]["overhang"] > OVERHANG_TOLERANCE).sum()):
         found.append(
             f"in {wide} of {len(solver.volumes)} volumes the crystal seems wider than half the "
-            "box, which no prediction is (a fringe must span two voxels or more; an upsample step "
-            "gives a complex volume that)"
+            "box (a fringe must span two voxels: upsample a complex volume, or clear hot pixels "
+            "with a threshold step)"
         )
     return found
 

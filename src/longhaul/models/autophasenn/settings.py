@@ -1,8 +1,8 @@
 """AutoPhaseNN's settings, and the samples that it can take."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from longhaul.models.autophasenn.steps import Centre, Upsample
 from longhaul.models.settings import InferSettings, ModelSettings
@@ -33,6 +33,13 @@ class Refinement(Settings):
 class CrystalInference(InferSettings):
     batch_size: Annotated[PositiveInt, Effect.ROUNDING] = 4
     refine: Refinement | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refine_is_also_a_switch(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(given.get("refine"), bool):
+            return given | {"refine": {} if given["refine"] else None}
+        return given
 
 
 class AutoPhaseNNSettings(ModelSettings):

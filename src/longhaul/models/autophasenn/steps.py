@@ -24,6 +24,8 @@ from longhaul.prepare.step import Context, Step, Transform, UnfitError, describe
 PUBLISHED_RATIOS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 2, 2), (2, 1, 2), (2, 2, 1))
 # Well below where float32 overflows and where NumPy refuses a mean.
 LARGEST_MAGNITUDE = 1e18
+# A further dataset that names no field takes the training's, and with it the upsampling.
+IF_MEASURED = f"on a measured volume, and call that {INTENSITY} or {MAGNITUDE} under `fields`"
 
 
 def _thrice(value: Any) -> Any:
@@ -98,6 +100,11 @@ class Upsample(Step):
         return ((1, 1, 1),)
 
     def shapes_after(self, shapes: Shapes, files: Files) -> Shapes:
+        if DIFFRACTION not in shapes and {MAGNITUDE, OBJECT} <= shapes.keys():
+            raise UnfitError(
+                "the volumes have been upsampled already. Keep one such step: for an experiment's "
+                "own, give its dataset `prepare: []`"
+            )
         require(shapes, DIFFRACTION)
         if (shape := shapes[DIFFRACTION]) is not None:
             self._check(shape)
@@ -110,12 +117,12 @@ class Upsample(Step):
 
         def upsample(batch: Batch) -> Batch:
             volumes = batch[DIFFRACTION]
-            self._check(volumes.shape[1:])
             if volumes.dtype.kind != "c":
                 raise UnfitError(
                     f"{DIFFRACTION} is {volumes.dtype}, and without its phase it gives no object. "
-                    f"Call a measured volume {MAGNITUDE} or {INTENSITY}, and use the step centre"
+                    f"Use the step centre {IF_MEASURED}"
                 )
+            self._check(volumes.shape[1:])
             pairs = [
                 pair
                 for volume, identity in zip(volumes, batch[IDENTITY].tolist(), strict=True)
@@ -160,8 +167,8 @@ class Upsample(Step):
             )
         if np.greater(box, self.size).any():
             raise UnfitError(
-                f"{describe(box)} cannot be padded to {describe(self.size)}. Raise size, or "
-                "set crop"
+                f"{describe(box)} cannot be padded to {describe(self.size)}. Raise size or set "
+                f"crop; or use the step centre {IF_MEASURED}"
             )
         if np.greater(self._ratios, box).any():
             raise UnfitError(f"a ratio leaves nothing of {describe(box)}. Lower it")
@@ -235,6 +242,8 @@ class Centre(Step):
         return centre
 
     def _magnitude(self, field: str, volume: NDArray[Any]) -> NDArray[np.float32]:
+        if field == INTENSITY and volume.dtype.kind == "c":
+            raise UnfitError(f"{field} is complex, as no counts are. Call the field {DIFFRACTION}")
         # Detectors mark their gaps and dead pixels with negative counts.
         is_signed = field == DIFFRACTION or volume.dtype.kind == "c"
         level = np.abs(volume) if is_signed else volume.clip(min=0)
@@ -265,8 +274,8 @@ class Centre(Step):
 def _require_volume(field: str, shape: tuple[int, ...]) -> None:
     if len(shape) != 3:
         raise UnfitError(
-            f"a sample of {field} is {describe(shape)}, not a volume. Check the file, and "
-            "`sample_axes`"
+            f"a sample of {field} is {describe(shape)}, not a volume. Save a scan's frames as "
+            "one stack, or check `sample_axes`"
         )
 
 
