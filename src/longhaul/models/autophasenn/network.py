@@ -11,6 +11,7 @@ from longhaul.models.autophasenn.layers import DoubledOutput, Doubling, Mixing
 from longhaul.models.autophasenn.physics import FarField
 from longhaul.models.autophasenn.recipes import peaks_in_corners
 from longhaul.models.autophasenn.settings import SIZE_MULTIPLE, AutoPhaseNNSettings
+from longhaul.models.own.losses import UsersLoss
 from longhaul.prepare.samples import MAGNITUDE, OBJECT
 from longhaul.shards import Dataset
 from longhaul.training.model import Model
@@ -37,6 +38,9 @@ class AutoPhaseNN(Model):
         super().__init__()
         self.settings = settings
         self.fields = (MAGNITUDE, OBJECT) if settings.loss == "supervised" else (MAGNITUDE,)
+        self._own_loss = None
+        if not isinstance(settings.loss, str):
+            self._own_loss, self.separable = UsersLoss(settings.loss, (MAGNITUDE,)), False
         # Amplitude, then phase. Names and places are those in the authors' state dicts.
         self.encoder = self._encoder()
         self.decoder1, self.decoder2 = self._decoder(), self._decoder()
@@ -49,7 +53,7 @@ class AutoPhaseNN(Model):
         amplitude, phase = self._logits(magnitude.float())
         amplitude, phase = amplitude.sigmoid(), math.pi * phase.tanh()
         # Under the supervised loss, the truth keeps the outside empty.
-        if self.settings.loss == "unsupervised":
+        if self.settings.loss != "supervised":
             amplitude = amplitude * (amplitude >= self.settings.support)
         return amplitude, phase
 
@@ -58,6 +62,8 @@ class AutoPhaseNN(Model):
         amplitude, phase = self(measured)
         with torch.autocast(measured.device.type, enabled=False):
             found, measured = self._scaled(self.physics(amplitude, phase)), self._scaled(measured)
+            if self._own_loss:
+                return self._own_loss(found, measured)
             if self.settings.error == "l1":
                 loss = nn.functional.l1_loss(found, measured)
             else:

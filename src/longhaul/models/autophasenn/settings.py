@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from longhaul.models.autophasenn.steps import Centre, Upsample
 from longhaul.models.settings import InferSettings, ModelSettings
+from longhaul.own.settings import BuiltIn, EitherLoss, OwnLoss
 from longhaul.prepare.samples import DIFFRACTION, INTENSITY, MAGNITUDE, OBJECT, Shapes
 from longhaul.prepare.step import Step, UnfitError, describe
 from longhaul.schema import Effect, Settings
@@ -14,6 +15,7 @@ from longhaul.schema import Effect, Settings
 SIZE_MULTIPLE = 16
 
 Share = Annotated[float, Field(gt=0, lt=1)]
+LossName = Literal["unsupervised", "supervised"]
 
 
 class Refinement(Settings):
@@ -56,7 +58,7 @@ class AutoPhaseNNSettings(ModelSettings):
     up: Literal["trilinear", "transposed"] = "trilinear"
     support: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
     scale: Literal["none", "peak", "energy"] = "none"
-    loss: Literal["unsupervised", "supervised"] = "unsupervised"
+    loss: Annotated[Annotated[LossName, BuiltIn] | OwnLoss, EitherLoss] = "unsupervised"
     error: Literal["l1", "chi2"] = "l1"
 
     def further_steps(self, inherited: tuple[Step, ...]) -> tuple[Step, ...]:
