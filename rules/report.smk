@@ -7,6 +7,7 @@ use rule job as show with:
     log:
         job_file("show", "log"),
     priority: 1
+    localrule: True
 
 
 use rule job as write_report with:
@@ -14,14 +15,10 @@ use rule job as write_report with:
         ticket=touch(job_file("report", "done")),
     log:
         job_file("report", "log"),
-
-
-localrules:
-    show,
-    write_report,
+    localrule: True
 
 
 rule report:
-    """Write results/report.html, with every experiment on it."""
+    """Write results/report.html, with every experiment on it; and the timings and event logs."""
     input:
         target(Plan.report),

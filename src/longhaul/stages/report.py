@@ -1,23 +1,28 @@
-"""Put every experiment's results on one page."""
+"""Writing the report. This job is no task: it tells of the store, and adds nothing to it."""
 
-from longhaul import durable
-from longhaul.report.page import Section, render
-from longhaul.schema import flattened
-from longhaul.stages.job import Job, Outcome
+from pathlib import Path
 
-
-def run(job: Job) -> Outcome:
-    # An inference's role is infer/<experiment>/<place>, and its training's is train/<experiment>.
-    roles = sorted(role for role in job.inputs if role.startswith("infer/"))
-    path = job.folder.path / "report.html"
-    with durable.replacing(path, job.guard) as aside:
-        aside.write_text(render([_section(job, role) for role in roles]), encoding="utf-8")
-    return Outcome({path: None})
+from longhaul.report.events import event_log
+from longhaul.report.ledger import EVENTS, PAGE, TIMINGS, Ledger, edition
+from longhaul.report.outline import Outline
+from longhaul.report.page import render
+from longhaul.report.study import gather
+from longhaul.report.timings import as_csv
+from longhaul.store.description import Description
+from longhaul.store.folders import Store
+from longhaul.store.results import changing
 
 
-def _section(job: Job, role: str) -> Section:
-    _, experiment, place = role.split("/")
-    inference, training = job.task(role), job.task(f"train/{experiment}").receipt
-    title = experiment if place == "." else f"{experiment} on {place}"
-    values = flattened(training.settings) | training.facts
-    return Section(title, inference.path, values, inference.receipt.key)
+def write_report(description: Description) -> None:
+    folder, state = Path(description.options["folder"]), Path(description.state)
+    outline = Outline.of(description.options["outline"])
+    with changing(folder, state) as lease:
+        store, ledger = Store(Path(description.store)), Ledger(folder)
+        made_from = edition(outline, store)
+        study = gather(outline, store, state, ledger.records)
+        timings = as_csv(study.tasks, study.timings, study.users)
+        files = {PAGE: render(study, timings), TIMINGS: timings}
+        for name, results in study.experiments.items():
+            findings = [each for result in results for each in result.findings]
+            files[f"{EVENTS}/{name}.log"] = event_log(name, findings)
+        ledger.publish(made_from, files, lease.check)

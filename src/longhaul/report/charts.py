@@ -1,0 +1,120 @@
+"""Line charts, as the coordinates that the page's SVG draws.
+
+A page may hold hundreds, in a light or a dark theme, so matplotlib only chooses their ticks.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.ticker import LogLocator, MaxNLocator
+
+WIDTH, HEIGHT = 440, 270
+LEFT, RIGHT, TOP, BOTTOM = 58, 426, 22, 228
+MOST_POINTS = 400
+# A line with so few points shows each of them.
+FEW_POINTS = 20
+# Values that span more than this factor get a logarithmic axis.
+WIDE_SPAN = 20
+LABEL_GAP = 20
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str  # empty for one that the legend leaves out
+    xs: Sequence[float]
+    ys: Sequence[float]
+    style: str  # its CSS classes
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    style: str
+    path: str
+    dots: list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Chart:
+    x_label: str
+    y_label: str
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    lines: list[Line]
+    marks: list[tuple[float, str]]  # upright lines; a label is empty where there is no room
+
+
+@dataclass(frozen=True)
+class _Axis:
+    low: float
+    high: float
+    start: float
+    end: float
+    is_log: bool = False
+
+    def place(self, value: float) -> float:
+        low, high, at = (math.log(v) if self.is_log else v for v in (self.low, self.high, value))
+        return round(float(self.start + (at - low) / (high - low) * (self.end - self.start)), 1)
+
+    def ticks(self, *, are_whole: bool = False) -> list[tuple[float, str]]:
+        locator: LogLocator | MaxNLocator = MaxNLocator(6, steps=[1, 2, 5, 10], integer=are_whole)
+        if self.is_log:
+            is_short = self.high / self.low < 300
+            locator = LogLocator(subs=(1, 2, 5) if is_short else (1,), numticks=8)
+        slack = 1e-9 * (self.low if self.is_log else self.high - self.low)
+        values = map(float, locator.tick_values(self.low, self.high))
+        kept = [v for v in values if self.low - slack <= v <= self.high + slack]
+        return [(self.place(v), f"{0 if abs(v) < slack else v:.6g}") for v in kept]
+
+
+def line_chart(
+    series: Sequence[Series],
+    x_label: str,
+    y_label: str,
+    marks: Sequence[tuple[float, str]] = (),
+    y_range: tuple[float, float] | None = None,
+) -> Chart | None:
+    """The x axis starts at 0. Points that are not finite are left out; None if all are."""
+    points = [_finite(each) for each in series]
+    if not any(len(each) for each in points):
+        return None
+    xs, ys = np.concatenate(points).T
+    across = _Axis(min(xs.min(), 0), xs.max() if xs.max() > 0 else 1, LEFT, RIGHT)
+    up = _Axis(*y_range, BOTTOM, TOP) if y_range else _spanning(ys.min(), ys.max())
+    lines = []
+    for each, kept in zip(series, points, strict=True):
+        placed = [(across.place(x), up.place(y)) for x, y in _thinned(kept).tolist()]
+        path = "M" + "L".join(f"{x:g} {y:g}" for x, y in placed)
+        has_dots = len(placed) == 1 or (len(placed) <= FEW_POINTS and len(series) <= 2)
+        lines += [Line(each.label, each.style, path, placed * has_dots)] if placed else []
+    labelled, last = [], -math.inf
+    for x, label in ((across.place(x), label) for x, label in marks):
+        labelled.append((x, label * (x - last >= LABEL_GAP)))
+        last = x if labelled[-1][1] else last
+    x_ticks = across.ticks(are_whole=bool((xs % 1 == 0).all()))
+    y_label += " (log scale)" * up.is_log
+    return Chart(x_label, y_label, x_ticks, up.ticks(), lines, labelled)
+
+
+def _finite(series: Series) -> np.ndarray:
+    points = np.column_stack([series.xs, series.ys]).astype(np.float64)
+    # Also so large that a difference of two would not be finite.
+    return np.asarray(points[(np.abs(points) < 1e300).all(axis=1)])
+
+
+def _thinned(points: np.ndarray) -> np.ndarray:
+    """The ends, and the lowest and highest of each stretch: so that a spike still shows."""
+    if len(points) <= MOST_POINTS:
+        return points
+    stretches = np.array_split(np.arange(len(points)), MOST_POINTS // 2)
+    kept = {int(s[pick(points[s, 1])]) for s in stretches for pick in (np.argmin, np.argmax)}
+    return points[sorted(kept | {0, len(points) - 1})]
+
+
+def _spanning(low: float, high: float) -> _Axis:
+    if low > 1e-300 and high > WIDE_SPAN * low:
+        return _Axis(low / 1.2, high * 1.2, BOTTOM, TOP, is_log=True)
+    room = max(0.06 * (high - low), 1e-3 * abs(high)) or 1
+    return _Axis(low - room if low < 0 else max(low - room, 0), high + room, BOTTOM, TOP)

@@ -1,0 +1,100 @@
+"""The table of experiments: the settings in which they differ, and what came of each."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from longhaul.fetch.settings import ALGORITHMS
+from longhaul.report.wording import is_number
+from longhaul.schema import flattened
+
+OF_THE_DATASET = "dataset."
+MOST_COLUMNS = 24
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One row: an experiment's results on one dataset."""
+
+    settings: dict[str, Any]  # by dotted name
+    metrics: dict[str, Any]
+
+
+def named_settings(own: dict[str, Any], of_the_dataset: dict[str, Any]) -> dict[str, Any]:
+    """By the dotted names that the config has them under."""
+    theirs = {
+        OF_THE_DATASET + name: value
+        for name, value in flat_settings(of_the_dataset).items()
+        if name.rpartition(".")[2] not in ALGORITHMS
+    }
+    return flat_settings(own) | theirs
+
+
+def flat_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """A list of steps is given by their kinds, and then each step's parameters."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        items = value if isinstance(value, list) else []
+        if items and all(isinstance(item, dict) for item in items):
+            kinds = [str(item.get("step", item.get("name", n))) for n, item in enumerate(items)]
+            flat[name] = ", ".join(kinds)
+            for n, (kind, item) in enumerate(zip(kinds, items, strict=True)):
+                label = f"{kind}[{n}]" if kinds.count(kind) > 1 else kind
+                naming = "step" if "step" in item else "name"
+                rest = {key: each for key, each in item.items() if key != naming}
+                flat |= flattened(rest, f"{name}.{label}")
+        elif value != []:
+            flat |= flattened(value, name)
+    return flat
+
+
+def differing_settings(rows: Sequence[Candidate]) -> list[str]:
+    """Those in which rows differ. One that another model or dataset merely lacks does not count."""
+    by_model, by_dataset = _grouped(rows, "model.name"), _grouped(rows, "dataset")
+
+    def differs(name: str) -> bool:
+        if any(_vary(row.settings.get(name) for row in group) for group in by_model):
+            return True
+        groups = by_dataset if name.startswith(OF_THE_DATASET) else [rows]
+        return any(_vary(r.settings[name] for r in g if name in r.settings) for g in groups)
+
+    names = dict.fromkeys(name for row in rows for name in row.settings)
+    first = ("model.name", "dataset")
+    return sorted(
+        filter(differs, names), key=lambda n: (n not in first, n.startswith(OF_THE_DATASET))
+    )
+
+
+def leading_metrics(rows: Sequence[Candidate]) -> list[str]:
+    """Scores, and counts that differ; nested ones only where a row has no others."""
+    names: dict[str, None] = {}
+    for row in rows:
+        numbers = [name for name, value in row.metrics.items() if is_number(value)]
+        plain = [name for name in numbers if "." not in name]
+        scores = [name for name in plain if type(row.metrics[name]) is float]
+        names |= dict.fromkeys(plain if scores else numbers)
+    by_model = _grouped(rows, "model.name")
+
+    def differs(name: str) -> bool:
+        return any(_vary(r.metrics[name] for r in g if name in r.metrics) for g in by_model)
+
+    def is_score(name: str) -> bool:
+        holders = [row.metrics for row in rows if name in row.metrics]
+        has_no_other = any(float not in map(type, each.values()) for each in holders)
+        return has_no_other or any(type(each[name]) is float for each in holders)
+
+    kept = [name for name in names if is_score(name) or differs(name)]
+    return sorted(kept, key=lambda name: (not is_score(name), not differs(name)))
+
+
+def _grouped(rows: Sequence[Candidate], setting: str) -> list[Sequence[Candidate]]:
+    groups: dict[Any, list[Candidate]] = defaultdict(list)
+    for row in rows:
+        groups[row.settings.get(setting)].append(row)
+    return list(groups.values())
+
+
+def _vary(values: Iterable[Any]) -> bool:
+    return len({json.dumps(value, sort_keys=True) for value in values}) > 1

@@ -1,0 +1,180 @@
+"""Reading what results hold. Users' stages write these files too, so none of them is trusted."""
+
+import base64
+import csv
+import io
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from PIL import Image
+
+from longhaul.report.frc import RingCorrelation, ring_correlation
+from longhaul.report.lineage import Entry
+from longhaul.report.privacy import Censor
+from longhaul.schema import flattened
+
+METRICS, HISTORY, PREDICTIONS = "metrics.json", "history.csv", "predictions.h5"
+MEDIA = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".svg": "svg+xml"}
+FIGURES_A_TASK = 6
+MOST_TABLE_BYTES = 20 * 2**20
+SMALLER_SIDES_PX = (1600, 1100, 800, 560, 400, 280)
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    uri: str
+    is_reduced: bool
+
+
+@dataclass
+class Findings:
+    """Of one task."""
+
+    entry: Entry
+    metrics: dict[str, Any] = field(default_factory=dict)  # by dotted name
+    warnings: list[str] = field(default_factory=list)
+    history: dict[str, list[float]] = field(default_factory=dict)  # by column; NaN where blank
+    figures: list[Figure] = field(default_factory=list)
+    rings: dict[str, RingCorrelation] = field(default_factory=dict)  # by quantity
+    pixel_size_m: float | None = None
+
+    @property
+    def losses(self) -> dict[str, list[float]]:
+        return {
+            name: values
+            for name, values in self.history.items()
+            if "loss" in name.lower() and any(map(math.isfinite, values))
+        }
+
+    @property
+    def resolutions(self) -> dict[str, float | None]:
+        """As further metrics."""
+        found = {}
+        for quantity, rings in self.rings.items():
+            found[f"{quantity}_resolution_px"] = period = rings.resolution_px
+            if self.pixel_size_m:
+                found[f"{quantity}_resolution_m"] = period and period * self.pixel_size_m
+        return found
+
+
+def figures_among(outputs: Mapping[str, Path]) -> list[str]:
+    return [name for name in outputs if Path(name).suffix.lower() in MEDIA]
+
+
+def read_findings(
+    entry: Entry, outputs: Mapping[str, Path], figure_bytes: int, censor: Censor
+) -> Findings:
+    """A figure that is larger than `figure_bytes` is reduced."""
+    findings, figures = Findings(entry), figures_among(outputs)
+    if len(figures) > FIGURES_A_TASK:
+        findings.warnings.append(f"Only {FIGURES_A_TASK} of {len(figures):,} figures are shown.")
+    for name in (METRICS, HISTORY, PREDICTIONS, *figures[:FIGURES_A_TASK]):
+        if (path := outputs.get(name)) is None:
+            continue
+        try:
+            if name == METRICS:
+                _read_metrics(findings, censor(json.loads(_text(path))))
+            elif name == HISTORY:
+                findings.history = censor(_history(_text(path)))
+            elif name == PREDICTIONS:
+                _compare_images(findings, path)
+            else:
+                findings.figures.append(_figure(censor(name), path, figure_bytes))
+        except Exception as error:  # Each library has its own, and one file must not cost the page.
+            cause = str(error).replace(str(path), name)
+            findings.warnings.append(censor(f"{name} of {entry.name} is left out: {cause}"))
+    return findings
+
+
+def _text(path: Path) -> str:
+    if path.stat().st_size > MOST_TABLE_BYTES:
+        raise ValueError(f"it is larger than {MOST_TABLE_BYTES // 2**20} MiB.")
+    content = path.read_bytes()
+    return content.decode(json.detect_encoding(content), errors="replace")
+
+
+def _read_metrics(findings: Findings, stored: Any) -> None:
+    if not isinstance(stored, dict):
+        raise ValueError("it holds no JSON object.")
+    if isinstance(stored.get("warnings"), list):
+        findings.warnings += map(str, stored.pop("warnings"))
+    if str(stored.get("format")).startswith("longhaul-"):
+        stored = {k: v for k, v in stored.items() if k not in ("format", "format_version")}
+    findings.metrics = flattened(stored)
+
+
+def _history(text: str) -> dict[str, list[float]]:
+    """The columns, from the first line that names `epoch` on."""
+    lines = text.splitlines()
+    for number, line in enumerate(lines):
+        for separator in ",;\t|":
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            names = [cell.strip().lower() for cell in cells]
+            if "epoch" in names and len(names) > 1:
+                rows = csv.DictReader(lines[number + 1 :], names, delimiter=separator)
+                kept = [row for row in rows if math.isfinite(_number(row["epoch"], separator))]
+                if not kept:
+                    raise ValueError("it has no row with a number for epoch.")
+                return {name: [_number(row[name], separator) for row in kept] for name in names}
+    raise ValueError("it needs a column named epoch, and one for each loss.")
+
+
+def _number(cell: str | None, separator: str) -> float:
+    try:
+        text = (cell or "").strip().strip('"')
+        return float(text if separator == "," else text.replace(",", "."))
+    except ValueError:
+        return math.nan
+
+
+def _compare_images(findings: Findings, path: Path) -> None:
+    with h5py.File(path, "r", locking=False) as file:
+        found, reference = file.get("stitched"), file.get("reference")
+        if not (isinstance(found, h5py.Group) and isinstance(reference, h5py.Group)):
+            return
+        findings.pixel_size_m = float(file.attrs.get("pixel_size_m", 0)) or None
+        for quantity in sorted(set(found) & set(reference) - {"held_out"}, reverse=True):
+            images = found[quantity][()], reference[quantity][()]
+            region = found["held_out"][()] if "held_out" in found else np.ones(images[0].shape)
+            shapes = {each.shape for each in (*images, region)}
+            if len(shapes) > 1 or region.ndim != 2 or any(map(np.iscomplexobj, images)):
+                raise ValueError(f"its images of {quantity} are not real, flat and of one shape.")
+            if rings := ring_correlation(*images, region.astype(bool)):
+                findings.rings[quantity] = rings
+
+
+def _figure(name: str, path: Path, most_bytes: int) -> Figure:
+    kind, is_reduced = MEDIA[path.suffix.lower()], path.stat().st_size > most_bytes
+    if kind == "svg+xml":
+        if is_reduced:
+            raise ValueError("it is too large for the page. Save it as a PNG.")
+        # As an <img>, it can neither run a script nor fetch anything.
+        content = path.read_bytes()
+    else:
+        with Image.open(path, formats=("PNG", "JPEG", "GIF")) as image:
+            image.load()
+            content = _reduced(image, most_bytes) if is_reduced else path.read_bytes()
+        kind = "jpeg" if is_reduced else kind
+    return Figure(
+        name, f"data:image/{kind};base64,{base64.b64encode(content).decode()}", is_reduced
+    )
+
+
+def _reduced(image: Image.Image, most_bytes: int) -> bytes:
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    flat = flat.convert("RGB")
+    for side_px in SMALLER_SIDES_PX:
+        flat.thumbnail((side_px, side_px))
+        flat.save(stream := io.BytesIO(), "jpeg", quality=82)
+        if stream.tell() <= most_bytes:
+            break
+    return stream.getvalue()

@@ -1,0 +1,91 @@
+"""Fourier ring correlation: down to what size of detail two images agree."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import fft, ndimage
+
+LEAST_PX = 16
+# The part of the region's narrower side over which each edge fades.
+FADE = 0.2
+# One ring alone may pass or fail by chance, so a verdict takes this many in a row.
+RINGS_IN_A_ROW = 3
+NYQUIST = 0.5
+
+Values = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class RingCorrelation:
+    frequencies: Values  # in cycles a pixel, rising, and without zero
+    correlations: Values
+    thresholds: Values  # the half-bit criterion (van Heel and Schatz, 2005)
+
+    @property
+    def resolution_px(self) -> float | None:
+        """The period at which agreement ends: 2 if it never does, and None if it never begins."""
+        margins = self.correlations - self.thresholds
+        begins = _first_run(margins > 0, 0)
+        if begins is None:
+            return None
+        ends = _first_run(margins <= 0, begins)
+        if ends is None:
+            return 1 / NYQUIST
+        pair = [ends, ends - 1]
+        return 1 / float(np.interp(0, margins[pair], self.frequencies[pair]))
+
+
+def ring_correlation(
+    image: NDArray[Any], reference: NDArray[Any], region: NDArray[np.bool_]
+) -> RingCorrelation | None:
+    """Of real images (rows, columns), over the pixels of `region` where both are finite.
+
+    None if that is too small to have rings, or if either image is flat there.
+    """
+    region = region & np.isfinite(image) & np.isfinite(reference)
+    if not region.any():
+        return None
+    (box,) = ndimage.find_objects(region.astype(np.int8))
+    region, side = region[box], min(region[box].shape)
+    if side < LEAST_PX or any(np.ptp(each[box][region]) == 0 for each in (image, reference)):
+        return None
+    window = _window(region)
+    first, second = (_spectrum(each[box], region, window) for each in (image, reference))
+    radii = np.hypot(*np.ix_(*map(fft.fftfreq, region.shape)))
+    rings, kept = np.rint(radii * side).astype(int).ravel(), slice(1, side // 2 + 1)
+
+    def summed(values: NDArray[Any]) -> Values:
+        return np.bincount(rings, values.ravel())[kept].astype(np.float64)
+
+    power = np.sqrt(summed(np.abs(first) ** 2) * summed(np.abs(second) ** 2))
+    correlations = summed((first * second.conj()).real) / np.where(power > 0, power, 1)
+    # A window ties neighbouring frequencies together, so a ring has fewer free values than pixels.
+    free = (window**2).mean() ** 2 / (window**4).mean()
+    root = np.sqrt(np.maximum(summed(np.ones(region.shape)) * free, 1))
+    thresholds = (0.2071 + 1.9102 / root) / (1.2071 + 0.9102 / root)
+    return RingCorrelation(np.arange(side)[kept] / side, correlations, thresholds)
+
+
+def _window(region: NDArray[np.bool_]) -> Values:
+    """Fades to nothing at the region's edge, which the images share and so would agree on."""
+    depth = ndimage.distance_transform_edt(np.pad(region, 1))[1:-1, 1:-1]
+    fade_px = 2 * FADE * depth.max()
+    # Smoothed, since the distance to a ragged edge has creases.
+    depth = ndimage.gaussian_filter(depth, fade_px / 8, mode="constant")
+    inside = depth - depth[~ndimage.binary_erosion(region)].max()
+    if inside.max() <= 0:
+        return region.astype(np.float64)
+    return np.asarray(np.sin(np.pi / 2 * (inside / fade_px).clip(0, 1)) ** 2 * region)
+
+
+def _spectrum(image: NDArray[Any], region: NDArray[np.bool_], window: Values) -> NDArray[Any]:
+    values = np.where(region, image, 0).astype(np.float64)
+    return np.asarray(fft.fft2((values - np.average(values, weights=window)) * window))
+
+
+def _first_run(holds: NDArray[np.bool_], start: int) -> int | None:
+    """Where, from `start` on, it first holds for several rings in a row."""
+    places = range(start, len(holds) - RINGS_IN_A_ROW + 1)
+    return next((n for n in places if holds[n : n + RINGS_IN_A_ROW].all()), None)

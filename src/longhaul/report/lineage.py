@@ -1,0 +1,221 @@
+"""The tasks behind the results, as they really ran.
+
+The plan says which tasks a config stands for. A result may have been made from others, of another
+layout, so the receipts' own inputs are followed where there are any.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from longhaul import durable
+from longhaul.fetch.settings import ALGORITHMS, SINGLE_MEMBER
+from longhaul.report.outline import LOCAL, Outline, Planned
+from longhaul.report.privacy import Censor
+from longhaul.store.folders import Store
+from longhaul.store.receipt import Receipt
+from longhaul.store.results import Results
+
+OUTPUTS_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Record:
+    """What the report keeps of a receipt."""
+
+    name: str
+    digest: str
+    settings: dict[str, Any]
+    inputs: dict[str, dict[str, Any]]
+    outputs: dict[str, dict[str, Any]]  # the first few
+    files: int
+    size: int
+    facts: dict[str, Any]
+    run: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    addresses: list[str]
+    checksums: dict[str, str]
+    remark: str
+
+
+@dataclass(eq=False)
+class Entry:
+    key: str
+    planned: Planned
+    record: Record | None
+    is_stored: bool
+    inputs: dict[str, "Entry"] = field(default_factory=dict)
+    sources: list[Source] = field(default_factory=list)
+    # Whether it has been made again, with other bytes, since a later task read it.
+    is_remade: bool = False
+    # Of a training that took another's weights as they were: that one.
+    original: "Entry | None" = None
+
+    @property
+    def stage(self) -> str:
+        return self.planned.stage
+
+    @property
+    def name(self) -> str:
+        return self.planned.name
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.record.settings if self.record else self.planned.settings
+
+    @property
+    def run(self) -> dict[str, Any]:
+        """What ran where, and for how long, to give this result."""
+        if self.original:
+            return self.original.run
+        return self.record.run if self.record else {}
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self.record.facts if self.record else {}
+
+
+def behind(entries: Iterable[Entry]) -> list[Entry]:
+    """The entries and all that they were made from, each after its inputs."""
+    found: dict[Entry, None] = {}
+
+    def visit(entry: Entry) -> None:
+        if entry not in found:
+            for earlier in entry.inputs.values():
+                visit(earlier)
+            found[entry] = None
+
+    for entry in entries:
+        visit(entry)
+    return list(found)
+
+
+class Lineage:
+    def __init__(
+        self, outline: Outline, store: Store, state: Path, kept: dict[str, Any], censor: Censor
+    ) -> None:
+        """`kept` holds the records of earlier reports by key, and gains those that are read now."""
+        self._tasks, self._store, self._state = outline.tasks, store, state
+        self._kept, self._censor = kept, censor
+        self._entries: dict[str, Entry] = {}
+
+    def entry(self, planned_key: str, read: dict[str, Any] | None = None) -> Entry:
+        """`read` is what a later task's receipt says of this input."""
+        planned = self._tasks[planned_key]
+        if planned.stage == LOCAL or read is None:
+            read = {}
+        key, digest = read.get("key", planned_key), read.get("digest")
+        if key not in self._entries:
+            self._entries[key] = entry = self._looked_up(planned, key, digest)
+            inputs = entry.record.inputs if entry.record else {}
+            entry.inputs = {r: self.entry(k, inputs.get(r)) for r, k in planned.inputs.items()}
+            entry.sources = list(self._sources(entry))
+            if twin := entry.run.get("weights_from"):
+                entry.original = self._original(planned, twin)
+        entry = self._entries[key]
+        entry.is_remade |= bool(digest and entry.record and entry.record.digest != digest)
+        return entry
+
+    def outputs(self, entry: Entry) -> dict[str, Path]:
+        """A result's files by name: in the store, or failing that their copies."""
+        folder = self._store.folder(entry.stage, entry.name, entry.key)
+        path, receipt = folder.path, folder.finished()
+        if not receipt and entry.planned.shown_in:
+            results, place = entry.planned.shown_in
+            path, receipt = Path(results, place), Results(Path(results)).holding(place, entry.key)
+        return {name: path / name for name in receipt.outputs} if receipt else {}
+
+    def _looked_up(self, planned: Planned, key: str, digest: str | None) -> Entry:
+        if planned.stage == LOCAL:
+            return Entry(key, planned, None, is_stored=False)
+        folder = self._store.folder(planned.stage, planned.name, key)
+        receipt = folder.receipt()
+        records = [self._record(receipt)] if receipt else []
+        records += [Record(**self._kept[key])] if key in self._kept else []
+        # The making whose bytes were read, if that is known.
+        record = min(records, key=lambda each: each.digest != digest, default=None)
+        if record:
+            self._kept[key] = asdict(record)
+        is_whole = receipt is not None and not receipt.missing(folder.path)
+        return Entry(key, planned, record, is_stored=is_whole and record is records[0])
+
+    def _original(self, planned: Planned, key: str) -> Entry:
+        seen: set[str] = set()
+        while True:
+            entry = self._looked_up(planned, key, None)
+            seen.add(key)
+            if (key := entry.run.get("weights_from", key)) in seen:
+                return entry
+
+    def _record(self, receipt: Receipt) -> Record:
+        # Not the container's command, which names folders, and may set any variable.
+        run = {name: value for name, value in receipt.run.items() if name != "container"}
+        record = {
+            "name": receipt.name,
+            "digest": receipt.digest,
+            "settings": receipt.settings,
+            "inputs": receipt.inputs,
+            "outputs": dict(islice(receipt.outputs.items(), OUTPUTS_LISTED)),
+            "files": len(receipt.outputs),
+            "size": sum(output["size"] for output in receipt.outputs.values()),
+            "facts": receipt.facts | _counted(receipt.facts, "missing"),
+            "run": run,
+        }
+        return Record(**self._censor(record))
+
+    def _sources(self, entry: Entry) -> Iterator[Source]:
+        planned, pins = entry.planned, _pins(entry.settings)
+        if entry.stage == LOCAL:
+            is_folder = "files" in planned.settings
+            remark = "A local folder, with one checksum for all of it" if is_folder else "Local"
+            yield Source(entry.name, [], pins, remark)
+        elif entry.stage == "simulate":
+            yield Source(entry.name, [], {}, "Simulated from its settings")
+        elif planned.urls and not planned.inputs:
+            served = [url] if isinstance(url := entry.facts.get("url"), str) else []
+            mirrors = [each for each in planned.urls if each.removesuffix("?…") not in served]
+            addresses = [next((u for u in planned.urls if u == f"{s}?…"), s) for s in served]
+            found = self._first_download(entry)
+            remark = "Pinned in the config" if pins else "Not pinned: as it was first downloaded"
+            if not (pins or found):
+                remark = "Not pinned, and the record of its download is gone"
+            yield Source(entry.name, addresses + mirrors, found | pins, remark)
+        yield from _exported_sources(entry.facts)
+
+    def _first_download(self, entry: Entry) -> dict[str, str]:
+        if entry.record and SINGLE_MEMBER in entry.record.outputs:
+            return _pins(entry.record.outputs[SINGLE_MEMBER])
+        return _pins(durable.read_json(self._state / "downloads" / f"{entry.key[:32]}.json"))
+
+
+def _counted(facts: dict[str, Any], name: str) -> dict[str, int]:
+    return {name: len(facts[name])} if isinstance(facts.get(name), dict) else {}
+
+
+def _pins(values: Any) -> dict[str, str]:
+    known = values if isinstance(values, dict) else {}
+    return {kind: str(known[kind]) for kind in (*ALGORITHMS, "commit") if kind in known}
+
+
+def _exported_sources(facts: Any) -> Iterator[Source]:
+    """What a reference dataset says of its own making. Its index is anyone's text."""
+    tasks = _within(_within(facts, "provenance", dict), "tasks", list)
+    remark = "Behind the reference dataset, as its index states"
+    for task in tasks:
+        if urls := _within(task, "urls", list):
+            pins = _pins(task.get("settings"))
+            yield Source(str(task.get("name")), list(map(str, urls)), pins, remark)
+        for name, sha256 in _within(task, "local_files", dict).items():
+            yield Source(name, [], {"sha256": str(sha256)}, remark)
+        yield from _exported_sources(_within(task, "facts", dict))
+
+
+def _within(values: Any, name: str, kind: type) -> Any:
+    found = values.get(name) if isinstance(values, dict) else None
+    return found if isinstance(found, kind) else kind()

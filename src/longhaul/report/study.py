@@ -1,0 +1,141 @@
+"""All that a report says, gathered from the store and the results."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from longhaul.report.comparison import named_settings
+from longhaul.report.findings import FIGURES_A_TASK, Findings, figures_among, read_findings
+from longhaul.report.lineage import Entry, Lineage, Source, behind
+from longhaul.report.outline import LOCAL, Outline
+from longhaul.report.privacy import Censor
+from longhaul.report.timings import Timing, timing_of
+from longhaul.store.folders import Store
+
+OWN = "."
+# What the page's figures may take together.
+FIGURE_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """An experiment's results on its own dataset, or on a further one."""
+
+    experiment: str
+    place: str
+    settings: dict[str, Any]  # by dotted name
+    findings: list[Findings]
+
+    @property
+    def is_own(self) -> bool:
+        return self.place == OWN
+
+    @property
+    def title(self) -> str:
+        return self.experiment if self.is_own else f"{self.experiment} on {self.place}"
+
+    @property
+    def anchor(self) -> str:
+        return f"result-{self.experiment}" + f".{self.place}" * (not self.is_own)
+
+    @property
+    def training(self) -> Findings | None:
+        return next((each for each in self.findings if each.entry.stage == "train"), None)
+
+    @cached_property
+    def lineage(self) -> list[Entry]:
+        return behind(each.entry for each in self.findings)
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for entry in self.lineage for source in entry.sources]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [warning for each in self.findings for warning in each.warnings]
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        """Where two tasks have a metric of one name, the later one's carries its task's name."""
+        found: dict[str, Any] = {}
+        for each in self.findings:
+            for name, value in (each.metrics | each.resolutions).items():
+                task = each.entry.name.rpartition(".")[2]
+                found[f"{name} ({task})" if name in found else name] = value
+        return found
+
+
+@dataclass(frozen=True)
+class Study:
+    results: list[Result]
+    entries: list[Entry]  # each after its inputs
+    timings: dict[Entry, Timing]
+
+    @property
+    def tasks(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.stage != LOCAL]
+
+    @property
+    def finished(self) -> str:
+        return max((str(entry.run.get("finished", "")) for entry in self.entries), default="")
+
+    @cached_property
+    def experiments(self) -> dict[str, list[Result]]:
+        found = defaultdict(list)
+        for result in self.results:
+            found[result.experiment].append(result)
+        return dict(found)
+
+    @cached_property
+    def users(self) -> dict[Entry, list[str]]:
+        """The experiments that rest on each task."""
+        found = defaultdict(list)
+        for name, results in self.experiments.items():
+            for entry in {entry for result in results for entry in result.lineage}:
+                found[entry].append(name)
+        return dict(found)
+
+    @cached_property
+    def distinct_timings(self) -> list[Timing]:
+        """Trainings that share their weights took their time only once."""
+        by_making = {(e.original or e).key: timing for e, timing in self.timings.items()}
+        return list(by_making.values())
+
+    def seconds(self, entries: list[Entry]) -> float | None:
+        known = [self.timings[entry].seconds for entry in entries if entry in self.timings]
+        return math.fsum(known) if known else None
+
+
+def gather(outline: Outline, store: Store, state: Path, kept: dict[str, Any]) -> Study:
+    """`kept` holds the records of earlier reports by key, and gains those that are read now."""
+    censor = Censor(task.token_env for task in outline.tasks.values() if task.token_env)
+    outline = outline.censored(censor)
+    lineage = Lineage(outline, store, state, kept, censor)
+    ends = {key: lineage.entry(key) for key in outline.result_keys}
+    outputs = {key: lineage.outputs(entry) for key, entry in ends.items()}
+    figures = {key: min(len(figures_among(each)), FIGURES_A_TASK) for key, each in outputs.items()}
+    # Experiments may share a task, whose figures are then on the page once for each.
+    shown = [
+        key
+        for each in outline.experiments.values()
+        for keys in each.results.values()
+        for key in keys
+    ]
+    allowance = FIGURE_BYTES // max(sum(figures[key] for key in shown), 1)
+    findings = {key: read_findings(ends[key], outputs[key], allowance, censor) for key in ends}
+    results = [
+        Result(
+            name,
+            place,
+            named_settings(experiment.settings, experiment.dataset_settings),
+            [findings[key] for key in keys],
+        )
+        for name, experiment in outline.experiments.items()
+        for place, keys in experiment.results.items()
+    ]
+    entries = behind(ends.values())
+    timings = {e: timing for e in entries if (timing := timing_of(e, findings.get(e.key)))}
+    return Study(results, entries, timings)
