@@ -120,7 +120,7 @@ def test_geometry_retrains_nothing_and_reaches_the_images_and_warnings(finished,
         with tifffile.TiffFile(finished.results / place / "phase.tif") as tiff:
             assert tiff.imagej_metadata["unit"] == "um"
             assert tiff.pages[0].resolution[0] == pytest.approx(1 / pixel_um, rel=1e-5)
-    assert "<h2>star on second</h2>" in finished.result("report.html").decode()
+    assert "<h3>star on second</h3>" in finished.result("report.html").decode()
     assert finished.run("all", "report", over=over).did_nothing
 
 

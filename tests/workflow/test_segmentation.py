@@ -112,7 +112,7 @@ def test_the_report_shows_each_result_with_its_figure(project):
     page = project.result("report.html").decode()
     assert page.count("data:image/png;base64,iVBOR") == 2
     assert "unet on large" in page
-    assert "<td>classes.1.dice</td>" in page
+    assert "<dt>classes.1.dice</dt>" in page
 
 
 def test_a_dry_run_names_the_folder_that_has_grown(project):
