@@ -11,6 +11,7 @@ from longhaul.config.load import load_config
 from longhaul.pacing import Pace
 from longhaul.plan.targets import Plan
 from longhaul.stages.job import Job, open_inputs
+from longhaul.stages.report import write_report
 from longhaul.stages.runner import _input_record
 from longhaul.stages.samples import open_samples
 from longhaul.stages.show import show
@@ -60,6 +61,8 @@ class Planned:
             description = thaw(ticket.with_suffix(".json"))
             if description.stage == "show":
                 show(description)
+            elif description.stage == "report":
+                write_report(description)
             else:
                 self._do(self._job(description, threads, pace))
             ticket.touch()

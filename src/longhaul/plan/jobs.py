@@ -66,9 +66,15 @@ class Jobs:
             return str(folder / INDEX)
         tasks = [{"place": place} | _reference(task) for place, task in places]
         options = {"folder": str(folder), "tasks": tasks}
-        description = self._description("show", name, options=options)
-        message = f"show {name}: copy this config's results to {folder}"
-        return self._add(name, description, PlannedJob(message=message, needs=(*needs, *after)))
+        why = f"copy this config's results to {folder}"
+        return self.errand("show", name, why, options, (*needs, *after))
+
+    def errand(
+        self, stage: str, name: str, why: str, options: dict[str, Any], needs: Sequence[str]
+    ) -> str:
+        """A job that is no task: it has no key, and leaves nothing in the store."""
+        job = PlannedJob(message=f"{stage} {name}: {why}", needs=tuple(needs))
+        return self._add(name, self._description(stage, name, options=options), job)
 
     def planned(self, run: str, name: str) -> PlannedJob:
         """What the rules need to know of the job whose ticket has these wildcards."""

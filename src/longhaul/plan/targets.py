@@ -7,8 +7,9 @@ from pathlib import Path
 from longhaul.config.settings import Config
 from longhaul.errors import LonghaulError
 from longhaul.plan.datasets import DatasetTasks
-from longhaul.plan.experiments import OWN, ExperimentTasks
+from longhaul.plan.experiments import ExperimentTasks
 from longhaul.plan.jobs import Jobs
+from longhaul.plan.report import outline_of, plan_report
 from longhaul.plan.task import LocalFile, Task
 from longhaul.store.digests import DIGESTS
 from longhaul.store.folders import Store
@@ -18,7 +19,7 @@ class Plan:
     """A target's method returns the files to ask Snakemake for, and plans the jobs behind them."""
 
     def __init__(self, config: Config, state: Path, *, dry_run: bool) -> None:
-        store = Store(Path(config.store).expanduser())
+        self._store = store = Store(Path(config.store).expanduser())
         self._results = Path(config.results).expanduser()
         self.jobs = Jobs(store, state, config.resources, dry_run=dry_run)
         self.datasets = {
@@ -74,13 +75,9 @@ class Plan:
 
     def report(self) -> list[str]:
         """The page, and the experiments' own folders, so that they agree with it."""
-        inputs, files = {}, []
-        for name, tasks in self.experiments.items():
-            inputs[f"train/{name}"] = tasks.train
-            inputs |= {f"infer/{name}/{place}": tasks.infer(place) for place in tasks.places}
-            files += self.infer(name)
-        page = Task("report", "page", {}, inputs, shown_in=(self._results, OWN))
-        return [*files, self.jobs.show("@report", self._results, [page], [page])]
+        files = [file for name in self.experiments for file in self.infer(name)]
+        outline = outline_of(self.experiments)
+        return [*files, plan_report(outline, self._results, self._store, self.jobs, files)]
 
     def _need(self, sources: Iterable[Task | LocalFile]) -> list[str]:
         return [self.jobs.need(s) if isinstance(s, Task) else str(s.require()) for s in sources]

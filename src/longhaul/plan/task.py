@@ -25,7 +25,6 @@ STAGE_VERSIONS = {
     "export": 1,
     "train": 1,
     "infer": 1,
-    "report": 1,
 }
 
 

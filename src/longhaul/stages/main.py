@@ -60,6 +60,10 @@ def _run(given: argparse.Namespace, clock: Clock) -> None:
     if description.stage == "show":
         show(description)
         return None
+    if description.stage == "report":
+        from longhaul.stages.report import write_report  # here, since it takes h5py and scipy
+
+        return write_report(description)
     resources = Resources(**description.schedule["resources"])
     # A profile may have asked for GPUs that the config does not know of.
     description.options["gpus"] = given.gpus or description.options.get("gpus", 0)
