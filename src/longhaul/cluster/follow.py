@@ -3,7 +3,6 @@
 All that this knows comes from SLURM and the store, so a new command takes over from a dead one.
 """
 
-import os
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -14,12 +13,12 @@ from longhaul import slurm
 from longhaul.cluster import submitted
 from longhaul.cluster.request import AGAIN
 from longhaul.errors import LonghaulError
-from longhaul.schema import checksum
 from longhaul.store.allocations import IDLE_LIMIT, SLURM_ENDINGS, Allocations
 from longhaul.store.description import FAULT_SUFFIX, thaw
 from longhaul.store.folders import Store, TaskFolder
 from longhaul.store.lease import SILENT_AFTER_S, holder
 from longhaul.store.logs import last_lines
+from longhaul.store.names import job_tag, record_submission
 
 SCRIPT_SUFFIX, OUTPUT_SUFFIX = ".sh", ".out"
 # SLURM accepts such a job, and then keeps it waiting for ever.
@@ -37,7 +36,7 @@ class Follower:
         self._ticket, self._submit, self._say = ticket, submit, say
         self._task = task = thaw(ticket.with_suffix(".json"))
         self._title = f"{task.stage} {task.name}"
-        self._tag = checksum([os.path.realpath(task.store), task.key])[:12]
+        self._tag = job_tag(Path(task.store), task.key)
         self.job_id: str | None = None
         # The ticket of the job that is followed, which may be an earlier command's.
         self._its_ticket, self._relayed = ticket, 0
@@ -99,6 +98,7 @@ class Follower:
 
     def _submit_anew(self) -> None:
         self._follow(None, self._ticket)
+        record_submission(self._task)
         try:
             self.job_id = self._submit(f"{self._task.stage}-{self._task.name}.{self._tag}")
         except slurm.NoAnswer as refusal:

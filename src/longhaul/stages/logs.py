@@ -9,6 +9,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from longhaul.errors import LonghaulError
+from longhaul.progress import note_progress_in
+from longhaul.store.folders import TaskFolder
 
 log = logging.getLogger("longhaul")
 
@@ -43,6 +45,7 @@ def log_to_terminal(ticket: Path, level: int = logging.INFO) -> None:
 
 
 def log_to_file(path: Path) -> None:
+    note_progress_in(TaskFolder(path.parent).work)
     handler = logging.FileHandler(path, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
