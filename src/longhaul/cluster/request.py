@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from longhaul.config.resources import Resources
+from longhaul.config.resources import SPREAD, Resources
 from longhaul.errors import LonghaulError
 
 # A job's exit code for "I have saved; run me again". It is EX_TEMPFAIL.
@@ -51,7 +51,7 @@ class Spread(NamedTuple):
 def spread_of(stage: str, asked: Mapping[str, Any]) -> Spread:
     """`asked` is a job's resources as Snakemake has them, with a profile's defaults for all."""
     nodes, gpus = int(asked.get("nodes") or 1), int(asked.get("gpu") or 0)
-    if stage != "train":
+    if stage not in SPREAD:
         return Spread(1, 1, min(gpus, 1) if stage == "infer" else 0)
     return Spread(int(asked.get("tasks") or gpus or nodes), nodes, gpus)
 

@@ -12,6 +12,9 @@ from pydantic import (
 
 from longhaul.schema import Effect, Settings
 
+# The stages that may have several ranks and nodes.
+SPREAD = ("train", "run")
+
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
@@ -51,7 +54,7 @@ class SiteResources(Settings):
 
 
 class Resources(SiteResources):
-    """A training may also have GPUs, and spread over nodes."""
+    """A training, or a user's own stage, may also have GPUs, and spread over nodes."""
 
     gpus: Annotated[NonNegativeInt, Effect.ROUNDING] = 0  # on all nodes together
     gpu_model: Annotated[Text | None, Effect.ROUNDING] = None

@@ -45,6 +45,12 @@ def file_path(url: str) -> Path:
     return Path(unquote(urlsplit(url).path, errors="surrogateescape"))
 
 
+def file_name(url: str) -> str:
+    """The name under which a browser would save it."""
+    name = re.split(r"[/\0]", unquote(urlsplit(url).path).rstrip("/"))[-1]
+    return name if name.strip(".") else "content"
+
+
 def address_fault(url: str) -> str | None:
     """Why `url` cannot be fetched, as the rest of a sentence that starts with it."""
     parts = _split(url)

@@ -49,12 +49,15 @@ Mirrors = Annotated[
 ]
 
 
+Sha256 = Annotated[str, _hex_digits(64)]
+
+
 class Source(Settings):
     """A source's key is its content, or failing that its first address: see `plan/sources.py`."""
 
     url: Annotated[Mirrors | None, Effect.NONE] = None
     path: Annotated[str | None, Effect.NONE] = None
-    sha256: Annotated[str, _hex_digits(64)] | None = None
+    sha256: Sha256 | None = None
     sha1: Annotated[str, _hex_digits(40)] | None = None
     md5: Annotated[str, _hex_digits(32)] | None = None
     size: Annotated[NonNegativeInt | None, Effect.NONE] = None

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from longhaul.cluster.clock import TIME, Clock
 from longhaul.errors import LonghaulError
 from longhaul.pacing import Pace, Paused, RankLostError
+from longhaul.plan.runs import RUN
 from longhaul.store.allocations import IDLE_LIMIT, Allocations, explained
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def attempt(
         if clock.cause == TIME and had_it_whole and not row.advanced:
             raise LonghaulError(
                 f"The allocation is too short for {title} to start, take one step and save. Raise "
-                "resources.runtime."
+                f"resources.runtime{_or_else(title, '')}."
             ) from None
         log.info("Paused (%s) with %s %s saved.", clock.cause, f"{row.done_after:,}", row.unit)
         raise
@@ -71,11 +72,16 @@ def attempt(
 def _refuse_if_in_vain(title: str, command: str, record: Allocations) -> None:
     if len(idle := record.idle(command)) >= IDLE_LIMIT:
         endings = ", ".join(row["why"] for row in reversed(explained(idle)))
+        cure = _or_else(title, ", or lower train.checkpoint_every_s")
         raise LonghaulError(
             f"{title} has saved nothing in {len(idle)} attempts in a row ({endings}). If it was "
-            "killed, raise resources.mem_mb, or lower train.checkpoint_every_s. The same command "
-            "tries again."
+            f"killed, raise resources.mem_mb{cure}. The same command tries again."
         )
+
+
+def _or_else(title: str, ours: str) -> str:
+    is_a_users = title.startswith(f"{RUN} ")
+    return ", or have the command save in {checkpoints} sooner" if is_a_users else ours
 
 
 class JobPace(Pace):

@@ -1,11 +1,11 @@
-"""Fetch one file; or else the files that a list or a reference dataset's index names."""
+"""Fetch one file, a git repository, or the files that a list or a reference's index names."""
 
 from pathlib import Path
 
 from longhaul import durable
 from longhaul.fetch.download import Expected, download
 from longhaul.fetch.settings import SINGLE_MEMBER, Source
-from longhaul.stages import download_list
+from longhaul.stages import download_git, download_list
 from longhaul.stages.job import Job, Outcome
 from longhaul.store.receipt import read_receipt
 from longhaul.store.versions import stamp, unstamp
@@ -16,6 +16,8 @@ KIND, VERSION = "first-download", 1
 def run(job: Job) -> Outcome:
     if "list" in job.inputs:
         return download_list.run(job)
+    if "git" in job.settings:
+        return download_git.run(job)
     if "reference" in job.inputs:
         from longhaul.stages import download_reference  # here, since it takes h5py
 

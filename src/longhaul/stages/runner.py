@@ -11,6 +11,7 @@ from typing import Any
 from longhaul import __version__, durable
 from longhaul.cluster.clock import Clock
 from longhaul.errors import LonghaulError
+from longhaul.plan.runs import RUN
 from longhaul.plan.task import STAGE_VERSIONS
 from longhaul.stages.attempts import JobPace, attempt
 from longhaul.stages.job import Job, open_inputs, run_stage
@@ -71,7 +72,7 @@ def _bring_back(description: Description, folder: TaskFolder, lease: Lease) -> R
     receipt = Results(results).holding(place, description.key)
     if receipt is None:
         raise LonghaulError(f"{results} has changed since this job was planned. Run it again.")
-    copy_outputs(receipt, results / place, folder.path, lease.check)
+    copy_outputs(receipt, results / place, folder.path, lease.check, back=True)
     return receipt
 
 
@@ -83,7 +84,9 @@ def _do(job: Job, launch: Launch, pace: JobPace, record: Allocations) -> Receipt
             "Run the same command again."
         )
     started, began_s = timestamp(), time.perf_counter()
-    is_plain = launch.is_plain or "twin" in job.options
+    # A user's command starts its own ranks, and goes into the container without us.
+    is_plain = launch.is_plain or "twin" in job.options or description.stage == RUN
+    job.options["container"] = launch.container
     outcome = run_stage(job) if is_plain else run_ranks(job, launch, pace)
     outputs = {
         path.relative_to(job.folder.path).as_posix(): {

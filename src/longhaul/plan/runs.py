@@ -1,0 +1,101 @@
+"""The tasks of a `run` list."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from longhaul.config.placeholders import CODE, STAGES
+from longhaul.config.resources import Resources
+from longhaul.config.run import RunStage
+from longhaul.config.success import Condition
+from longhaul.fetch.git import Repository, local_commit
+from longhaul.plan.success import gated
+from longhaul.plan.task import LocalFile, Task
+from longhaul.schema import checksum, decisive
+from longhaul.store.code import Code, named_files
+
+RUN = "run"
+# The roles of the inputs that no placeholder names.
+AFTER, GIT = "after", "git"
+
+
+class Named(NamedTuple):
+    """What a placeholder stands for. `seen_as` goes to stages/commands/inputs.py."""
+
+    source: Task | LocalFile
+    seen_as: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunList:
+    """Each task is planned when first asked for, so none is held up by a later one's files."""
+
+    name: str
+    label: str  # of the dataset or experiment in the config
+    stages: Sequence[RunStage]
+    # For the placeholders that lead out of the list.
+    named: Callable[[str], Named | None] = lambda _: None
+    results: Path | None = None
+    resources: Resources = field(default_factory=Resources)
+    success: Sequence[Condition] = ()  # for the last stage, beside its own
+    _tasks: dict[str, Task] = field(default_factory=dict, init=False)
+
+    @property
+    def names(self) -> list[str]:
+        return [stage.name for stage in self.stages]
+
+    @property
+    def tasks(self) -> dict[str, Task]:
+        return {name: self.task(name) for name in self.names}
+
+    def task(self, name: str) -> Task:
+        if name not in self._tasks:
+            self._tasks[name] = self._plan(self.names.index(name))
+        return self._tasks[name]
+
+    def _plan(self, place: int) -> Task:
+        stage = self.stages[place]
+        name, label = f"{self.name}.{stage.name}", f"{self.label}.run[{place}]"
+        named = {role: each for role in stage.placeholders if (each := self._named(role))}
+        inputs = {role: each.source for role, each in named.items()}
+        if place:
+            inputs[AFTER] = self.task(self.stages[place - 1].name)
+        if stage.git:
+            inputs[GIT] = _plan_checkout(f"{name}.git", f"{label}.git", stage.git)
+        code = Code.of(label, named_files(f"{label}.code", stage.code)) if stage.code else None
+        settings = decisive(stage) | {CODE: dict(code.sha256s) if code else None}
+        task = Task(
+            RUN,
+            name,
+            {key: value for key, value in settings.items() if value},
+            inputs,
+            options={
+                "label": f"{label} ({stage.name})",
+                "save_s": stage.save_s,
+                "seen_as": {role: each.seen_as for role, each in named.items()},
+            },
+            resources=Resources(**self.resources.given | stage.resources.given),
+            shown_in=(self.results, stage.name) if self.results else None,
+            code=(code,) if code else (),
+        )
+        further = self.success if stage is self.stages[-1] else ()
+        where = f"{self.label if further and not stage.success else label}.success"
+        return gated(task, (*stage.success, *further), where, params=stage.params)
+
+    def _named(self, placeholder: str) -> Named | None:
+        kind, _, name = placeholder.partition(".")
+        if kind == STAGES and name in self.names:
+            return Named(self.task(name), {})
+        return self.named(placeholder)
+
+
+def _plan_checkout(name: str, label: str, repository: Repository) -> Task:
+    if repository.folder and not repository.is_pinned:
+        repository = repository.model_copy(update={"commit": local_commit(repository, label)})
+    # As with a file: by its content, or else by its address, which may hold a password.
+    known_by = {"address": checksum(repository.url), "ref": repository.commit or repository.ref}
+    settings = decisive({"commit": repository.commit} if repository.is_pinned else known_by)
+    return Task(
+        "download", name, {GIT: settings}, options={"label": label, GIT: repository.model_dump()}
+    )

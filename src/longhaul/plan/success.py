@@ -1,0 +1,63 @@
+"""A stage's success conditions are a task of their own: its gate."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from longhaul.config.placeholders import PARAMS, named_in
+from longhaul.config.success import Condition
+from longhaul.plan.task import LocalFile, Task
+from longhaul.schema import decisive
+from longhaul.store.code import Code, named_files
+
+SUCCESS, SUBJECT = "success", "subject"
+
+Source = TypeVar("Source", bound=Task | LocalFile)
+
+
+def gated(
+    subject: Source,
+    conditions: Sequence[Condition],
+    label: str,
+    *,
+    name: str = "",
+    file_name: str | None = None,
+    params: Mapping[str, Any] | None = None,
+) -> Source:
+    """The same task, with the same key, but what follows it waits for these conditions.
+
+    `label` is their setting. A local file has no name as a task has, and needs `name`.
+    """
+    if not conditions:
+        return subject
+    settings: dict[str, Any] = {"conditions": decisive(conditions)}
+    used = named_in(condition.sh or "" for condition in conditions)
+    if named := {key: value for key, value in (params or {}).items() if f"{PARAMS}.{key}" in used}:
+        settings["params"] = decisive(named)
+    codes = []
+    for condition, stated in zip(conditions, settings["conditions"], strict=True):
+        if condition.code:
+            codes.append(Code.of(label, named_files(label, condition.code)))
+            stated["code"] = dict(codes[-1].sha256s)
+    gate = Task(
+        SUCCESS,
+        f"{subject.name}.{subject.stage}" if isinstance(subject, Task) else name,
+        settings,
+        {SUBJECT: subject},
+        # A condition sees the files as they lie.
+        layout={"layout": subject.layout} if isinstance(subject, Task) and subject.layout else {},
+        options={"label": label, "file_name": file_name},
+        code=tuple(codes),
+    )
+    return replace(subject, gate=gate)
+
+
+def with_gates(source: Task | LocalFile) -> Iterator[tuple[Task | LocalFile, Task]]:
+    """Each that has a gate, among `source` and all before it, with that gate."""
+    left, seen = [source], set()
+    while left:
+        if id(each := left.pop()) not in seen:
+            seen.add(id(each))
+            left += each.inputs.values() if isinstance(each, Task) else ()
+            if each.gate:
+                yield each, each.gate

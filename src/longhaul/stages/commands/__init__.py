@@ -1,0 +1,1 @@
+"""Running users' shell commands, for their own stages and for success conditions."""

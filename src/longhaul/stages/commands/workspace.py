@@ -1,0 +1,181 @@
+"""The folders that a stage's commands write in, and how far those commands have come.
+
+files/                 where they start; what they leave here is the stage's result
+code/                  their own copy of the code
+work/checkpoints/<n>/  what the nth command keeps in order to go on
+"""
+
+import logging
+import os
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from longhaul import durable
+from longhaul.formats.members import MEMBERS_FOLDER
+from longhaul.schema import checksum
+from longhaul.stages.job import Job
+from longhaul.store.versions import stamp, unstamp
+
+log = logging.getLogger(__name__)
+
+KIND, VERSION = "commands", 1
+CODE_FOLDER = "code"
+# A larger checkpoint is taken to be new whenever it is written; a smaller one is read, to be sure.
+COMPARED_BYTES = 2**26
+
+# A path → its size and time of change, or nothing for a folder.
+Entries = dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class _State:
+    inputs: str  # the digest of those that the work began on
+    command: int = 0  # the place of the one under way
+    furthest: int = 0  # which that has ever been
+    saves: int = 0
+    checkpoint: str = ""  # a checksum of what the last save left
+
+
+class Workspace:
+    def __init__(self, job: Job, inputs_digest: str, copy_code: Callable[[Path], None]) -> None:
+        self._job, self._copy_code, self._root = job, copy_code, job.folder.path.absolute()
+        self.folder, self.code = self._root / MEMBERS_FOLDER, self._root / CODE_FOLDER
+        self._work = job.folder.work.absolute()
+        self._path = self._work / "commands.json"
+        self._known: tuple[Entries, str] = {}, ""
+        stored = durable.read_json(self._path)
+        self._state = _State(**unstamp(stored, KIND, VERSION, self._path)) if stored else _State("")
+        if self._state.inputs != inputs_digest or job.folder.former_receipt_path.exists():
+            if stored:
+                log.info("Its inputs or outputs have been made anew or purged, so it starts over.")
+            _remove(self._work / "checkpoints")
+            self._keep(_State(inputs_digest))
+            job.folder.former_receipt_path.unlink(missing_ok=True)
+        self._count_a_save()
+
+    @property
+    def command(self) -> int:
+        return self._state.command
+
+    @property
+    def checkpoints(self) -> Path:
+        return self._work / "checkpoints" / str(self.command + 1)
+
+    @property
+    def progress(self) -> int:
+        """It rises with each save, and with each command that ends for the first time."""
+        return self._state.furthest + self._state.saves
+
+    def make_ready(self) -> None:
+        """A command that has saved finds all as it left it; any other, as it first found it."""
+        has_saved = bool(_entries(self.checkpoints)) and self.folder.is_dir()
+        if not has_saved and not (self.command and self._roll_back()):
+            if self.command:
+                log.info("Files of the earlier commands have changed or gone, so they run again.")
+            self._keep(replace(self._state, command=0, checkpoint=""))
+            for folder in (self.folder, self.code, self._work / "checkpoints"):
+                _remove(folder)
+            self.folder.mkdir()
+            self._copy_code(self.code)
+        self.checkpoints.mkdir(parents=True, exist_ok=True)
+
+    def look(self) -> None:
+        if self._count_a_save():
+            self._job.pace.kept(self.progress)
+
+    def finish_command(self) -> None:
+        before, now, spent = self._listed() or {}, self._written(), self.checkpoints
+        for name, entry in now.items():
+            path = self._root / name
+            if before.get(name) != entry and (path.is_file() or path.is_dir()):
+                with suppress(PermissionError):
+                    durable.flush(path)
+        following = self.command + 1
+        listing = stamp(KIND, VERSION) | {"entries": now}
+        durable.write_json(self._work / f"after-{following}.json", listing, self._job.guard)
+        furthest = max(following, self._state.furthest)
+        self._keep(replace(self._state, command=following, furthest=furthest, checkpoint=""))
+        self._job.pace.kept(self.progress)
+        _remove(spent)
+
+    def outputs(self) -> Iterator[Path]:
+        """Less the links that lead out of the folder, and Python's caches."""
+        real = self.folder.resolve()
+        for name in _entries(self.folder):
+            path = self._job.folder.path / MEMBERS_FOLDER / name
+            is_ours = not path.is_symlink() or Path(os.path.realpath(path)).is_relative_to(real)
+            if is_ours and path.is_file() and "__pycache__" not in name.split("/"):
+                yield path
+
+    def _roll_back(self) -> bool:
+        """Remove what the command under way has added, if that undoes all that it did."""
+        before, now = self._listed(), self._written()
+        if before is None or any(now.get(name) != entry for name, entry in before.items()):
+            return False
+        for name in now.keys() - before.keys():
+            _remove(self._root / name)
+        return self.folder.is_dir()
+
+    def _listed(self) -> Entries | None:
+        """What the commands before this one left."""
+        path = self._work / f"after-{self.command}.json"
+        stored = durable.read_json(path)
+        return unstamp(stored, KIND, VERSION, path)["entries"] if stored else None
+
+    def _written(self) -> Entries:
+        return {
+            f"{folder.name}/{name}": entry
+            for folder in (self.folder, self.code)
+            for name, entry in _entries(folder).items()
+            if "__pycache__" not in name.split("/")
+        }
+
+    def _count_a_save(self) -> bool:
+        files = {name: entry for name, entry in _entries(self.checkpoints).items() if entry}
+        if files != self._known[0]:
+            contents = {name: _content(self.checkpoints / name, e) for name, e in files.items()}
+            self._known = files, checksum(contents) if files else ""
+        if self._known[1] in ("", self._state.checkpoint):
+            return False
+        # Going over old ground is no progress.
+        saves = self._state.saves + (self.command == self._state.furthest)
+        self._keep(replace(self._state, saves=saves, checkpoint=self._known[1]))
+        return True
+
+    def _keep(self, state: _State) -> None:
+        durable.write_json(self._path, stamp(KIND, VERSION) | asdict(state), self._job.lease.check)
+        self._state = state
+
+
+def _entries(folder: Path) -> Entries:
+    """All below a folder, in which a command may be at work. Links are not followed."""
+    entries: Entries = {}
+    for parent, folders, files in os.walk(folder):
+        for path in (Path(parent, name) for name in (*folders, *files)):
+            with suppress(OSError):
+                status = path.lstat()
+                entry = [] if stat.S_ISDIR(status.st_mode) else [status.st_size, status.st_mtime_ns]
+                entries[path.relative_to(folder).as_posix()] = entry
+    return entries
+
+
+def _content(path: Path, entry: list[int]) -> str | list[int]:
+    with suppress(OSError):
+        if path.is_file() and path.stat().st_size <= COMPARED_BYTES:
+            return durable.file_digest(path)
+    return entry
+
+
+def _remove(path: Path) -> None:
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    # A command may have left folders that cannot be written.
+    for parent, _, _ in os.walk(path):
+        with suppress(OSError):
+            os.chmod(parent, os.stat(parent).st_mode | stat.S_IRWXU)
+    shutil.rmtree(path)

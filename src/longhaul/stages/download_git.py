@@ -1,0 +1,55 @@
+"""Fetch a git repository at one commit, as an archive of its working copy."""
+
+import shutil
+import subprocess
+import tarfile
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from longhaul import durable
+from longhaul.fetch.git import Repository, check_out, no_git
+from longhaul.pacing import Paused
+from longhaul.stages.commands.processes import started
+from longhaul.stages.commands.shell import POLL_S, Shell
+from longhaul.stages.job import Job, Outcome
+from longhaul.store.receipt import read_receipt
+from longhaul.store.versions import stamp, unstamp
+
+KIND, VERSION = "first-commit", 1
+CHECKOUT = "checkout.tar"
+
+
+def run(job: Job) -> Outcome:
+    repository, label = Repository.model_validate(job.options["git"]), job.options["label"]
+    if not shutil.which("git"):
+        raise no_git(label)
+    # Later tasks were made from the first download's commit, so a second must bring the same.
+    note = Path(job.description.state, "downloads", f"{job.description.key[:32]}.json")
+    former, noted = read_receipt(job.folder.former_receipt_path), durable.read_json(note)
+    first = former.facts if former else noted and unstamp(noted, KIND, VERSION, note)
+    if first and not repository.is_pinned:
+        repository = repository.model_copy(update={"commit": first["commit"]})
+        label += " (held to the commit of its first download; pin a new one to accept a change)"
+    copy, mark = job.folder.work.absolute() / "checkout", Shell(job).mark
+    shutil.rmtree(copy, ignore_errors=True)
+    commit = check_out(repository, copy, label, partial(_git, job, mark))
+    target = job.folder.path / CHECKOUT
+    with durable.replacing(target, job.guard) as aside, tarfile.open(aside, "w") as archive:
+        archive.add(copy, ".")
+    durable.write_json(note, stamp(KIND, VERSION) | {"commit": commit})
+    return Outcome({target: None}, {"url": repository.address, "commit": commit})
+
+
+def _git(job: Job, mark: str, command: Sequence[str], env: Mapping[str, str]) -> tuple[int, str]:
+    with tempfile.TemporaryFile() as output:
+        with started(command, Path.cwd(), env, output, mark) as (git, _):
+            while git.returncode is None:
+                if job.pace.must_stop():
+                    raise Paused
+                with suppress(subprocess.TimeoutExpired):
+                    git.wait(POLL_S)
+        output.seek(0)
+        return git.returncode, output.read().decode(errors="replace")

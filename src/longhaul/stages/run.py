@@ -1,0 +1,122 @@
+"""One of a user's own stages: its commands in turn, each as often as it asks to be run."""
+
+import logging
+import math
+import os
+import re
+import shutil
+import signal
+import tarfile
+from functools import partial
+from pathlib import Path
+
+from longhaul.cluster.clock import TIME
+from longhaul.cluster.request import AGAIN
+from longhaul.config import placeholders as names
+from longhaul.errors import LonghaulError
+from longhaul.pacing import Paused
+from longhaul.plan.runs import AFTER, GIT
+from longhaul.schema import checksum
+from longhaul.stages.commands.inputs import Untouched, path_of
+from longhaul.stages.commands.quoting import Value, readable, script
+from longhaul.stages.commands.shell import Shell, ending
+from longhaul.stages.commands.workspace import Workspace
+from longhaul.stages.download_git import CHECKOUT
+from longhaul.stages.job import Job, Outcome
+from longhaul.store.allocations import IDLE_LIMIT
+from longhaul.store.code import frozen
+
+log = logging.getLogger(__name__)
+
+KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
+
+
+def run(job: Job) -> Outcome:
+    shell, untouched = Shell(job, job.options["save_s"]), Untouched(job)
+    commit = job.task(GIT).receipt.facts["commit"] if GIT in job.inputs else None
+    # Two checkouts of a commit differ in git's own files.
+    read = {role: each.digest for role, each in job.inputs.items() if role not in (AFTER, GIT)}
+    space = Workspace(job, checksum([read, commit]), partial(_copy_code, job))
+    job.pace.begin(space.progress, "saves")
+    values: dict[str, Value] = {
+        names.FOLDER: str(space.folder),
+        names.CODE: str(space.code),
+        names.THREADS: str(job.threads),
+    }
+    values |= {f"{names.PARAMS}.{k}": value for k, value in job.settings.get("params", {}).items()}
+    values |= {role: str(path_of(job, role, how)) for role, how in job.options["seen_as"].items()}
+    log.info("Its output goes to %s.", job.folder.log)
+    space.make_ready()
+    try:
+        while space.command < len(job.settings["command"]):
+            _see_through(job, shell, space, values)
+    except (Paused, LonghaulError):
+        untouched.check(job.options["label"])
+        raise
+    untouched.check(job.options["label"])
+    return Outcome(dict.fromkeys(space.outputs()), {"commit": commit} if commit else {})
+
+
+def _see_through(job: Job, shell: Shell, space: Workspace, values: dict[str, Value]) -> None:
+    """Run the command under way until it is done."""
+    commands, label, idle = job.settings["command"], job.options["label"], 0
+    while True:
+        if shell.must_stop():
+            raise Paused
+        space.checkpoints.mkdir(parents=True, exist_ok=True)
+        command, progress = commands[space.command], space.progress
+        told = {names.CHECKPOINTS: str(space.checkpoints), names.DEADLINE: str(shell.deadline)}
+        env = {f"LONGHAUL_{name.upper()}": f"{{{name}}}" for name in told}
+        with job.folder.log.open("a", encoding="utf-8", errors="replace") as stream:
+            print("$", readable(command, values | told), file=stream)
+        text = script(command, values | told, env | job.settings.get("env", {}), label)
+        code = shell.bash(text, space.folder, space.look)
+        if code == 0:
+            return space.finish_command()
+        idle = 0 if space.progress > progress else idle + 1
+        if code != AGAIN and (idle or code not in KILLED):
+            raise _failure(job, space, code)
+        if idle and math.isfinite(shell.clock.stop_at):
+            # It has judged that the time left is too short for another step.
+            shell.clock.cause = shell.clock.cause or TIME
+        elif idle >= IDLE_LIMIT:
+            raise LonghaulError(
+                f"{label} has asked {idle} times in a row to be run again, with no change in "
+                f"{{{names.CHECKPOINTS}}}. Have it save there before it exits with {AGAIN}."
+            )
+        log.info("The command %s, and will be run again.", ending(code))
+        space.make_ready()
+
+
+def _copy_code(job: Job, target: Path) -> None:
+    if GIT in job.inputs:
+        with tarfile.open(job.task(GIT).path / CHECKOUT) as archive:
+            archive.extractall(target, filter="tar")
+    if files := job.settings.get(names.CODE):
+        source = frozen(job.store.root, checksum(files))
+        for name in files:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (target / name).unlink(missing_ok=True)
+            shutil.copyfile(source / name, target / name)
+            (target / name).chmod((target / name).stat().st_mode | 0o111)
+
+
+def _failure(job: Job, space: Workspace, code: int) -> LonghaulError:
+    commands = job.settings["command"]
+    which = f"command {space.command + 1} of {len(commands)}" if commands[1:] else "the command"
+    words = re.findall(r"(?<![^\s=])[\w.][\w./-]*\.\w+(?!\S)", commands[space.command])
+    astray = [word for word in words if os.path.isfile(word) and not (space.folder / word).exists()]
+    cure = "Correct it, or run the same command to try again."
+    if code in KILLED:
+        cure = "If it ran out of memory, raise its resources.mem_mb."
+    elif code == 128 + signal.SIGPIPE:
+        cure = "If a reader such as `head` ends a pipe early, put `set +o pipefail;` before it."
+    elif astray:
+        cure = (
+            f"It does not start in the project's folder: to use {astray[0]}, list that in `code` "
+            f"and write {{{names.CODE}}}/{astray[0]}."
+        )
+    return LonghaulError(
+        f"{job.options['label']}: {which} {ending(code)}. {cure} What it wrote is in "
+        f"{job.folder.path / space.folder.name}."
+    )

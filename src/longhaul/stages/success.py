@@ -1,0 +1,146 @@
+"""Hold a finished task to its success conditions. Only their passing leaves a receipt."""
+
+import glob
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from longhaul import durable
+from longhaul.config import placeholders as names
+from longhaul.config.success import Condition
+from longhaul.errors import LonghaulError
+from longhaul.formats.arrays import listing
+from longhaul.plan.success import SUBJECT
+from longhaul.schema import checksum, flattened
+from longhaul.stages.commands import expression
+from longhaul.stages.commands.figures import (
+    HISTORY,
+    Unreadable,
+    figures_in,
+    read_columns,
+    read_figures,
+)
+from longhaul.stages.commands.inputs import Untouched, path_of
+from longhaul.stages.commands.quoting import Value, script
+from longhaul.stages.commands.shell import Shell, ending
+from longhaul.stages.commands.workspace import CODE_FOLDER
+from longhaul.stages.job import Job, Outcome, TaskInput
+from longhaul.store.code import frozen
+
+# Whether a condition holds, and what was seen.
+Verdict = tuple[bool, str]
+
+QUOTED_CHARACTERS = 200
+
+
+def run(job: Job) -> Outcome:
+    checker, untouched, label = _Checker(job), Untouched(job), job.options["label"]
+    passed, failed = list[dict[str, str]](), list[dict[str, str]]()
+    for stated in job.settings["conditions"]:
+        condition = Condition.model_validate({k: v for k, v in stated.items() if k != names.CODE})
+        try:
+            holds, seen = checker.check(condition, stated.get(names.CODE))
+        except Unreadable as error:
+            holds, seen = False, str(error)
+        seen = " ".join(seen.split())
+        (passed if holds else failed).append({"condition": str(condition), "seen": seen})
+    untouched.check(label)
+    if failed:
+        faults = "; ".join(f"`{each['condition']}` fails: {each['seen']}" for each in failed)
+        raise LonghaulError(
+            f"{label}: {faults}. Nothing that depends on it will run. The work is kept in "
+            f"{job.inputs[SUBJECT].path}: change the condition to check it again."
+        )
+    return Outcome({}, {"conditions": passed})
+
+
+class _Checker:
+    def __init__(self, job: Job) -> None:
+        self._job, self._shell = job, Shell(job)
+        self._folder = path_of(job, SUBJECT, {"name": job.options["file_name"]})
+        subject = job.inputs[SUBJECT]
+        self._facts = subject.receipt.facts if isinstance(subject, TaskInput) else {}
+
+    def check(self, condition: Condition, code: dict[str, str] | None) -> Verdict:
+        if condition.exists:
+            return self._exists(condition.exists)
+        if condition.sha256:
+            return self._has_checksum(condition)
+        if condition.metric:
+            return self._is_within(condition)
+        if condition.python:
+            return self._python(condition.python)
+        return self._sh(str(condition.sh), code)
+
+    def _exists(self, pattern: str) -> Verdict:
+        found = glob.glob(pattern, root_dir=self._folder, recursive=True)
+        if found := [name for name in [*found, pattern] if (self._folder / name).exists()]:
+            return True, f"there is {min(found)}"
+        return False, self._holdings()
+
+    def _has_checksum(self, condition: Condition) -> Verdict:
+        files = [condition.file] if condition.file else os.listdir(self._folder)
+        if len(files) != 1:
+            return False, f"`file` must say which is meant, as {self._holdings()}"
+        if not (self._folder / files[0]).is_file():
+            return False, f"there is no file {files[0]}, and {self._holdings()}"
+        found = durable.file_digest(self._folder / files[0])
+        return found == condition.sha256, f"{files[0]} has the sha256 {found}"
+
+    def _is_within(self, condition: Condition) -> Verdict:
+        name, file = str(condition.metric), condition.file
+        figures = flattened(
+            read_figures(self._folder / file) if file else figures_in(self._folder, self._facts)
+        )
+        if name not in figures:
+            there = f"only {listing(list(figures))}" if figures else "and no metrics.json"
+            return False, f"there is no {name}, {there}"
+        value = figures[name]
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return False, f"{name} is {json.dumps(value)[:QUOTED_CHARACTERS]}, which is no number"
+        # So put that NaN fails.
+        is_high_enough = condition.min is None or value >= condition.min
+        is_low_enough = condition.max is None or value <= condition.max
+        return is_high_enough and is_low_enough, f"{name} is {value}"
+
+    def _python(self, text: str) -> Verdict:
+        figures, history = figures_in(self._folder, self._facts), self._folder / HISTORY
+        known: dict[str, Any] = {k: v for k, v in figures.items() if k.isidentifier()}
+        known |= {"metrics": figures, "history": read_columns(history) if history.is_file() else {}}
+        request, answer = (self._job.folder.work.absolute() / n for n in ("request", "answer"))
+        request.write_text(json.dumps({"expression": text, "names": known}), encoding="utf-8")
+        answer.unlink(missing_ok=True)
+        words = [sys.executable, "-P", expression.__file__, str(request), str(answer)]
+        code = self._shell.run(words, self._folder)
+        if code or not answer.exists():
+            return False, f"Python {ending(code)}"
+        holds, seen = json.loads(answer.read_bytes())
+        return holds, seen
+
+    def _sh(self, command: str, code: dict[str, str] | None) -> Verdict:
+        job = self._job
+        its_own = job.inputs[SUBJECT].path.absolute() / CODE_FOLDER
+        values: dict[str, Value] = {
+            names.FOLDER: str(self._folder),
+            names.CODE: str(frozen(job.store.root, checksum(code)) if code else its_own),
+        }
+        values |= {f"{names.PARAMS}.{k}": v for k, v in job.settings.get("params", {}).items()}
+        # A frozen copy is shared, and is not for caches.
+        text = script(command, values, {"PYTHONDONTWRITEBYTECODE": "1"}, job.options["label"])
+        before = job.folder.log.stat().st_size if job.folder.log.exists() else 0
+        exit_code = self._shell.bash(text, self._folder)
+        printed = _tail(job.folder.log, before)
+        seen = f"it {ending(exit_code)}" + (f" after printing `{printed}`" if printed else "")
+        return exit_code == 0, seen
+
+    def _holdings(self) -> str:
+        held = sorted(os.listdir(self._folder))
+        return f"the folder holds {listing(held)}" if held else "the folder is empty"
+
+
+def _tail(log: Path, start: int) -> str:
+    with log.open("rb") as stream:
+        stream.seek(max(start, log.stat().st_size - QUOTED_CHARACTERS))
+        return stream.read().decode(errors="replace").strip()
