@@ -12,6 +12,8 @@ from pydantic import (
     model_validator,
 )
 
+from longhaul.config.run import RunStages
+from longhaul.config.success import DatasetSuccess, FileSuccess
 from longhaul.fetch.settings import MOST_CONNECTIONS, Source
 from longhaul.models.autophasenn.simulation import SimulatedCrystals
 from longhaul.models.autophasenn.steps import Centre, Oversample, Upsample
@@ -76,6 +78,7 @@ class FileSettings(Source):
     list: bool = False  # whether the file only lists the addresses of the data
     limit: PositiveInt | None = None
     connections: Annotated[int, Field(ge=1, le=MOST_CONNECTIONS), Effect.NONE] = 16
+    success: Annotated[FileSuccess, Effect.NONE] = FileSuccess()
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -160,11 +163,20 @@ class DatasetSettings(Recipe):
     shards: ShardSettings = ShardSettings()
     samples_per_part: PositiveInt = 1024
     workers: Annotated[PositiveInt | None, Effect.NONE] = None
+    run: RunStages = ()
+    success: Annotated[DatasetSuccess, Effect.NONE] = DatasetSuccess()
+
+    @property
+    def readable(self) -> list[str]:
+        """What a field may name as its file."""
+        return [*self.files, *(stage.name for stage in self.run)]
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if not self.reference and not self.files and not self.python:
-            raise ValueError("needs files, or the reference of an exported dataset. Add one")
+        if not self.reference and not self.readable and not self.python:
+            raise ValueError("needs files, run, or the reference of an exported dataset. Add one")
+        if twice := self.files.keys() & {stage.name for stage in self.run}:
+            raise ValueError(f"has a file and a stage that are both {min(twice)}. Rename one")
         if self.python and (self.fields or self.reference):
             raise ValueError("has python, which makes its samples. Remove fields and reference")
         if self.python and any(file.list for file in self.files.values()):
@@ -182,10 +194,10 @@ class DatasetSettings(Recipe):
     @model_validator(mode="after")
     def _fields_are_sound(self) -> Self:
         for file in self.files_read():
-            if file not in self.files:
+            if file not in self.readable:
                 raise ValueError(
                     f"reads the file {file}, which is not among its files: "
-                    f"{', '.join(self.files)}. Name one of those"
+                    f"{', '.join(self.readable)}. Name one of those"
                 )
         if self.fields and not self.field_files():
             raise ValueError("has no field that comes from a file. Add one")

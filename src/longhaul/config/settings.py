@@ -1,12 +1,14 @@
 """The whole config, as typed settings."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
 from longhaul.config.dataset import DatasetSettings, SampleStep
 from longhaul.config.models import ModelChoice
 from longhaul.config.resources import Resources, SiteResources
+from longhaul.config.run import CommandExperiment, RunStages
+from longhaul.config.success import ExperimentSuccess
 from longhaul.schema import Effect, Name, Settings
 from longhaul.training.settings import TrainSettings
 
@@ -20,6 +22,8 @@ class ExperimentSettings(ModelChoice):
     while_loading: tuple[SampleStep, ...] = ()
     train: TrainSettings = TrainSettings()
     resources: Resources = Resources()
+    run: RunStages = ()
+    success: Annotated[ExperimentSuccess, Effect.NONE] = ExperimentSuccess()
 
     @model_validator(mode="after")
     def _device_fits_resources(self) -> Self:
@@ -28,9 +32,25 @@ class ExperimentSettings(ModelChoice):
         return self
 
 
+def _as_its_kind(given: Any) -> ExperimentSettings | CommandExperiment:
+    """Chosen here, since a union would report the faults of both kinds."""
+    if isinstance(given, ExperimentSettings | CommandExperiment):
+        return given
+    of_a_model = ExperimentSettings.model_fields.keys() - CommandExperiment.model_fields.keys()
+    is_commands = isinstance(given, dict) and "run" in given and not of_a_model & given.keys()
+    return (CommandExperiment if is_commands else ExperimentSettings).model_validate(given)
+
+
+AnyExperiment = Annotated[ExperimentSettings | CommandExperiment, BeforeValidator(_as_its_kind)]
+
+
 class Config(Settings):
     store: Folder = "store"
     results: Folder = "results"
     resources: SiteResources = SiteResources()
     datasets: dict[Name, DatasetSettings] = Field(default_factory=dict)
-    experiments: dict[Name, ExperimentSettings] = Field(default_factory=dict)
+    experiments: dict[Name, AnyExperiment] = Field(default_factory=dict)
+
+    @property
+    def with_models(self) -> dict[str, ExperimentSettings]:
+        return {k: v for k, v in self.experiments.items() if isinstance(v, ExperimentSettings)}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from longhaul.config.dataset import AnyStep, DatasetSettings, Recipe, ShardSettings
+from longhaul.config.placeholders import FILES, SHARDS, STAGES, UNPACKED
 from longhaul.config.resources import Resources
 from longhaul.config.survey import Survey, Use
 from longhaul.errors import LonghaulError
@@ -15,7 +16,9 @@ from longhaul.formats.members import FILE_ROLE, Files, Member, members_in, membe
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, Reconstruct
 from longhaul.own.keying import TaskCode
 from longhaul.plan.provenance import lineage
-from longhaul.plan.sources import SourceTasks, plan_reference, plan_source
+from longhaul.plan.runs import Named, RunList
+from longhaul.plan.sources import SourceTasks, name_of, plan_reference, plan_source
+from longhaul.plan.success import gated
 from longhaul.plan.task import LocalFile, Task
 from longhaul.prepare.origin import WHILE_LOADING
 from longhaul.prepare.samples import FRAMES, LABELS, POSITIONS
@@ -57,6 +60,30 @@ class DatasetTasks:
             for file, source in self.settings.files.items()
         }
 
+    @cached_property
+    def run(self) -> RunList:
+        return RunList(self.name, f"datasets.{self.name}", self.settings.run, self.named)
+
+    @property
+    def runs(self) -> dict[str, Task]:
+        return self.run.tasks
+
+    def named(self, placeholder: str) -> Named | None:
+        """What a placeholder in a command stands for, if it is of this dataset."""
+        kind, _, name = placeholder.partition(".")
+        if kind in (FILES, UNPACKED):
+            tasks, seen_as = self.sources[name], {"name": name_of(self.settings.files[name])}
+            if kind == FILES:
+                return Named(tasks.fetched, seen_as | {"bare": True})
+            return Named(tasks.unpacked, seen_as)
+        if kind == STAGES:
+            return Named(self.run.task(name), {})
+        return Named(self.shard, {}) if kind == SHARDS else None
+
+    def gated(self, task: Task, stage: str) -> Task:
+        conditions = getattr(self.settings.success, stage)
+        return gated(task, conditions, f"datasets.{self.name}.success.{stage}")
+
     @property
     def all_sources(self) -> list[SourceTasks]:
         imported = self._imported
@@ -91,6 +118,10 @@ class DatasetTasks:
 
     @cached_property
     def prepare(self) -> Task:
+        return self.gated(self._prepared, "prepare")
+
+    @cached_property
+    def _prepared(self) -> Task:
         own, later = self.settings.prepare, self.variant.prepare
         name = f"{self.name}.{self.variant.name}" if later else self.name
         if samples := self._imported or self._from_python():
@@ -106,12 +137,12 @@ class DatasetTasks:
     def shard(self) -> Task:
         shards, variant = decisive(self.settings.shards), self.variant
         # Imported shards stay as they came, unless the config says otherwise.
-        if self.prepare is not self._imported or self.settings.shards != ShardSettings():
+        if self._prepared is not self._imported or self.settings.shards != ShardSettings():
             shards.setdefault("samples_per_shard", self.settings.samples_per_part)
         if shards["compression"] == "gzip":
             shards.setdefault("level", DEFAULT_GZIP_LEVEL)
         while_loading = TaskCode(f"experiments.{variant.name}").keyed(variant.while_loading)
-        return Task(
+        task = Task(
             "shard",
             f"{self.name}.{variant.name}" if variant.steps else self.name,
             decisive({"split": self.settings.split, WHILE_LOADING: while_loading or None}),
@@ -121,9 +152,10 @@ class DatasetTasks:
             resources=Resources(threads=self.settings.workers),
             check=self.check,
         )
+        return self.gated(task, "shard")
 
     def export(self, folder: Path) -> Task:
-        return Task(
+        task = Task(
             "export",
             self.name,
             decisive({"geometry": self.settings.geometry}),
@@ -132,6 +164,7 @@ class DatasetTasks:
             options={"lineage": lineage(self.shard)},
             shown_in=(folder, "."),
         )
+        return self.gated(task, "export")
 
     def for_inference(self) -> "DatasetTasks":
         """The dataset less what only training needs: a split, and labels for each frame."""
@@ -213,7 +246,7 @@ class DatasetTasks:
             ),
         )
         inputs, code = self._files_for(recipe), TaskCode(f"datasets.{self.name}")
-        return Task(
+        task = Task(
             "reconstruct",
             name,
             decisive(code.keyed(recipe)),
@@ -222,9 +255,13 @@ class DatasetTasks:
             options=self._options(self._survey),
             check=self.check,
         )
+        return self.gated(task, "reconstruct")
 
     def _files_for(self, recipe: Recipe) -> dict[str, Task | LocalFile]:
-        return {FILE_ROLE + file: self.sources[file].unpacked for file in recipe.files_read()}
+        return {FILE_ROLE + file: self._readable(file) for file in recipe.files_read()}
+
+    def _readable(self, file: str) -> Task | LocalFile:
+        return self.sources[file].unpacked if file in self.sources else self.run.task(file)
 
     @cached_property
     def _survey(self) -> Survey:
@@ -234,15 +271,16 @@ class DatasetTasks:
         return {"dataset": self.name, "survey": survey.model_dump(mode="json")}
 
     def _files_at_hand(self) -> Iterable[tuple[str, dict[str, Member]]]:
-        for file, tasks in self.sources.items():
-            source = tasks.unpacked
+        read = [name for name in self.run.names if name in self.whole_recipe.files_read()]
+        for file in (*self.sources, *read):
+            source = self._readable(file)
             if isinstance(source, LocalFile):
                 if not source.absence:
                     single = {SINGLE_MEMBER: Member(source.path, source.sha256)}
                     yield file, members_of(source.listing) if source.listing else single
                 continue
             # A list's members are too many to look at in a dry run.
-            if self.settings.files[file].list:
+            if file in self.sources and self.settings.files[file].list:
                 continue
             folder = self.store.folder(source.stage, source.name, source.key)
             if receipt := folder.finished():

@@ -7,12 +7,16 @@ from typing import Any
 
 from longhaul.config.further import completed
 from longhaul.config.models import AnyModel
+from longhaul.config.placeholders import OF_INFERENCE, OF_TRAINING
+from longhaul.config.run_references import with_stages_of
 from longhaul.config.settings import ExperimentSettings
 from longhaul.config.survey import Use
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, REFERENCE
 from longhaul.own.keying import TaskCode
 from longhaul.plan.datasets import DatasetTasks, Variant
+from longhaul.plan.runs import Named
 from longhaul.plan.sources import plan_file
+from longhaul.plan.success import gated
 from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import decisive
 from longhaul.store.code import Code
@@ -34,7 +38,7 @@ class ExperimentTasks:
     @cached_property
     def train(self) -> Task:
         own, settings, (model, code) = self._own, self.settings, self._model
-        return Task(
+        task = Task(
             "train",
             self.name,
             decisive({"model": model, "train": settings.train}),
@@ -47,6 +51,7 @@ class ExperimentTasks:
             shown_in=(self.results, OWN),
             code=code,
         )
+        return gated(task, settings.success.train, f"experiments.{self.name}.success.train")
 
     @property
     def places(self) -> list[str]:
@@ -57,10 +62,20 @@ class ExperimentTasks:
             self._inferences[place] = self._plan_inference(place)
         return self._inferences[place]
 
+    def named(self, placeholder: str) -> Named | None:
+        """What a placeholder in a command stands for, if it is of the model or its dataset."""
+        kind, _, place = placeholder.partition(".")
+        if kind in OF_TRAINING:
+            return Named(self.train, {"file": OF_TRAINING[kind]})
+        if kind in OF_INFERENCE:
+            return Named(self.infer(place or OWN), {"file": OF_INFERENCE[kind]})
+        return self._own.named(placeholder)
+
     def completed(self, name: str) -> DatasetTasks:
         """A further dataset, read as this experiment's own is where it does not say otherwise."""
         scan, recipe = self.datasets[name], self._own.whole_recipe
-        return replace(scan, settings=completed(name, scan.settings, recipe, self.settings.model))
+        settings = with_stages_of(self._own.settings, name, scan.settings)
+        return replace(scan, settings=completed(name, settings, recipe, self.settings.model))
 
     def _first_weights(self) -> dict[str, Task | LocalFile]:
         train, label = self.settings.train, f"experiments.{self.name}.train.init_from"
@@ -84,7 +99,7 @@ class ExperimentTasks:
             geometries = {"geometry_in_training": self._own.settings.geometry}
         if data.reference:
             inputs[REFERENCE] = data.reference
-        return Task(
+        task = Task(
             "infer",
             name,
             decisive(
@@ -97,6 +112,9 @@ class ExperimentTasks:
             shown_in=(self.results, place),
             code=self._model[1],
         )
+        if place != OWN:
+            return data.gated(task, "infer")
+        return gated(task, self.settings.success.infer, f"experiments.{self.name}.success.infer")
 
     @cached_property
     def _model(self) -> tuple[AnyModel, tuple[Code, ...]]:

@@ -14,9 +14,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from longhaul.config.resources import Resources, SiteResources
+from longhaul.config.resources import SPREAD, Resources, SiteResources
 from longhaul.errors import LonghaulError
 from longhaul.plan.reasons import why
+from longhaul.plan.success import SUBJECT, SUCCESS, with_gates
 from longhaul.plan.task import STAGE_VERSIONS, LocalFile, Task
 from longhaul.schema import Settings
 from longhaul.store.description import FAULT_SUFFIX, Description, freeze, thaw
@@ -43,9 +44,17 @@ class Jobs:
         """The file to ask Snakemake for. Earlier tasks are needed only if this one must run."""
         if task.key not in self._needed:
             folder = self._store.folder(task.stage, task.name, task.key)
-            done = folder.finished()
+            # What is made again has to be checked again.
+            done = folder.finished() and not (
+                task.stage == SUCCESS and self._is_to_be_made(task.inputs[SUBJECT])
+            )
             self._needed[task.key] = str(folder.receipt_path) if done else self._plan(task)
         return self._needed[task.key]
+
+    def ready(self, source: Task | LocalFile) -> list[str]:
+        """The files to ask for: its own, and those of its and earlier tasks' open conditions."""
+        own = self.need(source) if isinstance(source, Task) else str(source.require())
+        return [own, *self._open_gates(source)]
 
     def show(
         self,
@@ -56,13 +65,13 @@ class Jobs:
         after: Sequence[str] = (),
     ) -> str:
         """Have `folder` show the `needed` tasks, and any others of `shown` that are done."""
-        needs = [self.need(task) for task in needed]
+        needs = [file for task in needed for file in self.ready(task)]
         places = [(task.shown_in[1], task) for task in shown if task.shown_in]
         folders = {
             (place, task.key): self._store.folder(task.stage, task.name, task.key)
             for place, task in places
         }
-        if not any(map(self.is_pending, needed)) and self._results_in(folder).shows(folders):
+        if not any(map(_is_ticket, needs)) and self._results_in(folder).shows(folders):
             return str(folder / INDEX)
         tasks = [{"place": place} | _reference(task) for place, task in places]
         options = {"folder": str(folder), "tasks": tasks}
@@ -96,7 +105,23 @@ class Jobs:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def is_pending(self, task: Task) -> bool:
-        return self.need(task).endswith(".done")
+        return _is_ticket(self.need(task))
+
+    def _is_to_be_made(self, source: Task | LocalFile) -> bool:
+        return isinstance(source, Task) and _is_ticket(self._needed.get(source.key, ""))
+
+    def _open_gates(self, source: Task | LocalFile) -> list[str]:
+        files = []
+        for subject, gate in with_gates(source):
+            if isinstance(subject, LocalFile):
+                is_there = not subject.absence
+            else:
+                folder = self._store.folder(subject.stage, subject.name, subject.key)
+                is_there = self._is_to_be_made(subject) or bool(folder.finished())
+            # What has been purged, and nothing needs, is not made again just to be checked.
+            if is_there and self.is_pending(gate):
+                files.append(self.need(gate))
+        return list(dict.fromkeys(files))
 
     def _plan(self, task: Task) -> str:
         results = self._results_in(task.shown_in[0]) if task.shown_in else None
@@ -115,6 +140,8 @@ class Jobs:
             job = PlannedJob(message=f"{title}: purged, so it comes back from {copies[0]}")
             return self._add(task.label, replace(description, copies=copies), job)
         message = f"{title}: {why(task, self._store, results.keys if results else ())}"
+        if task.stage == SUCCESS:
+            message = f"{title}: {task.options['label']} is to be checked"
         if task.stage == "train" and (twin := self._twin(task)):
             job = PlannedJob(message=f"{message} (the weights stay as they are)")
             return self._add(task.label, replace(description, options={"twin": twin}), job)
@@ -123,10 +150,12 @@ class Jobs:
             if isinstance(source, LocalFile):
                 source.require()
         task.check()
+        needs = [self.need(earlier) for earlier in task.earlier_tasks]
+        needs += [file for source in task.inputs.values() for file in self._open_gates(source)]
         job = PlannedJob(
             message=message,
-            needs=tuple(self.need(earlier) for earlier in task.earlier_tasks),
-            resources=task.resources if task.stage == "train" else task.resources.for_one_process(),
+            needs=tuple(dict.fromkeys(needs)),
+            resources=task.resources if task.stage in SPREAD else task.resources.for_one_process(),
             environment="cuda" if _may_use_gpu(task) else "cpu",
         )
         inputs = {role: _reference(source) for role, source in task.inputs.items()}
@@ -163,6 +192,10 @@ class Jobs:
         if folder not in self._results:
             self._results[folder] = Results(folder)
         return self._results[folder]
+
+
+def _is_ticket(file: str) -> bool:
+    return file.endswith(".done")
 
 
 def _may_use_gpu(task: Task) -> bool:

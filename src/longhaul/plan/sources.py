@@ -1,16 +1,18 @@
 """The tasks that bring one of a dataset's files into the store, and unpack it."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from longhaul.config.dataset import FileSettings
 from longhaul.errors import LonghaulError
-from longhaul.fetch.addresses import file_path, origin
+from longhaul.fetch.addresses import file_name, file_path, origin
 from longhaul.fetch.lists.reading import read_list
 from longhaul.fetch.reference import INDEX, index_address
 from longhaul.fetch.settings import Source
 from longhaul.fetch.stand_ins import HEAD_BYTES, refuse_stand_in
+from longhaul.plan.success import gated
 from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import checksum, decisive
 from longhaul.store.digests import last_digest, remembered_digest
@@ -27,6 +29,23 @@ def plan_source(
     dataset: str, file: str, source: FileSettings, digests: Path, allow_missing: int | None = None
 ) -> SourceTasks:
     name, label = f"{dataset}.{file}", f"datasets.{dataset}.files.{file}"
+    tasks, success = _plan_source(name, label, source, digests, allow_missing), source.success
+    gate = partial(gated, label=f"{label}.success", name=name, file_name=name_of(source))
+    fetched, unpacked = gate(tasks.fetched, success.download), tasks.unpacked
+    if isinstance(unpacked, Task) and unpacked.stage == "decompress":
+        unpacked = replace(unpacked, inputs={"file": fetched})
+        return SourceTasks(fetched, gate(unpacked, success.decompress))
+    return SourceTasks(fetched, gate(unpacked, (*success.download, *success.decompress)))
+
+
+def name_of(source: Source) -> str | None:
+    """What a file was called where it came from."""
+    return file_name(source.url[0]) if source.url else source.path and Path(source.path).name
+
+
+def _plan_source(
+    name: str, label: str, source: FileSettings, digests: Path, allow_missing: int | None
+) -> SourceTasks:
     if source.simulate:
         simulation = Task("simulate", name, {"simulate": decisive(source.simulate)})
         return SourceTasks(simulation, simulation)

@@ -1,15 +1,18 @@
 """What each of the workflow's targets needs. This is all that the rules see of a plan."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from longhaul.config.settings import Config
+from longhaul.config.settings import Config, ExperimentSettings
 from longhaul.errors import LonghaulError
 from longhaul.plan.datasets import DatasetTasks
 from longhaul.plan.experiments import ExperimentTasks
 from longhaul.plan.jobs import Jobs
 from longhaul.plan.report import outline_of, plan_report
+from longhaul.plan.runs import RunList
 from longhaul.plan.task import LocalFile, Task
 from longhaul.store.digests import DIGESTS
 from longhaul.store.folders import Store
@@ -27,10 +30,18 @@ class Plan:
             for name, settings in config.datasets.items()
         }
         self.experiments: dict[str, ExperimentTasks] = {}
-        for name, settings in config.experiments.items():
+        for name, settings in config.with_models.items():
             self.experiments[name] = ExperimentTasks(
                 name, settings, self.datasets, self.experiments, self._results / name
             )
+        self._config = config
+        # Of each experiment that has stages of its own, with or without a model.
+        self.runs = {name: self._runs(name) for name, e in config.experiments.items() if e.run}
+
+    @property
+    def with_stages(self) -> list[str]:
+        datasets = [name for name, tasks in self.datasets.items() if tasks.settings.run]
+        return list(dict.fromkeys([*datasets, *self.runs]))
 
     def download(self, dataset: str) -> list[str]:
         return self._need(tasks.fetched for tasks in self.datasets[dataset].all_sources)
@@ -51,18 +62,13 @@ class Plan:
         return [self.jobs.show(f"{dataset}@export", folder, [export], [export])]
 
     def train(self, experiment: str) -> list[str]:
-        tasks = self.experiments[experiment]
-        shown = [tasks.train]
-        for place in tasks.places:
-            # A scan that has not arrived yet must not hold up the training.
-            with suppress(LonghaulError):
-                shown.append(tasks.infer(place))
+        tasks, shown = self.experiments[experiment], self._shown(experiment)
         return [self.jobs.show(f"{experiment}@model", tasks.results, [tasks.train], shown)]
 
     def infer(self, experiment: str) -> list[str]:
         tasks = self.experiments[experiment]
         inferences = [tasks.infer(place) for place in tasks.places]
-        shown = [tasks.train, *inferences]
+        needed, shown = [tasks.train, *inferences], self._shown(experiment)
         pending = [task for task in inferences if self.jobs.is_pending(task)]
         # Each result is shown as soon as it is there, in case a later one fails.
         after = self.train(experiment) if pending else []
@@ -71,16 +77,63 @@ class Plan:
                 self.jobs.show(task.name, tasks.results, [tasks.train, task], shown, after[:1])
                 for task in pending
             ]
-        return [self.jobs.show(f"{experiment}@all", tasks.results, shown, shown, after)]
+        return [self.jobs.show(f"{experiment}@all", tasks.results, needed, shown, after)]
+
+    def run(self, name: str) -> list[str]:
+        """The own stages of the dataset and of the experiment that have this name."""
+        files = self._need(self.datasets[name].runs.values()) if name in self.datasets else []
+        return files + self._run_stages(name)
+
+    def results(self, experiment: str) -> list[str]:
+        """All that an experiment makes, whether or not it has a model."""
+        files = self.infer(experiment) if experiment in self.experiments else []
+        if dataset := self._config.experiments[experiment].dataset:
+            files += self._need(self.datasets[dataset].runs.values())
+        return files + self._run_stages(experiment)
 
     def report(self) -> list[str]:
         """The page, and the experiments' own folders, so that they agree with it."""
-        files = [file for name in self.experiments for file in self.infer(name)]
+        files = [file for name in self._config.experiments for file in self.results(name)]
         outline = outline_of(self.experiments)
         return [*files, plan_report(outline, self._results, self._store, self.jobs, files)]
 
     def _need(self, sources: Iterable[Task | LocalFile]) -> list[str]:
-        return [self.jobs.need(s) if isinstance(s, Task) else str(s.require()) for s in sources]
+        return [file for source in sources for file in self.jobs.ready(source)]
+
+    def _runs(self, name: str) -> RunList:
+        settings = self._config.experiments[name]
+        runs = RunList(name, f"experiments.{name}", settings.run, results=self._results / name)
+        if isinstance(settings, ExperimentSettings):
+            return replace(runs, named=self.experiments[name].named)
+        runs = replace(runs, resources=settings.resources, success=settings.success)
+        dataset = self.datasets.get(settings.dataset or "")
+        return replace(runs, named=dataset.named) if dataset else runs
+
+    def _run_stages(self, experiment: str) -> list[str]:
+        if experiment not in self.runs:
+            return []
+        tasks, folder = list(self.runs[experiment].tasks.values()), self._results / experiment
+        shown = self._shown(experiment)
+        # Each result is shown as soon as it is there, in case a later one fails.
+        after = [
+            self.jobs.show(task.name, folder, [task], shown)
+            for task in tasks[:-1]
+            if self.jobs.is_pending(task)
+        ]
+        return [self.jobs.show(f"{experiment}@run", folder, tasks, shown, after)]
+
+    def _shown(self, experiment: str) -> list[Task]:
+        """Those of its results that can be planned: a scan that is still to come holds up none."""
+        planners: list[Callable[[], Task]] = []
+        if tasks := self.experiments.get(experiment):
+            planners += [lambda: tasks.train, *(partial(tasks.infer, p) for p in tasks.places)]
+        if runs := self.runs.get(experiment):
+            planners += [partial(runs.task, name) for name in runs.names]
+        shown = []
+        for planner in planners:
+            with suppress(LonghaulError):
+                shown.append(planner())
+        return shown
 
     def _with_fields(self, name: str) -> DatasetTasks:
         """A scan that nothing trains on is read as the first experiment that infers on it does."""

@@ -25,6 +25,8 @@ STAGE_VERSIONS = {
     "export": 1,
     "train": 1,
     "infer": 1,
+    "run": 1,
+    "success": 1,
 }
 
 
@@ -37,6 +39,7 @@ class LocalFile:
     sha256: str
     absence: str | None = None  # the error, if it is gone; that matters only to a job that reads it
     listing: Listing | None = None  # of a folder
+    gate: "Task | None" = None  # as a task's
 
     def require(self) -> Path:
         if self.absence:
@@ -61,6 +64,8 @@ class Task:
     shown_in: tuple[Path, str] | None = None
     # Users' files, frozen before its job is submitted. Its settings must hold their digests.
     code: tuple[Code, ...] = ()
+    # Its success conditions, which all that follows it waits for. They are in no key but their own.
+    gate: "Task | None" = None
 
     @cached_property
     def identity(self) -> str:
