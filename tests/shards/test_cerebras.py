@@ -25,10 +25,13 @@ def theirs(tmp_path):
     lines = [f"/old place/train_input/data-{number}_p0.h5 3\n" for number in range(12)]
     (folder.parent / "meta_train_input.dat").write_text("".join(lines))
     (folder.parent / "data_params.json").write_text("{}")
+    (folder / "._data-0_p0.h5").write_text("what macOS leaves on a copy")
     return folder
 
 
-@pytest.mark.parametrize("meta", [bytes, lambda text: text.replace(b"\n", b"\r\n\r\n"), None])
+@pytest.mark.parametrize(
+    "meta", [bytes, lambda text: text.replace(b"\n", b"\r\n\r\n").decode().encode("utf-16"), None]
+)
 def test_their_folder_reads_in_order_and_converts(tmp_path, theirs, meta):
     path = theirs.parent / "meta_train_input.dat"
     path.write_bytes(meta(path.read_bytes())) if meta else path.unlink()
@@ -57,6 +60,22 @@ def test_a_missing_cut_or_odd_file_is_named(theirs, harm):
     harm(theirs / "data-4_p0.h5")
     with pytest.raises(LonghaulError, match=r"data-4_p0\.h5"):
         Dataset(theirs).read(slice(None))
+
+
+def test_a_stray_file_and_a_wrong_line_are_named(theirs):
+    h5py.File(theirs / "notes.h5", "w").close()
+    with pytest.raises(LonghaulError, match=r"notes\.h5 has no attribute n_examples"):
+        Dataset(theirs)
+    (theirs.parent / "meta_train_input.dat").write_text("data-0_p0.h5 3\ndata-1_p0.h5\n")
+    with pytest.raises(LonghaulError, match=r"input\.dat, line 2, is not a file's path and"):
+        Dataset(theirs)
+
+
+@pytest.mark.parametrize("mode", ["create", "append", "refresh"])
+def test_no_write_hides_their_samples(theirs, mode):
+    with pytest.raises(LonghaulError, match="would hide its samples"):
+        write(theirs, {"image": IMAGES[:1], "label": [0]}, mode=mode)
+    assert len(Dataset(theirs)) == 36
 
 
 def test_the_top_folder_is_answered_with_its_splits(theirs):
@@ -91,7 +110,7 @@ def test_an_export_has_their_groups_and_side_files(tmp_path):
 def test_an_export_that_fails_leaves_nothing(tmp_path):
     ragged, cut = write(tmp_path / "a", {"x": [[1], []]}), write(tmp_path / "b", {"x": [1]})
     os.truncate(cut.files[0], 9)
-    for dataset, message in ((ragged, "only dense"), (cut, "has 9 bytes")):
+    for dataset, message in ((ragged, "only dense"), (cut, "has 9 bytes"), ([1], "a list")):
         with pytest.raises(LonghaulError, match=message):
             export_cerebras(tmp_path / "out", {"train_input": dataset})
     assert sorted(os.listdir(tmp_path)) == ["a", "b"]

@@ -1,4 +1,5 @@
 import fcntl
+import mmap
 import multiprocessing
 import operator
 import os
@@ -233,6 +234,16 @@ def test_a_shard_cut_under_a_wide_batch_is_an_error_and_not_a_signal(tmp_path, b
     dataset.read(slice(None))
     os.truncate(tmp_path / "13.h5", 100)
     with pytest.raises(LonghaulError, match=r"13\.h5 has 100 bytes"):
+        dataset.read(slice(None))
+
+
+def test_a_cut_within_a_shards_last_page_gives_no_zeros(tmp_path, monkeypatch):
+    monkeypatch.setattr(maps, "LOOK_EVERY_S", 3600)
+    dataset = write(tmp_path, {"x": np.arange(1, 13)}, shards=6)
+    dataset.read(slice(None))
+    path, size = dataset.files[3], dataset.shards[3].bytes
+    os.truncate(path, size - size % mmap.PAGESIZE + 1)
+    with pytest.raises(LonghaulError, match=f"{path.name} has .* bytes"):
         dataset.read(slice(None))
 
 

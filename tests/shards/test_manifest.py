@@ -85,6 +85,11 @@ def test_attributes_that_are_not_json_leave_no_file(tmp_path, shard, value):
     assert [path.name for path in tmp_path.iterdir()] == ["a.h5"]
 
 
+def test_a_shard_and_a_folder_may_be_named_by_text(tmp_path):
+    write_manifest(str(tmp_path), [write_shard(f"{tmp_path}/a.h5", [{"x": [7]}], 1)])
+    assert Dataset(tmp_path)[0] == {"x": 7}
+
+
 def test_a_folder_without_a_manifest_is_no_dataset(tmp_path, shard):
     with pytest.raises(LonghaulError, match=r"has no manifest\.json"):
         Dataset(tmp_path)
@@ -105,8 +110,14 @@ def test_a_broken_manifest_is_named(tmp_path, text):
         (lambda d: d["shards"][0]["arrays"]["x"].__setitem__(5, "lz9"), "'lz9'.*Upgrade"),
         (lambda d: d["shards"][0]["arrays"]["x"].__setitem__(0, 2**40), "damaged"),
         (lambda d: d["fields"]["x"].update(dtype="O"), "damaged"),
-        (lambda d: d["shards"][0].update(samples=-1), "damaged"),
-        (lambda d: d["shards"][0].update(file=3), "damaged"),
+        (lambda d: d["shards"][0].update(samples=-1), "shard 0 has -1 for 'samples'"),
+        (lambda d: d["shards"][0].update(file=3), "shard 0 has 3 for 'file'"),
+        (lambda d: d["shards"][1].pop("arrays"), r"\(shard 1 has no 'arrays'\)"),
+        (lambda d: d["shards"][1]["arrays"].pop("x"), "'arrays' of shard 1 has no 'x'"),
+        (lambda d: d["shards"][1]["arrays"].update(x=[1]), r"shard 1 has \[1\] for 'x'"),
+        (lambda d: d["shards"].append(None), "shard 2 is not a JSON object"),
+        (lambda d: d["fields"]["x"].pop("kind"), "field 'x' has no 'kind'"),
+        (lambda d: d["splits"]["ranges"].update(train=0), "has 0 for 'train'"),
         (lambda d: d["shards"][0].update(file="../0.h5"), "bare name"),
         (lambda d: d["shards"][0].update(file="/0.h5"), "bare name"),
         (lambda d: d["splits"].update(file="../splits.npy"), "bare name"),

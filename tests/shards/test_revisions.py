@@ -74,7 +74,7 @@ def test_replaced_shards_serve_their_readers_until_a_clean_up(tmp_path, build):
     assert (ids(first), ids(second), ids(tmp_path)) == ([0, 1], [2.5], [3])
     assert set(clean(tmp_path)) == {*first.files, *second.files}
     assert (ids(tmp_path), strays(tmp_path)) == ([3], {tmp_path / "notes.h5"})
-    with pytest.raises(LonghaulError, match=r"0\.h5 is missing"):
+    with pytest.raises(LonghaulError, match=r"0\.h5 is gone: .* refreshed .* Open it again"):
         ids(first)
 
 
@@ -213,3 +213,15 @@ def test_only_a_refresh_replaces_a_damaged_manifest(tmp_path):
     with pytest.raises(LonghaulError, match=r"manifest\.json is damaged"):
         add(tmp_path, 1)
     assert ids(add(tmp_path, 2, mode="refresh")) == [2]
+
+
+@pytest.mark.parametrize("mode", ["create", "append", "refresh"])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"longhaul_format": 2}', "version 2"), ('{"name": "app"}', "another program's")],
+)
+def test_no_write_replaces_a_newer_manifest_or_another_programs(tmp_path, mode, text, message):
+    (tmp_path / "manifest.json").write_text(text)
+    with pytest.raises(LonghaulError, match=message):
+        add(tmp_path, 1, mode=mode)
+    assert [path.read_text() for path in tmp_path.iterdir()] == [text]

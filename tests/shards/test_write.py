@@ -1,6 +1,7 @@
 import logging
 import multiprocessing
 import os
+import random
 import subprocess
 import sys
 
@@ -41,6 +42,27 @@ def test_any_number_of_processes_writes_the_same_shards(tmp_path, cut):
     assert len({tuple(shard.sha256 for shard in dataset.shards) for dataset in found}) == 1
     assert len(found[0].shards) > 3
     assert ids(found[2]) == list(range(100))
+
+
+class Noise:
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return np.random.random(), torch.rand((), dtype=float), random.random()
+
+
+def test_processes_never_repeat_each_others_noise_nor_an_earlier_writes(tmp_path):
+    for _ in range(2):
+        dataset = write(tmp_path, Noise(), mode="append", processes=3)
+    assert [len(set(values)) for values in dataset.read(slice(None)).values()] == [12] * 3
+
+
+def test_a_batch_of_any_kinds_can_be_written_again(tmp_path):
+    samples = [Numbered(9)[n] | {"s": sparse.eye_array(n + 1)} for n in range(9)]
+    copy = write(tmp_path / "b", write(tmp_path / "a", samples).read([7, 1]))
+    assert (copy[0]["name"], copy[0]["x"].tolist(), copy[0]["s"].nnz) == ("n7", [7, 7], 8)
+    assert (copy[1]["name"], copy[1]["x"].tolist(), copy[1]["s"].shape) == ("n1", [1], (2, 2))
 
 
 def test_spawned_processes_write_too(tmp_path, monkeypatch):

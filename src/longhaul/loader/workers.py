@@ -1,22 +1,16 @@
 """Working ahead of a consumer, in threads or in processes."""
 
 import multiprocessing
-import os
-import random
-import signal
-import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
-import numpy as np
-
 from longhaul.errors import LonghaulError
 from longhaul.loader.draws import Draws
 from longhaul.loader.reading import Reader, Task
+from longhaul.shards.processes import become_a_worker, seed_global_generators
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -101,25 +95,10 @@ def _in_order(
 def _start(reader: Reader) -> None:
     global _reader
     _reader = reader
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    # Torch's threads do not survive a fork, and waiting for them would hang.
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    become_a_worker()
 
 
 def _do(task: Task) -> list[Any]:
-    # Or forked workers would all draw the same numbers, in a dataset that uses these generators.
     draws = Draws(_reader.seed, task.epoch, task.batches[0][:1])
-    seed = int(draws.integers("global generators", 2**32).sum())
-    random.seed(seed)
-    np.random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
+    seed_global_generators(int(draws.integers("global generators", 2**32).sum()))
     return _reader(task)

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from longhaul.errors import LonghaulError
-from longhaul.shards.format import NUMBER_KINDS, Array, Field, check_field_names
-from longhaul.shards.values import holds_every_value
+from longhaul.shards.format import Array, Field, check_field_names
+from longhaul.shards.values import Misfit, holds_every_value, plain
 
 
 def infer_fields(path: Path, batch: Mapping[str, Array]) -> dict[str, Field]:
@@ -45,14 +45,12 @@ def fit_batch(
 
 def _as_numbers(path: Path, name: str, values: Array) -> Array:
     subject = f"{path}: field {name!r}"
-    if isinstance(values, np.ma.MaskedArray) and values.mask.any():
-        raise LonghaulError(f"{subject} has masked values. Fill them, or make the mask a field.")
     try:
-        array = np.asarray(values)
-    except ValueError as error:
-        raise LonghaulError(f"{subject} is not an array. Give its samples one shape.") from error
-    if array.dtype.kind not in NUMBER_KINDS:
-        raise LonghaulError(f"{subject} has the type {array.dtype}. Convert it to numbers or bool.")
+        array = plain(values)
+    except Misfit as misfit:
+        raise LonghaulError(f"{subject} {misfit.fault}. {misfit.cure}.") from misfit.__cause__
+    if not isinstance(array, np.ndarray):
+        raise LonghaulError(f"{subject} is text or sparse. Store it with write().")
     if array.ndim == 0:
         raise LonghaulError(f"{subject} is a single number. Put the samples on its first axis.")
     return array

@@ -1,5 +1,6 @@
 """Reading the layout of Cerebras's Model Zoo: files with one HDF5 group for each example."""
 
+import codecs
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -38,7 +39,7 @@ def meta_name(split: str) -> str:
 
 def survey(folder: Path) -> Manifest | None:
     """What a manifest would say of one split's folder, or None if it has another layout."""
-    paths = sorted(folder.glob("*.h5"), key=_by_number)
+    paths = _files(folder)
     if not paths and (folder / PARAMS_NAME).exists():
         splits = sorted({path.parent.name for path in folder.glob("*/*.h5")})
         raise LonghaulError(
@@ -52,6 +53,11 @@ def survey(folder: Path) -> Manifest | None:
     shards, fields = [], dict[str, Field]()
     for path in paths:
         with reading(path), hdf5.open_file(path) as file:
+            if COUNT_KEY not in file.attrs:
+                raise LonghaulError(
+                    f"{path} has no attribute {COUNT_KEY}, so it is not of Cerebras's layout, as "
+                    "its neighbours are. Move it out of the folder."
+                )
             samples = int(file.attrs[COUNT_KEY])
             if samples != len(file) or samples != listed.get(path.name, samples):
                 raise damaged(path, f"has {len(file)} examples, which is not its recorded number")
@@ -59,6 +65,13 @@ def survey(folder: Path) -> Manifest | None:
                 fields = _fields(path, file[example_name(0)])
             shards.append(Shard(path.name, samples, path.stat().st_size, ""))
     return Manifest(fields, tuple(shards), (), None, {})
+
+
+def has_their_layout(folder: Path) -> bool:
+    try:
+        return any(map(_has_count, _files(folder)[:1]))
+    except LonghaulError:  # such as a shard of another writer's, which has gone since
+        return False
 
 
 class Reader:
@@ -114,6 +127,11 @@ def _fields(path: Path, example: h5py.Group) -> dict[str, Field]:
     return fields
 
 
+def _files(folder: Path) -> list[Path]:
+    """Without hidden ones, such as the `._` file that macOS leaves beside each on a copy."""
+    return sorted(folder.glob("[!.]*.h5"), key=_by_number)
+
+
 def _has_count(path: Path) -> bool:
     with reading(path), hdf5.open_file(path) as file:
         return COUNT_KEY in file.attrs
@@ -124,9 +142,19 @@ def _read_meta(path: Path) -> dict[str, int]:
     if not path.is_file():
         return {}
     with reading(path):
-        lines = path.read_text("utf-8-sig", "surrogateescape").splitlines()
-        pairs = [line.rsplit(maxsplit=1) for line in lines if line.strip()]
-        return {re.split(r"[/\\]", file.strip())[-1]: int(count) for file, count in pairs}
+        content = path.read_bytes()
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+    counts = {}
+    for number, line in enumerate(text.splitlines(), 1):
+        if found := re.fullmatch(r"(?:.*[/\\])?(.+?)\s+([0-9]+)", line.strip()):
+            counts[found[1]] = int(found[2])
+        elif line.strip():
+            raise LonghaulError(
+                f"{path}, line {number}, is not a file's path and its number of examples. "
+                "Correct it, or delete this file, which is only checked against."
+            )
+    return counts
 
 
 def _by_number(path: Path) -> list[str | int]:

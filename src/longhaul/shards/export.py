@@ -75,6 +75,11 @@ def _check(target: Path, splits: Mapping[str, Dataset], files: int, prefix: str)
         raise LonghaulError(f"{target}: there is no split. Give {{'train_input': dataset}}.")
     for split, dataset in splits.items():
         check_name(target, "split", split)
+        if not isinstance(dataset, Dataset):
+            raise LonghaulError(
+                f"{target}: split {split!r} is a {type(dataset).__name__}. "
+                "Give a Dataset, such as write() returns."
+            )
         if not len(dataset):
             raise LonghaulError(f"{target}: split {split!r} has no sample. Leave it out.")
         for name, field in dataset.fields.items():

@@ -3,10 +3,6 @@
 import itertools
 import math
 import multiprocessing
-import os
-import signal
-import sys
-import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent import futures
@@ -15,11 +11,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from longhaul.errors import LonghaulError
 from longhaul.shards.codecs import Compression, Level, choose_codecs
 from longhaul.shards.format import Field, Shard
 from longhaul.shards.layout import Layout, inspect
 from longhaul.shards.options import Advance, counting, even_bounds
+from longhaul.shards.processes import become_a_worker, seed_global_generators
 from longhaul.shards.samples import BATCH_BYTES, Packed, Schema
 from longhaul.shards.sources import Indexable
 from longhaul.shards.writer import store
@@ -130,12 +129,14 @@ def _in_processes(plan: Plan, source: Indexable) -> tuple[Plan, list[Written]]:
     # No locks, which a killed worker could keep. A shard's slot is its number, wrapped around.
     done, stop = context.RawArray("q", 4096), context.RawValue("b")
     workers = min(plan.processes, plan.shards or source.count)
+    # From the caller's generator, so that its seed counts and its next write differs.
+    seed = int(np.random.randint(2**32, dtype=np.uint32))
     with futures.ProcessPoolExecutor(workers, context, _start, (source, done, stop)) as pool:
         try:
             # In a worker, so that no file that the dataset opens on first use is shared by a fork.
             plan = pool.submit(_survey, plan).result()
             spans = enumerate(itertools.pairwise(plan.bounds(source.count)))
-            jobs = [pool.submit(_store_range, plan, n, a, b) for n, (a, b) in spans]
+            jobs = [pool.submit(_store_range, plan, n, a, b, seed + n) for n, (a, b) in spans]
             with counting(plan.folder, source.count, plan.progress) as advance:
                 waiting, shown = set(jobs), 0
                 while waiting:
@@ -162,17 +163,7 @@ _worker: dict[str, Any] = {}
 
 def _start(source: Indexable, done: Any, stop: Any) -> None:
     _worker.update(source=source, done=done, stop=stop)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if torch := sys.modules.get("torch"):
-        # Its pool of threads does not survive a fork.
-        torch.set_num_threads(1)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    become_a_worker()
 
 
 def _survey(plan: Plan) -> Plan:
@@ -180,7 +171,9 @@ def _survey(plan: Plan) -> Plan:
     return plan.surveyed(source.samples(0, source.count))[0]
 
 
-def _store_range(plan: Plan, number: int, start: int, stop: int) -> Written:
+def _store_range(plan: Plan, number: int, start: int, stop: int, seed: int) -> Written:
+    seed_global_generators(seed)
+
     def advance(samples: int) -> None:
         if _worker["stop"].value:
             raise futures.CancelledError

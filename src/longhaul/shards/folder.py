@@ -1,6 +1,5 @@
 """Creating a dataset, appending to it and refreshing it, each in one step."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -8,15 +7,16 @@ from typing import Any, Literal
 from numpy.typing import ArrayLike
 
 from longhaul.errors import LonghaulError
+from longhaul.shards.cerebras import has_their_layout
 from longhaul.shards.cleaning import check_not_abandoned, discard, marker, new_writer
 from longhaul.shards.codecs import Compression, Level
 from longhaul.shards.commit import commit
 from longhaul.shards.dataset import Dataset, Folder
 from longhaul.shards.filling import Plan, fill
-from longhaul.shards.format import MANIFEST_NAME, Field
-from longhaul.shards.manifest import Manifest, as_json, read_manifest
+from longhaul.shards.format import Field
+from longhaul.shards.manifest import Manifest, as_json
 from longhaul.shards.options import check_count, check_name
-from longhaul.shards.revision import Revision, already_there, check_fields, plain_splits
+from longhaul.shards.revision import Revision, already_there, check_fields, in_force, plain_splits
 from longhaul.shards.samples import Schema
 from longhaul.shards.sources import Indexable, as_source
 
@@ -51,11 +51,15 @@ def write(
     _check_options(folder, mode, shards, shard_bytes, processes, prefix)
     source, attributes = as_source(folder, samples), as_json(folder, attributes or {})
     splits = plain_splits(folder, splits, source.count if isinstance(source, Indexable) else 2**63)
-    exists = os.path.exists(folder / MANIFEST_NAME)
-    if exists and mode == "create":
+    current = in_force(folder, mode)
+    if current and mode == "create":
         raise already_there(folder)
-    current = read_manifest(folder) if exists and mode == "append" else None
-    schema = _schema(folder, fields, samples, current)
+    if not current and has_their_layout(folder):
+        raise LonghaulError(
+            f"{folder} has Cerebras's layout, and a manifest would hide its samples. Convert it "
+            "with write(new_folder, Dataset(folder)), and write there."
+        )
+    schema = _schema(folder, fields, samples, current if mode == "append" else None)
     stem = f"{prefix}-{writer}"
     plan = Plan(schema, stem, shards, shard_bytes, processes, compression, level, progress)
     try:

@@ -136,8 +136,12 @@ def block_checksum(block: Array) -> int:
     return zlib.crc32(as_bytes(block).data)
 
 
-def damaged(path: Path, fault: str) -> LonghaulError:
-    return LonghaulError(f"{path} {fault}. Restore it from a copy, or build the dataset again.")
+class DamagedError(LonghaulError):
+    """A file is not as it was written, where other errors are of one that we cannot use."""
+
+
+def damaged(path: Path, fault: str) -> DamagedError:
+    return DamagedError(f"{path} {fault}. Restore it from a copy, or build the dataset again.")
 
 
 @contextmanager
@@ -154,7 +158,9 @@ def reading(path: Path) -> Iterator[None]:
                 f"{path} cannot be read: {os.strerror(error.errno)}. Check the file, its "
                 "permissions and the system's limits, then try again."
             ) from error
-        raise damaged(path, f"is damaged ({error})") from error
+        # Python would put a KeyError's sentence in quotes.
+        cause = error.args[0] if isinstance(error, KeyError) and error.args else error
+        raise damaged(path, f"is damaged ({cause})") from error
 
 
 def check_size(path: Path, shard: Shard, status: os.stat_result) -> None:

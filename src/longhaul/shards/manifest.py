@@ -1,6 +1,8 @@
 """The file that makes a folder of shards a dataset."""
 
 import json
+import os
+import reprlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -20,6 +22,7 @@ from longhaul.shards.format import (
     array_names,
     check_version,
     describe,
+    is_count,
     parse_field,
     reading,
 )
@@ -50,7 +53,7 @@ class Manifest:
 
 
 def write_manifest(
-    folder: Path,
+    folder: str | os.PathLike[str],
     shards: Sequence[Shard],
     *,
     splits: Mapping[str, Array] | None = None,
@@ -62,6 +65,7 @@ def write_manifest(
     A split is an integer array of shape (n,) that counts samples across the shards in order.
     `guard` runs just before each rename, and raises to prevent it.
     """
+    folder = Path(folder)
     path = folder / MANIFEST_NAME
     _check_names(path, [shard.file for shard in shards])
     fields, layouts = _inspect(folder, shards)
@@ -86,9 +90,16 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{folder} is not a dataset: it has no {MANIFEST_NAME}. "
                 "Check the folder's name, or build the dataset."
             )
-        document = _expect(json.loads(path.read_bytes()), dict)
-        check_version(path, document.get(VERSION_KEY))
-        manifest = _from_document(path, document)
+        try:
+            document = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"it is not JSON: {error}") from error
+        if document and not (isinstance(document, dict) and VERSION_KEY in document):
+            raise LonghaulError(
+                f"{path} is another program's: it has no {VERSION_KEY!r}. Use another folder."
+            )
+        check_version(path, (document or {}).get(VERSION_KEY))
+        manifest = _from_document(path, _Entry(document, "it"))
         if not manifest.shards:
             raise ValueError("it lists no shard")
     _check_names(path, [*manifest.files, *manifest.replaced])
@@ -150,59 +161,79 @@ def to_text(manifest: Manifest) -> str:
     return f'{{\n{lines}  "shards": [\n{shards}\n  ]\n}}\n'
 
 
-def _from_document(path: Path, document: dict[str, Any]) -> Manifest:
-    fields = {
-        name: parse_field(path, name, _expect(entry["dtype"], str), entry["shape"], entry["kind"])
-        for name, entry in _expect(document["fields"], dict).items()
-    }
+class _Entry:
+    """A JSON object, which says what it lacks or has in the wrong form. `name` is its place."""
+
+    def __init__(self, value: object, name: str) -> None:
+        if not isinstance(value, dict):
+            raise TypeError(f"{name} is not a JSON object")
+        self.values: dict[str, Any] = value
+        self._name = name
+
+    def get(self, key: str, kind: type[T]) -> T:
+        if key not in self.values:
+            raise KeyError(f"{self._name} has no {key!r}")
+        value = self.values[key]
+        if not isinstance(value, kind) or (kind is int and not is_count(value)):
+            raise self.wrong(key)
+        return value
+
+    def entry(self, key: str) -> "_Entry":
+        return _Entry(self.get(key, object), f"{key!r} of {self._name}")
+
+    def counts(self, key: str, values: object, length: int) -> Any:
+        """`values`, which lie under `key`, as a tuple of that many counts."""
+        if not isinstance(values, list) or len(values) != length or not all(map(is_count, values)):
+            raise self.wrong(key)
+        return tuple(values)
+
+    def wrong(self, key: str) -> ValueError:
+        return ValueError(f"{self._name} has {reprlib.repr(self.values[key])} for {key!r}")
+
+
+def _from_document(path: Path, document: _Entry) -> Manifest:
+    fields = {}
+    for name, value in document.get("fields", dict).items():
+        entry = _Entry(value, f"field {name!r}")
+        described = entry.get("dtype", str), entry.get("shape", list), entry.get("kind", str)
+        fields[name] = parse_field(path, name, *described)
     arrays = [array for name, field in fields.items() for array in array_names(name, field)]
-    entries = _expect(document["shards"], list)
-    return Manifest(
-        fields=fields,
-        shards=tuple(_parse_shard(entry) for entry in entries),
-        layouts=tuple(_parse_layout(path, entry, arrays) for entry in entries),
-        splits=_parse_splits(document["splits"]) if document["splits"] else None,
-        attributes=_expect(document["attributes"], dict),
-        replaced=tuple(_expect(name, str) for name in document.get("replaced", ())),
-    )
+    entries = [_Entry(each, f"shard {n}") for n, each in enumerate(document.get("shards", list))]
+    shards = tuple(map(_parse_shard, entries))
+    layouts = tuple(_parse_layout(path, entry, arrays) for entry in entries)
+    replaced = document.get("replaced", list)
+    if not all(isinstance(name, str) for name in replaced):
+        raise document.wrong("replaced")
+    splits = document.get("splits", object)
+    split_file = _parse_splits(_Entry(splits, "'splits'")) if splits else None
+    attributes = document.get("attributes", dict)
+    return Manifest(fields, shards, layouts, split_file, attributes, tuple(replaced))
 
 
-def _parse_layout(path: Path, entry: dict[str, Any], names: Sequence[str]) -> Layout:
-    arrays = {name: ArrayLayout(*entry["arrays"][name]) for name in names}
-    for name, array in arrays.items():
-        if array.compression is not None and array.compression not in FILTERS:
+def _parse_layout(path: Path, entry: _Entry, names: Sequence[str]) -> Layout:
+    listed, arrays = entry.entry("arrays"), {}
+    for name in names:
+        *numbers, compression = listed.get(name, list) or [None]
+        array = arrays[name] = ArrayLayout._make([*listed.counts(name, numbers, 5), compression])
+        if compression not in (None, *FILTERS):
             raise LonghaulError(
-                f"{path}: {name!r} is compressed with {array.compression!r}, which this longhaul "
+                f"{path}: {name!r} is compressed with {compression!r}, which this longhaul "
                 "cannot read. Upgrade longhaul."
             )
-        rows, row_bytes, block_rows, offset, checksums_offset = map(_count, array[:5])
-        stop = 0 if array.compression else offset + rows * row_bytes
-        if not block_rows or max(stop, checksums_offset + 4 * array.blocks) > entry["bytes"]:
-            raise ValueError(f"{name!r} does not fit in {entry['file']}")
-    frame = tuple((_count(start), _count(stop)) for start, stop in entry["frame"])
-    return Layout(arrays, frame, _expect(entry["fingerprint"], str))
+        stop, size = array.offset + array.rows * array.row_bytes, entry.get("bytes", int)
+        fits = array.block_rows and array.checksums_offset + 4 * array.blocks <= size
+        if not fits or (stop > size and not compression):
+            raise ValueError(f"{name!r} does not fit in {entry.get('file', str)}")
+    frame = tuple(entry.counts("frame", span, 2) for span in entry.get("frame", list))
+    return Layout(arrays, frame, entry.get("fingerprint", str))
 
 
-def _parse_shard(entry: dict[str, Any]) -> Shard:
-    file, sha256 = _expect(entry["file"], str), _expect(entry["sha256"], str)
-    return Shard(file, _count(entry["samples"]), _count(entry["bytes"]), sha256)
+def _parse_shard(entry: _Entry) -> Shard:
+    counts = entry.get("samples", int), entry.get("bytes", int)
+    return Shard(entry.get("file", str), *counts, entry.get("sha256", str))
 
 
-def _parse_splits(entry: dict[str, Any]) -> SplitFile:
-    ranges = {
-        name: (_count(start), _count(stop))
-        for name, (start, stop) in _expect(entry["ranges"], dict).items()
-    }
-    return SplitFile(_expect(entry["file"], str), _expect(entry["sha256"], str), ranges)
-
-
-def _expect(value: object, expected: type[T]) -> T:
-    if not isinstance(value, expected):
-        raise TypeError(f"{type(value).__name__} in place of {expected.__name__}")
-    return value
-
-
-def _count(value: object) -> int:
-    if not isinstance(value, int) or not 0 <= value < 2**63:
-        raise ValueError(f"{value!r} is not a count")
-    return value
+def _parse_splits(entry: _Entry) -> SplitFile:
+    listed = entry.entry("ranges")
+    ranges = {name: listed.counts(name, span, 2) for name, span in listed.values.items()}
+    return SplitFile(entry.get("file", str), entry.get("sha256", str), ranges)

@@ -13,6 +13,7 @@ from longhaul.errors import LonghaulError
 from longhaul.shards import memory
 from longhaul.shards.format import Array, Field, Indices, Shard, check_size, damaged, reading
 from longhaul.shards.layout import Layout, fingerprint, frame_pieces
+from longhaul.shards.manifest import read_manifest
 
 # Looking at a file's status costs more than copying a small sample. So a read looks at all its
 # shards only if they are this few. Otherwise it looks at those that it has not looked at for a
@@ -93,6 +94,11 @@ class Maps:
     def _map(self, number: int) -> None:
         listing = self._listing
         path, shard, layout = listing.files[number], listing.shards[number], listing.layouts[number]
+        if not os.path.exists(self._names[number]) and _was_replaced(path):
+            raise LonghaulError(
+                f"{path} is gone: the dataset was refreshed and cleaned up after it had been "
+                "opened here. Open it again."
+            )
         with reading(path), open(self._names[number], "rb", buffering=0) as stream:
             status = os.fstat(stream.fileno())
             check_size(path, shard, status)
@@ -101,3 +107,10 @@ class Maps:
         if found != layout.fingerprint:
             raise damaged(path, "is not the shard that the manifest describes, or has been altered")
         self.mapped[number] = MappedShard(content, (status.st_ino, status.st_mtime_ns))
+
+
+def _was_replaced(path: Path) -> bool:
+    try:
+        return path.name not in read_manifest(path.parent).files
+    except LonghaulError:
+        return False

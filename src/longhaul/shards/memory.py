@@ -76,6 +76,8 @@ class Arena:
         # C's iovec, an address and a length, for the last byte of each file.
         self._last_bytes = np.ones((len(places), 2), np.uintp)
         self._last_bytes[:, 0] = self._bytes.ctypes.data + self.places + np.array(sizes) - 1
+        # Of each file, the last byte that is not zero. A cut within the last page clears it.
+        self._marks, self._mark_values = self.places.copy(), np.zeros(len(places), np.uint8)
         self._sink = _scratch_file()
         weakref.finalize(self, os.close, self._sink).atexit = False
 
@@ -83,10 +85,13 @@ class Arena:
         """Put a file in its place, and return its bytes."""
         content = self._bytes[self.places[number] :][: self._sizes[number]]
         _map(content.ctypes.data, len(content), mmap.MAP_SHARED | MAP_FIXED, descriptor)
+        tail = content[-mmap.PAGESIZE :].tobytes()
+        mark = len(content) - 1 - min(len(tail) - len(tail.rstrip(b"\0")), len(tail) - 1)
+        self._marks[number], self._mark_values[number] = self.places[number] + mark, content[mark]
         return content
 
     def whole(self, numbers: Indices) -> bool:
-        """Whether these files still reach their last pages, in one call for a thousand.
+        """Whether none of these files has lost a byte, in one call for a thousand.
 
         Touching a map beyond the end of a file that was cut short kills a process. The kernel,
         asked to write those bytes somewhere, only fails.
@@ -95,7 +100,7 @@ class Arena:
             parts = self._last_bytes.take(numbers[start : start + MAX_WRITE_PARTS], 0)
             if _libc.pwritev(self._sink, parts.tobytes(), len(parts), 0) != len(parts):
                 return False
-        return True
+        return bool((self._bytes.take(self._marks[numbers]) == self._mark_values[numbers]).all())
 
     def runs(self, places: Indices, sizes: Indices) -> Array:
         """The bytes of n runs, end to end."""

@@ -12,7 +12,7 @@ from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.shards.cleaning import check_not_abandoned
 from longhaul.shards.filling import Written
-from longhaul.shards.format import MANIFEST_NAME, Field, Indices, describe
+from longhaul.shards.format import MANIFEST_NAME, DamagedError, Field, Indices, describe
 from longhaul.shards.manifest import Manifest, as_json, read_manifest, to_text
 from longhaul.shards.splits import SplitFile, as_indices, encode_splits, read_split
 
@@ -31,6 +31,18 @@ def already_there(folder: Path) -> LonghaulError:
         f'{folder} already holds a dataset. Use mode="append" to add to it, or mode="refresh" '
         "to replace it."
     )
+
+
+def in_force(folder: Path, mode: str) -> Manifest | None:
+    if not os.path.exists(folder / MANIFEST_NAME):
+        return None
+    try:
+        return read_manifest(folder)
+    except DamagedError:
+        # A refresh is the way to build a damaged dataset again.
+        if mode != "refresh":
+            raise
+        return None
 
 
 def check_fields(folder: Path, fields: Mapping[str, Field], current: Manifest) -> None:
@@ -59,7 +71,7 @@ class Revision:
         shards, layouts = zip(*self.written, strict=True)
         own = Manifest(self.fields, shards, layouts, None, self.attributes)
         folder = self.folder
-        old = self._in_force()
+        old = in_force(folder, self.mode)
         # NFS can report a rename as failed when only its answer was lost.
         if old and shards[0].file in (*old.files, *old.replaced):
             return to_text(old)
@@ -73,17 +85,6 @@ class Revision:
             new = replace(own, splits=self._store_splits(splits, own.samples))
         dropped = {*old.files, *old.replaced} - set(new.files) if old else set()
         return to_text(replace(new, replaced=tuple(sorted(dropped & set(os.listdir(folder))))))
-
-    def _in_force(self) -> Manifest | None:
-        if not (self.folder / MANIFEST_NAME).exists():
-            return None
-        try:
-            return read_manifest(self.folder)
-        except LonghaulError:
-            # A refresh is the way to build a damaged dataset again.
-            if self.mode != "refresh":
-                raise
-            return None
 
     def _appended(self, old: Manifest, own: Manifest, splits: dict[str, Indices]) -> Manifest:
         check_fields(self.folder, own.fields, old)

@@ -9,7 +9,7 @@ import numpy as np
 
 from longhaul.errors import LonghaulError
 from longhaul.shards.dataset import Dataset
-from longhaul.shards.ragged import Sparse
+from longhaul.shards.ragged import Ragged, Sparse
 from longhaul.shards.samples import Packed, Schema
 
 
@@ -49,15 +49,22 @@ class _Columns:
         return {name: column[span] for name, column in self.columns.items()}
 
 
+def is_stream(samples: object) -> bool:
+    """torch's IterableDataset has a __getitem__ that only raises."""
+    return any(kind.__name__ == "IterableDataset" for kind in type(samples).__mro__)
+
+
 def as_source(folder: Path, samples: Any) -> Indexable | Iterator[Any]:
     if isinstance(samples, Mapping) and all(isinstance(name, str) for name in samples):
         return _from_columns(folder, samples)
-    # torch's IterableDataset has a __getitem__ that only raises.
-    streams = any(kind.__name__ == "IterableDataset" for kind in type(samples).__mro__)
     if not isinstance(samples, str | bytes):
         if hasattr(samples, "tocsr") and hasattr(samples, "shape"):
             return Indexable(samples.tocsr(), samples.shape[0])
-        if hasattr(samples, "__getitem__") and hasattr(samples, "__len__") and not streams:
+        if (
+            hasattr(samples, "__getitem__")
+            and hasattr(samples, "__len__")
+            and not is_stream(samples)
+        ):
             return Indexable(samples, len(samples))
         if isinstance(samples, Iterable):
             return iter(samples)
@@ -70,6 +77,8 @@ def as_source(folder: Path, samples: Any) -> Indexable | Iterator[Any]:
 def _from_columns(folder: Path, given: Mapping[str, Any]) -> Indexable:
     columns, counts = {}, {}
     for name, column in given.items():
+        if isinstance(column, Ragged | Sparse):
+            column = list(_each(column))
         shape = getattr(column, "shape", None)
         if isinstance(column, str | bytes) or not (
             shape or isinstance(column, list | tuple | range)

@@ -1,6 +1,7 @@
 """Streaming batches into one shard."""
 
 import itertools
+import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,7 @@ from longhaul.shards.format import (
     Shard,
     array_names,
     as_bytes,
+    is_count,
 )
 from longhaul.shards.samples import Packed
 
@@ -38,7 +40,7 @@ SPOOL_PIECE_ROWS = 2**16
 
 
 def write_shard(
-    path: Path,
+    path: str | os.PathLike[str],
     batches: Iterable[Mapping[str, Array]],
     samples: int,
     *,
@@ -52,8 +54,9 @@ def write_shard(
     empty, sets each field's dtype and shape. `guard` runs just before the rename, and raises
     to prevent it.
     """
-    if samples < 0:
-        raise LonghaulError(f"{path}: the number of samples is {samples}. Give 0 or more.")
+    path = Path(path)
+    if not is_count(samples):
+        raise LonghaulError(f"{path}: the number of samples is {samples!r}. Give 0 or more.")
     batches, fields = _peek_fields(path, batches)
     codecs = choose_codecs(path, fields, compression, level)
     fitted = (fit_batch(path, batch, fields) for batch in batches)

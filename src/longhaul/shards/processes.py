@@ -1,0 +1,33 @@
+"""What a process needs that reads a user's dataset for its parent."""
+
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import threading
+
+import numpy as np
+
+
+def become_a_worker() -> None:
+    """Leave Ctrl-C to the parent, and end when it does."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    # Torch's threads do not survive a fork, and waiting for them would hang.
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+
+
+def seed_global_generators(seed: int) -> None:
+    """Or forked workers would all draw the same numbers, in a dataset that uses these."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
