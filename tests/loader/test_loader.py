@@ -159,6 +159,8 @@ def test_each_loop_is_a_new_epoch_even_after_a_break(folder):
         ({"seed": 1}, "seed at 1"),
         ({"samples": 9}, "samples at 9"),
         ({"format_version": 2}, "newer"),
+        ({"step": 4}, "an epoch has 4 steps"),
+        ({"step": -1}, "step is -1"),
     ],
 )
 def test_a_state_of_another_order_is_refused(folder, change, message):
@@ -208,6 +210,21 @@ def test_any_indexable_dataset_gives_batches_nested_as_its_samples():
     assert (named["x"].dtype, named["x"].tolist()) == ("u1", [[0, 0], [1, 1]])
     assert (named["name"].tolist(), halves.tolist()) == (["n0", "n1"], [0, 0.5])
     assert list(Loader(samples, 2, ranks=2))[-1][0]["x"].shape == (0, 2)
+
+
+def test_stacking_rounds_no_number():
+    for numbers in ([1, 2**64 - 1], [-1, np.uint64(2**53 + 1)], [1, 0.5]):
+        assert next(iter(Loader(numbers, 2))).tolist() == numbers
+    for numbers in ([0.5, 2**53 + 1], [-1, 2**63]):
+        with pytest.raises(LonghaulError, match=f"Samples 0 and 1 .* holds {numbers[1]}"):
+            list(Loader(numbers, 2))
+
+
+def test_columns_are_no_dataset_and_a_transform_must_give_a_batch():
+    with pytest.raises(LonghaulError, match="columns first"):
+        Loader({"x": [1, 2]}, 1)
+    with pytest.raises(LonghaulError, match="<lambda> gave None"):
+        list(Loader([1], 1, transforms=[lambda batch, draws: None]))
 
 
 @pytest.mark.parametrize("odd", [{"x": np.ones(3)}, {"y": np.ones(2)}, {"x": "text"}])

@@ -11,6 +11,7 @@ from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
 
+import h5py
 import numpy as np
 import psutil
 import pytest
@@ -219,13 +220,34 @@ def test_a_fault_reaches_every_caller_and_a_later_call_starts_afresh():
     assert list(preload(Flaky(range(100)))) == list(range(100))
 
 
-def test_random_samples_are_warned_of():
+def test_arrays_of_one_name_in_two_hdf5_files_are_not_alike(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as first, h5py.File(tmp_path / "b.h5", "w") as second:
+        first["masks"], second["masks"] = np.zeros(100), np.arange(100) == 50
+        assert digest(first["masks"]) != digest(second["masks"])
+
+
+def test_datasets_that_only_look_alike_share_nothing():
+    class Hidden:
+        def __init__(self, odd):
+            self.values = memoryview(bytes(n == odd for n in range(100)))
+
+        def __len__(self):
+            return 100
+
+        def __getitem__(self, index):
+            return self.values[index]
+
+    assert [each[50] for each in [preload(Hidden(50)), preload(Hidden(51))]] == [1, 0]
+
+
+def test_random_samples_are_warned_of_and_each_call_draws_its_own():
     class Random(list):
         def __getitem__(self, index):
             return np.random.random(2)
 
     with pytest.warns(UserWarning, match="augment them afterwards"):
-        preload(Random([0]))
+        train, val = (preload(Random([0])) for _ in range(2))
+    assert (train[0] != val[0]).all()
 
 
 class Huge:

@@ -53,6 +53,12 @@ def test_torchs_own_loader_gives_our_batches_in_every_epoch(start_method):
         torch.testing.assert_close(list(theirs), list(ours), rtol=0, atol=0)
 
 
+def test_what_has_no_row_for_each_sample_is_not_cut_into_samples(graphs):
+    for transform in (Concatenate("nodes"), lambda batch, _: {"all": batch["nodes"].values}):
+        with pytest.raises(LonghaulError, match="not one row for each sample"):
+            TorchDataset(graphs, transforms=[transform])[1]
+
+
 def test_arrays_that_torch_cannot_view_are_copied_or_refused():
     def awkward(batch, draws):
         return {

@@ -114,7 +114,13 @@ class Loader:
                     f"The state was saved with {name} at {state[name]}, and this loader has "
                     f"{value}. Resume with the dataset and settings that the run began with."
                 )
-        self._epoch, self._step, self._is_restored = int(state["epoch"]), int(state["step"]), True
+        epoch, step = _count("epoch", state["epoch"], 0), _count("step", state["step"], 0)
+        if step >= max(len(self), 1):
+            raise LonghaulError(
+                f"The state is at step {step}, but an epoch has {len(self)} steps, counted from 0. "
+                "Give what state_dict() gave."
+            )
+        self._epoch, self._step, self._is_restored = epoch, step, True
 
     def close(self) -> None:
         """End the worker processes, if there are any. A later epoch starts them again."""

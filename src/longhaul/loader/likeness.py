@@ -4,6 +4,7 @@ import hashlib
 import pickle
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -14,9 +15,15 @@ from longhaul.loader.nests import as_numbers, is_tensor
 
 def digest(value: Any) -> str:
     """A checksum of all that can be seen of `value`, which need not be able to be pickled."""
+    return described(value)[0]
+
+
+def described(value: Any) -> tuple[str, bool]:
+    """Its digest, and whether all of it could be seen."""
     sha256 = hashlib.sha256()
-    _Describer(SimpleNamespace(write=partial(_add, sha256)), protocol=5).dump(value)
-    return sha256.hexdigest()
+    describer = _Describer(SimpleNamespace(write=partial(_add, sha256)), protocol=5)
+    describer.dump(value)
+    return sha256.hexdigest(), describer.saw_all
 
 
 def _add(sha256: Any, data: Any) -> None:
@@ -25,6 +32,8 @@ def _add(sha256: Any, data: Any) -> None:
 
 class _Describer(pickle.Pickler):
     """It replaces what has no pickle, or one that differs between processes."""
+
+    saw_all = True
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) in (set, frozenset):
@@ -50,8 +59,17 @@ class _Describer(pickle.Pickler):
             reduced = value.__reduce_ex__(5)
             return (_stand_in, (reduced,)) if isinstance(reduced, str) else reduced
         # An open file, a lock or the like.
-        names = (getattr(value, name, None) for name in ("filename", "name"))
-        return _stand_in, (type(value), *(name for name in names if isinstance(name, str)))
+        self.saw_all = False
+        return _stand_in, (type(value), *_names(value))
+
+
+def _names(value: Any) -> list[str]:
+    """An h5py array or group has a name within its file, which has another."""
+    found = []
+    for path in ("name", "filename", "file.filename"):
+        with suppress(Exception):
+            found.append(attrgetter(path)(value))
+    return [name for name in found if isinstance(name, str)]
 
 
 def _closed_over(function: FunctionType) -> list[Any]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from longhaul.errors import LonghaulError
 from longhaul.shards import Ragged, Sparse
 from longhaul.shards.ragged import offsets_of
+from longhaul.shards.values import Misfit, cast_exactly
 
 
 class UnlikeError(Exception):
@@ -119,4 +120,18 @@ def _stacked_leaves(*values: Any) -> Any:
     shapes = list(dict.fromkeys(tuple(each.shape) for each in arrays or values))
     if len(shapes) > 1:
         raise UnlikeError(f"one has the shape {shapes[0]} where the other has {shapes[1]}")
-    return np.stack(arrays) if arrays else sys.modules["torch"].stack(values)
+    return _stacked_exactly(arrays) if arrays else sys.modules["torch"].stack(values)
+
+
+def _stacked_exactly(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """NumPy would join int64 with uint64, as Python's integers come, in float64."""
+    types = {array.dtype for array in arrays}
+    if len(types) == 1:
+        return np.stack(arrays)
+    common = np.result_type(*types)
+    if common.kind == "f" and all(each.kind in "biu" for each in types):
+        common = np.dtype(np.int64 if any((array < 0).any() for array in arrays) else np.uint64)
+    try:
+        return np.stack([cast_exactly(array, common) for array in arrays])
+    except Misfit as misfit:
+        raise UnlikeError(f"one {misfit.fault}") from None

@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -28,7 +29,7 @@ from longhaul.loader.columns import (
     template_of,
 )
 from longhaul.loader.crops import Crops
-from longhaul.loader.likeness import digest
+from longhaul.loader.likeness import described, digest
 from longhaul.loader.nests import as_numbers, joined, leaves, mapped, taken
 from longhaul.loader.reading import (
     Batched,
@@ -52,6 +53,10 @@ PIECE_BYTES, PIECE_SAMPLES = 2**24, 1024
 USABLE = 0.9
 # Jobs do not share a copy: one would be charged for the other's memory.
 JOB_VARIABLES = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")
+
+# Datasets that only look alike, such as two of one simulator, must not get one copy. So these
+# calls are counted, and a process's second shares only with the second of each other process.
+_doubtful_calls: Counter[str] = Counter()
 
 
 class Preloaded(Batched):
@@ -133,17 +138,20 @@ def preload(
         )
     # Before any sample is read, which may open files or fill caches.
     try:
-        likeness = [digest(dataset) if key is None else key]
+        likeness, is_certain = described(dataset) if key is None else (key, True)
     except RecursionError:
         raise LonghaulError(
             "preload cannot tell this dataset from others, as it is nested too deeply. Give a key."
         ) from None
     is_ours = isinstance(dataset, Dataset | Crops) and is_batched(dataset)
     source = (_Batches if is_ours else _Samples)(dataset, fields)
-    likeness += [source.likeness] if key is None else []
+    if key is None:
+        likeness, is_certain = likeness + source.likeness, is_certain and not source.is_random
     job = [os.environ.get(name) for name in JOB_VARIABLES]
     name = digest(ascii([FORMAT_VERSION, job, likeness, len(dataset), fields]))[:40]
-    file = sharing.shared_file(name, partial(_fill, source, max(workers, 1), guard), guard)
+    fill = partial(_fill, source, max(workers, 1), guard)
+    file = sharing.shared_file(f"{name}-{_doubtful_calls[name]}", fill, guard)
+    _doubtful_calls[name] += not is_certain
     return Preloaded(file, isinstance(source, _Batches))
 
 
@@ -155,7 +163,8 @@ class _Samples:
         indices = np.unique(np.linspace(0, len(dataset) - 1, EXAMPLES).astype(int)).tolist()
         examples = [self._sample(index) for index in indices]
         self.likeness = digest([_values(example) for example in examples])
-        if digest(_values(self._sample(0))) != digest(_values(examples[0])):
+        self.is_random = digest(_values(self._sample(0))) != digest(_values(examples[0]))
+        if self.is_random:
             warnings.warn(
                 "preload: sample 0 differs each time that it is read, and only one reading is "
                 "kept. Preload the raw samples, and augment them afterwards.",
@@ -181,7 +190,7 @@ class _Samples:
 class _Batches:
     """One of our own datasets, which declares its fields and reads many samples at once."""
 
-    likeness = ""
+    likeness, is_random = "", False
 
     def __init__(self, dataset: Any, fields: Sequence[str] | None) -> None:
         self._dataset, self.record_bytes = dataset, 0.0

@@ -13,6 +13,7 @@ from longhaul.loader.draws import Draws
 from longhaul.loader.nests import mapped, stacked, taken
 from longhaul.loader.transforms import Transform, transformed
 from longhaul.shards import Dataset
+from longhaul.shards.sources import is_stream
 
 Indices = NDArray[np.int64]
 
@@ -59,10 +60,11 @@ def is_batched(dataset: object) -> TypeGuard[Batched]:
 
 def check_map_style(dataset: object) -> None:
     is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if not is_indexed or isinstance(dataset, str | bytes):
+    are_columns = isinstance(dataset, dict) and 0 not in dataset
+    if not is_indexed or isinstance(dataset, str | bytes) or are_columns or is_stream(dataset):
         raise LonghaulError(
-            f"A {type(dataset).__name__} is not a dataset with a length and an index. Open a "
-            "folder with longhaul.shards.Dataset, or write a stream to shards first."
+            f"A {type(dataset).__name__} is not a dataset with a length and an index of samples. "
+            "Open a folder with longhaul.shards.Dataset, or write() a stream or columns first."
         )
 
 

@@ -13,13 +13,18 @@ import torch
 from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
-from longhaul.loader.nests import mapped, taken
+from longhaul.loader.nests import leaves, mapped, taken
 from longhaul.loader.reading import MapStyle, Reader, Task
-from longhaul.loader.transforms import Transform
+from longhaul.loader.transforms import Concatenate, Transform
 from longhaul.loader.workers import in_threads
 from longhaul.shards import Ragged, Sparse
 
 Move = Callable[[torch.Tensor], torch.Tensor]
+
+_NOT_BY_SAMPLE = (
+    "{} gives a field that has not one row for each sample, and TorchDataset gives samples. "
+    "Use Loader, or do that in a collate_fn."
+)
 
 
 class TorchDataset(torch.utils.data.Dataset[Any]):
@@ -34,6 +39,8 @@ class TorchDataset(torch.utils.data.Dataset[Any]):
         seed: int = 0,
     ) -> None:
         self._reader, self._samples = Reader(dataset, fields, transforms, seed), len(dataset)
+        if any(isinstance(each, Concatenate) for each in transforms):
+            raise LonghaulError(_NOT_BY_SAMPLE.format("Concatenate"))
         # Shared, so that it reaches persistent workers.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
 
@@ -50,6 +57,8 @@ class TorchDataset(torch.utils.data.Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         positions = np.array([range(self._samples)[index] for index in indices], np.int64)
         (batch,) = self._reader(Task(int(self._epoch), [positions]))
+        if any(len(values) != len(positions) for values in leaves(batch)):
+            raise LonghaulError(_NOT_BY_SAMPLE.format("A transform"))
         return [_sample(batch, row) for row in range(len(positions))]
 
 

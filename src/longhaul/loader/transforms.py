@@ -40,6 +40,9 @@ LOSSES = ("bce", "multilabel_bce", "ssce", "ssce_dice")
 def transformed(batch: Batch, transforms: Iterable[Transform], draws: Draws) -> Batch:
     for transform in transforms:
         batch = transform(batch, draws)
+        if batch is None:
+            name = getattr(transform, "__name__", type(transform).__name__)
+            raise LonghaulError(f"The transform {name} gave None. Have it return the new batch.")
     return batch
 
 
