@@ -93,9 +93,15 @@ def test_a_ranks_share_of_a_batch_is_augmented_as_in_the_whole_batch(tmp_path, s
         np.testing.assert_array_equal(part[name], values[share])
 
 
-def test_sixteen_bits_are_normalised_as_eight():
+def test_an_image_with_nan_gets_no_mask():
+    with pytest.raises(LonghaulError, match="NaN"):
+        network().eval().predict([np.full((8, 8), np.nan)])
+
+
+@pytest.mark.parametrize("dtype", ["<u2", ">u2"])
+def test_sixteen_bits_are_normalised_as_eight(dtype):
     image = grey(0)[None]
-    found = normalised(image.astype(np.uint16) * 257, "zero_centered")
+    found = normalised((image.astype(np.uint16) * 257).astype(dtype), "zero_centered")
     np.testing.assert_allclose(found[:, 0], image / 127.5 - 1, atol=1e-6)
 
 

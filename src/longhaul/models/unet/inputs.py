@@ -21,7 +21,9 @@ def one_sample(batch: Batch, row: int) -> Batch:
 def normalised(images: NDArray[Any], method: str) -> NDArray[np.float32]:
     """(n, H, W) or (n, C, H, W) → (n, C, H, W). 16 bits span the same range as 8."""
     images = images.reshape(len(images), -1, *images.shape[-2:])
-    if images.dtype == np.uint16:
+    if images.dtype.kind == "f" and not np.isfinite(images).all():
+        raise LonghaulError("An image holds NaN or infinity. Replace those values.")
+    if images.dtype.type is np.uint16:
         images = images / np.float32(257)
     return np.asarray(Normalise(method)({IMAGE: images})[IMAGE])
 

@@ -118,6 +118,7 @@ class UNet(Model):
 
     def predict(self, images: NDArray[Any]) -> tuple[NDArray[Any], ...]:
         """A stack of images of any size → classes and confidence, each (n, H, W)."""
+        images = np.asarray(images)
         is_stack = images.ndim in (3, 4) and images.size
         if not is_stack or channels_of(images.shape[1:]) != self.channels:
             raise LonghaulError(
