@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +18,12 @@ from benchmarks.epochs import (
     samples_a_second,
 )
 from longhaul.loader import Loader
+from longhaul.loader.workers import in_threads
 from longhaul.shards import Dataset, write
 
 TARGET = 0.8
 BLOCK = 8
-# As among the peers, the best number counts.
+# NumPy gets the same threads, and as among the peers each side's best number counts.
 WORKERS = (0, 1, 2)
 
 
@@ -31,9 +33,11 @@ def against_memory(size, folder):
     samples = len(columns["label"])
     write(folder, columns, shards=SHARDS, progress=False)
 
-    def gather():
-        for rows in rng.permutation(samples).reshape(-1, batch):
-            yield {name: values[rows] for name, values in columns.items()}
+    def gather(rows):
+        return {name: values[rows] for name, values in columns.items()}
+
+    def from_memory(threads):
+        return in_threads(gather, rng.permutation(samples).reshape(-1, batch), threads, 2 * threads)
 
     cold = []
     for block in (None, BLOCK):
@@ -42,16 +46,16 @@ def against_memory(size, folder):
             loader = Loader(dataset, batch, shuffle=True, shuffle_block=block)
             cold.append(samples_a_second(loader, samples))
     loaders = [Loader(Dataset(folder), batch, shuffle=True, workers=n) for n in WORKERS]
-    theirs, *ours = in_turns([gather, *(each.__iter__ for each in loaders)], samples, 21)
-    each = ", ".join(
-        f"{rate / theirs:.2f}× with {n}" for n, rate in zip(WORKERS, ours, strict=True)
-    )
+    ways = [partial(from_memory, n) for n in WORKERS] + [each.__iter__ for each in loaders]
+    theirs, ours = in_turns(ways, samples, 21).reshape(2, -1)
+    ratio = max(ours) / max(theirs)
+    each = ", ".join(f"{own:.2f}× with {n}" for n, own in zip(WORKERS, ours / theirs, strict=True))
     print(
-        f"{size}: {max(ours):,.0f} samples/s against {theirs:,.0f} by a NumPy gather, "
-        f"{max(ours) / theirs:.2f}× (target: {TARGET}×); {each} workers\n"
+        f"{size}: {max(ours):,.0f} samples/s against {max(theirs):,.0f} by a NumPy gather, "
+        f"{ratio:.2f}× (target: {TARGET}×); {each} threads on both sides\n"
         f"  from a cold cache: {cold[0]:,.0f} samples/s; {cold[1]:,.0f} with shuffle_block={BLOCK}"
     )
-    return max(ours) / theirs >= TARGET
+    return ratio >= TARGET
 
 
 def compressed(size, folder, codec):
