@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -19,6 +20,7 @@ from longhaul.loader.transforms import (
     Labels,
     Transform,
 )
+from longhaul.models.own.losses import UsersLoss
 from longhaul.models.unet.inputs import class_indices, normalised, one_sample
 from longhaul.models.unet.losses import loss_of
 from longhaul.models.unet.settings import TiledInference, UNetSettings
@@ -52,6 +54,8 @@ class UNet(Model):
     def __init__(self, settings: UNetSettings, channels: int) -> None:
         super().__init__()
         self.settings, self.channels = settings, channels
+        loss = settings.loss
+        self._loss = partial(loss_of, loss) if isinstance(loss, str) else UsersLoss(loss, (LABEL,))
         widths = [settings.width * 2**level for level in range(settings.depth + 1)]
         rising = list(pairwise(reversed(widths)))
         self.down = nn.ModuleList(_block(*pair) for pair in pairwise([channels, *widths]))
@@ -98,10 +102,11 @@ class UNet(Model):
             chosen.append(FlipAndTurn())
         if training and settings.brightness:
             chosen.append(Brightness(settings.brightness))
-        return [*chosen, Labels(settings.loss, settings.num_classes)]
+        loss = settings.loss if isinstance(settings.loss, str) else "ssce"
+        return [*chosen, Labels(loss, settings.num_classes)]
 
     def loss(self, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        return loss_of(self.settings.loss, self(batch[IMAGE]), batch[LABEL])
+        return self._loss(self(batch[IMAGE]), batch[LABEL])
 
     @torch.inference_mode()
     def classify(self, tiles: NDArray[np.float32]) -> dict[str, NDArray[Any]]:

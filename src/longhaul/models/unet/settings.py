@@ -5,9 +5,12 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from longhaul.models.settings import InferSettings, ModelSettings
+from longhaul.own.settings import BuiltIn, EitherLoss, OwnLoss
 from longhaul.prepare.samples import IMAGE, LABEL, MOST_CHANNELS_LAST, Shapes
 from longhaul.prepare.step import UnfitError, describe
 from longhaul.schema import Effect, Pair
+
+LossName = Literal["bce", "multilabel_bce", "ssce", "ssce_dice"]
 
 
 class TiledInference(InferSettings):
@@ -25,7 +28,7 @@ class UNetSettings(ModelSettings):
     depth: Annotated[int, Field(ge=1, le=8)] = 4
     image_shape: Pair = (256, 256)
     num_classes: Annotated[int, Field(ge=2, le=255)] = 2
-    loss: Literal["bce", "multilabel_bce", "ssce", "ssce_dice"] = "ssce_dice"
+    loss: Annotated[Annotated[LossName, BuiltIn] | OwnLoss, EitherLoss] = "ssce_dice"
     normalise: Literal["zero_centered", "zero_one", "standard_score"] = "standard_score"
     augment: bool = True
     brightness: float = 0.0
