@@ -12,12 +12,15 @@ include: "rules/fetch.smk"
 include: "rules/prepare.smk"
 include: "rules/train.smk"
 include: "rules/infer.smk"
+include: "rules/run.smk"
 include: "rules/report.smk"
+include: "rules/sweeps.smk"
+include: "rules/result.smk"
 
 
 rule all:
     """Train and infer every experiment, and write the report."""
-    default_target: True
+    default_target: MODULE is None
     input:
         target(Plan.report),
 
@@ -29,3 +32,8 @@ onsuccess:
 onerror:
     for fault in plan.jobs.faults():
         print(f"\nError: {fault}\n", file=sys.stderr)
+
+
+if MODULE:
+    also_in_a_module("_onsuccess", onsuccess)
+    also_in_a_module("_onerror", onerror)

@@ -6,6 +6,8 @@ use rule job as download with:
         ticket=touch(job_file("download", "done")),
     log:
         job_file("download", "log"),
+    # Compute nodes often have no internet.
+    localrule: True
 
 
 use rule job as decompress with:
@@ -20,11 +22,6 @@ use rule job as simulate with:
         ticket=touch(job_file("simulate", "done")),
     log:
         job_file("simulate", "log"),
-
-
-# Compute nodes often have no internet.
-localrules:
-    download,
 
 
 for dataset in plan.datasets:

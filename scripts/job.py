@@ -13,4 +13,6 @@ spec.loader.exec_module(sys.modules["longhaul"])
 
 from longhaul.stages.main import main  # noqa: E402
 
-sys.exit(main(sys.argv[2:]))
+# A process that the user's code spawns imports this file again.
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[2:]))

@@ -1,32 +1,20 @@
-"""Reading config files, and laying each over those before it."""
+"""Laying each config file over those before it."""
 
-import re
-from collections.abc import Hashable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from longhaul.config.dataset import SOURCE_KINDS
+from longhaul.config.reading import read_values
 from longhaul.errors import LonghaulError
 from longhaul.fetch.addresses import Origin, origin
 
-# Their values stay as typed: YAML would read a checksum of digits alone as a number.
-TEXT_KEYS = {
-    "md5", "sha1", "sha256", "member", "members", "array", "path", "file", "field", "dataset",
-    "datasets", "store", "results", "account", "partition", "qos", "constraint", "gpu_model",
-    "setup", "container",
-}  # fmt: skip
+MATRIX = "matrix"
 # A reference dataset takes the place of these.
 DONE_BY_EXPORT = {"files", "fields", "prepare", "allow_missing", "split", "shards"}
 # Settings whose `name` picks their kind, less the names of the user's that lie between these keys.
 NAMED_KINDS = {("experiments", "model"), ("datasets", "files", "simulate")}
-# YAML reads 010 as 8, and 1:30 as 90. As text, the first is 10 and the second an error.
-MISREAD_NUMBER = re.compile(r"[-+]?(0\d+|[\d.]+:[\d:.]+)")
-TEXT_TAG, NULL_TAG, MAP_TAG, MERGE_TAG = (
-    f"tag:yaml.org,2002:{kind}" for kind in ("str", "null", "map", "merge")
-)
 
 
 @dataclass(frozen=True)
@@ -35,56 +23,31 @@ class Layer:
     values: dict[str, Any]
 
 
-class _Loader(yaml.SafeLoader):
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen: set[Hashable] = set()
-        for place, (key, value) in enumerate(node.value):
-            if not isinstance(key, yaml.ScalarNode) or key.tag == MERGE_TAG:
-                continue
-            if key.value in seen:
-                problem = f"{key.value} is given twice, and the first would be lost"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(key.value)
-            key.tag = TEXT_TAG
-            # A group whose lines are all commented out must not remove the group, as null does.
-            if value.tag == NULL_TAG and not value.value:
-                node.value[place] = (key, yaml.MappingNode(MAP_TAG, []))
-            is_text = key.value in TEXT_KEYS
-            for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                is_scalar = isinstance(item, yaml.ScalarNode) and item.tag != NULL_TAG
-                if is_scalar and (is_text or MISREAD_NUMBER.fullmatch(item.value)):
-                    item.tag = TEXT_TAG
-        return node
-
-
 def read_layer(path: Path) -> Layer:
-    try:
-        content = path.read_bytes()
-        _refuse_no_break_spaces(path, content)
-        values = yaml.load(content, _Loader)
-    except OSError as error:
-        raise LonghaulError(f"{path} cannot be read ({error.strerror}). Check its path.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        is_alias = "alias" in f"{error.context} {error.problem}"
-        cure = 'put a pattern in quotes, as "*"' if is_alias else "indent with spaces"
-        raise LonghaulError(
-            f"{path}{line}: {error.problem}. Correct the YAML there; {cure}."
-        ) from None
-    except (yaml.YAMLError, ValueError) as error:
-        cause = str(error).splitlines()[0]
-        raise LonghaulError(f"{path} is not YAML ({cause}). Save it as UTF-8 text.") from None
-    if not isinstance(values, dict | None):
-        raise LonghaulError(f"{path} must hold keys and values, such as `experiments:`.")
-    return Layer(str(path), values or {})
+    return layer_of(str(path), read_values(path))
 
 
-def _refuse_no_break_spaces(path: Path, content: bytes) -> None:
-    """They come with pasted text. YAML takes them for letters, and blames a later line."""
-    for number, line in enumerate(content.decode(errors="replace").splitlines(), 1):
-        if re.match(r"[ -]*\xa0|[^#]*:\xa0", line):
-            raise LonghaulError(f"{path}, line {number} has a no-break space. Type a plain one.")
+def layer_of(name: str, values: Mapping[str, Any]) -> Layer:
+    """A matrix gets dotted keys however it was written, so that layers agree on them."""
+    values = dict(values)
+    if isinstance(values.get("experiments"), dict):
+        values["experiments"] = experiments = dict(values["experiments"])
+        for key, each in experiments.items():
+            if isinstance(each, dict) and isinstance(each.get(MATRIX), dict):
+                place = f"{name}: experiments.{key}.{MATRIX}"
+                experiments[key] = each | {MATRIX: _with_dots(place, each[MATRIX])}
+    return Layer(name, values)
+
+
+def _with_dots(place: str, group: dict[Any, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in group.items():
+        inner = _with_dots(f"{place}.{key}", value) if isinstance(value, dict) else {}
+        for name, item in ({f"{key}.{k}": v for k, v in inner.items()} or {key: value}).items():
+            if str(name) in flat:
+                raise LonghaulError(f"{place}.{name} is given twice. Keep one.")
+            flat[str(name)] = item
+    return flat
 
 
 def overlay(base: Any, over: Any, path: tuple[str, ...] = ()) -> Any:

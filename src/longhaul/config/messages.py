@@ -24,13 +24,14 @@ WANTED = {
 }
 
 
-def explain(error: ValidationError, root: type[Settings], layers: Sequence[Layer]) -> str:
+def explain(error: ValidationError, root: type[Settings]) -> tuple[Location, str]:
+    """The place of the first fault, and what is to be said of it."""
     # A mistyped key also makes the right one missing; the first is the cause.
     details = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
     location = details["loc"]
     if details["type"] == "not_a_switch":
         location = (*location, details["ctx"]["key"])
-    return f"{blame(layers, location)}: {dotted(location)} {_complaint(details, root)}"
+    return location, _complaint(details, root)
 
 
 def blame(layers: Sequence[Layer], location: Location) -> str:
@@ -89,6 +90,8 @@ def _complaint(details: ErrorDetails, root: type[Settings]) -> str:
         return f"cannot be named {given!r}. Use up to 80 letters, digits, _ and -."
     if given == {}:
         return "is blank. Give it a value, or null to remove it."
+    if given in ("None", "none", "nil"):
+        return f"cannot be {given}. To leave it unset, write null."
     if kind == "too_short":
         return "is empty. Add an entry."
     if kind == "too_long":

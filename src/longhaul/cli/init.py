@@ -1,0 +1,98 @@
+"""Make a project: a config and profiles to edit, and a Snakefile that loads longhaul's rules."""
+
+import argparse
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+import longhaul
+from longhaul import durable
+from longhaul.errors import LonghaulError
+
+WORKFLOW = Path(longhaul.SNAKEFILE).parent
+# Snakemake looks for `--profile slurm` in the folder that it runs from, and not in profiles/.
+LINKED_PROFILES = ("local", "slurm")
+
+SNAKEFILE = """\
+# The rules come from the installed longhaul, and are upgraded with it. Edit config/config.yaml.
+
+from longhaul import SNAKEFILE
+
+
+include: SNAKEFILE
+
+
+rule default:
+    default_target: True
+    input:
+        rules.all.input,
+"""
+GITIGNORE = "/.snakemake/\n/.venv/\n/results/\n/store/\n__pycache__/\n"
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, help="new or not; no file in it is overwritten")
+
+
+def run(given: argparse.Namespace) -> None:
+    folder = given.folder.expanduser()
+    files = dict(_files())
+    _check(folder, list(files))
+    kept = [name for name, content in files.items() if not _put(folder / name, content)]
+    kept += [name for name in LINKED_PROFILES if not _link(folder, name)]
+    for name in kept:
+        print(f"Kept your {folder / name} as it is.")
+    if "Snakefile" in kept and b"longhaul" not in (folder / "Snakefile").read_bytes():
+        print("That Snakefile does not load longhaul. installing.md shows the lines to add.")
+    print(f"The project is in {folder}, and the manual in {WORKFLOW / 'docs'}. To start:")
+    print(f"  cd {shlex.quote(str(folder))}\n  snakemake infer_ptychonn")
+
+
+def _files() -> Iterator[tuple[str, bytes]]:
+    yield "Snakefile", SNAKEFILE.encode()
+    yield ".gitignore", GITIGNORE.encode()
+    for path in sorted([*WORKFLOW.glob("config/**/*"), *WORKFLOW.glob("profiles/**/*")]):
+        # A page of the manual would go out of date here, and its links lead nowhere.
+        if path.is_file() and path.suffix not in (".md", ".pyc"):
+            yield path.relative_to(WORKFLOW).as_posix(), path.read_bytes()
+
+
+def _check(folder: Path, names: list[str]) -> None:
+    if not Path(longhaul.SNAKEFILE).is_file():
+        raise LonghaulError(f"{longhaul.SNAKEFILE} is missing. Install longhaul again, with pip.")
+    for parent in sorted({parent for name in names for parent in (folder / name).parents}):
+        if _is_there(parent) and not parent.is_dir():
+            raise LonghaulError(f"{parent} is not a folder. Move it, or choose another place.")
+    # Snakemake would take ours in its place.
+    if (theirs := folder / "workflow" / "Snakefile").exists() and not (
+        folder / "Snakefile"
+    ).exists():
+        raise LonghaulError(
+            f"{theirs} is a workflow already. Load longhaul there as a module, as "
+            f"{WORKFLOW / 'docs' / 'installing.md'} shows, or choose another folder."
+        )
+
+
+def _put(path: Path, content: bytes) -> bool:
+    """Whether the file now has this content."""
+    if _is_there(path):
+        return path.is_file() and path.read_bytes() == content
+    # A file that a kill had cut short would be kept by the next attempt, as the user's own.
+    with durable.replacing(path) as aside:
+        aside.write_bytes(content)
+    return True
+
+
+def _link(folder: Path, name: str) -> bool:
+    link, profile = folder / name, Path("profiles", name)
+    if _is_there(link):
+        return link.resolve() == (folder / profile).resolve()
+    try:
+        link.symlink_to(profile)
+    except OSError as error:
+        print(f"{link} cannot be a link here ({error.strerror}). Write --profile {profile}.")
+    return True
+
+
+def _is_there(path: Path) -> bool:
+    return path.is_symlink() or path.exists()

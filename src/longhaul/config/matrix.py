@@ -1,0 +1,209 @@
+"""Sweeps: an experiment with a `matrix` becomes an experiment for each choice of its values."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from longhaul.config.layers import MATRIX, Layer, overlay
+from longhaul.config.messages import Location, blame, dotted, suggestion
+from longhaul.config.points import Point, as_text, point_name
+from longhaul.errors import LonghaulError
+from longhaul.schema import NAME_PATTERN
+
+DATASET = "dataset"
+# More than this is a slip, and would take minutes to plan.
+MOST_POINTS = 10_000
+KEY_PATTERN = re.compile(r"[^.\[\]]+(\.[^.\[\]]+|\[\d+\])*")
+
+
+class _NoSuchItem(Exception):
+    """A matrix key leads into a list, and to no one item of it."""
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """Where the experiment or the dataset of a point comes from."""
+
+    point: Point
+    base: tuple[str, str]  # what it is a changed copy of
+    places: dict[str, str]  # the dotted name in it that each matrix key has set
+
+
+@dataclass
+class Expansion:
+    """The config's values with each sweep's points in its place, and the way back for errors."""
+
+    layers: Sequence[Layer]
+    values: dict[str, Any]
+    _origins: dict[tuple[str | int, ...], _Origin] = field(default_factory=dict)
+
+    def message(self, location: Location, complaint: str, others: Sequence[Location] = ()) -> str:
+        """A fault as its author would look for it. `others` are the places of all faults."""
+        origin = self._origins.get(tuple(location[:2]))
+        if origin is None:
+            return f"{blame(self.layers, location)}: {dotted(location)} {complaint}"
+        point, written = origin.point, (*origin.base, *location[2:])
+        name = dotted(written).removeprefix(dotted(origin.base)).lstrip(".")
+        matrix = ("experiments", point.sweep, MATRIX)
+        for key, place in reversed(origin.places.items()):
+            if _is_within(name, place):
+                where = f"{dotted((*matrix, key))}{name.removeprefix(place)}"
+                return f"{blame(self.layers, (*matrix, key))}: {where} {complaint}"
+        keys = [key for key, place in origin.places.items() if _is_within(place, name)]
+        if not keys and not self._is_at_every_point(location, others):
+            keys = list(point.values)
+        if not keys:
+            return f"{blame(self.layers, written)}: {dotted(written)} {complaint}"
+        choice = ", ".join(f"{key}: {as_text(point.values[key])}" for key in keys)
+        file = blame(self.layers, (*matrix, keys[0]))
+        return f"{file}: {dotted(matrix)} sets {choice}, and then {dotted(written)} {complaint}"
+
+    def _is_at_every_point(self, location: Location, faults: Sequence[Location]) -> bool:
+        base, places = self._origins[tuple(location[:2])].base, set(map(tuple, faults))
+        copies = (copy for copy, origin in self._origins.items() if origin.base == base)
+        return all((*copy, *location[2:]) in places for copy in copies)
+
+    def expand(self) -> None:
+        given = self.values.get("experiments")
+        if not isinstance(given, dict):
+            return
+        self.values["experiments"] = experiments = {}
+        for name, settings in given.items():
+            if not isinstance(settings, dict) or MATRIX not in settings:
+                experiments[name] = settings
+                continue
+            # All of a matrix's keys may have been removed, or commented out.
+            axes, base = self._axes(name, settings[MATRIX]), dict(settings)
+            del base[MATRIX]
+            if not axes:
+                experiments[name] = base
+                continue
+            for point in _points(name, axes):
+                label = point_name(name, point.values)
+                if label in given or label in experiments:
+                    raise self._fault(name, f"makes {label}, which is there already. Rename one.")
+                experiments[label] = self._experiment(label, point, base)
+
+    def _axes(self, sweep: str, matrix: Any) -> dict[str, list[Any]]:
+        if not re.fullmatch(NAME_PATTERN, sweep):
+            cure = "Use up to 80 letters, digits, _ and -."
+            raise LonghaulError(self.message(("experiments", sweep), f"is no name. {cure}"))
+        if not isinstance(matrix, dict):
+            raise self._fault(sweep, "must give settings their values, as in train.lr: [0.1, 0.3].")
+        for key, values in matrix.items():
+            if not KEY_PATTERN.fullmatch(key) or _parts(key)[0] == MATRIX:
+                raise self._fault(sweep, "is no setting's name. Write it as in train.lr.", key)
+            if not isinstance(values, list) or not values:
+                raise self._fault(sweep, "must be a list of values, as in [0.1, 0.3].", key)
+            seen = set()
+            for value in values:
+                if (name := point_name("", {key: value})) in seen:
+                    raise self._fault(sweep, f"has {as_text(value)} twice. Remove one.", key)
+                seen.add(name)
+        if (count := math.prod(map(len, matrix.values()))) > MOST_POINTS:
+            raise self._fault(sweep, f"has {count:,} points. Keep it to {MOST_POINTS:,}.")
+        return matrix
+
+    def _experiment(self, name: str, point: Point, base: dict[str, Any]) -> dict[str, Any]:
+        of_data = [key for key in point.values if key.startswith(f"{DATASET}.")]
+        own = [key for key in point.values if key not in of_data]
+        settings = self._copy(name, point, ("experiments", point.sweep), base, own)
+        datasets, dataset = self.values.get("datasets"), str(settings.get(DATASET))
+        # Validation has the words for a dataset that is not there.
+        if of_data and isinstance(datasets, dict) and dataset in datasets:
+            naming = {k: v for k, v in point.values.items() if k in of_data or k == DATASET}
+            settings[DATASET] = copy = point_name(point.sweep, naming)
+            if ("datasets", copy) not in self._origins:
+                if copy in datasets:
+                    complaint = f"makes the dataset {copy}, which is there already. Rename one."
+                    raise self._fault(point.sweep, complaint)
+                base = datasets[dataset]
+                datasets[copy] = self._copy(copy, point, ("datasets", dataset), base, of_data)
+        return settings | {MATRIX: point.as_read()}
+
+    def _copy(
+        self, name: str, point: Point, base: tuple[str, str], settings: Any, keys: list[str]
+    ) -> dict[str, Any]:
+        settings, places = overlay(settings, {}, base), {}
+        for key in sorted(keys, key=lambda key: _turn(key, point.values[key])):
+            parts = _parts(key)[1:] if base[0] == "datasets" else _parts(key)
+            try:
+                change, place = _change(settings, parts, point.values[key])
+            except _NoSuchItem as fault:
+                raise self._fault(point.sweep, str(fault), key) from None
+            settings, places[key] = overlay(settings, change, base), place.lstrip(".")
+        self._origins[base[0], name] = _Origin(point, base, places)
+        return dict(settings)
+
+    def _fault(self, sweep: str, complaint: str, *key: str) -> LonghaulError:
+        return LonghaulError(self.message(("experiments", sweep, MATRIX, *key), complaint))
+
+
+def expanded(layers: Sequence[Layer], values: dict[str, Any]) -> Expansion:
+    expansion = Expansion(layers, overlay({}, values))
+    expansion.expand()
+    return expansion
+
+
+def _points(sweep: str, axes: dict[str, list[Any]]) -> Iterator[Point]:
+    for values in itertools.product(*axes.values()):
+        yield Point(sweep=sweep, values=dict(zip(axes, values, strict=True)))
+
+
+def _parts(key: str) -> list[str]:
+    return re.findall(r"\[\d+\]|[^.\[]+", key)
+
+
+def _turn(key: str, value: Any) -> tuple[Any, ...]:
+    """A group and its kind are set before what is in it, which they might otherwise outdate.
+
+    Items leave a list last, and from its end, so that each place is that of the list as written.
+    """
+    if value is None:
+        return True, key[-1] != "]", [-int(n) for n in re.findall(r"\[(\d+)", key)]
+    return False, len(_parts(key)), _parts(key)[-1] not in ("name", "by")
+
+
+def _change(old: Any, parts: list[str], value: Any) -> tuple[Any, str]:
+    """What to lay over `old` to put the value there, and the dotted name of that place."""
+    if not parts:
+        return value, ""
+    if not isinstance(old, list) and not parts[0].startswith("["):
+        change, place = _change(
+            old.get(parts[0]) if isinstance(old, dict) else None, parts[1:], value
+        )
+        return {parts[0]: change}, f".{parts[0]}{place}"
+    items = old if isinstance(old, list) else []
+    index = _index(items, parts[0])
+    item = items[index]
+    is_step = not parts[0].startswith("[") and not (isinstance(item, dict) and "name" in item)
+    rest = parts if is_step and (parts[1:] or value is not None) else parts[1:]
+    if rest and isinstance(item, str):
+        item = {item: {}}
+    change, place = _change(item, rest, value)
+    new = [] if change is None else [overlay(item, change) if rest else change]
+    return [*items[:index], *new, *items[index + 1 :]], f"[{index}]{place}"
+
+
+def _index(items: list[Any], part: str) -> int:
+    if part.startswith("["):
+        if (index := int(part[1:-1])) >= len(items):
+            raise _NoSuchItem(f"names item {part} of a list of {len(items)}. The first is [0].")
+        return index
+    names = [
+        str(item.get("name") or next(iter(item), "")) if isinstance(item, dict) else str(item)
+        for item in items
+    ]
+    if names.count(part) > 1:
+        raise _NoSuchItem(f"names {part}, which its list has twice. Write [{names.index(part)}].")
+    if part not in names:
+        cure = suggestion(part, names) if names else "Add it."
+        raise _NoSuchItem(f"names {part}, which is not in that list. {cure}")
+    return names.index(part)
+
+
+def _is_within(name: str, group: str) -> bool:
+    return not group or name == group or name.startswith((f"{group}.", f"{group}["))

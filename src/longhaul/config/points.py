@@ -1,0 +1,111 @@
+"""A point of a sweep, and its name.
+
+The name depends on the point's own keys and values alone. Neither their order nor their spelling
+counts, nor which other points there are, so that results/ keeps its folders as a sweep grows.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic.json_schema import SkipJsonSchema
+
+from longhaul.config.reading import is_text_key
+from longhaul.schema import Effect, Settings, checksum
+
+NAME_CHARACTERS, WORD_CHARACTERS, TAG_CHARACTERS = 80, 24, 6
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
+PLAIN = re.compile(r"[A-Za-z0-9_-]+")
+
+
+class Point(Settings):
+    """Which sweep an experiment comes from, and the value that it takes for each matrix key."""
+
+    sweep: str
+    values: dict[str, Any]
+
+    def as_read(self) -> "Point":
+        return Point(sweep=self.sweep, values=_canonical("", self.values))
+
+
+class MaybeSwept(Settings):
+    """What each kind of experiment has. config/matrix.py puts it in place of the user's lists."""
+
+    matrix: Annotated[SkipJsonSchema[Point | None], Effect.NONE] = None
+
+
+def point_name(sweep: str, values: Mapping[str, Any]) -> str:
+    """As in `ptychonn-lr_0p001-width_8`."""
+    labels = _labels(list(values))
+    words = sorted(f"{labels[key]}_{_word(_canonical(key, values[key]))}" for key in values)
+    name = "-".join([sweep, *words])
+    if len(name) <= NAME_CHARACTERS:
+        return name
+    return f"{name[: NAME_CHARACTERS - TAG_CHARACTERS - 1]}-{checksum(name)[:TAG_CHARACTERS]}"
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str) and value.isprintable():
+        return value
+    return json.dumps(value, default=str, sort_keys=True)
+
+
+def _labels(keys: list[str]) -> dict[str, str]:
+    """The shortest ending of each key that no other has. `model.name` goes by `model`."""
+    parts = {key: re.findall(r"[A-Za-z0-9_-]+", key) for key in keys}
+    for key, own in parts.items():
+        if own[1:] and own[-1] == "name" and own[:-1] not in parts.values():
+            parts[key] = own[:-1]
+    labels = {}
+    for key, own in parts.items():
+        others = [other for name, other in parts.items() if name != key]
+        count = 2 if key.endswith("]") else 1
+        while count < len(own) and any(other[-count:] == own[-count:] for other in others):
+            count += 1
+        labels[key] = "_".join(own[-count:])
+    return labels
+
+
+def _canonical(key: str, value: Any) -> Any:
+    """YAML reads 1e-3 as text, and 3.0 is 3."""
+    if isinstance(value, dict):
+        return {str(name): _canonical(f"{key}.{name}", item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_canonical(key, item) for item in value]
+    if isinstance(value, str) and NUMBER.fullmatch(value) and not is_text_key(key):
+        value = int(value) if value.lstrip("+-").isdigit() else float(value)
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _word(value: Any) -> str:
+    if _is_number(value) or (isinstance(value, str) and NUMBER.fullmatch(value)):
+        return str(value).replace(".", "p").replace("+", "")
+    if isinstance(value, list) and value and all(map(_is_number, value)):
+        return "x".join(map(_word, value))
+    if value == {}:
+        return "on"
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str) and PLAIN.fullmatch(value) and len(value) <= WORD_CHARACTERS:
+        return value
+    tag = checksum(as_text(value))[:TAG_CHARACTERS]
+    return "-".join([*re.findall(r"[A-Za-z0-9_]+", _gist(value)[:WORD_CHARACTERS]), tag])
+
+
+def _gist(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(_gist, value))
+    if isinstance(value, dict):
+        rest = (f"{key} {_gist(value[key])}" for key in sorted(value.keys() - {"name"}))
+        return " ".join([_gist(value.get("name", "")), *rest]).strip()
+    if isinstance(value, str):
+        # Of a path or an address, only the file: the rest may hold a password or a signature.
+        return re.sub(r"^\w+://[^/]*|[?#].*", "", value).rstrip("/").rpartition("/")[2]
+    return _word(value)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
