@@ -13,6 +13,7 @@ COMMANDS = {
     "why": "say why each task has to run",
     "verify": "check stored files, and set damaged tasks aside to be made again",
     "gc": "show what nothing names any more, and remove it if you agree",
+    "init": "make a project in a folder of your own",
     "submit": "run a Snakemake command as a batch job, so that you can log out",
     "stop": "stop what was submitted; its jobs save first",
 }

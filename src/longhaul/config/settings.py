@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
 from longhaul.config.dataset import DatasetSettings, SampleStep
 from longhaul.config.models import ModelChoice
+from longhaul.config.points import MaybeSwept
 from longhaul.config.resources import Resources, SiteResources
 from longhaul.config.run import CommandExperiment, RunStages
 from longhaul.config.success import ExperimentSuccess
@@ -15,7 +16,7 @@ from longhaul.training.settings import TrainSettings
 Folder = Annotated[str, StringConstraints(min_length=1), Effect.NONE]
 
 
-class ExperimentSettings(ModelChoice):
+class ExperimentSettings(ModelChoice, MaybeSwept):
     dataset: Name
     # After the dataset's own steps: those whose result is stored, and those whose result is not.
     prepare: tuple[SampleStep, ...] = ()
@@ -54,3 +55,12 @@ class Config(Settings):
     @property
     def with_models(self) -> dict[str, ExperimentSettings]:
         return {k: v for k, v in self.experiments.items() if isinstance(v, ExperimentSettings)}
+
+    @property
+    def sweeps(self) -> dict[str, list[str]]:
+        """The experiments that each matrix has become."""
+        points: dict[str, list[str]] = {}
+        for name, experiment in self.experiments.items():
+            if isinstance(experiment, MaybeSwept) and experiment.matrix:
+                points.setdefault(experiment.matrix.sweep, []).append(name)
+        return points

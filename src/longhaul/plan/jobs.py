@@ -40,6 +40,11 @@ class Jobs:
         self._needed: dict[str, str] = {}
         self._results: dict[Path, Results] = {}
 
+    @property
+    def run(self) -> str:
+        """The name of this command's folder of tickets."""
+        return self._folder.name
+
     def need(self, task: Task) -> str:
         """The file to ask Snakemake for. Earlier tasks are needed only if this one must run."""
         if task.key not in self._needed:

@@ -34,14 +34,15 @@ class Plan:
             self.experiments[name] = ExperimentTasks(
                 name, settings, self.datasets, self.experiments, self._results / name
             )
-        self._config = config
+        self._config, self.sweeps = config, config.sweeps
         # Of each experiment that has stages of its own, with or without a model.
         self.runs = {name: self._runs(name) for name, e in config.experiments.items() if e.run}
 
     @property
     def with_stages(self) -> list[str]:
         datasets = [name for name, tasks in self.datasets.items() if tasks.settings.run]
-        return list(dict.fromkeys([*datasets, *self.runs]))
+        sweeps = [name for name, points in self.sweeps.items() if self.runs.keys() & points]
+        return list(dict.fromkeys([*datasets, *self.runs, *sweeps]))
 
     def download(self, dataset: str) -> list[str]:
         return self._need(tasks.fetched for tasks in self.datasets[dataset].all_sources)
@@ -80,9 +81,10 @@ class Plan:
         return [self.jobs.show(f"{experiment}@all", tasks.results, needed, shown, after)]
 
     def run(self, name: str) -> list[str]:
-        """The own stages of the dataset and of the experiment that have this name."""
+        """The own stages of the dataset and of the experiment or sweep that have this name."""
         files = self._need(self.datasets[name].runs.values()) if name in self.datasets else []
-        return files + self._run_stages(name)
+        points = self.sweeps.get(name, [name])
+        return files + [file for point in points for file in self._run_stages(point)]
 
     def results(self, experiment: str) -> list[str]:
         """All that an experiment makes, whether or not it has a model."""
