@@ -17,7 +17,7 @@ def test_a_users_command_outlasts_a_preemption_and_an_allocation(cluster, tmp_pa
     (tmp_path / "count.py").write_text(traced)
     count = {
         "name": "count",
-        "command": "python {code}/count.py {params.steps} | cat",
+        "command": "python {code}/count.py {params.steps} && echo done",
         "params": {"steps": 550},
         "code": ["count.py"],
         "save_s": 5,

@@ -20,7 +20,7 @@ def test_the_first_example_runs_and_its_condition_can_fail(tmp_path):
     table, total = CONFIGS[0]["experiments"]["squares"]["run"]
     stricter = [table, total | {"success": [{"metric": "sum", "max": 300}]}]
     run = project.attempt("train_squares", over={"experiments.squares.run": stricter})
-    assert "`metric: sum, max: 300.0` fails: sum is 385" in run.error
+    assert "`metric: sum, max: 300` fails: sum is 385" in run.error
     assert run.stages == ["success"]
 
 

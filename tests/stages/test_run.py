@@ -153,6 +153,19 @@ def test_fields_read_what_a_datasets_stage_has_made(bench):
     assert bench.run("run", "d") == ["run d.unread"]
 
 
+def test_a_python_dataset_is_given_its_stages_folders(bench):
+    (bench.folder / "data.py").write_text(
+        "import numpy\n"
+        "def read(files):\n"
+        "    return [{'x': n} for n in numpy.loadtxt(files['count'] / 'n', ndmin=2)]\n"
+    )
+    bench.config["datasets"] = {
+        "d": {"run": [stage("count", "seq 3 > n")], "python": "data.py:read"}
+    }
+    bench.run("prepare", "d")
+    assert Dataset(bench.task("prepare")).read(slice(None))["x"].tolist() == [[1], [2], [3]]
+
+
 def test_an_experiments_stage_waits_for_just_what_it_names(bench):
     bench.config |= scans.miniature({"path": "scan.npz"})
     (bench.folder / "scan.npz").write_bytes(b"never read")

@@ -30,7 +30,8 @@ def broken_run_references(config: Config) -> Faults:
 
 def with_stages_of(own: DatasetSettings, name: str, scan: DatasetSettings) -> DatasetSettings:
     """A further scan with only files goes through the stages that made the training's fields."""
-    read = [place for place, stage in enumerate(own.run) if stage.name in own.files_read()]
+    files = own.readable if own.python else own.files_read()
+    read = [place for place, stage in enumerate(own.run) if stage.name in files]
     if not read or scan.run or scan.fields or scan.reference or scan.python:
         return scan
     stages = own.run[: read[-1] + 1]

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from longhaul.config.resources import Lines, Text
 from longhaul.fetch.settings import Sha256
-from longhaul.schema import Effect, Settings
+from longhaul.schema import Effect, Settings, decisive
 
 KINDS = ("exists", "sha256", "metric", "python", "sh")
 # The keys that go with some kinds only.
@@ -67,7 +67,7 @@ class Condition(Settings):
 
     def __str__(self) -> str:
         """As the config has it, on one line."""
-        given = {key: getattr(self, key) for key in (self.kind, "file", "min", "max")}
+        given = {key: decisive(getattr(self, key)) for key in (self.kind, "file", "min", "max")}
         text = ", ".join(f"{key}: {value}" for key, value in given.items() if value is not None)
         return " ".join(text.split())
 
