@@ -9,7 +9,7 @@ from longhaul.cluster import request
 # In place of the plugin's own, so that any profile with `executor: slurm` gets it.
 if "slurm" in ExecutorPluginRegistry().get_registered_plugins():
     ExecutorPluginRegistry().get_plugin("slurm").executor = runpy.run_path(
-        str(Path(workflow.basedir, "scripts", "executor.py"))
+        str(WORKFLOW / "scripts" / "executor.py")
     )["Executor"]
 
 

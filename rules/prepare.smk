@@ -27,11 +27,8 @@ use rule job as export with:
         ticket=touch(job_file("export", "done")),
     log:
         job_file("export", "log"),
-
-
-# It only links the shards.
-localrules:
-    export,
+    # It only links the shards.
+    localrule: True
 
 
 for dataset in plan.datasets:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
 
 from longhaul.config.placeholders import CODE, named_in
+from longhaul.config.points import MaybeSwept
 from longhaul.config.resources import Lines, Resources
 from longhaul.config.success import Conditions
 from longhaul.fetch.git import Repository
@@ -85,7 +86,7 @@ RunStages = Annotated[
 ]
 
 
-class CommandExperiment(Settings):
+class CommandExperiment(MaybeSwept):
     """An experiment that has stages of its own, and no model."""
 
     dataset: Name | None = None
