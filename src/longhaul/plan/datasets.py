@@ -207,7 +207,7 @@ class DatasetTasks:
     def _from_python(self) -> Task | None:
         if not self.settings.python:
             return None
-        inputs = {FILE_ROLE + file: tasks.unpacked for file, tasks in self.sources.items()}
+        inputs = {FILE_ROLE + file: self._readable(file) for file in self.settings.readable}
         name = self.name + ".python" * bool(self.settings.prepare)
         survey = Survey(prepare=self.whole_recipe.prepare, use=self.use)
         return self._prepare(name, Recipe(python=self.settings.python), inputs, survey)
