@@ -310,6 +310,8 @@ def test_a_script_needs_no_torch_and_may_exit_in_mid_epoch(folder):
         ({"batch_size": 31, "drop_last": True}, "leaves nothing"),
         ({"start_method": "thread"}, "fork"),
         ({"transforms": noisy}, "a list"),
+        ({"transforms": [Brightness]}, "a list"),
+        ({"transforms": [lambda batch: batch]}, "and its draws"),
     ],
 )
 def test_a_wrong_setting_is_refused_at_once(folder, options, message):

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from longhaul.errors import LonghaulError
 from longhaul.loader import Loader, TorchDataset, preload, tensors
 from longhaul.loader.transforms import Brightness, Concatenate, Pad
-from longhaul.shards import Dataset
+from longhaul.shards import Dataset, Field, write
 
 NODES = [[[1, 1]], [[2, 2]] * 2]
 BONDS = [[[0, 0], [0, 0]], [[0, 1], [0, 0]]]
@@ -29,6 +29,16 @@ def test_every_kind_of_field_becomes_tensors(graphs):
 def test_a_rank_with_no_sample_gets_empty_tensors(graphs):
     batch = list(Loader(graphs, 2, ranks=2, device="cpu"))[-1]
     assert [len(values) for values in batch.values()] == [0] * 4
+
+
+@pytest.mark.parametrize("way", [lambda dataset: dataset, preload])
+@pytest.mark.parametrize("block", [None, 2])
+def test_a_rank_with_no_sample_still_gets_the_sizes_that_a_model_needs(tmp_path, way, block):
+    samples = [dict.fromkeys("abc", np.ones((n, 2))) for n in (1, 2, 3)]
+    dataset = way(write(tmp_path, samples, fields={"c": Field(float, (None, 2), "sparse")}))
+    options = {"transforms": [Pad("a"), Concatenate("b")], "shuffle": True, "shuffle_block": block}
+    _, last = Loader(dataset, 2, ranks=2, device="cpu", **options)
+    assert [last[name].shape for name in "abc"] == [(0, 0, 2), (0, 2), (0, 0, 2)]
 
 
 def test_ragged_fields_are_padded_or_concatenated_whatever_the_shuffle(graphs):

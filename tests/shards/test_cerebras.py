@@ -105,6 +105,8 @@ def test_an_export_has_their_groups_and_side_files(tmp_path):
         np.testing.assert_array_equal(found, IMAGES[indices], strict=True)
     with pytest.raises(LonghaulError, match="out exists"):
         export_cerebras(target, datasets)
+    with pytest.raises(LonghaulError, match="cannot be written to"):
+        export_cerebras(target / "data_params.json" / "out", datasets)
 
 
 def test_an_export_that_fails_leaves_nothing(tmp_path):

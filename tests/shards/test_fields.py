@@ -104,6 +104,7 @@ def test_fields_are_inferred_from_the_first_samples(tmp_path):
     samples = [
         {
             "flag": True,
+            "hash": 2**64 - 1 if n else 1,
             "number": 2.5 if n else 1,
             "image": np.zeros((2, 2), ">u2"),
             "points": [[1, 2, 3]] * n,
@@ -114,6 +115,7 @@ def test_fields_are_inferred_from_the_first_samples(tmp_path):
     ]
     assert write(tmp_path, samples).fields == {
         "flag": Field(bool),
+        "hash": Field("u8"),
         "number": Field(float),
         "image": Field("u2", (2, 2)),
         "points": Field(int, (None, 3)),
@@ -176,6 +178,7 @@ def test_tensors_and_scipy_matrices_keep_their_values(tmp_path):
         ("a", "\udc80", "is not valid Unicode"),
         ([1], [[1], [1, 2]], "is not an array"),
         ([1], np.ma.array([1], mask=[1]), "has masked"),
+        ([[1]], [np.ma.array([1], mask=[1])], "has masked"),
     ],
 )
 def test_a_misfit_is_refused_by_index_and_field(tmp_path, good, bad, message, processes):

@@ -7,6 +7,7 @@ import sys
 
 import h5py
 import numpy as np
+import pandas
 import pytest
 import torch
 from scipy import sparse
@@ -112,6 +113,19 @@ def test_whole_columns_are_a_source(tmp_path):
     assert ids(dataset) == list(range(3000))
 
 
+def test_a_sparse_tensor_is_a_column(tmp_path):
+    values = torch.arange(24).reshape(4, 2, 3) % 11 // 9
+    batch = write(tmp_path, {"x": values.to_sparse()}).read(slice(None))["x"]
+    assert batch.padded()[0].tolist() == values.tolist()
+
+
+def test_a_table_is_written_by_columns_and_never_rounded_as_one_array(tmp_path):
+    table = pandas.DataFrame({"id": [1, 2**60 + 1], "x": [0.5, 1], "name": ["a", "b"]})
+    assert write(tmp_path / "a", table)[1] == {"id": 2**60 + 1, "x": 1, "name": "b"}
+    with pytest.raises(LonghaulError, match="would round"):
+        write(tmp_path / "b", [table[["id", "x"]]])
+
+
 def test_a_misfit_in_a_column_is_refused_by_index(tmp_path):
     column, fields = np.arange(300.0), {"id": Field("u1")}
     with pytest.raises(LonghaulError, match=r"sample 256, field 'id' holds 256\.0"):
@@ -163,6 +177,7 @@ def test_a_failing_process_adds_nothing(tmp_path, fault, error, message):
         ({"compression": {"y": "gzip"}}, "'y', which is no field"),
         ({"compression": "zstd", "level": 23}, "1 to 22"),
         ({"splits": {"train": [1]}}, "split 'train'"),
+        ({"splits": ["train"]}, "splits is no dict"),
         ({"samples": iter([{"x": 1}]), "splits": {"train": [1]}}, "split 'train'"),
         ({"samples": iter([{"x": 1}]), "shards": 2}, "iterator"),
         ({"samples": []}, "no sample"),

@@ -3,6 +3,7 @@
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from longhaul.errors import LonghaulError
 from longhaul.shards import Ragged, Sparse
 from longhaul.shards.ragged import offsets_of
-from longhaul.shards.values import Misfit, cast_exactly
+from longhaul.shards.values import Misfit, cast_exactly, common_type
 
 
 class UnlikeError(Exception):
@@ -81,22 +82,23 @@ def taken(batch: Any, rows: NDArray[np.int64]) -> Any:
     counts = batch.offsets[rows + 1] - starts
     offsets = offsets_of(counts)
     places = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
-    parts = (batch.values[places], offsets, batch.shapes[rows])
-    return Sparse(*parts, batch.indices[places]) if isinstance(batch, Sparse) else Ragged(*parts)
+    part = replace(batch, values=batch.values[places], offsets=offsets, shapes=batch.shapes[rows])
+    return replace(part, indices=part.indices[places]) if isinstance(part, Sparse) else part
 
 
 def joined(batches: Sequence[Any]) -> Any:
     """One field's batches, end to end."""
     if not isinstance(batches[0], Ragged | Sparse):
         return np.concatenate(batches)
-    parts = (
-        np.concatenate([each.values for each in batches]),
-        offsets_of(np.concatenate([np.diff(each.offsets) for each in batches])),
-        np.concatenate([each.shapes for each in batches]),
+    whole = replace(
+        batches[0],
+        values=np.concatenate([each.values for each in batches]),
+        offsets=offsets_of(np.concatenate([np.diff(each.offsets) for each in batches])),
+        shapes=np.concatenate([each.shapes for each in batches]),
     )
-    if isinstance(batches[0], Ragged):
-        return Ragged(*parts)
-    return Sparse(*parts, np.concatenate([each.indices for each in batches]))
+    if isinstance(whole, Ragged):
+        return whole
+    return replace(whole, indices=np.concatenate([each.indices for each in batches]))
 
 
 def _tensor_rows(batch: Any, rows: NDArray[np.int64]) -> Any:
@@ -124,13 +126,7 @@ def _stacked_leaves(*values: Any) -> Any:
 
 
 def _stacked_exactly(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """NumPy would join int64 with uint64, as Python's integers come, in float64."""
-    types = {array.dtype for array in arrays}
-    if len(types) == 1:
-        return np.stack(arrays)
-    common = np.result_type(*types)
-    if common.kind == "f" and all(each.kind in "biu" for each in types):
-        common = np.dtype(np.int64 if any((array < 0).any() for array in arrays) else np.uint64)
+    common = common_type(arrays)
     try:
         return np.stack([cast_exactly(array, common) for array in arrays])
     except Misfit as misfit:

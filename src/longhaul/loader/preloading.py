@@ -3,6 +3,7 @@
 import errno
 import logging
 import math
+import operator
 import os
 import pickle
 import shutil
@@ -76,7 +77,7 @@ class Preloaded(Batched):
         return self._samples
 
     def __getitem__(self, index: int) -> Any:
-        record = self._record(index)
+        record = self._record(index := operator.index(index))
         if record.parts is None:
             return record.whole
         parts = (part[0] if self._from_batches else part for part in record.parts)

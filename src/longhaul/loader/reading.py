@@ -1,5 +1,6 @@
 """Reading batches from any dataset that has a length and an index."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -118,10 +119,13 @@ class Reader:
         if is_batched(dataset) and len(dataset):
             # An empty read opens no file, and refuses an unknown field now.
             dataset.read([], fields)
-        if callable(transforms) or not all(map(callable, transforms)):
-            raise LonghaulError("transforms takes a list of functions of a batch and its draws.")
         self.seed, self._dataset, self._fields = seed, dataset, fields
-        self._transforms = tuple(transforms)
+        self._transforms = () if callable(transforms) else tuple(transforms)
+        if callable(transforms) or not all(map(_is_transform, self._transforms)):
+            raise LonghaulError(
+                "transforms takes a list of functions of a batch and its draws, such as "
+                "[FlipAndTurn(), lambda batch, draws: batch]."
+            )
 
     def __call__(self, task: Task) -> list[Any]:
         dataset = self._dataset
@@ -141,3 +145,13 @@ class Reader:
 
 def _rows(batch: Any, rows: Indices) -> Any:
     return mapped(lambda values: taken(values, rows), batch)
+
+
+def _is_transform(given: Any) -> bool:
+    try:
+        inspect.signature(given).bind("batch", "draws")
+    except TypeError:
+        return False
+    except ValueError:  # a compiled function
+        pass
+    return not isinstance(given, type)

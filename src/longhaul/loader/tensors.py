@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
 from longhaul.loader.nests import leaves, mapped, taken
@@ -18,6 +17,7 @@ from longhaul.loader.reading import MapStyle, Reader, Task
 from longhaul.loader.transforms import Concatenate, Transform
 from longhaul.loader.workers import in_threads
 from longhaul.shards import Ragged, Sparse
+from longhaul.shards.ragged import largest_shape
 
 Move = Callable[[torch.Tensor], torch.Tensor]
 
@@ -126,7 +126,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 class _Pieces:
     """A ragged or sparse field's plain tensors, of which the consumer's stream makes the rest."""
 
-    shapes: NDArray[np.int64]
+    batch: Ragged | Sparse
     values: torch.Tensor
     coordinates: torch.Tensor | None = None
 
@@ -135,9 +135,9 @@ def _moved(batch: Any, move: Move) -> Any:
     def leaf(values: Any) -> Any:
         if isinstance(values, Sparse):
             coordinates = move(_tensor(values.coordinates()))
-            return _Pieces(values.shapes, move(_tensor(values.values)), coordinates)
+            return _Pieces(values, move(_tensor(values.values)), coordinates)
         if isinstance(values, Ragged):
-            return _Pieces(values.shapes, move(_tensor(values.values)))
+            return _Pieces(values, move(_tensor(values.values)))
         if isinstance(values, np.ndarray):
             return move(_tensor(values)) if values.dtype.kind in "biufc" else values.tolist()
         return move(values) if isinstance(values, torch.Tensor) else values
@@ -150,9 +150,9 @@ def _finished(batch: Any) -> Any:
         if not isinstance(pieces, _Pieces):
             return pieces
         if pieces.coordinates is not None:
-            size = (len(pieces.shapes), *pieces.shapes.max(0, initial=0).tolist())
+            size = (len(pieces.batch), *largest_shape(pieces.batch))
             return _sparse(pieces.coordinates, pieces.values, size)
-        shapes = pieces.shapes.tolist()
+        shapes = pieces.batch.shapes.tolist()
         parts = torch.split(pieces.values, [math.prod(shape) for shape in shapes])
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 

@@ -84,7 +84,7 @@ def choose_codecs(
     for codec in chosen.values():
         if codec is not None and codec not in list(FILTERS):
             raise LonghaulError(
-                f"{where}: {codec!r} is not a compression. Use gzip, lzf, zstd or none."
+                f"{where}: {codec!r} is not a compression. Use gzip, lzf or zstd, or leave it out."
             )
     taking = [name for name in names if chosen.get(name) in HIGHEST_LEVELS]
     if level is not None and (

@@ -18,7 +18,14 @@ from longhaul.shards.cerebras import COUNT_KEY, PARAMS_NAME, example_name, meta_
 from longhaul.shards.dataset import Dataset, Folder
 from longhaul.shards.format import DENSE
 from longhaul.shards.manifest import as_json
-from longhaul.shards.options import Advance, check_count, check_name, counting, even_bounds
+from longhaul.shards.options import (
+    Advance,
+    check_count,
+    check_name,
+    counting,
+    even_bounds,
+    writing_to,
+)
 from longhaul.shards.samples import BATCH_BYTES
 
 
@@ -41,10 +48,12 @@ def export_cerebras(
     record = as_json(target, params or {})
     record["input_args"] = {"name": prefix, "num_output_files": files, "output_dir": str(target)}
     aside = target.with_name(f".{uuid.uuid4().hex[:12]}{durable.UNFINISHED_SUFFIX}")
+    with writing_to(target):
+        aside.mkdir(parents=True)
     try:
         with counting(target, sum(map(len, splits.values())), progress) as advance:
             for split, dataset in splits.items():
-                (aside / split).mkdir(parents=True)
+                (aside / split).mkdir()
                 lines = []
                 for number, (start, stop) in enumerate(pairwise(even_bounds(len(dataset), files))):
                     name = f"{prefix}-{number}_p0.h5"

@@ -15,7 +15,7 @@ from longhaul.shards.dataset import Dataset, Folder
 from longhaul.shards.filling import Plan, fill
 from longhaul.shards.format import Field
 from longhaul.shards.manifest import Manifest, as_json
-from longhaul.shards.options import check_count, check_name
+from longhaul.shards.options import check_count, check_name, writing_to
 from longhaul.shards.revision import Revision, already_there, check_fields, in_force, plain_splits
 from longhaul.shards.samples import Schema
 from longhaul.shards.sources import Indexable, as_source
@@ -62,13 +62,9 @@ def write(
     schema = _schema(folder, fields, samples, current if mode == "append" else None)
     stem = f"{prefix}-{writer}"
     plan = Plan(schema, stem, shards, shard_bytes, processes, compression, level, progress)
-    try:
+    with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         marker(folder, writer).touch()
-    except OSError as error:
-        raise LonghaulError(
-            f"{folder} cannot be written to: {error.strerror}. Choose another folder."
-        ) from error
     revision = None
     try:
         revision = Revision(folder, writer, stem, mode, *fill(plan, source), splits, attributes)

@@ -29,6 +29,16 @@ def check_name(folder: Path, option: str, name: object) -> None:
         )
 
 
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LonghaulError(
+            f"{folder} cannot be written to: {error.strerror}. Choose another folder."
+        ) from error
+
+
 def even_bounds(samples: int, files: int) -> list[int]:
     """Where each of up to that many files starts, and where the last stops. None is empty."""
     files = min(files, samples)

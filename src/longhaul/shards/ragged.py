@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ class _Varied:
     values: Array  # (total,)
     offsets: Indices  # (n + 1,): sample i has values[offsets[i] : offsets[i + 1]]
     shapes: Indices  # (n, axes)
+    # The field's shape. A rank's share of a last batch may have no sample to show the fixed sizes.
+    _declared: Shape = field(default=None, kw_only=True, repr=False)
 
     def __len__(self) -> int:
         return len(self.shapes)
@@ -35,7 +37,7 @@ class _Varied:
         return slice(*self.offsets[sample : sample + 2]), tuple(self.shapes[sample].tolist())
 
     def _padded_shape(self, shape: Shape) -> list[int]:
-        largest = self.shapes.max(axis=0, initial=0).tolist()
+        largest = largest_shape(self)
         wanted = [None] * len(largest) if shape is None else shape
         sizes = isinstance(wanted, Sequence) and all(n is None or is_count(n) for n in wanted)
         if not sizes or len(wanted) != len(largest):
@@ -93,7 +95,8 @@ class Ragged(_Varied):
             )
         owners = np.repeat(np.arange(len(self)), self.shapes[:, axis])
         if not len(self):
-            return self.values.reshape([0] * self.shapes.shape[1]), owners
+            sizes = [0 if n == axis else size for n, size in enumerate(largest_shape(self))]
+            return self.values.reshape(sizes), owners
         if axis == 0:
             return self.values.reshape(len(owners), *others[0]), owners
         return np.concatenate([self[n] for n in range(len(self))], axis), owners
@@ -156,6 +159,12 @@ class Sparse(_Varied):
     def _entries(self, sample: int) -> Entries:
         span, shape = self._locate(sample)
         return Entries(shape, self.indices[span], self.values[span])
+
+
+def largest_shape(batch: _Varied) -> list[int]:
+    if not len(batch) and batch._declared:
+        return [size or 0 for size in batch._declared]
+    return list(batch.shapes.max(axis=0, initial=0).tolist())
 
 
 def _for_scipy(values: Array) -> Array:

@@ -110,8 +110,9 @@ class _State:
         values = content.view(field.dtype)
         shapes = self._columns[f"{name}/shapes"].rows(numbers, rows).view(np.int64)
         if field.kind == RAGGED:
-            return Ragged(values, offsets, shapes)
-        return Sparse(values, offsets, shapes, self._indices(name, numbers, starts, counts))
+            return Ragged(values, offsets, shapes, _declared=field.shape)
+        indices = self._indices(name, numbers, starts, counts)
+        return Sparse(values, offsets, shapes, indices, _declared=field.shape)
 
     def _indices(self, name: str, numbers: Indices, starts: Indices, counts: Indices) -> Indices:
         """Each shard stores them in the narrowest type that holds its own."""
@@ -128,7 +129,9 @@ def empty_batch(field: Field) -> Any:
     if field.kind in (DENSE, TEXT):
         return np.empty((0, *field.shape), object if field.kind == TEXT else field.dtype)
     parts = np.empty(0, field.dtype), offsets_of([]), np.empty((0, len(field.shape)), np.int64)
-    return Ragged(*parts) if field.kind == RAGGED else Sparse(*parts, np.empty(0, np.int64))
+    if field.kind == RAGGED:
+        return Ragged(*parts, _declared=field.shape)
+    return Sparse(*parts, np.empty(0, np.int64), _declared=field.shape)
 
 
 def default_threads() -> int:

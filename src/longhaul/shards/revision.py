@@ -20,6 +20,8 @@ from longhaul.shards.splits import SplitFile, as_indices, encode_splits, read_sp
 def plain_splits(
     folder: Path, splits: Mapping[str, Any] | None, samples: int
 ) -> dict[str, Indices]:
+    if not isinstance(splits, Mapping | None):
+        raise LonghaulError(f"{folder}: splits is no dict. Give one, as {{'train': range(100)}}.")
     for name in splits or {}:
         if not isinstance(name, str):
             raise LonghaulError(f"{folder}: {name!r} cannot name a split. Use text.")

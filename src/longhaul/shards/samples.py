@@ -20,7 +20,7 @@ from longhaul.shards.format import (
     check_field_names,
 )
 from longhaul.shards.ragged import offsets_of
-from longhaul.shards.values import Entries, Misfit, Value, cast_exactly, fit, plain
+from longhaul.shards.values import Entries, Misfit, Value, cast_exactly, common_type, fit, plain
 
 # Fields are inferred from this many samples, or from fewer once they hold this many bytes.
 SURVEY_SAMPLES = 64
@@ -167,8 +167,8 @@ def _infer(values: Sequence[Value]) -> Field:
     shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
     if len(telling) < len(arrays) and shape and None not in shape:
         shape[0] = None
-    dtypes = {(a.values if isinstance(a, Entries) else a).dtype for a in alike}
-    return Field(np.result_type(*dtypes), shape, SPARSE if isinstance(alike[0], Entries) else None)
+    dtype = common_type([a.values if isinstance(a, Entries) else a for a in alike])
+    return Field(dtype, shape, SPARSE if isinstance(alike[0], Entries) else None)
 
 
 class _Batch:

@@ -1,5 +1,6 @@
 """The kinds of things that hold samples, as two: those that can be indexed, and iterators."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from longhaul.errors import LonghaulError
 from longhaul.shards.dataset import Dataset
 from longhaul.shards.ragged import Ragged, Sparse
 from longhaul.shards.samples import Packed, Schema
+from longhaul.shards.values import Entries, is_table, plain
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ def is_stream(samples: object) -> bool:
 
 
 def as_source(folder: Path, samples: Any) -> Indexable | Iterator[Any]:
+    if is_table(samples):
+        samples = {str(name): column.to_numpy() for name, column in samples.items()}
     if isinstance(samples, Mapping) and all(isinstance(name, str) for name in samples):
         return _from_columns(folder, samples)
     if not isinstance(samples, str | bytes):
@@ -77,6 +81,8 @@ def as_source(folder: Path, samples: Any) -> Indexable | Iterator[Any]:
 def _from_columns(folder: Path, given: Mapping[str, Any]) -> Indexable:
     columns, counts = {}, {}
     for name, column in given.items():
+        if "sparse" in str(getattr(column, "layout", "")) and column.ndim > 1:
+            column = _batch_of_tensor(column)
         if isinstance(column, Ragged | Sparse):
             column = list(_each(column))
         shape = getattr(column, "shape", None)
@@ -95,6 +101,16 @@ def _from_columns(folder: Path, given: Mapping[str, Any]) -> Indexable:
             "Put the samples on the first axis of each."
         )
     return Indexable(_Columns(columns), max(counts.values(), default=0))
+
+
+def _batch_of_tensor(tensor: Any) -> Sparse:
+    """Torch cannot slice a sparse one."""
+    whole = plain(tensor)
+    assert isinstance(whole, Entries)
+    count, *shape = whole.shape
+    samples, indices = np.divmod(whole.indices, max(math.prod(shape), 1))
+    offsets = samples.searchsorted(np.arange(count + 1))
+    return Sparse(whole.values, offsets, np.tile(shape, (count, 1)), indices)
 
 
 def _rows(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

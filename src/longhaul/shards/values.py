@@ -1,6 +1,7 @@
 """Turning what a sample holds into NumPy's terms, and into a field's, with no loss."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,6 +84,15 @@ def cast_exactly(values: Array, dtype: np.dtype[Any]) -> Array:
     return cast
 
 
+def common_type(arrays: Sequence[Array]) -> np.dtype[Any]:
+    """As NumPy's, but for int64 with uint64, as Python's integers come: it would take float64."""
+    types = {array.dtype for array in arrays}
+    common = np.result_type(*types)
+    if common.kind == "f" and all(each.kind in "biu" for each in types):
+        return np.dtype(np.int64 if any((array < 0).any() for array in arrays) else np.uint64)
+    return common
+
+
 def holds_every_value(target: np.dtype[Any], source: np.dtype[Any]) -> bool:
     # NumPy calls int64 to float64 safe, though it rounds above 2**53.
     if source.kind in "iu" and target.kind in "fc":
@@ -147,7 +157,7 @@ def _tensor_values(tensor: Any) -> Array:
 
 
 def _from_python(value: Any) -> Value:
-    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+    if _is_masked(value):
         raise Misfit("has masked values", "Fill them, or make the mask a field")
     if isinstance(value, bytes):
         raise Misfit("holds bytes", "Decode them, or give np.frombuffer(value, 'uint8')")
@@ -160,10 +170,23 @@ def _from_python(value: Any) -> Value:
     if array.dtype.kind not in NUMBER_KINDS:
         found = f"{type(value).__name__} of {array.dtype}" if array.ndim else type(value).__name__
         raise Misfit(f"is of the type {found}", "Convert it to NumPy numbers, bool or one string")
-    if isinstance(value, list | tuple) and array.dtype.kind in "fc":
-        # NumPy rounds a list's large integers to join them with its floats.
+    if array.dtype.kind in "fc" and not isinstance(value, np.ndarray | np.generic | float):
+        # NumPy rounds the large integers of a list or a table, to join them with its floats.
         large = np.isfinite(array) & (np.abs(array) >= np.float64(2**53))
-        for number in np.array(value, object)[large] if large.any() else ():
+        exact = value.astype(object) if is_table(value) and large.any() else value
+        for number in np.asarray(exact, object)[large] if large.any() else ():
             if isinstance(number, int | np.integer) and int(float(number)) != int(number):
                 raise Misfit(f"holds {number}, which a float would round", "Give it as an array")
     return array
+
+
+def is_table(value: object) -> bool:
+    """A pandas DataFrame."""
+    return hasattr(value, "iloc") and hasattr(value, "columns")
+
+
+def _is_masked(value: object) -> bool:
+    """Also within lists, where NumPy would drop the mask."""
+    if isinstance(value, list | tuple):
+        return not set(map(type, value)) <= {int, float} and any(map(_is_masked, value))
+    return isinstance(value, np.ma.MaskedArray) and bool(value.mask.any())
