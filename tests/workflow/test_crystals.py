@@ -106,7 +106,7 @@ def test_the_report_shows_each_result_with_its_figure(project):
     page = project.result("report.html").decode()
     assert page.count("data:image/png;base64,iVBOR") == 3
     assert "autophasenn on measured" in page
-    assert "<td>iterations.ratio</td>" in page
+    assert "<dt>iterations.ratio</dt>" in page
 
 
 def test_a_script_gets_the_same_crystals_from_the_model_file(project):
