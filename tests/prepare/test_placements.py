@@ -15,6 +15,7 @@ from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.loader import Loader, node_copy, preload
 from longhaul.models.autophasenn import recipes
+from longhaul.shards import Dataset
 from longhaul.stages import screening
 from tests import volumes
 from tests.list_server import ListServer
@@ -24,8 +25,16 @@ from tests.server import Fault, Server
 
 UPSAMPLE = [{"upsample": {"size": 32}}]
 OVERSAMPLE = [{"oversample": {"recipe": "noisy", "size": 32, "ratios": [1, [1, 2, 2]]}}]
+CAST = [{"cast": {"field": "diffraction", "dtype": "complex64"}}]
+ALL_TRAIN = {"by": "random", "val": 0, "test": 0}
 ONCE, OWN, LOADING = "datasets.d.prepare", "experiments.e.prepare", "experiments.e.while_loading"
 LIMIT = "datasets.d.files.all.limit"
+
+# Identities follow the server's port, so a random split of few samples might leave one empty.
+FEW = {
+    LIMIT: 18,
+    "datasets.d.split": {"by": "range", "train": [0, 8], "val": [8, 10], "test": [16, 18]},
+}
 
 
 @cache
@@ -87,7 +96,7 @@ def test_every_placement_gives_the_same_samples_from_one_download(project, serve
     assert_same(project.samples("e", {ONCE: steps, "datasets.d.samples_per_part": 5}, threads=3))
 
     # Steps that all share run once, and each experiment's own start from their result.
-    shared = {ONCE: [{"cast": {"field": "diffraction", "dtype": "complex64"}}]}
+    shared = {ONCE: CAST}
     project.run("prepare", "d", shared)
     assert_same(project.samples("e", shared | {OWN: steps}))
     assert [list(receipt.inputs) for receipt in project.ran] == [["samples"], ["samples"]]
@@ -149,6 +158,56 @@ def test_a_higher_limit_prepares_only_what_is_new_and_moves_no_sample(project, s
     assert project.run("prepare", "d", {ONCE: steps, LIMIT: 55})[0].outputs == grown.outputs
 
 
+@pytest.mark.parametrize("steps", [UPSAMPLE, OVERSAMPLE], ids=["upsample", "oversample"])
+def test_steps_after_the_datasets_own_also_run_only_on_what_is_new(project, steps):
+    def over(limit):
+        return {ONCE: CAST, OWN: steps, LIMIT: limit, "datasets.d.split": ALL_TRAIN}
+
+    project.samples("e", over(11))
+    project.run("prepare", "d", over(13))
+    with patch.object(recipes, "magnitude_of", wraps=recipes.magnitude_of) as upsampled:
+        grown = everything(project.samples("e", over(18)))
+    assert upsampled.call_count == (18 - 11) * (2 if steps is OVERSAMPLE else 1)
+    np.testing.assert_equal(grown, everything(project.samples("e", over(18) | {ONCE: []})))
+
+
+def test_a_higher_limit_repacks_copies_and_imports_only_the_shards_that_are_new(project):
+    shards = {"datasets.d.shards": {"compression": "gzip", "samples_per_shard": 12}}
+    folder = project.folder / "results" / "d.export"
+    other, over = importing(project, {"path": str(folder)})
+
+    def written(limit):
+        project.run("export", "d", shards | {LIMIT: limit})
+        (fetched,) = other.run("download", "d", over)
+        places = [folder, *project.store.glob(f"export/*{project.ran[-1].key[:16]}")]
+        places += other.store.glob(f"download/*{fetched.key[:16]}")
+        return [[p.stat().st_mtime_ns for p in sorted(each.glob("shard-*"))] for each in places]
+
+    # The first two of them hold what the first two parts do, which are full.
+    for before, after in zip(written(36), written(50), strict=True):
+        assert (after[:2], len(after)) == (before[:2], 5)
+    found = Dataset(folder).read(slice(None))["diffraction"]
+    np.testing.assert_array_equal(found, [volumes.diffraction(n, 8) for n in range(50)])
+
+
+def test_a_killed_copy_of_an_export_carries_on(project):
+    copied, copy = [], shutil.copyfile
+
+    def copy_three(source, target):
+        if len(copied) == 3:
+            raise KeyboardInterrupt
+        copied.append(copy(source, target))
+
+    with patch.object(shutil, "copyfile", copy_three), pytest.raises(KeyboardInterrupt):
+        project.run("export", "d")
+    (receipt,) = [each for each in project.ran if each.stage == "export"]
+    with patch.object(shutil, "copyfile", wraps=copy) as rest:
+        project.run("export", "d")
+    assert rest.call_count == len(receipt.outputs) - 3
+    for name, output in receipt.outputs.items():
+        assert durable.file_digest(project.folder / "results/d.export" / name) == output["sha256"]
+
+
 def test_unreadable_files_fail_by_name_unless_allowed_and_are_then_listed(project, server):
     whole = everything(project.samples("e", {ONCE: UPSAMPLE}))
     spoilt = {0: b"", 7: published(7)[:999], 20: volumes.saved(np.full((8, 8, 8), np.nan, complex))}
@@ -189,9 +248,16 @@ def test_a_member_that_is_unlike_the_others_is_named(project, server, odd, steps
         project.run("prepare", "d", {ONCE: steps})
 
 
+@pytest.mark.parametrize("steps", [{ONCE: CAST, OWN: UPSAMPLE}, {LOADING: UPSAMPLE}])
+def test_a_stored_volume_that_a_later_step_refuses_is_named(project, server, steps):
+    server.content = lambda n: volumes.saved(volumes.diffraction(0, 8) * (n != 17))
+    with pytest.raises(LonghaulError, match=r"nothing is left.*The sample is number 17,"):
+        everything(project.samples("e", steps | FEW, threads=2))
+
+
 @pytest.fixture
 def exported(project):
-    project.run("export", "d", {ONCE: UPSAMPLE})
+    project.run("export", "d", FEW | {ONCE: UPSAMPLE})
     return project.folder / "results" / "d.export"
 
 
@@ -283,9 +349,9 @@ def test_further_crystals_are_upsampled_as_the_experiments_own(project, server):
     np.testing.assert_equal(found, expected.read(slice(None)))
 
 
+@patch("longhaul.models.autophasenn.inference._draw", lambda path, *_: path.touch())
 def test_training_while_loading_gives_the_weights_and_scores_of_stored_samples(project):
-    small = {
-        LIMIT: 12,
+    small = FEW | {
         "experiments.e.model.width": 1,
         "experiments.e.train": {"epochs": 2, "batch_size": 4},
     }
@@ -296,4 +362,11 @@ def test_training_while_loading_gives_the_weights_and_scores_of_stored_samples(p
 
     stored = outputs({ONCE: UPSAMPLE})
     assert outputs({LOADING: UPSAMPLE}) == stored
-    assert outputs({LOADING: [{"upsample": {"size": 32, "noise": "fresh"}}]}) != stored
+
+    fresh = small | {LOADING: [{"upsample": {"size": 32, "noise": "fresh"}}]}
+    (unbroken,) = project.run("train", "e", fresh)[-1:]
+    assert unbroken.facts["best_val_loss"] != stored[0]
+    for folder in (project.store / "train", project.folder / "results"):
+        shutil.rmtree(folder)
+    (resumed,), paces = in_attempts(lambda p: project.run("train", "e", fresh, pace=p), [2, 3])
+    assert (len(paces), resumed.outputs["last.pt"]) == (3, unbroken.outputs["last.pt"])

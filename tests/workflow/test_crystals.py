@@ -15,6 +15,7 @@ from longhaul.plan.task import STAGE_VERSIONS
 from longhaul.shards import Dataset
 from longhaul.trained import load_model
 from tests import volumes
+from tests.planned import Planned
 from tests.project import REPOSITORY, Project
 from tests.workflow.test_stage_versions import weighted
 
@@ -26,7 +27,7 @@ FIGURES = {
 }
 
 
-def miniature():
+def miniature(scan):
     """The shipped experiment at half the side, and a second that starts from it."""
     config = yaml.safe_load((REPOSITORY / "config" / "config.yaml").read_text())
     data, experiment = config["datasets"]["autophasenn"], config["experiments"]["autophasenn"]
@@ -40,7 +41,7 @@ def miniature():
     refine = {"volumes": 2, "cycles": 1, "random_start": True}
     experiment["infer"] = {"refine": refine, "datasets": ["measured"]}
     measured = {
-        "files": {"scan": {"path": "scan.tif"}},
+        "files": {"scan": {"path": str(scan)}},
         "fields": {"intensity": {"file": "scan"}},
         "prepare": [{"centre": {"size": 32}}],
         "split": {"by": "random", "val": 0, "test": 0},
@@ -55,12 +56,14 @@ def miniature():
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    project = Project.create(tmp_path_factory.mktemp("crystals"), miniature())
+    project = Project(tmp_path_factory.mktemp("crystals"))
     unseen = SimulatedCrystals(name="crystals", size=16, seed=1).volume(0)
     # Counts in other units, off the middle of a larger detector.
     counts = np.pad(30 * volumes.noisy(unseen, 32)[0] ** 2, [(0, 3), (9, 2), (1, 6)])
     tifffile.imwrite(project.folder / "scan.tif", counts.astype(np.uint32))
-    project.run("all", "--cores", "1")
+    planned = Planned(project.folder, miniature(project.folder / "scan.tif"))
+    plan = planned.plan()
+    planned._run(plan, plan.report())
     return project
 
 

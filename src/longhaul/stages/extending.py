@@ -44,11 +44,7 @@ def note_growth(parts: Sequence[Part], pool: PartPool) -> None:
             earlier = {name: found[1][name] for name in ("sha256", "samples")}
             pool.remember(_growth_key(grown["sha256"]), earlier)
     if parts[-1].key_of_first:
-        note_last(parts[-1], pool)
-
-
-def note_last(part: Part, pool: PartPool) -> None:
-    pool.remember(_start_key(part), {"samples": part.stop})
+        pool.remember(_start_key(parts[-1]), {"samples": parts[-1].stop})
 
 
 def _shorter(part: Part, pool: PartPool) -> tuple[str, dict[str, Any]] | None:
