@@ -11,6 +11,7 @@ from longhaul.errors import LonghaulError
 from longhaul.schema import NAME_PATTERN
 from tests import scans
 from tests.planned import Planned
+from tests.project import Project
 
 BASE = scans.miniature({"url": "https://example.org/scan.npz"})
 MATRIX = "experiments.star.matrix"
@@ -182,3 +183,17 @@ def test_points_share_their_work_and_a_new_value_runs_only_what_is_new(tmp_path)
     assert stages({"dataset.split.val": [0.2, 0.3]}) == [[], ["shard", "train"]]
     models = {path.read_bytes() for path in tmp_path.glob("results/star-lr_*/model.pt")}
     assert len(models) == 3
+
+
+def test_a_sweep_of_commands_has_targets_for_all_its_points(tmp_path):
+    stage = {"name": "say", "command": "echo {params.word} > said.txt", "params": {"word": "no"}}
+    matrix = {"run.say.params.word": ["1.10", "1.1"]}
+    project = Project.create(tmp_path, {"experiments": {"e": {"run": [stage], "matrix": matrix}}})
+    project.run("run_e")
+    assert [project.result(f"e-word_{w}/say/said.txt") for w in ("1p10", "1p1")] == [
+        b"1.10\n",
+        b"1.1\n",
+    ]
+    matrix = {"experiments.e.matrix": {"run.say.params.word": ["1.1", "new"]}}
+    jobs = project.run("-n", "infer_e", "train_e-word_1p1", over=matrix).jobs
+    assert [job for job in jobs if not job.startswith("show")] == ["run e-word_new.say"]

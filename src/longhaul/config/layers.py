@@ -10,7 +10,7 @@ from longhaul.config.reading import read_values
 from longhaul.errors import LonghaulError
 from longhaul.fetch.addresses import Origin, origin
 
-MATRIX = "matrix"
+MATRIX, SABATH = "matrix", "sabath"
 # A reference dataset takes the place of these.
 DONE_BY_EXPORT = {"files", "fields", "prepare", "allow_missing", "split", "shards"}
 # Settings whose `name` picks their kind, less the names of the user's that lie between these keys.
@@ -52,6 +52,8 @@ def _with_dots(place: str, group: dict[Any, Any]) -> dict[str, Any]:
 
 def overlay(base: Any, over: Any, path: tuple[str, ...] = ()) -> Any:
     """Mappings merge, null removes a key, and anything else replaces what was there."""
+    if path[2:] == (SABATH,) and isinstance(over, str):
+        over = {"manifest": over}
     if not isinstance(over, dict):
         return over
     merged = _still_valid(base, over, path) if isinstance(base, dict) else {}

@@ -12,6 +12,7 @@ from longhaul.config.layers import Layer, layer_of, overlay, read_layer
 from longhaul.config.matrix import expanded
 from longhaul.config.messages import Location, explain, suggestion
 from longhaul.config.run_references import broken_run_references
+from longhaul.config.sabath.translation import translate, with_manifests
 from longhaul.config.settings import Config
 from longhaul.errors import LonghaulError
 
@@ -23,7 +24,9 @@ def load_config(files: Sequence[str | Path], overrides: Mapping[str, Any] | None
 
 
 def config_of(layers: Sequence[Layer]) -> Config:
+    layers = with_manifests(layers)
     whole = expanded(layers, reduce(overlay, (layer.values for layer in layers), {}))
+    translate(whole)
     try:
         config = Config.model_validate(whole.values)
     except ValidationError as error:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from longhaul.config.layers import MATRIX, Layer, overlay
+from longhaul.config.layers import MATRIX, SABATH, Layer, overlay
 from longhaul.config.messages import Location, blame, dotted, suggestion
 from longhaul.config.points import Point, as_text, point_name
 from longhaul.errors import LonghaulError
@@ -96,6 +96,9 @@ class Expansion:
         for key, values in matrix.items():
             if not KEY_PATTERN.fullmatch(key) or _parts(key)[0] == MATRIX:
                 raise self._fault(sweep, "is no setting's name. Write it as in train.lr.", key)
+            if _parts(key)[:2] == [DATASET, SABATH]:
+                cure = f"Make a dataset of each manifest, and list those as {DATASET}."
+                raise self._fault(sweep, f"cannot vary. {cure}", key)
             if not isinstance(values, list) or not values:
                 raise self._fault(sweep, "must be a list of values, as in [0.1, 0.3].", key)
             seen = set()

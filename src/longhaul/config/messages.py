@@ -7,7 +7,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from longhaul.config.layers import NAMED_KINDS, Layer
+from longhaul.config.layers import NAMED_KINDS, SABATH, Layer
 from longhaul.schema import Settings
 
 Location = Sequence[str | int]
@@ -74,6 +74,10 @@ def _complaint(details: ErrorDetails, root: type[Settings]) -> str:
         *group, key = details["loc"]
         if key in (known := _settings_at(root, group)):
             return "does not go with the keys beside it. Remove it, or those."
+        if key == "success":
+            return "belongs to the experiment or dataset, as in success: {train: [...]}. Move it."
+        # It has become other settings by the time that they are checked.
+        known |= {SABATH} if len(group) == 2 and group[0] in ("datasets", "experiments") else set()
         return f"is not a setting. {suggestion(key, known)}"
     if kind == "not_a_switch":
         return "is not a switch, so it cannot be yes, no, true or false. Give it a value."

@@ -1,0 +1,1 @@
+"""SABATH's manifests, turned into the settings of datasets and stages."""

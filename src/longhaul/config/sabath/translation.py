@@ -1,0 +1,194 @@
+"""The key `sabath`, of a dataset or an experiment, gives way to the settings that it stands for."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import Any, TypeVar
+from urllib.parse import unquote, urlsplit
+
+from pydantic import Field, ValidationError
+
+from longhaul.config.layers import SABATH, Layer, overlay
+from longhaul.config.matrix import Expansion
+from longhaul.config.messages import explain, suggestion
+from longhaul.config.placeholders import CODE, named_in
+from longhaul.config.sabath.commands import Data, Part, Translation, labels_for
+from longhaul.config.sabath.manifests import (
+    ARCHIVE,
+    LIST,
+    DatasetManifest,
+    Fragment,
+    ModelManifest,
+    Text,
+    read_manifest,
+)
+from longhaul.errors import LonghaulError
+from longhaul.schema import Settings, checksum
+
+log = logging.getLogger(__name__)
+
+
+class DatasetChoice(Settings):
+    manifest: Text
+
+
+class ModelChoice(DatasetChoice):
+    label: Text | None = None
+    # Laid over what the manifest gives. The stage checks them.
+    git: dict[str, Any] = Field(default_factory=dict)
+    env: dict[str, Any] = Field(default_factory=dict)
+
+
+Choice = TypeVar("Choice", DatasetChoice, ModelChoice)
+
+
+def with_manifests(layers: Sequence[Layer]) -> list[Layer]:
+    """A dataset's manifest goes under the file that names it, which may so correct an address."""
+    merged: dict[str, Any] = reduce(overlay, (layer.values for layer in layers), {})
+    whole, result = Expansion(layers, merged), list(layers)
+    for name, _ in _naming(merged, "datasets"):
+        file, manifest = _dataset_manifest(whole, name)
+        _say_what_is_ignored(file, manifest)
+        files = {_name(each.id): _source(each) for each in manifest.fragments}
+        if len(files) < len(manifest.fragments):
+            raise LonghaulError(f"{file}: two fragments have the same id. Give each its own.")
+        naming = (
+            n for n, each in enumerate(result) if name in dict(_naming(each.values, "datasets"))
+        )
+        result.insert(max(naming), Layer(file, {"datasets": {name: {"files": files}}}))
+    return result
+
+
+def translate(whole: Expansion) -> None:
+    """Give each experiment with a manifest its stages, before any of its own."""
+    seen = set()
+    for name, settings in _naming(whole.values, "experiments"):
+        choice = _choice(whole, ("experiments", name), ModelChoice)
+        where = whole.message(("experiments", name, SABATH), "").strip()
+        model = read_manifest(choice.manifest, ModelManifest, where)
+        if choice.manifest not in seen:
+            seen.add(choice.manifest)
+            _say_what_is_ignored(choice.manifest, model)
+        if "model" in settings:
+            raise LonghaulError(f"{where} stands in place of model. Remove one of the two.")
+        data = _data(whole, name)
+        labels = labels_for(model, data, choice.label, where)
+        stages = [_stage(model, label, data, choice) for label in labels]
+        own = settings.get("run", [])
+        settings["run"] = [*stages, *own] if isinstance(own, list) else own
+    for section in ("datasets", "experiments"):
+        for _, settings in _naming(whole.values, section):
+            del settings[SABATH]
+
+
+def _naming(values: dict[str, Any], section: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    entries = values.get(section)
+    for name, settings in entries.items() if isinstance(entries, dict) else ():
+        if isinstance(settings, dict) and settings.get(SABATH) is not None:
+            yield str(name), settings
+
+
+def _choice(whole: Expansion, entry: tuple[str, str], kind: type[Choice]) -> Choice:
+    given = whole.values[entry[0]][entry[1]][SABATH]
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        place, complaint = explain(error, kind)
+    raise LonghaulError(whole.message((*entry, SABATH, *place), complaint))
+
+
+def _dataset_manifest(whole: Expansion, name: str) -> tuple[str, DatasetManifest]:
+    file = _choice(whole, ("datasets", name), DatasetChoice).manifest
+    where = whole.message(("datasets", name, SABATH), "").strip()
+    return file, read_manifest(file, DatasetManifest, where)
+
+
+def _source(fragment: Fragment) -> dict[str, Any]:
+    source = {"url": fragment.url, "size": fragment.size} | fragment.pins
+    return source | ({"list": True, "limit": fragment.limit} if fragment.kind == LIST else {})
+
+
+def _data(whole: Expansion, experiment: str) -> Data:
+    name, datasets = (
+        whole.values["experiments"][experiment].get("dataset"),
+        whole.values.get("datasets"),
+    )
+    datasets = datasets if isinstance(datasets, dict) else {}
+    if name is None:
+        return Data("none", set(), {})
+    if not isinstance(name, str) or not isinstance(settings := datasets.get(name), dict):
+        cure = suggestion(name, datasets) if datasets else "Add it."
+        place = ("experiments", experiment, "dataset")
+        raise LonghaulError(whole.message(place, f"names {name}, which is no dataset. {cure}"))
+    files = settings["files"] if isinstance(settings.get("files"), dict) else {}
+    parts = {
+        file: Part(file, LIST if isinstance(source, dict) and source.get("list") else "file")
+        for file, source in files.items()
+    }
+    if SABATH not in settings:
+        return Data(name, {name.lower()}, parts)
+    file, manifest = _dataset_manifest(whole, name)
+    for fragment in manifest.fragments:
+        if parts.pop(_name(fragment.id), None):
+            parts[fragment.id] = _part(fragment)
+    stem = file.rpartition("/")[2].removesuffix(".json")
+    return Data(manifest.name, {each.lower() for each in (manifest.name, stem, name)}, parts)
+
+
+def _part(fragment: Fragment) -> Part:
+    base = unquote(urlsplit(fragment.url).path).rpartition("/")[2]
+    is_tar = fragment.kind == ARCHIVE and base.endswith(".tar")
+    return Part(_name(fragment.id), fragment.kind, base.removesuffix(".tar") if is_tar else None)
+
+
+def _stage(model: ModelManifest, label: str, data: Data, choice: ModelChoice) -> dict[str, Any]:
+    """One stage, since a label's commands work in one folder and edit one copy of the source."""
+    translation = Translation(model, data)
+    commands = [translation.of(command) for command in model.run[label]]
+    success = [
+        {kind: translation.of(text) if kind == "sh" else text for kind, text in each.items()}
+        for each in model.success
+    ]
+    env = {name: translation.of(value) for name, value in model.env_vars.items()} | choice.env
+    named = named_in([*commands, *map(str, env.values())])
+    in_conditions = named_in(each.get("sh", "") for each in success)
+    if any("{dataset" in each.get("sh", "") for each in model.success):
+        raise LonghaulError(
+            f"{choice.manifest}: a condition in success reads the dataset, and sees only what the "
+            "commands have left. Make it a last command."
+        )
+    if CODE in in_conditions and CODE not in named:
+        commands.insert(0, f"test -d {{{CODE}}}")
+    git = _git(model, choice.git) if CODE in (*named, *in_conditions) else None
+    if git == {}:
+        raise LonghaulError(f"{choice.manifest} names {{source}}, and has no git. Add one.")
+    stage = {
+        "name": _name(label),
+        "command": [*translation.first_commands, *commands],
+        "params": translation.params,
+        "env": env,
+        "git": git,
+        "success": success,
+    }
+    return {key: value for key, value in stage.items() if value}
+
+
+def _git(model: ModelManifest, own: dict[str, Any]) -> dict[str, Any]:
+    if not (git := model.git):
+        return own
+    version = {"ref": git.tag or git.branch, "commit": git.commit}
+    given = {"url": git.origin} | ({} if own.keys() & version.keys() else version)
+    return {key: value for key, value in given.items() if value} | own
+
+
+def _name(text: str) -> str:
+    """An id or a label may be any text. Ours become folders."""
+    name = re.sub(r"[^A-Za-z0-9_-]+", "_", text).lstrip("_-")[:64]
+    return name if name == text else f"{name or 'x'}_{checksum(text)[:6]}"
+
+
+def _say_what_is_ignored(file: str, manifest: DatasetManifest | ModelManifest) -> None:
+    if keys := list(manifest.ignored()):
+        cure = " Meet its requirements yourself, or in resources.setup." * ("requirements" in keys)
+        log.warning("Note: of %s, longhaul ignores %s.%s", file, ", ".join(keys), cure)
