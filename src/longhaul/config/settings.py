@@ -61,6 +61,6 @@ class Config(Settings):
         """The experiments that each matrix has become."""
         points: dict[str, list[str]] = {}
         for name, experiment in self.experiments.items():
-            if isinstance(experiment, MaybeSwept) and experiment.matrix:
+            if experiment.matrix:
                 points.setdefault(experiment.matrix.sweep, []).append(name)
         return points
