@@ -81,7 +81,7 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, text):
         ("<!DOCTYPE html>\n<html>", "this is an HTML page"),
         ("# nothing\n\n", "lists no address"),
         (gzip.compress(A.encode()), "is not text"),
-        (f"url\n{A}", r"line 1, is not an http\(s\) address: 'url'"),
+        (f"a.npy\n{A}", r"line 1, is not an http\(s\) address: 'a.npy'"),
         (f"{A}\nfile:///data/x.npy", r"line 2, is not an http\(s\) address"),
         ("https://example.org:99999/a", r"line 1, is not an http\(s\) address"),
         (f"{A}\r\n\r\n{B} b.npy", "line 3, has more than an address"),

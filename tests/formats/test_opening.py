@@ -87,11 +87,11 @@ def test_an_array_in_hdf5_is_found_by_its_path_or_else_the_choice_is_listed(tmp_
     for name in ("/entry/data/counts", "entry/link"):
         assert member.open(name, "it").shape == VALUES.shape
     for name, message in [
-        (None, "holds /entry/data/counts, /mask, /virtual. Say which"),
+        (None, "holds /entry/data/counts, /mask, /outside, /virtual. Say which"),
         ("entry/data", "has no array /entry/data. Name one of: /entry/data/counts"),
         ("entry/title", "not numbers"),
-        ("outside", "other files"),
-        ("virtual", "other files"),
+        ("outside", "other.h5, which is not among"),
+        ("virtual", "other.h5, which is not among"),
     ]:
         with pytest.raises(LonghaulError, match=message):
             member.open(name, "it")

@@ -58,5 +58,5 @@ def test_a_cell_may_be_longer_than_the_csv_module_allows():
     ],
 )
 def test_a_bad_row_is_refused_by_its_line(row, complaint):
-    with pytest.raises(LonghaulError, match=f"t.csv, line 4 .*{complaint}"):
+    with pytest.raises(LonghaulError, match=f"t.csv, line 4, .*{complaint}"):
         mask(PLAIN + row)

@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from longhaul.config.dataset import DatasetSettings, Recipe
 from longhaul.errors import LonghaulError
 from longhaul.models.settings import ModelSettings
-from longhaul.prepare.samples import FieldSource, MembersField, RasterField
+from longhaul.prepare.fields import ArrayField, FieldSource, MembersField, RasterField, mask_of
+from longhaul.prepare.samples import POSITIONS
 from longhaul.prepare.step import Step
 
 
@@ -15,12 +16,22 @@ def completed(
     """The scan, with the training's fields and steps for each input that it does not state."""
     if scan.reference:
         return scan
+    if python := scan.python or (None if scan.fields else trained_on.python):
+        # Which fields it makes is not known before it runs.
+        inputs = [field for choice in model.inputs for field in choice]
+        steps = scan.prepare or model.further_steps(_steps_on(inputs, trained_on.prepare))
+        return scan.model_copy(update={"python": python, "prepare": steps})
     lacking = [f for choice in model.inputs if not scan.fields.keys() & choice for f in choice]
     fields = {
         field: _in_files(name, scan, source)
         for field, source in trained_on.fields.items()
         if field in lacking
     } | scan.fields
+    ours, theirs = fields.get(POSITIONS), trained_on.fields.get(POSITIONS)
+    # Its positions must come out in the pixels that the model gives.
+    if POSITIONS in scan.fields and isinstance(ours, ArrayField) and isinstance(theirs, ArrayField):
+        scale = theirs.scale and theirs.scale.model_copy(update={"geometry": None})
+        fields[POSITIONS] = ours.model_copy(update={"scale": scale})
     inputs = [field for choice in model.inputs for field in choice if field in fields]
     inputs += [field for field in model.truths if field in fields]
     steps = scan.prepare or model.further_steps(_steps_on(inputs, trained_on.prepare))
@@ -38,16 +49,24 @@ def _steps_on(fields: Collection[str], steps: Sequence[Step]) -> tuple[Step, ...
 
 
 def _in_files(name: str, scan: DatasetSettings, source: FieldSource) -> FieldSource:
-    if isinstance(source, MembersField) and source.crops and source.crops not in scan.files:
+    if isinstance(source, MembersField) and source.crops and source.crops not in scan.readable:
         raise LonghaulError(
             f"datasets.{name} has no file {source.crops}, where the training set has its index of "
             "crops. Add one, or give it fields of its own."
         )
-    if isinstance(source, RasterField) or source.file in scan.files:
+    if (mask := mask_of(source)) and mask.file not in scan.readable:
+        if mask.file != getattr(source, "file", None) or len(scan.readable) > 1:
+            raise LonghaulError(
+                f"datasets.{name} has no file {mask.file}, where the training set has its mask. "
+                "Add one, or give it fields of its own."
+            )
+        mask = mask.model_copy(update={"file": scan.readable[0]})
+        source = source.model_copy(update={"mask": mask})
+    if isinstance(source, RasterField) or source.file in scan.readable:
         return source
-    if len(scan.files) > 1:
+    if len(scan.readable) > 1:
         raise LonghaulError(
             f"datasets.{name} has no file {source.file}, where the training set has its fields. "
             "Give it fields of its own."
         )
-    return source.model_copy(update={"file": next(iter(scan.files))})
+    return source.model_copy(update={"file": scan.readable[0]})

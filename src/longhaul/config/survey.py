@@ -10,6 +10,7 @@ from longhaul.errors import LonghaulError
 from longhaul.formats.members import Files
 from longhaul.formats.opening import LeftToTheJob
 from longhaul.models.ptychonn.steps import Patches
+from longhaul.prepare.geometry import Geometry
 from longhaul.prepare.samples import (
     IMAGE,
     LABEL,
@@ -46,6 +47,7 @@ class Use(ModelChoice):
 class Survey(Recipe):
     split: Split | None = None
     use: Use | None = None
+    geometry: Geometry = Geometry()
 
     def run(self, files: Files) -> None:
         try:
@@ -74,6 +76,9 @@ class Survey(Recipe):
         elif is_at_hand:
             samples = Samples(self.fields, files)
             shapes |= samples.shapes
+            if samples.geometry:
+                where = f"datasets.{files.dataset}.geometry"
+                self.geometry.require_agreement(samples.geometry, where)
             self._check_selections(files, samples)
         self.run_from(shapes, files)
 

@@ -1,7 +1,9 @@
 """An array in a user's file, whatever its format, read a run of samples at a time."""
 
 import math
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,17 @@ from numpy.typing import NDArray
 from longhaul.errors import LonghaulError
 
 NAMES_LISTED = 10
+# A slice for each axis, with its start and stop, and no step.
+Box = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
 class Array:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    unit: str | None = field(default=None, kw_only=True)  # as the file states it
+    # In MATLAB, the samples may as well be counted by the last axes.
+    is_matlab: bool = field(default=False, kw_only=True)
 
     def read_all(self) -> NDArray[Any]:
         """The whole array, in C order and this machine's byte order."""
@@ -30,16 +37,101 @@ class Array:
         shape = (stop - start, *self.shape[sample_axes:])
         return np.ascontiguousarray(values.reshape(shape), self.dtype.newbyteorder("="))
 
+    def flat(self, start: int, stop: int) -> NDArray[Any]:
+        """Single values `start` to `stop`, counted in C order."""
+        return self.read(len(self.shape), start, stop)
+
+    def box(self, box: Box) -> NDArray[Any]:
+        """A format has this, or `_values`, or both."""
+        rows = range(box[0].start, box[0].stop)
+        return np.stack([self.read(1, row, row + 1)[0][box[1:]].copy() for row in rows])
+
+    def with_last_axes_first(self, count: int) -> "Array":
+        axes = range(len(self.shape))
+        return self.transposed((*axes[-count:], *axes[:-count]))
+
+    def transposed(self, axes: Sequence[int]) -> "Array":
+        shape = tuple(self.shape[axis] for axis in axes)
+        return _Transposed(shape, self.dtype, self, tuple(axes), unit=self.unit)
+
     def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
-        raise NotImplementedError
+        size = self._sample_size(sample_axes)
+        pieces = [self.box(box).ravel() for box in boxes(self.shape, start * size, stop * size)]
+        return pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, self.dtype), *pieces])
 
     def _sample_size(self, sample_axes: int) -> int:
         return math.prod(self.shape[sample_axes:])
 
 
+@dataclass(frozen=True)
+class _Transposed(Array):
+    stored: Array
+    axes: tuple[int, ...]
+
+    def box(self, box: Box) -> NDArray[Any]:
+        stored = tuple(box[self.axes.index(axis)] for axis in range(len(box)))
+        return self.stored.box(stored).transpose(self.axes)
+
+
+@dataclass(frozen=True)
+class _Joined(Array):
+    pieces: tuple[Array, ...]
+    starts: NDArray[np.int64]  # of each piece's values, and then their number
+
+    def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
+        size, found = self._sample_size(sample_axes), []
+        start, stop = start * size, stop * size
+        while start < stop:
+            number = int(np.searchsorted(self.starts, start, "right")) - 1
+            first, end = int(self.starts[number]), min(int(self.starts[number + 1]), stop)
+            found.append(self.pieces[number].flat(start - first, end - first))
+            start = end
+        return np.concatenate(found)
+
+
+def joined(pieces: Sequence[Array], names: Sequence[str]) -> Array:
+    """Images or stacks, one after another. Stacks of one length get an axis of their own."""
+    kinds = [(piece.shape[-2:], piece.dtype.newbyteorder("=")) for piece in pieces]
+    for name, (shape, dtype) in zip(names, kinds, strict=True):
+        if (shape, dtype) != kinds[0] or 0 in shape:
+            raise LonghaulError(
+                f"{name} holds {dtype} of shape {shape}, but the first of the stack has "
+                f"{kinds[0][1]} of shape {kinds[0][0]}. Save all alike, or leave it out."
+            )
+    starts, (image, dtype) = np.cumsum([0, *(math.prod(p.shape) for p in pieces)]), kinds[0]
+    shape = (int(starts[-1]) // math.prod(image), *image)
+    if len({piece.shape for piece in pieces}) == 1:
+        shape = (len(pieces), *pieces[0].shape)
+    return _Joined(shape, dtype, tuple(pieces), starts)
+
+
+def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
+    """The fewest boxes that hold the values `start` to `stop` of such an array, in C order."""
+    if not shape:
+        yield ()
+        return
+    size = math.prod(shape[1:])
+    while start < stop:
+        row, within = divmod(start, size)
+        if within or stop - start < size:
+            end = min(stop, (row + 1) * size)
+            for rest in boxes(shape[1:], within, end - row * size):
+                yield slice(row, row + 1), *rest
+        else:
+            end = stop // size * size
+            yield slice(row, end // size), *(slice(0, side) for side in shape[1:])
+        start = end
+
+
 def require_numbers(dtype: np.dtype[Any], where: str) -> None:
     if dtype.kind not in "biufc":
         raise LonghaulError(f"{where} holds {dtype}, not numbers. Save a plain numeric array.")
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """Sorts 2 before 10, whatever the letter case."""
+    pieces = re.split(r"([0-9]+)", name.lower())
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name
 
 
 def listing(names: list[str]) -> str:

@@ -1,18 +1,28 @@
-"""Arrays in HDF5 files, NeXus and CXI included."""
+"""Arrays in HDF5 files."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import PurePosixPath
+import math
+import re
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import h5py
+import hdf5plugin  # noqa: F401  # registers bitshuffle, LZ4, Blosc, Zstandard and others
 import numpy as np
 from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
-from longhaul.formats.arrays import Array, choose_array, require_numbers
+from longhaul.formats.arrays import Array, Box, choose_array, joined, listing, require_numbers
+from longhaul.formats.hdf5_tree import Node, links_in, opened
 from longhaul.formats.spans import Span
+from longhaul.formats.units import unit_named
+from longhaul.formats.virtual import open_virtual
+
+MOST_VIRTUAL_LAYERS = 8
+# The two halves of a complex number. h5py itself joins those that are called r and i.
+HALVES = (("real", "imag"), ("re", "im"), ("r", "i"), ("real", "imaginary"))
+# An Eiger's master file has no one array of frames, but a link to each file of them.
+_NUMBERED = re.compile(r"data_[0-9]{6}")
 
 
 @dataclass(frozen=True)
@@ -21,49 +31,79 @@ class _Hdf5Array(Array):
     name: str
     where: str
 
-    def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
-        with _opened(self.span, self.where) as file:
-            dataset = file[self.name]
-            if sample_axes < 2:
-                return np.asarray(dataset[start:stop] if sample_axes else dataset[()])
-            places = np.unravel_index(np.arange(start, stop), self.shape[:sample_axes])
-            return np.stack([dataset[place] for place in zip(*places, strict=True)])
+    def box(self, box: Box) -> NDArray[Any]:
+        with opened(self.span, self.where) as root:
+            stored = np.asarray(root.item[self.name][box])
+        if not stored.dtype.names:
+            return stored
+        values = np.empty(stored.shape, self.dtype)
+        values.real, values.imag = (stored[name] for name in stored.dtype.names)
+        return values
 
 
 def open_hdf5(span: Span, wanted: str | None, where: str) -> Array:
     """With no array `wanted`, the file's only one that has two or more axes."""
-    with _opened(span, where) as file:
+    with opened(span, where) as root:
         name = wanted and f"/{wanted.lstrip('/')}"
-        # A task's key covers this file alone, so a change to any other would go unseen.
-        if name and _is_linked_out(file, name):
-            raise _elsewhere(name, where)
-        if name is None or getattr(file.get(name), "shape", None) is None:
-            name = choose_array(_images(file), name, where)
-        dataset = file[name]
-        if dataset.is_virtual or dataset.external:
-            raise _elsewhere(name, where)
-        require_numbers(dataset.dtype, where)
-        _require_filters(dataset, where)
-        return _Hdf5Array(dataset.shape, dataset.dtype, span, name, where)
+        node = root.get(name) if name else None
+        if node is None or not (node.is_array or numbered_stacks(node)):
+            names = _images(root)
+            if name and not names:
+                raise LonghaulError(f"{where} has no array {name}. See `longhaul inspect`.")
+            node = root.get(choose_array(names, name, where))
+        assert node is not None
+        return array_at(node)
 
 
-def _is_linked_out(file: h5py.File, name: str) -> bool:
-    path = PurePosixPath(name)
-    for each in (*reversed(path.parents[:-1]), path):
-        link = file.get(str(each), getlink=True)
-        if not isinstance(link, h5py.HardLink | h5py.SoftLink):
-            return link is not None
-    return False
+def array_at(node: Node, layers: int = 0) -> Array:
+    """It can be read after the file is closed."""
+    where = f"{node.file}: {node.path}"
+    if not layers and (names := numbered_stacks(node)):
+        stacks = []
+        for name in names:
+            with node.briefly() as group:
+                stacks.append(array_at(group.get(name) or group, 1))
+        whole = joined(stacks, [f"{where}/{name}" for name in names])
+        return replace(whole, shape=(math.prod(whole.shape[:-2]), *whole.shape[-2:]))
+    if not node.is_array or layers > MOST_VIRTUAL_LAYERS:
+        raise LonghaulError(f"{where} leads to no array. Check the file.")
+    dataset = node.item
+    if dataset.external:
+        files = listing([each[0] for each in dataset.external])
+        raise LonghaulError(f"{where} lies in raw files ({files}). Copy it in, with h5repack.")
+    dtype = _dtype(dataset.dtype)
+    require_numbers(dtype, where)
+    unit = unit_named(node.text("units") or node.text("unit") or node.text("Units")) or None
+    if dataset.is_virtual:
+        array = open_virtual(node, partial(array_at, layers=layers + 1))
+        return replace(array, dtype=dtype, unit=unit)
+    if dataset.shape is None:
+        raise LonghaulError(f"{where} is empty. Name another array.")
+    _require_filters(dataset, where)
+    return _Hdf5Array(dataset.shape, dtype, node.span, dataset.name, node.file, unit=unit)
 
 
-def _elsewhere(name: str, where: str) -> LonghaulError:
-    return LonghaulError(f"{where}: {name} only points to other files. Name one of those files.")
+def numbered_stacks(group: Node) -> list[str]:
+    return sorted(name for name in group.names if _NUMBERED.fullmatch(name))
 
 
-def _images(file: h5py.File) -> list[str]:
-    names: list[str] = []
-    file.visit(names.append)
-    return [f"/{name}" for name in names if len(getattr(file[name], "shape", None) or ()) > 1]
+def _dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
+    if tuple(name.lower() for name in stored.names or ()) in HALVES and stored[0].kind in "iuf":
+        return np.result_type(stored[0], np.complex64)
+    return stored
+
+
+def _images(root: Node) -> list[str]:
+    """With the links to other files, which may be."""
+    names: dict[Any, str] = {}
+    for path, link in links_in(root):
+        if isinstance(link, h5py.ExternalLink):
+            names[path] = path
+        elif isinstance(link, h5py.HardLink):
+            item = root.item[path]
+            if isinstance(item, h5py.Dataset) and (item.is_virtual or item.ndim > 1):
+                names.setdefault(item, path)
+    return list(names.values())
 
 
 def _require_filters(dataset: h5py.Dataset, where: str) -> None:
@@ -75,16 +115,3 @@ def _require_filters(dataset: h5py.Dataset, where: str) -> None:
                 f"{where} is compressed by the HDF5 filter {code}, which is not installed. Set "
                 "HDF5_PLUGIN_PATH to a folder that has it, or save the array with gzip."
             )
-
-
-@contextmanager
-def _opened(span: Span, where: str) -> Iterator[h5py.File]:
-    # Through a stream, which takes no file lock and opens no other file.
-    with span.open() as stream:
-        try:
-            with h5py.File(stream, "r") as file:
-                yield file
-        except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            raise LonghaulError(
-                f"{where} is a damaged or cut-off HDF5 file ({error}). Get a whole copy."
-            ) from None

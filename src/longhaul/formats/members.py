@@ -1,10 +1,12 @@
 """Finding the arrays that the config names among a dataset's files."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase, translate
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,10 +15,11 @@ from pydantic import AfterValidator
 from longhaul.errors import LonghaulError
 from longhaul.fetch.lists.packs import INDEX_PATTERN, read_pack
 from longhaul.fetch.settings import SINGLE_MEMBER
-from longhaul.formats.arrays import Array, listing
+from longhaul.formats.arrays import Array, listing, natural_order
+from longhaul.formats.links import candidates, may_link
 from longhaul.formats.opening import open_array
 from longhaul.formats.spans import Span
-from longhaul.schema import Name, Settings
+from longhaul.schema import Name, Settings, checksum
 from longhaul.store.listings import Listing, is_stray
 
 # A task's input with this role, followed by a file's id, is that file after decompression.
@@ -38,7 +41,7 @@ class ArrayRef(Settings):
     array: str | None = None  # within a member that can hold several
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Member:
     path: Path
     sha256: str
@@ -46,14 +49,54 @@ class Member:
     offset: int = 0
     size: int | None = None
     absence: str | None = None  # why a list's file could not be fetched
+    # Its links can lead only to the files that it came with, which it knows by their names.
+    name: str = field(default="", compare=False)
+    among: Mapping[str, "Member"] = field(default_factory=dict, compare=False, repr=False)
 
     def span(self, where: str) -> Span:
         if self.absence:
             raise LonghaulError(f"{where} could not be fetched: {self.absence}")
-        return Span(self.path, self.offset, self.size)
+        return Span(self.path, self.offset, self.size, self)
 
     def open(self, array: str | None, where: str, *, planning: bool = False) -> Array:
         return open_array(self.span(where), array, where, planning=planning)
+
+    def linked(self, target: str, where: str) -> Span:
+        found = self._target(target)
+        if found and found.path.is_file():
+            return found.span(f"{where} lies in {target}, which")
+        if found or os.path.isabs(self.name):
+            raise LonghaulError(
+                f"{where} lies in {target}, which is missing, or is not HDF5. Put that file at "
+                f"{found.path if found else candidates(self.name, target)[0]}."
+            )
+        raise LonghaulError(
+            f"{where} lies in {target}, which is not among the files that it came with. Put both "
+            "in one folder, archive or list; or name this file by its own `path`."
+        )
+
+    @cached_property
+    def digest(self) -> str:
+        """Of its bytes, and those of every file that it links to."""
+        links, seen, waiting = set(), {self.name}, [self] * (len(self.among) > 1)
+        while waiting:
+            member = waiting.pop()
+            for target in member._targets():
+                if found := member._target(target):
+                    links.add((member.sha256, target, found.sha256))
+                    waiting += [found] * (found.name not in seen)
+                    seen.add(found.name)
+        return checksum([self.sha256, sorted(links)]) if links else self.sha256
+
+    def _targets(self) -> list[str]:
+        if self.absence or not may_link(span := self.span("")):
+            return []
+        from longhaul.formats.hdf5_tree import targets
+
+        return targets(span) or []
+
+    def _target(self, target: str) -> "Member | None":
+        return next(filter(None, map(self.among.get, candidates(self.name, target))), None)
 
 
 def members_in(folder: Path, outputs: Mapping[str, Mapping[str, Any]]) -> dict[str, Member]:
@@ -61,38 +104,43 @@ def members_in(folder: Path, outputs: Mapping[str, Mapping[str, Any]]) -> dict[s
 
     They are in the order of their list, or else of their names, with 2 before 10.
     """
+    found: dict[str, Member] = {}
     if indexes := sorted(name for name in outputs if fnmatchcase(name, INDEX_PATTERN)):
-        return {name: member for index in indexes for name, member in _packed(folder / index)}
-    return {
-        member_name(path.removeprefix(f"{MEMBERS_FOLDER}/")): Member(
-            folder / path, outputs[path]["sha256"]
-        )
-        for path in sorted(outputs, key=_natural_order)
-    }
+        for index in indexes:
+            found |= _packed(folder / index, found)
+        return found
+    for path in sorted(outputs, key=natural_order):
+        name = member_name(path.removeprefix(f"{MEMBERS_FOLDER}/"))
+        found[name] = Member(folder / path, outputs[path]["sha256"], name=name, among=found)
+    return found
 
 
 def members_of(listing: Listing) -> dict[str, Member]:
     """The files in a user's folder, in the order of their names."""
-    return {
-        member_name(name): Member(listing.folder / name, listing.files[name][0])
-        for name in sorted(listing.files, key=_natural_order)
-    }
+    found: dict[str, Member] = {}
+    for path in sorted(listing.files, key=natural_order):
+        name, sha256 = member_name(path), listing.files[path][0]
+        found[name] = Member(listing.folder / path, sha256, name=name, among=found)
+    return found
 
 
-def _packed(index: Path) -> Iterator[tuple[str, Member]]:
+def single_member(path: Path, sha256: str, linked: Mapping[str, str]) -> dict[str, Member]:
+    """A local file. `linked` has the sha256 of each file that it leads to, by absolute path."""
+    name, found = os.path.abspath(path), dict[str, Member]()
+    for each, digest in {**linked, name: sha256}.items():
+        found[each] = Member(Path(each), digest, name=each, among=found)
+    return {SINGLE_MEMBER: found[name]}
+
+
+def _packed(index: Path, among: Mapping[str, Member]) -> Iterator[tuple[str, Member]]:
     pack = read_pack(index)
     if pack is None:
         raise LonghaulError(f"{index} is damaged. Delete it, and run the same command again.")
     for name, file in pack.files.items():
         if isinstance(file, str):
-            yield name, Member(pack.path, "", absence=file)
+            yield name, Member(pack.path, "", absence=file, name=name)
         else:
-            yield name, Member(pack.path, file.sha256, file.offset, file.size)
-
-
-def _natural_order(name: str) -> tuple[list[str | int], str]:
-    pieces = re.split(r"([0-9]+)", name)
-    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name
+            yield name, Member(pack.path, file.sha256, file.offset, file.size, None, name, among)
 
 
 @dataclass(frozen=True)
@@ -119,7 +167,7 @@ class Files:
         if names == [SINGLE_MEMBER]:
             raise LonghaulError(
                 f"{where} has no member {ref.member}: it is a single file. Leave `member` out; "
-                "within HDF5, use `array`."
+                "within HDF5 or MATLAB, use `array`."
             )
         close = difflib.get_close_matches(ref.member, names, n=1)
         cure = f"Did you mean {close[0]}?" if close else "Name one of those."
@@ -129,9 +177,20 @@ class Files:
 
     def matching(self, file: str, pattern: str) -> list[tuple[str, Member]]:
         """The members whose names fit a shell's pattern, with or without `.npy`, in order."""
-        fits, members = re.compile(translate(pattern.removeprefix("./"))).match, self.members[file]
-        found = [(n, member) for n, member in members.items() if fits(n) or fits(f"{n}.npy")]
-        found = [(name, member) for name, member in found if not is_stray(name)]
+        # One camera saves .TIF where another saves .tif.
+        pattern_in_any_case = re.sub(
+            r"(?<=\.)[A-Za-z0-9]+$",
+            lambda ending: "".join(f"[{letter.lower()}{letter.upper()}]" for letter in ending[0]),
+            pattern.removeprefix("./"),
+        )
+        fits, members = re.compile(translate(pattern_in_any_case)).match, self.members[file]
+        found = [
+            (name, member)
+            for name, member in members.items()
+            if fits(name) or (fits(f"{name}.npy") and member.path.suffix == ".npy")
+        ]
+        # What a list names is wanted, even from a folder such as /.data/.
+        found = [(n, m) for n, m in found if m.size is not None or m.absence or not is_stray(n)]
         if not found:
             raise LonghaulError(
                 f"{self.where(file)} has no member like {pattern}. It holds "

@@ -6,14 +6,14 @@ import tokenize
 import zipfile
 import zlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
-from longhaul.formats.arrays import Array, choose_array, require_numbers
+from longhaul.formats.arrays import Array, Box, choose_array, require_numbers
 from longhaul.formats.spans import Span
 
 # NumPy itself refuses a longer header.
@@ -27,13 +27,16 @@ class PlainArray(Array):
     span: Span
     fortran_order: bool = False
 
+    def box(self, box: Box) -> NDArray[Any]:
+        order: Literal["C", "F"] = "F" if self.fortran_order else "C"
+        whole = np.memmap(self.span.path, self.dtype, "r", self.span.offset, self.shape, order)
+        return np.array(whole[box])
+
     def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
         path, offset = self.span.path, self.span.offset
         if self.fortran_order:
             # A sample is scattered over the whole file.
-            whole = np.memmap(path, self.dtype, "r", offset, self.shape, "F")
-            places = np.unravel_index(np.arange(start, stop), (1, *self.shape[:sample_axes]))
-            return whole[np.newaxis][places]
+            return super()._values(sample_axes, start, stop)
         # Read, not mapped: mapped pages would count towards the job's memory.
         size = self._sample_size(sample_axes)
         offset += start * size * self.dtype.itemsize
@@ -44,23 +47,30 @@ class PlainArray(Array):
 class LoadedArray(Array):
     values: NDArray[Any]
 
-    def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
-        return self.values.reshape(-1, *self.shape[sample_axes:])[start:stop]
+    def box(self, box: Box) -> NDArray[Any]:
+        return np.asarray(self.values[box])
+
+
+def read_header(head: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any], int] | None:
+    """The shape, whether it is in Fortran order, the type, and where the values start."""
+    stream = io.BytesIO(head)
+    try:
+        if npy_format.read_magic(stream) == (1, 0):
+            return *npy_format.read_array_header_1_0(stream), stream.tell()
+        return *npy_format.read_array_header_2_0(stream), stream.tell()
+    except (ValueError, SyntaxError, tokenize.TokenError):
+        return None
 
 
 def open_npy(span: Span, where: str) -> Array:
     """Read the header, and check the file against it. `where` names the file in an error."""
-    stream = io.BytesIO(span.head(HEADER_BYTES))
-    try:
-        if npy_format.read_magic(stream) == (1, 0):
-            shape, fortran_order, dtype = npy_format.read_array_header_1_0(stream)
-        else:
-            shape, fortran_order, dtype = npy_format.read_array_header_2_0(stream)
-    except (ValueError, SyntaxError, tokenize.TokenError):
+    if (header := read_header(span.head(HEADER_BYTES))) is None:
         raise LonghaulError(
-            f"{where} is not a NumPy array, nor TIFF or HDF5. Save it as one of those."
-        ) from None
-    return plain_array(span, stream.tell(), shape, dtype, where, fortran_order=fortran_order)
+            f"{where} is not a NumPy array, nor HDF5, MATLAB, TIFF, PNG or a table. Save it as "
+            "one of those."
+        )
+    shape, fortran_order, dtype, start = header
+    return plain_array(span, start, shape, dtype, where, fortran_order=fortran_order)
 
 
 def plain_array(

@@ -3,22 +3,19 @@
 A run is a start and a length. Pixels are counted from 1, down the columns.
 """
 
-import codecs
-import csv
-import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
+from longhaul.tables import decoded, find_table, plain_name
 
 IMAGE_ID, CLASS_ID, PIXELS, BOTH_IDS = "imageid", "classid", "encodedpixels", "imageidclassid"
 # What programs write in the cell of an image that has no pixel of a class.
 NOTHING = {"", "-1", "nan", "na", "n/a", "#n/a", "null", "none"}
-LINES_BEFORE_HEADER = 20
 MOST_CLASSES = 254
 
 
@@ -34,8 +31,15 @@ class Runs:
 def read_run_lengths(content: bytes, where: str) -> dict[str, list[Runs]]:
     """By image, as the file names it. One whose rows are all blank has no runs."""
     found: dict[str, list[Runs]] = {}
-    for line, cells in _rows(_decoded(content), where):
-        at = f"{where}, line {line}"
+    table = find_table(decoded(content), where, is_runs_header)
+    if table is None:
+        raise LonghaulError(
+            f"{where} has no header like ImageId,ClassId,EncodedPixels. Name a CSV with those "
+            "columns."
+        )
+    cure = "Put spaces between the numbers of EncodedPixels"
+    for line, cells in table.records((IMAGE_ID, CLASS_ID, PIXELS, BOTH_IDS), cure):
+        at = table.at(line)
         image, class_id = cells.get(IMAGE_ID, ""), cells.get(CLASS_ID, "1")
         if BOTH_IDS in cells:
             image, _, class_id = cells[BOTH_IDS].rpartition("_")
@@ -68,7 +72,7 @@ def painted(rows: Sequence[Runs], shape: tuple[int, ...], where: str) -> NDArray
         for start, length in zip(numbers[::2], numbers[1::2], strict=True):
             if start < 1 or start - 1 + length > pixels.size:
                 raise LonghaulError(
-                    f"{where}, line {row.line} has the run {start} {length}, but its image of "
+                    f"{where}, line {row.line}, has the run {start} {length}, but its image of "
                     f"{height}×{width} has the pixels 1 to {pixels.size}. Count from 1, on the "
                     "image at this size."
                 )
@@ -76,51 +80,6 @@ def painted(rows: Sequence[Runs], shape: tuple[int, ...], where: str) -> NDArray
     return np.ascontiguousarray(pixels.reshape(width, height).T)
 
 
-def _decoded(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
-
-
-def _rows(text: str, where: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row that holds something, with its line's number and its cells by column."""
-    stream = io.StringIO(text, newline=None)
-    skipped, delimiter, header = _header(stream, where)
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for row in reader:
-            cells, line = [cell.strip() for cell in row], skipped + reader.line_num
-            if not any(cells) or cells[0].startswith("#") or _names(cells) == header:
-                continue
-            if any(cells[len(header) :]):
-                raise LonghaulError(
-                    f"{where}, line {line} has more cells than the header. Put spaces between "
-                    "the numbers of EncodedPixels."
-                )
-            yield line, dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
-    except csv.Error as error:
-        line = skipped + reader.line_num
-        raise LonghaulError(f"{where}, line {line} is not CSV ({error}). Correct it.") from None
-
-
-def _header(stream: io.StringIO, where: str) -> tuple[int, str, list[str]]:
-    """Read up to the header. Gives its line's number, the delimiter, and the columns."""
-    for number in range(1, LINES_BEFORE_HEADER + 1):
-        line = stream.readline()
-        for delimiter in ",;\t|":
-            header = _names(line.split(delimiter))
-            if PIXELS in header and {IMAGE_ID, BOTH_IDS} & set(header):
-                if any(header.count(name) > 1 for name in (IMAGE_ID, CLASS_ID, PIXELS, BOTH_IDS)):
-                    raise LonghaulError(f"{where} has two columns of one name. Remove one.")
-                return number, delimiter, header
-    raise LonghaulError(
-        f"{where} has no header like ImageId,ClassId,EncodedPixels. Name a CSV with those columns."
-    )
-
-
-def _names(cells: Sequence[str]) -> list[str]:
-    return [re.sub("[^a-z]", "", cell.lower()) for cell in cells]
+def is_runs_header(cells: list[str]) -> bool:
+    names = set(map(plain_name, cells))
+    return PIXELS in names and bool({IMAGE_ID, BOTH_IDS} & names)

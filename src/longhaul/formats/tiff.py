@@ -42,8 +42,30 @@ class _PagedArray(Array):
         first, skipped = divmod(start * size, self.page_size)
         with opened_tiff(self.span, self.where) as file:
             numbers = range(first, math.ceil(stop * size / self.page_size))
-            pages = np.stack([file.pages[number].asarray() for number in numbers])
+            if _is_for_pillow(file):
+                pages = np.stack(list(_by_pillow(self.span, numbers)))
+            else:
+                pages = np.stack([file.pages[number].asarray() for number in numbers])
         return pages.reshape(-1)[skipped : skipped + (stop - start) * size]
+
+
+def _is_for_pillow(file: tifffile.TiffFile) -> bool:
+    """tifffile needs a further package for LZW. Pillow reads these types exactly."""
+    page = file.pages.first
+    is_lacking = page.compression not in tifffile.TIFF.DECOMPRESSORS
+    exact = (np.uint8, np.uint16, *([np.int32, np.float32] if file.byteorder == "<" else []))
+    is_plain = page.photometric == tifffile.PHOTOMETRIC.MINISBLACK and page.samplesperpixel == 1
+    is_upright = page.tags.valueof("Orientation", 1) == 1 and page.bitspersample % 8 == 0
+    return is_lacking and is_plain and is_upright and page.dtype in exact
+
+
+def _by_pillow(span: Span, numbers: range) -> Iterator[NDArray[Any]]:
+    from PIL import Image
+
+    with span.open() as stream, Image.open(stream, formats=("TIFF",)) as image:
+        for number in numbers:
+            image.seek(number)
+            yield np.asarray(image)
 
 
 def open_tiff(span: Span, where: str) -> Array:

@@ -42,7 +42,7 @@ class Row:
     def content(self) -> list[str]:
         """All of it that decides the prepared sample."""
         cut = [repr(self.crop._replace(image="", line=0)[:])] if self.crop else []
-        return [self.names[0], *(member.sha256 for member in self.members), *cut]
+        return [self.names[0], *(member.digest for member in self.members), *cut]
 
 
 class MemberSamples:

@@ -20,6 +20,8 @@ class Origin(Settings):
     raw_frame_shape: tuple[int, ...] = ()
     frame_steps: tuple[dict[str, Any], ...] = ()  # from a raw frame to a prepared one
     geometry: Geometry = Geometry()
+    # By which the positions became pixels, if they were lengths.
+    measured_geometry: Geometry | None = None
 
     @classmethod
     def of(cls, attributes: Mapping[str, Any]) -> "Origin":
@@ -28,7 +30,7 @@ class Origin(Settings):
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={"geometry"})
+        return self.model_dump(mode="json", exclude={"geometry"}, exclude_none=True)
 
     def after(self, steps: Sequence[Step]) -> "Origin":
         frame_steps = (*self.frame_steps, *decisive(steps_on(FRAMES, steps)))
@@ -40,19 +42,23 @@ class Origin(Settings):
         return math.prod(self.grid) * self.copies
 
     @property
+    def known_geometry(self) -> Geometry:
+        measured = self.measured_geometry or Geometry()
+        return Geometry(**self.geometry.stated | measured.stated)
+
+    @property
     def pixel_size_m(self) -> float | None:
-        return self.geometry.object_pixel_m(self.raw_frame_shape)
+        return self.known_geometry.object_pixel_m(self.raw_frame_shape)
 
     def assuming(self, trained: "Origin") -> "Origin":
         """This origin, taking a model's geometry wherever it states none itself."""
-        stated = self.geometry.model_dump(exclude_none=True)
-        assumed = trained.geometry.model_dump(exclude_none=True)
-        # A pixel size follows from the rest, so it carries over only if the rest does.
-        if any(assumed.get(name, value) != value for name, value in stated.items()) or (
-            self.raw_frame_shape != trained.raw_frame_shape
-        ):
-            assumed.pop("pixel_size_m", None)
-        return self.model_copy(update={"geometry": Geometry(**assumed | stated)})
+        if self.measured_geometry:
+            # One that was added after the samples were made has met no survey.
+            self.geometry.require_agreement(self.measured_geometry, "The dataset's geometry")
+        assumed = trained.known_geometry
+        if self.raw_frame_shape != trained.raw_frame_shape:
+            assumed = assumed.model_copy(update={"pixel_size_m": None})
+        return self.model_copy(update={"geometry": self.known_geometry.over(assumed)})
 
     def differences(self, trained: "Origin") -> list[str]:
         """In words, how these samples differ from those that a model was trained on."""
@@ -64,8 +70,8 @@ class Origin(Settings):
             )
         if self.frame_steps != trained.frame_steps:
             found.append("its frames are prepared by other steps than those in training")
-        ours = self.geometry.model_dump() | {"pixel_size_m": self.pixel_size_m}
-        theirs: dict[str, Any] = trained.geometry.model_dump() | {
+        ours = self.known_geometry.model_dump() | {"pixel_size_m": self.pixel_size_m}
+        theirs: dict[str, Any] = trained.known_geometry.model_dump() | {
             "pixel_size_m": trained.pixel_size_m
         }
         found += [

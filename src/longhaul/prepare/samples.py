@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Discriminator,
-    NonNegativeInt,
-    PositiveFloat,
-    Tag,
-)
 
 from longhaul.errors import LonghaulError
-from longhaul.formats.members import ArrayRef, Files
-from longhaul.schema import Name, Settings
+from longhaul.formats.members import Files, Member
+from longhaul.formats.npy import LoadedArray
+from longhaul.prepare.fields import ArrayField as ArrayField
+from longhaul.prepare.fields import FieldSource as FieldSource
+from longhaul.prepare.fields import MembersField as MembersField
+from longhaul.prepare.fields import RasterField as RasterField
+from longhaul.prepare.fields import RunLengthField as RunLengthField
+from longhaul.prepare.fields import is_stacked, mask_of
+from longhaul.prepare.geometry import Geometry
+from longhaul.prepare.masks import cleared, masks_of
+from longhaul.prepare.positions import position_refs, read_positions
+from longhaul.prepare.stacks import Stack, images_among, open_stack
 
 # Field name → values, with samples on the first axis.
 Batch = dict[str, NDArray[Any]]
@@ -50,87 +52,54 @@ IDENTITY = "identity"
 MAX_SCAN_PIXELS = 2**28
 
 
-class ArrayField(ArrayRef):
-    # How many leading axes count samples. By default all but those of an image, a volume or a
-    # position.
-    sample_axes: NonNegativeInt | None = None
-
-
-class MembersField(Settings):
-    """Each member of a file that fits the pattern `members` is one sample.
-
-    With `crops`, the id of a CSV index, each of its rows is one, cut from the member that it names.
-    """
-
-    file: Name
-    members: str
-    array: str | None = None
-    crops: Name | None = None
-    channels: Literal[1, 3] | None = None  # to turn images into
-    ragged: Annotated[bool | None, AfterValidator(lambda is_on: is_on or None)] = None
-
-
-def _class_ids(value: Any) -> Any:
-    ids = list(value) if isinstance(value, list | tuple) else [value]
-    are_numbers = all(type(each) is int and each > 0 for each in ids)
-    if value != "all" and not (ids and are_numbers and len(set(ids)) == len(ids)):
-        raise ValueError(f"must be all, or different ClassIds such as [3, 4], not {value!r}")
-    return value if value == "all" else tuple(ids)
-
-
-class RunLengthField(Settings):
-    """The masks of the field `image`, from a CSV. `run_lengths` chooses among its classes."""
-
-    file: Name
-    member: str | None = None
-    run_lengths: Annotated[Literal["all"] | tuple[int, ...], BeforeValidator(_class_ids)]
-
-
-class RasterField(Settings):
-    """Positions on a grid, for frames that are saved as (scan row, scan column, …)."""
-
-    raster_step_px: PositiveFloat
-
-
-def _field_kind(value: Any) -> str:
-    keys = value if isinstance(value, dict) else getattr(value, "__dict__", ())
-    kinds = {"raster_step_px": "<raster>", "run_lengths": "<runs>", "members": "<members>"}
-    return next((kind for key, kind in kinds.items() if key in keys), "<array>")
-
-
-FieldSource = Annotated[
-    Annotated[ArrayField, Tag("<array>")]
-    | Annotated[MembersField, Tag("<members>")]
-    | Annotated[RunLengthField, Tag("<runs>")]
-    | Annotated[RasterField, Tag("<raster>")],
-    Discriminator(_field_kind),
-]
+def members_read(fields: Mapping[str, FieldSource], files: Files) -> list[Member]:
+    """All that `Samples` reads."""
+    found: list[Member] = []
+    for _, field in sorted(fields.items()) if is_stacked(fields) else ():
+        if isinstance(field, ArrayField):
+            found += map(files.find, position_refs(field, files))
+        elif isinstance(field, MembersField):
+            found += images_among(files, field).values()
+        if mask := mask_of(field):
+            found.append(files.find(mask))
+    return found
 
 
 class Samples:
-    """The raw samples of a dataset. Making one reads only the arrays' headers."""
+    """The raw samples of a dataset. Making one reads only headers, masks and positions."""
 
     def __init__(self, fields: Mapping[str, FieldSource], files: Files) -> None:
         self._where = f"datasets.{files.dataset}.fields"
         self._rasters = {n: f for n, f in fields.items() if isinstance(f, RasterField)}
-        arrays = {n: f for n, f in fields.items() if isinstance(f, ArrayField)}
-        self._arrays = {name: files.open(field) for name, field in arrays.items()}
-        self._axes = {name: self._sample_axes(name, field) for name, field in arrays.items()}
+        # By which the positions became pixels, if they were lengths.
+        self.geometry: Geometry | None = None
+        stacks, self._masks = {}, {}
+        for name, field in fields.items():
+            if name != POSITIONS and isinstance(field, ArrayField | MembersField):
+                where = f"{self._where}.{name}"
+                stacks[name] = open_stack(field, files, 3 if name in VOLUMES else 2, where)
+                self._masks[name] = masks_of(field, stacks[name], files, where)
+        if isinstance(source := fields.get(POSITIONS), ArrayField):
+            found = read_positions(source, files, stacks.get(FRAMES), f"{self._where}.{POSITIONS}")
+            values, self.geometry = found.values, found.geometry
+            stacks[POSITIONS] = Stack(LoadedArray(values.shape, values.dtype, values), None)
+        self._arrays = {name: stack.array for name, stack in stacks.items()}
+        self._axes = {name: self._sample_axes(name, stack) for name, stack in stacks.items()}
         grids = {name: self._arrays[name].shape[:axes] for name, axes in self._axes.items()}
         self.grid = self._common_grid(grids)
         self.count = math.prod(self.grid)
         self.shapes: dict[str, tuple[int, ...]] = {
             name: self._arrays[name].shape[axes:] for name, axes in self._axes.items()
         } | dict.fromkeys(self._rasters, (2,))
-        if self.shapes.get(POSITIONS, (2,)) != (2,):
-            raise LonghaulError(
-                f"{self._where}.{POSITIONS} has the shape {self._arrays[POSITIONS].shape}. "
-                "Save one (row, column) pair for each frame, on the last axis."
-            )
 
     @property
     def bytes_each(self) -> int:
         return sum(math.prod(self.shapes[n]) * a.dtype.itemsize for n, a in self._arrays.items())
+
+    def masked_pixels(self) -> dict[str, int]:
+        """In the first image of each field that has a mask."""
+        bad = {n: [mask.bad() for mask in masks] for n, masks in self._masks.items() if masks}
+        return {name: int(np.any(each, axis=0).sum()) for name, each in bad.items()}
 
     def read(self, start: int, stop: int) -> Batch:
         return {name: self._read_field(name, start, stop) for name in sorted(self.shapes)}
@@ -144,7 +113,7 @@ class Samples:
         if (self.count > 1 and max(rows, columns) < 1) or rows * columns > MAX_SCAN_PIXELS:
             raise LonghaulError(
                 f"{self._where}.{POSITIONS} span {rows:g} × {columns:g}, which cannot be a scan "
-                "in pixels. Divide them by the object's pixel size."
+                "in pixels. Check the field's `unit`, and the dataset's geometry."
             )
         return positions
 
@@ -153,17 +122,18 @@ class Samples:
             places = np.stack(np.unravel_index(np.arange(start, stop), self.grid), axis=1)
             return places * float(self._rasters[name].raster_step_px)
         values = self._arrays[name].read(self._axes[name], start, stop)
+        if self._masks.get(name):
+            values = cleared(values, self._masks[name], start)
         if values.dtype.kind in "fc" and not np.isfinite(values).all():
             first = start + int(np.argwhere(~np.isfinite(values))[0, 0])
             raise LonghaulError(
                 f"{self._where}.{name}: sample {first} holds NaN or infinity. Replace those "
-                "values in the file."
+                "values in the file, or cover them with a `mask`."
             )
-        return values.astype(np.float64) if name == POSITIONS else values
+        return values
 
-    def _sample_axes(self, name: str, field: ArrayField) -> int:
-        shape = self._arrays[name].shape
-        axes = field.sample_axes
+    def _sample_axes(self, name: str, stack: Stack) -> int:
+        shape, axes = stack.array.shape, stack.sample_axes
         if axes is None and name in VOLUMES:
             axes = max(len(shape) - 3, 0)
         elif axes is None and name in (IMAGE, LABEL):

@@ -24,6 +24,7 @@ from longhaul.prepare.samples import (
     MembersField,
     RunLengthField,
 )
+from longhaul.prepare.stacks import images_among
 from longhaul.prepare.step import describe
 from longhaul.schema import checksum
 
@@ -31,8 +32,6 @@ if TYPE_CHECKING:
     from longhaul.formats.pictures import Picture
 
 NAME_BYTES = 256
-# Of the notes that lie among images.
-NOTES = (".txt", ".md", ".csv", ".json", ".xml", ".yaml", ".yml", ".log", ".pdf", ".html")
 # Of red, green and blue in grey, by ITU-R BT.601.
 LUMA = (0.299, 0.587, 0.114)
 
@@ -68,9 +67,9 @@ class ImageSamples(MemberSamples):
         self._files, self._image, self._fields = files, image, {IMAGE: image}
         self._where = f"datasets.{files.dataset}.fields.{LABEL}"
         self.ragged = (IMAGE, LABEL) if image.ragged else ()
-        images, masks = self._matching(image), []
+        images, masks = images_among(files, image), []
         if isinstance(self._label, MembersField):
-            found = self._matching(self._label)
+            found = images_among(files, self._label)
             if image.file == self._label.file:
                 images = self._without_masks(images, found)
             patterns = (image.members, self._label.members)
@@ -97,10 +96,6 @@ class ImageSamples(MemberSamples):
 
     def _shapes(self, row: Row) -> dict[str, tuple[int, ...]]:
         return {f: each.shape[1:] for f, each in self.read(row).items() if f in (IMAGE, LABEL)}
-
-    def _matching(self, field: MembersField) -> dict[str, Member]:
-        found = self._files.matching(field.file, field.members)
-        return {n: member for n, member in found if not n.lower().endswith(NOTES)} or dict(found)
 
     def _without_masks(
         self, images: dict[str, Member], masks: dict[str, Member]

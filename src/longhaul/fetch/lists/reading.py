@@ -1,6 +1,5 @@
 """Reading a list of addresses, as people save one."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,10 +8,12 @@ from typing import NamedTuple
 from longhaul.errors import LonghaulError
 from longhaul.fetch.addresses import fingerprint, origin, public_address
 from longhaul.fetch.stand_ins import HEAD_BYTES, refuse_stand_in
+from longhaul.tables import decoded, find_table, is_text, plain_name
 
 # Most lines need no closer look, which matters to a dry run.
 _PLAIN = re.compile(r"https?://([a-z0-9.-]+)(?::[0-9]{1,4})?/[\w./%~+=-]*", re.ASCII)
-_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\x1a"))
+_COLUMNS = ("url", "urls", "uri", "address", "addresses", "link", "links", "href")
+_EMPTY_ROW = re.compile(r"""[\s,;|"']*""")
 _COMMENT = re.compile(r"(^|\s)#.*")
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 
@@ -40,23 +41,45 @@ def _text(path: Path, where: str) -> str:
     with path.open("rb") as stream:
         head = stream.read(HEAD_BYTES)
         refuse_stand_in(head, where)
-        is_utf16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        if b"\0" in head and not is_utf16:
+        if not is_text(head):
             raise LonghaulError(
                 f"{where} is not text. Save the list uncompressed, as UTF-8; or, if this is the "
                 "data itself, remove `list`."
             )
         # Bytes of another encoding do no harm in a comment, and are refused in an address.
-        return (head + stream.read()).decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
+        return decoded(head + stream.read(), fallback="utf-8")
 
 
 def _addresses(text: str, where: str) -> Iterator[Listed]:
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    for number, line in _lines(text, where):
         if plain := _PLAIN.fullmatch(line):
             yield Listed(line, line, plain[1])
-        elif url := _COMMENT.sub("", line.translate(_INVISIBLE)).strip():
+        elif not _EMPTY_ROW.fullmatch(url := _COMMENT.sub("", line).strip()):
             quoted = _QUOTED.fullmatch(url)
             yield _listed(quoted[2].strip() if quoted else url, f"{where}, line {number},")
+
+
+def _lines(text: str, where: str) -> Iterator[tuple[int, str]]:
+    """The text's lines, or the cells of a table's column of addresses."""
+    above = re.split("(?im)^[^#\n]*https?://", text, maxsplit=1)[0]
+    table = find_table(text, where, lambda cells: any(plain_name(c) in _COLUMNS for c in cells))
+    lines = text.split("\n")
+    header = table.header.number if table else 0
+    if not table or header > above.count("\n") or lines[header - 1].startswith("#"):
+        yield from enumerate(lines, 1)
+    elif len(table.names) == 1:
+        below = list(enumerate(lines, 1))[header:]
+        yield from ((n, line) for n, line in below if plain_name(line) not in _COLUMNS)
+    else:
+        columns = [name for name in table.names if name in _COLUMNS]
+        if len(columns) > 1:
+            raise LonghaulError(f"{where} has the columns {' and '.join(columns)}. Keep one.")
+        for number, row in table.records(columns, "Put quotes around the address"):
+            if not row[columns[0]]:
+                raise LonghaulError(
+                    f"{table.at(number)} has no address. Add it, or remove the line."
+                )
+            yield number, row[columns[0]]
 
 
 def _listed(url: str, where: str) -> Listed:
@@ -66,8 +89,8 @@ def _listed(url: str, where: str) -> Listed:
     if source is None:
         # Not file:// either, or a list from elsewhere could name this machine's files.
         raise LonghaulError(
-            f"{where} is not an http(s) address: {name[:80]!r}. Give each in full, and start any "
-            "other line with #."
+            f"{where} is not an http(s) address: {name[:80]!r}. Give each in full. Start any "
+            "other line with #, or put it above a header with the column url."
         )
     if re.search(r"[\s\x00-\x1f]|[,;]$|[,;]https?://", url):
         raise LonghaulError(

@@ -1,0 +1,1 @@
+"""What `longhaul inspect` finds in a source, and the config that it suggests."""

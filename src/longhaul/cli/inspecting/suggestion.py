@@ -1,0 +1,173 @@
+"""Guessing the fields that would read a source, and trying them."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from longhaul.cli.inspecting.items import Item
+from longhaul.config.dataset import Recipe
+from longhaul.errors import LonghaulError
+from longhaul.formats.contents import CROPS, RUNS, TABLE, Entry
+from longhaul.formats.members import Files
+from longhaul.formats.units import METRES
+from longhaul.prepare.samples import (
+    DIFFRACTION,
+    FRAMES,
+    IMAGE,
+    INTENSITY,
+    LABEL,
+    POSITIONS,
+    Samples,
+)
+from longhaul.prepare.segmentation import member_samples
+from longhaul.prepare.stacks import scan_in
+from longhaul.prepare.step import describe
+
+FILE = "data"
+_MASKS = re.compile("label|mask|truth|gt|seg|annot", re.IGNORECASE)
+Source = dict[str, Any]
+
+
+@dataclass
+class Suggestion:
+    fields: dict[str, Source] = field(default_factory=dict)
+    probe: Source | None = None
+
+
+def suggest(items: list[Item], files: Files) -> Suggestion:
+    for item in (item for item in items if item.contents.format == "HDF5" and not item.pattern):
+        if found := _standard(item, files):
+            found.probe = _probe(items, files, found.fields)
+            return found
+    found = Suggestion(_stack(items, files) or _images(items, files))
+    if FRAMES in found.fields:
+        found.probe = _probe(items, files, found.fields)
+    return found
+
+
+def tried(fields: dict[str, Source], files: Files) -> list[str]:
+    """What the fields give, in words."""
+    recipe = Recipe.model_validate({"fields": fields})
+    if recipe.is_by_members:
+        members = member_samples(recipe.fields, files)
+        return [_samples(len(members.rows), members.shapes())]
+    samples = Samples(recipe.fields, files)
+    samples.read(0, 1)
+    lines = [_samples(samples.count, samples.shapes)]
+    if (positions := samples.positions()) is not None:
+        rows, columns = np.ptp(positions, axis=0)
+        lines.append(f"The positions span {rows:.1f} rows and {columns:.1f} columns.")
+    if samples.geometry:
+        values = (f"{name} {value:.6g}" for name, value in samples.geometry.stated.items())
+        lines.append(f"The geometry is {', '.join(values)}.")
+    for name, count in samples.masked_pixels().items():
+        lines.append(f"A mask clears {count:,} of the pixels in {name}.")
+    return lines
+
+
+def _samples(count: int, shapes: dict[str, tuple[int, ...]]) -> str:
+    each = ", ".join(f"{name} of {describe(shape)}" for name, shape in shapes.items())
+    return f"That gives {count:,} sample{'s' * (count != 1)}: {each}."
+
+
+def _source(item: Item, files: Files, entry: Entry | None = None) -> Source:
+    source = {"file": FILE}
+    if item.pattern:
+        source["members"] = item.pattern
+    elif len(files.members[FILE]) > 1:
+        source["member"] = item.names[0]
+    return source | ({"array": entry.name} if entry and entry.name else {})
+
+
+def _standard(item: Item, files: Files) -> Suggestion | None:
+    try:
+        scan = scan_in(files.members[FILE][item.names[0]], None, "", files)
+    except LonghaulError:
+        return None
+    if not (scan and scan.frames):
+        return None
+    fields = {FRAMES: _source(item, files)}
+    if path := scan.translation or (scan.motors and scan.motors["x"][0]):
+        unit = next((each.unit for each in item.arrays if each.name == path), None) or scan.unit
+        fields[POSITIONS] = _source(item, files) | ({"unit": unit} if unit in METRES else {})
+    return Suggestion(fields)
+
+
+def _arrays(items: list[Item]) -> Iterator[tuple[Item, Entry, tuple[int, ...]]]:
+    return ((item, entry, entry.shape or ()) for item in items for entry in item.arrays)
+
+
+def _stack(items: list[Item], files: Files) -> dict[str, Source]:
+    """The largest array that is a stack of images, or a series of images that has positions."""
+    by_size = sorted(_arrays(items), key=lambda each: -math.prod(each[2]) * len(each[0].names))
+    for item, entry, shape in by_size:
+        if len(shape) < 2 or min(shape[-2:]) < 4 or _is_complex(entry):
+            continue
+        counts = {math.prod(shape[:-2]) * len(item.names): 0}
+        if item.contents.format == "MATLAB" and not item.pattern:
+            counts = {math.prod(shape[2:]): 2 - len(shape), math.prod(shape[:-2]): len(shape) - 2}
+        for count, axes in counts.items():
+            if count > 1 and (positions := _positions(items, files, count)):
+                is_clear = not axes or (shape[0] == shape[1]) != (shape[-2] == shape[-1])
+                frames = _source(item, files, entry) | ({} if is_clear else {"sample_axes": axes})
+                return {FRAMES: frames, POSITIONS: positions}
+    for item, entry, shape in by_size[:1]:
+        if len(shape) > 2:
+            is_volume = len(set(shape[-3:])) == 1 or (item.pattern and len(shape) == 3)
+            volume = DIFFRACTION if _is_complex(entry) else INTENSITY
+            return {volume if is_volume else FRAMES: _source(item, files, entry)}
+    return {}
+
+
+def _positions(items: list[Item], files: Files, count: int) -> Source | None:
+    singles: dict[str, tuple[Item, Entry]] = {}
+    for item, entry, shape in _arrays([item for item in items if not item.pattern]):
+        unit = {"unit": entry.unit} if entry.unit in METRES else {}
+        if item.contents.format == TABLE:
+            if shape == (count,):
+                unit = next(({"unit": e.unit} for e in item.arrays if e.unit in METRES), {})
+                return _source(item, files) | unit
+        elif math.prod(shape) == 2 * count and 2 in (shape[0], shape[-1]):
+            return _source(item, files, entry) | unit
+        elif math.prod(shape) == count:
+            name = re.split("[/.]", entry.name or item.names[0])[-1].lower()
+            for axis in re.findall("^[xy]|[xy]$", name)[:1]:
+                singles.setdefault(axis, (item, entry))
+    if len(singles) < 2:
+        return None
+    (item, y), (other, x) = singles["y"], singles["x"]
+    unit = {"unit": y.unit} if y.unit in METRES else {}
+    if item is other:
+        return _source(item, files) | {"axes": [y.name, x.name]} | unit
+    return {"file": FILE, "axes": [item.names[0], other.names[0]]}
+
+
+def _images(items: list[Item], files: Files) -> dict[str, Source]:
+    series = [i for i in items if i.pattern and i.arrays and len(i.arrays[0].shape or ()) == 2]
+    masks = [item for item in series if _MASKS.search(item.pattern or "")]
+    images = [item for item in series if item not in masks] or masks
+    if not images or any(item.contents.format == CROPS for item in items):
+        return {}
+    fields = {IMAGE: _source(images[0], files)}
+    if masks and images is not masks:
+        fields[LABEL] = _source(masks[0], files)
+    elif runs := [item for item in items if item.contents.format == RUNS]:
+        fields[LABEL] = _source(runs[0], files) | {"run_lengths": "all"}
+    return fields
+
+
+def _probe(items: list[Item], files: Files, fields: dict[str, Source]) -> Source | None:
+    for item, entry, shape in _arrays([item for item in items if not item.pattern]):
+        name = f"{item.names[0]} {entry.name}".lower()
+        is_one_image = len(shape) > 1 and math.prod(shape[:-2]) == 1
+        if is_one_image and POSITIONS in fields and re.search("probe|illumination", name):
+            return _source(item, files, entry)
+    return None
+
+
+def _is_complex(entry: Entry) -> bool:
+    return entry.dtype is not None and entry.dtype.kind == "c"

@@ -1,0 +1,147 @@
+"""Listing what a user's file holds, without reading its arrays."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+
+from longhaul.errors import LonghaulError
+from longhaul.formats.arrays import Array, natural_order
+from longhaul.formats.columns import read_columns
+from longhaul.formats.crops import is_index_header, read_crops
+from longhaul.formats.hdf5 import array_at
+from longhaul.formats.hdf5_tree import Node, as_text, links_in, opened
+from longhaul.formats.matlab import variables
+from longhaul.formats.members import Member
+from longhaul.formats.opening import Format, format_of, open_array
+from longhaul.formats.pictures import read_picture
+from longhaul.formats.run_lengths import is_runs_header, read_run_lengths
+from longhaul.formats.spans import Span
+from longhaul.formats.tiff import opened_tiff
+from longhaul.tables import SEPARATORS, SPACES, decoded, find_table
+
+# An array of up to so many values is shown with them.
+VALUES_SHOWN = 3
+TEXT_SHOWN = 60
+LARGEST_TEXT_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An array, or something else that has a name in a file."""
+
+    name: str | None  # as `array` takes it; None for the file's only one
+    shape: tuple[int, ...] | None = None
+    dtype: np.dtype[Any] | None = None
+    unit: str | None = None
+    note: str = ""
+    is_fault: bool = False
+
+
+@dataclass(frozen=True)
+class Contents:
+    format: Format | str
+    entries: list[Entry]
+
+
+CROPS, RUNS, TABLE = "index of crops", "run lengths", "table"
+
+
+def contents_of(member: Member, where: str) -> Contents:
+    """A file that cannot be read at all is an error. A fault within one is among its entries."""
+    span = member.span(where)
+    kind = format_of(span)
+    if kind == "HDF5":
+        with opened(span, where) as root:
+            paths = sorted(dict(links_in(root)).items(), key=lambda each: natural_order(each[0]))
+            return Contents(kind, [e for path, link in paths for e in _in_hdf5(root, path, link)])
+    if kind == "MATLAB":
+        found = variables(span, where).items()
+        return Contents(
+            kind, [Entry(n, note=v) if isinstance(v, str) else _entry(n, v) for n, v in found]
+        )
+    if kind == "text":
+        return _in_text(span, where)
+    if kind in ("PNG", "JPEG") or (kind == "TIFF" and _is_colour(span, where)):
+        colours = read_picture(span, where).colours
+        note = f"{len(colours)} channels" * (len(colours) > 1)
+        return Contents(kind, [Entry(None, colours.shape[1:], colours.dtype, note=note)])
+    return Contents(kind, [_entry(None, open_array(span, None, where))])
+
+
+def _is_colour(span: Span, where: str) -> bool:
+    with opened_tiff(span, where) as file:
+        return file.pages.first.axes.endswith("S")
+
+
+def _entry(name: str | None, array: Array, note: str = "") -> Entry:
+    if 0 < np.prod(array.shape) <= VALUES_SHOWN:
+        values = ", ".join(f"{value:g}" for value in array.read_all().ravel().tolist())
+        note = f"= {values} {note}".strip()
+    return Entry(name, array.shape, array.dtype.newbyteorder("="), array.unit, note)
+
+
+def _in_hdf5(root: Node, path: str, link: Any) -> Iterator[Entry]:
+    note = ""
+    if isinstance(link, h5py.SoftLink | h5py.ExternalLink):
+        note = f"→ {link.filename}:{link.path}" if hasattr(link, "filename") else f"→ {link.path}"
+    try:
+        with root.briefly() as here:
+            node = here.get(path)
+            if node and node.is_array:
+                yield _array_in_hdf5(node, note)
+            elif note:
+                yield Entry(path, note=f"{note}, a group")
+    except LonghaulError as error:
+        yield Entry(path, note=str(error).removeprefix(f"{root.file}: {path} "), is_fault=True)
+
+
+def _array_in_hdf5(node: Node, note: str) -> Entry:
+    dataset = node.item
+    if dataset.dtype.kind in "OSU" and not (dataset.is_virtual or dataset.external):
+        text = as_text(dataset[()]) if dataset.size == 1 else ""
+        shown = repr(text[:TEXT_SHOWN] + "…" * (len(text) > TEXT_SHOWN)) if text else "not numbers"
+        return Entry(node.path, note=f"{shown} {note}".strip())
+    if dataset.dtype.kind == "V" and len(dataset.dtype.names or ()) != 2:
+        return Entry(node.path, note=f"records of {', '.join(dataset.dtype.names or ['bytes'])}")
+    array, plan = array_at(node), dataset.id.get_create_plist()
+    filters = [as_text(plan.get_filter(n)[3]) for n in range(plan.get_nfilters())]
+    notes = [note, *(name.partition(";")[0].partition(" filter")[0] for name in filters)]
+    if dataset.is_virtual:
+        files = {plan.get_virtual_filename(n) for n in range(plan.get_virtual_count())} - {"."}
+        others = f" and {len(files) - 1:,} more" * (len(files) > 1)
+        notes.append(f"virtual, from {min(files)}{others}" if files else "virtual")
+    return _entry(node.path, array, ", ".join(filter(None, notes)))
+
+
+def _in_text(span: Span, where: str) -> Contents:
+    if span.length() > LARGEST_TEXT_BYTES:
+        return Contents("text", [])
+    content = span.head(span.length())
+    text = decoded(content)
+    if find_table(text, where, is_index_header, (*SEPARATORS, SPACES)):
+        crops = read_crops(span, where)
+        images, first = len({crop.image for crop in crops}), crops[0]
+        note = f"{len(crops):,} crops of {first.width}×{first.height}, from {images:,} images"
+        return Contents(CROPS, [Entry(None, note=note)])
+    if find_table(text, where, is_runs_header):
+        runs = read_run_lengths(content, where)
+        classes = sorted({row.class_id for rows in runs.values() for row in rows})
+        return Contents(RUNS, [Entry(None, note=f"{len(runs):,} images, with classes {classes}")])
+    columns, entries = read_columns(span, where), []
+    for place, name in enumerate(columns.names):
+        called = name or str(place + 1)
+        if not any(cells[place] for _, cells in columns.rows):
+            continue
+        try:
+            values = columns.column(place).read_all()
+        except LonghaulError as error:
+            entries.append(
+                Entry(called, note=str(error).removeprefix(f"{where}, ").partition(". ")[0])
+            )
+            continue
+        note = f"from {values.min():g} to {values.max():g}"
+        entries.append(Entry(called, values.shape, values.dtype, columns.units[place], note))
+    return Contents(TABLE, entries)

@@ -1,0 +1,165 @@
+"""Walking through HDF5 files. Links are followed here, and never by the library.
+
+The library would open any file that a link names, and fill in for one that it cannot find.
+Run as a program, this prints the files that others link to, for a planner that imports no h5py.
+"""
+
+import json
+import posixpath
+import sys
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from longhaul.errors import LonghaulError
+from longhaul.formats.spans import Span
+
+MOST_HOPS = 32
+# In a virtual dataset, this file's name for itself.
+SAME_FILE = "."
+
+
+@dataclass(frozen=True)
+class Node:
+    """A group or an array, while its file is open."""
+
+    item: Any
+    span: Span  # of the file that holds it
+    path: str  # as it was reached from the first file
+    file: str  # names the file that holds it, in an error
+    _opened: ExitStack
+
+    @property
+    def is_array(self) -> bool:
+        return isinstance(self.item, h5py.Dataset)
+
+    @property
+    def names(self) -> list[str]:
+        is_group = isinstance(self.item, h5py.Group)
+        return [name for name in self.item if isinstance(name, str)] if is_group else []
+
+    def text(self, attribute: str) -> str:
+        return as_text(self.item.attrs.get(attribute, ""))
+
+    def link(self, name: str) -> Any:
+        return self.item.get(name, getlink=True) if isinstance(self.item, h5py.Group) else None
+
+    def get(self, path: str, hops: int = 0) -> "Node | None":
+        """None if there is no such thing. A link that leads nowhere is an error."""
+        node: Node | None = self._to(self.item.file, "/") if path.startswith("/") else self
+        for name in path.split("/"):
+            if node and name not in ("", "."):
+                node = node._child(name, hops)
+        return node
+
+    def children(self, skip: Container[str] = ()) -> Iterator["Node"]:
+        """Those that can be reached."""
+        for name in self.names:
+            try:
+                child = None if name in skip else self._child(name, 0)
+            except LonghaulError:
+                continue
+            if child:
+                yield child
+
+    def in_file(self, target: str, path: str, hops: int = 0) -> "Node":
+        """What a link from here to `path` in the file `target` leads to."""
+        root, at = self._to(self.item.file, "/"), f"{self.file}: {self.path}"
+        if hops > MOST_HOPS:
+            raise LonghaulError(f"{at} is a link that leads round in a circle. Mend it.")
+        if target != SAME_FILE:
+            if self.span.links is None:
+                raise LonghaulError(f"{at} lies in {target}. Name that file.")
+            span = self.span.links.linked(target, at)
+            root = self._opened.enter_context(opened(span, f"{self.file} → {target}"))
+        if (found := root.get(path, hops + 1)) is None:
+            raise LonghaulError(f"{at} leads to {path}, which {root.file} lacks. Get a whole copy.")
+        return found
+
+    @contextmanager
+    def briefly(self) -> Iterator["Node"]:
+        """Files that are reached from this are closed at its end: there may be thousands."""
+        with ExitStack() as others:
+            yield replace(self, _opened=others)
+
+    def _child(self, name: str, hops: int) -> "Node | None":
+        link, path = self.link(name), posixpath.join(self.path, name)
+        if link is None or isinstance(link, h5py.HardLink):
+            return link and self._to(self.item[name], path)
+        here = self._to(self.item, path)
+        if isinstance(link, h5py.SoftLink):
+            found = here.in_file(SAME_FILE, posixpath.join(self.item.name, link.path), hops)
+        else:
+            found = here.in_file(link.filename, link.path, hops)
+        return found._to(found.item, path)
+
+    def _to(self, item: Any, path: str) -> "Node":
+        return Node(item, self.span, path, self.file, self._opened)
+
+
+def as_text(value: Any) -> str:
+    """A name or a unit, in any of the ways that HDF5 can hold one."""
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
+    if isinstance(value, str):
+        value = value.encode(errors="surrogateescape")
+    if not isinstance(value, bytes):
+        return ""
+    try:
+        return value.decode().strip("\0 ")
+    except UnicodeDecodeError:
+        return value.decode("latin-1").strip("\0 ")
+
+
+@contextmanager
+def opened(span: Span, where: str) -> Iterator[Node]:
+    """The root group."""
+    # Through a stream, which takes no file lock and opens no other file.
+    with span.open() as stream:
+        try:
+            with h5py.File(stream, "r") as file, ExitStack() as others:
+                yield Node(file, span, "/", where, others)
+        except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise LonghaulError(
+                f"{where} is a damaged or cut-off HDF5 file ({error}). Get a whole copy."
+            ) from None
+
+
+def links_in(root: Node) -> list[tuple[str, Any]]:
+    """Every path in this one file, with the link that it is."""
+    found: list[tuple[str, Any]] = []
+    root.item.visititems_links(lambda name, link: found.append((f"/{name}", link)))
+    return found
+
+
+def source_file(name: str) -> str:
+    """As a virtual dataset spells it."""
+    return name.replace("%%", "%")
+
+
+def targets(span: Span) -> list[str] | None:
+    """The other files that this one names. None if it cannot be read."""
+    found = set()
+    try:
+        with opened(span, "") as root:
+            for path, link in links_in(root):
+                if isinstance(link, h5py.ExternalLink):
+                    found.add(link.filename)
+                elif isinstance(link, h5py.HardLink):
+                    item = root.item[path]
+                    if isinstance(item, h5py.Dataset) and item.is_virtual:
+                        plan = item.id.get_create_plist()
+                        numbers = range(plan.get_virtual_count())
+                        found |= {source_file(plan.get_virtual_filename(n)) for n in numbers}
+    except (LonghaulError, OSError):
+        return None
+    return sorted(found - {SAME_FILE})
+
+
+if __name__ == "__main__":
+    json.dump([targets(Span(Path(path))) for path in json.load(sys.stdin)], sys.stdout)

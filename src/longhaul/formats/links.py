@@ -1,0 +1,42 @@
+"""Where a link in an HDF5 file may lead. Planning and jobs both go by this."""
+
+import os
+import posixpath
+from urllib.parse import quote, urljoin
+
+from longhaul.formats.spans import Span
+
+HDF5 = b"\x89HDF\r\n\x1a\n"
+# A program may put a block of its own before the HDF5 file, as MATLAB does.
+HDF5_OFFSETS = (0, 512, 1024, 2048, 4096)
+HEAD_BYTES = HDF5_OFFSETS[-1] + len(HDF5)
+
+
+def is_hdf5(head: bytes) -> bool:
+    return any(head.startswith(HDF5, offset) for offset in HDF5_OFFSETS)
+
+
+def may_link(span: Span) -> bool:
+    try:
+        return is_hdf5(span.head(HEAD_BYTES))
+    except OSError:
+        return False
+
+
+def candidates(name: str, target: str) -> list[str]:
+    """The names that `target` may stand for, best first, in a link from the file `name`.
+
+    `name` is a member's path within its source, an address in a list, or the absolute path of a
+    local file. Only the last can lead to an absolute path.
+    """
+    parts = target.replace("\\", "/").split("/")
+    is_absolute = not parts[0] or parts[0].endswith(":")
+    # Files get copied away from where they were written, so the end of such a path counts too.
+    tails = ["/".join(parts[n:]) for n in (range(1, len(parts)) if is_absolute else [0])]
+    if name.startswith(("http://", "https://")):
+        return [urljoin(name, f"./{tail}") for each in tails for tail in (quote(each), each)]
+    if not os.path.isabs(name):
+        return [posixpath.normpath(posixpath.join(posixpath.dirname(name), t)) for t in tails]
+    folders = (os.path.realpath(os.path.dirname(name)), os.path.dirname(os.path.realpath(name)))
+    beside = [os.path.normpath(os.path.join(folder, t)) for folder in folders for t in tails]
+    return [target] * os.path.isabs(target) + beside

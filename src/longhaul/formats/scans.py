@@ -1,0 +1,280 @@
+"""Where CXI and NeXus files keep a scan's frames, mask, positions and geometry.
+
+Both have z along the beam and y upwards, and record how the sample was moved.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longhaul.errors import LonghaulError
+from longhaul.formats.arrays import listing
+from longhaul.formats.hdf5 import array_at, numbered_stacks
+from longhaul.formats.hdf5_tree import Node, as_text, opened
+from longhaul.formats.spans import Span
+from longhaul.formats.units import HC_KEV_M, KEV, METRES
+
+# Invalid, saturated, hot, dead, shadowed, bad, missing and noisy. Other bits only describe.
+CXI_BAD = 0x69F
+# The upper two bytes only describe.
+NEXUS_BAD = 0xFFFF
+# The (x, y) of a step down a frame's rows, and of one along its columns, unless the file says.
+DEFAULT_BASIS = ((0.0, -1.0), (-1.0, 0.0))
+# Beyond these, a number is not in the unit that it is taken to be in.
+PLAUSIBLE = {"energy_kev": (1e-4, 1e3), "distance_m": (1e-4, 200.0), "pixel_m": (1e-8, 1e-2)}
+# A value that is recorded for each frame may wander by this share.
+MOST_SPREAD = 0.01
+
+_NUMBER = r"(_[0-9]+)?"
+_TRANSLATIONS = ("sample_1/geometry_1/translation", "data_1/translation")
+_ENERGIES = ("incident_energy", "incident_beam_energy", "energy")
+_WAVELENGTHS = ("incident_wavelength", "wavelength")
+
+
+@dataclass
+class Scan:
+    """Arrays are given by their paths."""
+
+    frames: str | None = None
+    masks: dict[str, int] = field(default_factory=dict)  # with the bits that mark a pixel as bad
+    translation: str | None = None  # (frames, 3)
+    # Or else the motors x and y, each with the (x, y) of its direction.
+    motors: dict[str, tuple[str, tuple[float, float]]] = field(default_factory=dict)
+    basis: tuple[tuple[float, ...], ...] = DEFAULT_BASIS
+    unit: str | None = None  # of a length that states none
+    # `energy_kev`, `distance_m`, `row_pixel_m` and `column_pixel_m`, or why each cannot be used.
+    values: dict[str, float] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)
+
+
+def read_scan(span: Span, wanted: str | None, where: str) -> Scan | None:
+    """None if the file follows neither standard. `wanted` is an entry, or an array in one."""
+    with opened(span, where) as root:
+        path = f"/{wanted.strip('/')}" if wanted else None
+        entry = _entry(root, path)
+        if entry is None:
+            return None
+        instruments = _groups([entry], "instrument")
+        detectors = _groups([*instruments, entry], "detector")
+        named = root.get(path) if path and path != entry.path else None
+        is_stack = named and (numbered_stacks(named) or _rank(named) > 2)
+        frames = named if is_stack else _frames(entry, detectors, must_choose=named is None)
+        is_standard = not is_stack or any(_same(frames, each) for each in _stacks(entry, detectors))
+        owners = [each for each in detectors if _same(_get(each, "data"), frames)]
+        detector = next(iter(owners or detectors * (len(detectors) == 1)), None)
+        is_cxi = root.link("cxi_version") or entry.link("instrument_1") or entry.link("sample_1")
+        scan = Scan(frames.path if frames else None, unit="m" if is_cxi else None)
+        _find_positions(scan, entry, detector)
+        _find_energy(scan, entry, instruments)
+        if detector:
+            _read_detector(scan, detector, frames)
+            scan.masks = _masks(detector) if is_standard else {}
+        return scan
+
+
+def _entry(root: Node, wanted: str | None) -> Node | None:
+    entries = _groups([root], "entry")
+    if wanted:
+        return next((each for each in entries if f"{wanted}/".startswith(f"{each.path}/")), None)
+    preferences: list[Callable[[Node], object]] = [
+        _is_ptycho,
+        lambda each: each.path == f"/{root.text('default')}",
+        lambda each: _groups([each], "instrument"),
+    ]
+    for prefers in preferences:
+        entries = list(filter(prefers, entries)) or entries
+    if len(entries) > 1:
+        names = listing([each.path for each in entries])
+        raise LonghaulError(f"{root.file} holds the entries {names}. Say which, with `array`.")
+    return entries[0] if entries else None
+
+
+def _is_ptycho(entry: Node) -> bool:
+    found = _get(entry, "definition")
+    return bool(found and found.is_array and as_text(found.item[()]) == "NXcxi_ptycho")
+
+
+def _groups(parents: Iterable[Node], kind: str) -> list[Node]:
+    """NeXus knows a group by its class, and CXI by its name."""
+    return [
+        child
+        for parent in parents
+        for child in parent.children(skip=numbered_stacks(parent))
+        if not child.is_array
+        and (
+            child.text("NX_class") == f"NX{kind}"
+            or re.fullmatch(kind + _NUMBER, child.path.rpartition("/")[2])
+        )
+    ]
+
+
+def _get(group: Node, path: str) -> Node | None:
+    """For what can be done without."""
+    try:
+        return group.get(path)
+    except LonghaulError:
+        return None
+
+
+def _same(one: Node | None, other: Node | None) -> bool:
+    if one is None or other is None:
+        return False
+    # A file that is reached by two links is open twice.
+    return one.item == other.item or (one.span, one.item.name) == (other.span, other.item.name)
+
+
+def _rank(node: Node) -> int:
+    if not node.is_array:
+        return 0
+    if not node.item.is_virtual:
+        return int(node.item.ndim)
+    # Asked for its shape, the library would look for the sources.
+    plan = node.item.id.get_create_plist()
+    return len(plan.get_virtual_vspace(0).shape) if plan.get_virtual_count() else 0
+
+
+def _signal(group: Node, get: Callable[[Node, str], Node | None]) -> Node | None:
+    found = get(group, group.text("signal") or "data") or get(group, "data")
+    if found and _rank(found) > 2:
+        return found
+    return group if numbered_stacks(group) else None
+
+
+def _stacks(entry: Node, detectors: list[Node]) -> Iterator[Node | None]:
+    return (_signal(group, _get) for group in (*_groups([entry], "data"), *detectors))
+
+
+def _frames(entry: Node, detectors: list[Node], *, must_choose: bool) -> Node | None:
+    """If they must be chosen, a broken link is an error and never a reason to take others."""
+    data = _groups([entry], "data")
+    first = (f"{entry.path}/data_1", f"{entry.path}/{entry.text('default')}")
+    for groups in (*([g for g in data if g.path == path] for path in first), data, detectors):
+        found: list[Node] = []
+        for stack in (_signal(group, Node.get if must_choose else _get) for group in groups):
+            if stack and not any(_same(stack, each) for each in found):
+                found.append(stack)
+        if len(found) > 1 and must_choose:
+            names = listing([each.path for each in found])
+            raise LonghaulError(f"{entry.file} holds {names}. Say which, with `array`.")
+        if found:
+            return found[0] if len(found) == 1 else None
+    return None
+
+
+def _masks(detector: Node) -> dict[str, int]:
+    names = [name for name in detector.names if re.fullmatch(f"pixel_mask{_NUMBER}", name)]
+    if not names and (own := _get(detector, "detectorSpecific")) and own.link("pixel_mask"):
+        names = ["detectorSpecific/pixel_mask"]  # an Eiger's
+    masks = dict.fromkeys(names, NEXUS_BAD)
+    masks |= {"mask": CXI_BAD} if detector.link("mask") else {}
+    return {f"{detector.path}/{name}": bits for name, bits in masks.items()}
+
+
+def _find_positions(scan: Scan, entry: Node, detector: Node | None) -> None:
+    paths = [f"{entry.path}/{path}" for path in _TRANSLATIONS]
+    for path in [*paths, *([f"{detector.path}/translation"] if detector else [])]:
+        above, _, name = path.rpartition("/")
+        holder = _get(entry, above)
+        # A link that is broken stays the choice, so that reading it says so.
+        if holder and holder.link(name) and _rank_or(holder, name, 2) > 1:
+            scan.translation = path
+            return
+    samples = _groups([entry], "sample")
+    for group in (*_groups(samples, "transformations"), *_groups([entry], "data")):
+        if group.link("x") and group.link("y"):
+            for name, direction in (("x", (1.0, 0.0)), ("y", (0.0, 1.0))):
+                motor = _get(group, name)
+                vector = np.ravel(motor.item.attrs.get("vector", ()) if motor else ())
+                if vector.size == 3 and vector.dtype.kind in "iuf" and vector.any():
+                    x, y, _ = vector / np.linalg.norm(vector)
+                    direction = (float(x), float(y))
+                scan.motors[name] = f"{group.path}/{name}", direction
+            return
+
+
+def _rank_or(group: Node, name: str, otherwise: int) -> int:
+    return _rank(found) if (found := _get(group, name)) else otherwise
+
+
+def _find_energy(scan: Scan, entry: Node, instruments: list[Node]) -> None:
+    groups = _groups([*instruments, *_groups([entry], "sample")], "beam")
+    groups += _groups(instruments, "monochromator")
+    # In NeXus, a source's energy is that of the electrons in the ring.
+    groups += _groups(instruments, "source") if scan.unit and not _is_ptycho(entry) else []
+    for group in groups:
+        for name in _ENERGIES:
+            _note(scan, "energy_kev", group, name, KEV, scan.unit and "j")
+        for name in _WAVELENGTHS:
+            _note(scan, "energy_kev", group, name, METRES, scan.unit, lambda m: HC_KEV_M / m)
+
+
+def _read_detector(scan: Scan, detector: Node, frames: Node | None) -> None:
+    sides = ["y", "x"]
+    if frames and frames.text("axes").replace(" ", "").endswith(":x:y"):
+        sides, scan.basis = sides[::-1], scan.basis[::-1]
+    if vectors := _get(detector, "basis_vectors"):
+        basis = _basis(vectors)
+        scan.basis = tuple(tuple(step[:2] / np.linalg.norm(step)) for step in basis)
+    for number, key in enumerate(("row_pixel_m", "column_pixel_m")):
+        _note(scan, key, detector, f"{sides[number]}_pixel_size", METRES, scan.unit)
+        if vectors and key not in scan.values:
+            length = np.linalg.norm(basis[number])
+            _note(scan, key, detector, "basis_vectors", METRES, scan.unit, instead=length)
+    for name in ("distance", "detector_distance"):
+        _note(scan, "distance_m", detector, name, METRES, scan.unit)
+    corner = _get(detector, "corner_position")
+    if corner and corner.is_array and corner.item.shape == (3,):
+        along = corner.item[2]
+        _note(scan, "distance_m", detector, "corner_position", METRES, scan.unit, instead=along)
+
+
+def _basis(node: Node) -> NDArray[np.float64]:
+    """(2, 3). Some programs save it the other way round, and some once for each frame."""
+    values = array_at(node).read_all().astype(np.float64)
+    values = values.T if values.shape == (3, 2) else values
+    if values.shape[-2:] == (2, 3) and values.size:
+        first = values.reshape(-1, 2, 3)[0]
+        if np.allclose(values, first, rtol=1e-3, atol=0) and np.cross(*first)[2]:
+            return np.asarray(first)
+    raise LonghaulError(
+        f"{node.file}: {node.path} are not the two steps of one detector that faces the beam. "
+        "Correct them."
+    )
+
+
+def _note(
+    scan: Scan,
+    key: str,
+    group: Node,
+    name: str,
+    units: dict[str, float],
+    assumed: str | None,
+    convert: Callable[[float], float] = float,
+    instead: Any = None,
+) -> None:
+    """The first value that can be used counts. A fault matters only to who needs the value."""
+    if key in scan.values or not group.link(name):
+        return
+    at = f"{group.path}/{name}"
+    try:
+        array = array_at(group.get(name) or group)
+        values = np.ravel(array.read_all() if instead is None else instead).real.astype(np.float64)
+    except LonghaulError as error:
+        scan.faults.setdefault(key, str(error).partition(". ")[0])
+        return
+    unit, mean = array.unit or assumed, float(values.mean()) if values.size else 0.0
+    low, high = next(limits for kind, limits in PLAUSIBLE.items() if key.endswith(kind))
+    if unit not in units:
+        fault = f"{at} has the unit {unit}, which is not known" if unit else f"{at} has no unit"
+    elif not (mean > 0 and low <= convert(mean * units[unit]) <= high):
+        fault = f"{at} is {mean:g}, which cannot be in {'J' if unit == 'j' else unit}"
+    elif np.ptp(values) > MOST_SPREAD * mean:
+        fault = f"{at} varies from {values.min():g} to {values.max():g}"
+    else:
+        scan.values[key] = convert(mean * units[unit])
+        return
+    scan.faults.setdefault(key, fault)

@@ -1,0 +1,69 @@
+"""A detector's bad pixels, which are set to zero as frames are read."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longhaul.errors import LonghaulError
+from longhaul.formats.arrays import Array
+from longhaul.formats.members import Files
+from longhaul.prepare.fields import ArrayField, MaskRef, MembersField
+from longhaul.prepare.stacks import Stack
+
+
+@dataclass(frozen=True)
+class DetectorMask:
+    array: Array  # one image, or one for each frame
+    bits: int | None = None  # those that mark a pixel; by default any value but zero
+    marks_good: bool = False
+
+    @property
+    def is_one_image(self) -> bool:
+        return math.prod(self.array.shape[:-2]) == 1
+
+    def bad(self, start: int = 0, stop: int = 1) -> NDArray[np.bool_]:
+        """(stop - start, rows, columns) for those frames; or (1, rows, columns) for all."""
+        frames = (0, 1) if self.is_one_image else (start, stop)
+        values = self.array.read(len(self.array.shape) - 2, *frames)
+        if self.bits and values.dtype.kind in "iu":
+            values = values.astype(np.int64) & self.bits
+        return np.asarray((values != 0) != self.marks_good)
+
+
+def masks_of(
+    field: ArrayField | MembersField, stack: Stack, files: Files, where: str
+) -> list[DetectorMask]:
+    """The one that the field names, or else those that its file has for these frames."""
+    masks = {}
+    if isinstance(ref := field.mask, MaskRef):
+        masks[files.describe(ref)] = DetectorMask(files.open(ref), None, ref.marks == "good")
+    elif field.mask is None and stack.scan and stack.member:
+        for path, bits in stack.scan.masks.items():
+            masks[path] = DetectorMask(stack.member.open(path, files.where(field.file)), bits)
+    frames = stack.array.shape
+    for name, mask in masks.items():
+        shape = mask.array.shape
+        is_for_each = math.prod(shape) == math.prod(frames)
+        if len(shape) < 2 or shape[-2:] != frames[-2:] or not (mask.is_one_image or is_for_each):
+            raise LonghaulError(
+                f"{where} has the shape {frames}, but its mask {name} has {shape}. Name one that "
+                "fits, or set `mask: none`."
+            )
+        if (share := mask.bad().mean()) > 0.5 and not getattr(field.mask, "marks", None):
+            raise LonghaulError(
+                f"{where}: its mask {name} marks {share:.0%} of the pixels, so it may mark the "
+                "good ones. Name it under `mask`, with `marks: good` or `marks: bad`."
+            )
+    return list(masks.values())
+
+
+def cleared(values: NDArray[Any], masks: list[DetectorMask], start: int) -> NDArray[Any]:
+    """`values` are the samples from `start` on. Each is an image, or several."""
+    images = values.reshape(-1, *values.shape[-2:])
+    first = start * (len(images) // len(values))
+    for mask in masks:
+        images = np.where(mask.bad(first, first + len(images)), np.zeros((), images.dtype), images)
+    return images.reshape(values.shape)

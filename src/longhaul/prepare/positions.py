@@ -1,0 +1,201 @@
+"""A scan's positions, from however its file has them to (row, column) in the object's pixels."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longhaul.errors import LonghaulError
+from longhaul.formats.arrays import Array
+from longhaul.formats.columns import read_columns
+from longhaul.formats.members import ArrayRef, Files, member_name
+from longhaul.formats.opening import format_of
+from longhaul.formats.units import HC_KEV_M, METRES, PIXELS
+from longhaul.prepare.fields import ArrayField
+from longhaul.prepare.geometry import SAME_WITHIN, Geometry, Scale
+from longhaul.prepare.stacks import Stack, scan_in
+
+if TYPE_CHECKING:
+    from longhaul.formats.scans import Scan
+
+# The places of an array's columns, by the names that `axes` may give them.
+COMPONENTS = {"x": 0, "y": 1, "z": 2}
+MOST_VALUES = 2**26
+# Converted positions are rounded to this, so that their unit leaves no trace in the last bits.
+FINEST_PX = 2.0**-30
+
+
+@dataclass(frozen=True)
+class Positions:
+    values: NDArray[np.float64]  # (…, 2), in pixels
+    geometry: Geometry | None = None  # by which they became pixels
+
+
+@dataclass(frozen=True)
+class _Found:
+    """Two series of numbers, and the matrix that turns them into rows and columns."""
+
+    series: tuple[NDArray[Any], NDArray[Any]]
+    units: tuple[str | None, str | None]  # as the file states them
+    turn: NDArray[np.float64] | None = None
+    scan: "Scan | None" = None
+
+
+def position_refs(field: ArrayField, files: Files) -> list[ArrayRef]:
+    """Two, if `axes` names a member for each."""
+    names = [member_name(axis.removeprefix("-")) for axis in field.axes or ()]
+    if names and field.member is None and all(name in files.members[field.file] for name in names):
+        return [ArrayRef(file=field.file, member=name, array=field.array) for name in names]
+    return [field]
+
+
+def read_positions(field: ArrayField, files: Files, frames: Stack | None, where: str) -> Positions:
+    """`where` names the field in an error."""
+    found = _find(field, files, where)
+    series = found.series
+    if series[0].shape != series[1].shape or any(each.dtype.kind == "c" for each in series):
+        kinds = " and ".join(f"{each.dtype} {each.shape}" for each in series)
+        raise LonghaulError(f"{where} are {kinds}. Name two real numbers for each frame.")
+    values = np.stack(series, axis=-1).astype(np.float64)
+    if field.axes:
+        values *= [-1 if axis.startswith("-") else 1 for axis in field.axes]
+    known = [unit for unit in found.units if unit in (*METRES, PIXELS)]
+    if field.unit and known and field.unit not in known:
+        raise LonghaulError(
+            f"{where}.unit is {field.unit}, but the file says {known[0]}. Correct one of them."
+        )
+    units = [_unit(field, stated, found.scan, where) for stated in found.units]
+    if PIXELS in units and units != [PIXELS, PIXELS]:
+        raise LonghaulError(f"{where} have a unit on only one axis. State it, as `unit`.")
+    values *= [METRES.get(unit, 1) for unit in units]
+    if found.turn is not None:
+        values = values @ found.turn.T
+    if PIXELS in units:
+        return Positions(values)
+    scans = [scan for scan in (found.scan, frames and frames.scan) if scan]
+    pixel_m, geometry = _pixel_m(field, scans, frames, units[0], where)
+    return Positions(np.round(values / pixel_m / FINEST_PX) * FINEST_PX + 0.0, geometry)
+
+
+def _find(field: ArrayField, files: Files, where: str) -> _Found:
+    if len(refs := position_refs(field, files)) == 2:
+        return _pair(*map(files.open, refs))
+    member, label = files.find(field), files.describe(field)
+    names = [axis.removeprefix("-") for axis in field.axes or ()]
+
+    def named(name: str | None) -> Array:
+        return member.open(name, label, planning=files.planning)
+
+    if format_of(span := member.span(label)) == "text":
+        table = read_columns(span, label)
+        table.require_order_of_frames()
+        return _pair(*map(table.column, map(table.place, names) if names else table.axes()))
+    are_components = all(name.lower() in COMPONENTS or name.isdecimal() for name in names)
+    scan = scan_in(member, field.array or (None if are_components else names[0]), label, files)
+    is_entry = "/" not in (field.array or "").strip("/")
+    if scan and are_components and is_entry and not scan.translation:
+        return _from_motors(scan, named, names, label)
+    path = scan.translation if scan and is_entry else field.array
+    is_translation = scan and path and f"/{path.strip('/')}" == scan.translation
+    if not are_components or (names and path is None and _has_both(named, names)):
+        return _pair(*map(named, names), scan=scan)
+    values, unit = _table_of(named(path), field.sample_axes, where)
+    places = [int(n) - 1 if n.isdecimal() else COMPONENTS[n.lower()] for n in names or "12"]
+    width = values.shape[-1] if values.ndim > 1 else 0
+    if not all(0 <= n < width for n in places) or not (names or is_translation or width == 2):
+        raise LonghaulError(
+            f"{where} has the shape {values.shape}. Save one (row, column) pair for each frame, "
+            "on the last axis; or say where they are, as in `axes: [2, 1]`."
+        )
+    turn = -np.array(scan.basis) if scan and is_translation and not names else None
+    series = values[..., places[0]], values[..., places[1]]
+    return _Found(series, (unit, unit), turn, scan)
+
+
+def _from_motors(
+    scan: "Scan", named: Callable[[str], Array], names: list[str], label: str
+) -> _Found:
+    if not scan.motors or not {name.lower() for name in names} <= scan.motors.keys():
+        raise LonghaulError(
+            f"{label} has no positions where CXI and NeXus put them. Name them with `array`, or "
+            "two motors with `axes`. `longhaul inspect` lists what it holds."
+        )
+    paths, directions = zip(*(scan.motors[name.lower()] for name in names or "xy"), strict=True)
+    # The beam moves over the sample against the sample's own movement.
+    turn = None if names else -np.array(scan.basis) @ np.transpose(directions)
+    return _pair(*map(named, paths), turn=turn, scan=scan)
+
+
+def _has_both(named: Callable[[str], Array], names: list[str]) -> bool:
+    try:
+        return all(named(name) for name in names)
+    except LonghaulError:
+        return False
+
+
+def _pair(*arrays: Array, turn: Any = None, scan: "Scan | None" = None) -> _Found:
+    first, second = (np.atleast_1d(array.read_all().squeeze()) for array in arrays)
+    return _Found((first, second), (arrays[0].unit, arrays[1].unit), turn, scan)
+
+
+def _table_of(array: Array, sample_axes: int | None, where: str) -> tuple[NDArray[Any], str | None]:
+    """With the coordinates on the last axis. Some programs save them on the first."""
+    shape = array.shape
+    if math.prod(shape) > MOST_VALUES:
+        raise LonghaulError(f"{where} has the shape {shape}. Name the positions, not the frames.")
+    is_first = len(shape) > 1 and shape[0] in (2, 3) and shape[-1] not in (2, 3)
+    if (sample_axes or 0) < 0 or (is_first and sample_axes is None):
+        array = array.with_last_axes_first(len(shape) - 1)
+    return array.read_all(), array.unit
+
+
+def _unit(field: ArrayField, stated: str | None, scan: "Scan | None", where: str) -> str:
+    if stated in (*METRES, PIXELS):
+        return stated
+    if stated and not field.unit:
+        raise LonghaulError(f"{where} are in {stated}, by the file. State a length, as `unit`.")
+    unit = field.unit or (scan and scan.unit)
+    if not unit and scan and scan.motors:
+        raise LonghaulError(f"{where} have no unit in the file. State it, as `unit`.")
+    return unit or PIXELS
+
+
+def _pixel_m(
+    field: ArrayField, scans: list["Scan"], frames: Stack | None, unit: str, where: str
+) -> tuple[tuple[float, float], Geometry]:
+    """The object's pixel, down and across: λ·z / (n·p) for a frame of n pixels of size p."""
+    scale = field.scale or Scale()
+    stated = scale.geometry or Geometry()
+    known = {name: value for scan in scans for name, value in scan.values.items()} | stated.stated
+    sides = [f"{axis}_pixel_m" for axis in ("row", "column")]
+    known |= dict.fromkeys(sides, stated.detector_pixel_m) if stated.detector_pixel_m else {}
+    lacking = [name for name in ("energy_kev", "distance_m", *sides) if name not in known]
+    if stated.pixel_size_m:
+        down = across = stated.pixel_size_m
+    elif lacking or not frames or len(frames.array.shape) < 2:
+        faults = {scan.faults[name] for scan in scans for name in lacking if name in scan.faults}
+        keys = dict.fromkeys("detector_pixel_m" if name in sides else name for name in lacking)
+        raise LonghaulError(
+            f"{where} are in {unit}, but the object's pixel size is not known"
+            + "".join(f": {fault}" for fault in sorted(faults)[:1])
+            + (". State" if field.unit else f". Add `unit: {unit}` to the field, and state")
+            + " the dataset's geometry.pixel_size_m"
+            + (f", or its {' and '.join(keys)}." if keys and frames else ".")
+        )
+    else:
+        reach = HC_KEV_M / known["energy_kev"] * known["distance_m"]
+        down, across = (
+            reach / (max(scale.field_of_view(side, axis), 1) * known[sides[axis]])
+            for axis, side in enumerate(frames.array.shape[-2:])
+        )
+    is_square = math.isclose(down, across, rel_tol=SAME_WITHIN)
+    used = Geometry(
+        pixel_size_m=down if is_square else None,
+        energy_kev=known.get("energy_kev"),
+        distance_m=known.get("distance_m"),
+        detector_pixel_m=known.get(sides[0]) if is_square else None,
+    )
+    return (down, across), used

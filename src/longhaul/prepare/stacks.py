@@ -1,0 +1,108 @@
+"""A field as one array, with its samples on the first axes."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from longhaul.errors import LonghaulError
+from longhaul.formats.arrays import Array, joined
+from longhaul.formats.members import Files, Member
+from longhaul.formats.opening import LeftToTheJob, format_of
+from longhaul.prepare.fields import ArrayField, MembersField
+
+if TYPE_CHECKING:
+    from longhaul.formats.scans import Scan
+
+# Of the notes that lie among images.
+NOTES = (".txt", ".md", ".csv", ".json", ".xml", ".yaml", ".yml", ".log", ".pdf", ".html")
+
+
+@dataclass(frozen=True)
+class Stack:
+    array: Array
+    sample_axes: int | None  # None where the field's name is to decide
+    scan: "Scan | None" = None  # what its file says of it, if that follows a standard
+    member: Member | None = None  # that file
+
+
+@dataclass(frozen=True)
+class _Unopened(Array):
+    """One image of many. It is taken to be like the first, until it is read."""
+
+    member: Member
+    name: str | None
+    where: str
+
+    def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
+        array = self.member.open(self.name, self.where)
+        if (array.shape, array.dtype.newbyteorder("=")) != (self.shape, self.dtype):
+            raise LonghaulError(
+                f"{self.where} holds {array.dtype} of shape {array.shape}, but the first of the "
+                f"stack has {self.dtype} of shape {self.shape}. Save all alike, or leave it out."
+            )
+        return array.read(sample_axes, start, stop)
+
+
+def scan_in(member: Member, array: str | None, where: str, files: Files) -> "Scan | None":
+    if format_of(span := member.span(where)) != "HDF5":
+        return None
+    if files.planning:
+        raise LeftToTheJob
+    from longhaul.formats.scans import read_scan
+
+    return read_scan(span, array, where)
+
+
+def images_among(files: Files, field: MembersField) -> dict[str, Member]:
+    found = files.matching(field.file, field.members)
+    return {n: member for n, member in found if not n.lower().endswith(NOTES)} or dict(found)
+
+
+def open_stack(field: ArrayField | MembersField, files: Files, rank: int, where: str) -> Stack:
+    """A sample has `rank` axes, unless the field says otherwise. `where` names the field."""
+    if isinstance(field, ArrayField):
+        stack = _opened(files.find(field), field.array, files.describe(field), files)
+        array, axes = stack.array, field.sample_axes
+        if axes is None:
+            array = _samples_first(array, rank, where)
+        elif 0 < -axes <= len(array.shape):
+            array = array.with_last_axes_first(-axes)
+        return Stack(array, axes and abs(axes), stack.scan, stack.member)
+    members = {files.where(field.file, n): each for n, each in images_among(files, field).items()}
+    name, member = next(iter(members.items()))
+    first = _opened(member, field.array, name, files)
+    shape, dtype = first.array.shape, first.array.dtype.newbyteorder("=")
+    pieces: list[Array]
+    if len(shape) <= 2:
+        pieces = [_Unopened(shape, dtype, each, field.array, n) for n, each in members.items()]
+    else:
+        opened = (_opened(each, field.array, n, files).array for n, each in members.items())
+        pieces = [_samples_first(array, rank, where) for array in opened]
+    axes = 1 if len(shape) <= rank else None
+    return Stack(joined(pieces, list(members)), axes, first.scan, member)
+
+
+def _opened(member: Member, name: str | None, where: str, files: Files) -> Stack:
+    scan = scan_in(member, name, where, files)
+    # An entry, or no name at all, stands for the frames that the standard points to.
+    if scan and scan.frames and "/" not in (name or "").strip("/"):
+        name = scan.frames
+    is_frames = scan and scan.frames == f"/{(name or '').strip('/')}"
+    array = member.open(name, where, planning=files.planning)
+    return Stack(array, None, scan if is_frames else None, member)
+
+
+def _samples_first(array: Array, rank: int, where: str) -> Array:
+    """MATLAB's users stack images on the last axis, and those who write for it often do not."""
+    shape = array.shape
+    if not array.is_matlab or len(shape) <= rank:
+        return array
+    is_last, is_first = len(set(shape[:rank])) == 1, len(set(shape[-rank:])) == 1
+    if is_last == is_first:
+        count = len(shape) - rank
+        raise LonghaulError(
+            f"{where} is a MATLAB array of size {shape}, whose samples may be counted by either "
+            f"end. Set `sample_axes` to -{count} for the last, or to {count} for the first."
+        )
+    return array if is_first else array.with_last_axes_first(len(shape) - rank)
