@@ -5,6 +5,7 @@ channels:
 dependencies:
   - python=3.12
   - h5py>=3.16,<4
+  - hdf5plugin>=5
   - jinja2=3.1
   - matplotlib-base>=3.9,<4
   - numpy=2

@@ -14,6 +14,7 @@ COMMANDS = {
     "verify": "check stored files, and set damaged tasks aside to be made again",
     "gc": "show what nothing names any more, and remove it if you agree",
     "init": "make a project in a folder of your own",
+    "inspect": "list what a file, an archive or a folder holds, and how a config reads it",
     "submit": "run a Snakemake command as a batch job, so that you can log out",
     "stop": "stop what was submitted; its jobs save first",
 }

@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from longhaul.config.fields import fields_fault, has_lengths, with_scale
 from longhaul.config.run import RunStages
 from longhaul.config.success import DatasetSuccess, FileSuccess
 from longhaul.fetch.settings import MOST_CONNECTIONS, Source
@@ -22,6 +23,7 @@ from longhaul.models.ptychonn.steps import Patches, Reconstruct, Synthesise
 from longhaul.models.unet.simulation import SimulatedCells
 from longhaul.models.unet.steps import Classes
 from longhaul.own.settings import ByName, Named
+from longhaul.prepare.fields import is_stacked, mask_of
 from longhaul.prepare.geometry import Geometry
 from longhaul.prepare.images import Bin, Cast, Crop, FftShift, Resize, Threshold
 from longhaul.prepare.own_step import OwnStep
@@ -129,7 +131,8 @@ class Recipe(Settings):
 
     @property
     def is_by_members(self) -> bool:
-        return any(isinstance(field, MembersField) for field in self.fields.values())
+        has_members = any(isinstance(field, MembersField) for field in self.fields.values())
+        return has_members and not is_stacked(self.fields)
 
     @property
     def reconstruct(self) -> Reconstruct | None:
@@ -145,6 +148,7 @@ class Recipe(Settings):
 
     def field_files(self) -> list[str]:
         files = [f.file for f in self.fields.values() if not isinstance(f, RasterField)]
+        files += [mask.file for mask in map(mask_of, self.fields.values()) if mask]
         return files + [index for index in self.crop_indexes if index]
 
     @property
@@ -170,6 +174,11 @@ class DatasetSettings(Recipe):
     def readable(self) -> list[str]:
         """What a field may name as its file."""
         return [*self.files, *(stage.name for stage in self.run)]
+
+    @property
+    def scaled_fields(self) -> dict[str, FieldSource]:
+        before = self.steps_before_reconstruct if self.reconstruct else None
+        return with_scale(self.fields, self.geometry, before)
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -201,17 +210,17 @@ class DatasetSettings(Recipe):
                 )
         if self.fields and not self.field_files():
             raise ValueError("has no field that comes from a file. Add one")
-        if self.is_by_members and not all(
-            isinstance(f, MembersField | RunLengthField) for f in self.fields.values()
-        ):
-            raise ValueError("has fields with members, and fields without. Give members to all")
+        if fault := fields_fault(self.fields):
+            raise ValueError(fault)
         is_of_many = self.is_by_members or any(file.list for file in self.files.values())
         if self.allow_missing and self.fields and not is_of_many:
             raise ValueError("has allow_missing, but no list and no field with members. Remove it")
         if len(self.crop_indexes) > 1:
             raise ValueError("has fields that differ in crops. Give all the same index")
         if self.is_by_members and self.reconstruct:
-            raise ValueError("has fields with members, but reconstruct needs one array of frames")
+            raise ValueError(
+                "has fields with members, but reconstruct needs one array of positions"
+            )
         if taken := {IDENTITY, LABELLED, MEMBER, SYNTHETIC} & set(self.fields):
             raise ValueError(f"has a field {taken.pop()}, a name that longhaul uses. Rename it")
         return self
@@ -242,7 +251,8 @@ class DatasetSettings(Recipe):
 
     @model_validator(mode="after")
     def _pixel_size_is_known(self) -> Self:
-        if self.reconstruct and not self.geometry.pixel_size_m and self.geometry.distance_m:
+        is_known = self.geometry.pixel_size_m or has_lengths(self.fields)
+        if self.reconstruct and not is_known and self.geometry.distance_m:
             before = self.steps_before_reconstruct
             if any(isinstance(step, Crop) and step.field == FRAMES for step in before):
                 raise ValueError(

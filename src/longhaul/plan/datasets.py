@@ -11,8 +11,7 @@ from longhaul.config.placeholders import FILES, SHARDS, STAGES, UNPACKED
 from longhaul.config.resources import Resources
 from longhaul.config.survey import Survey, Use
 from longhaul.errors import LonghaulError
-from longhaul.fetch.settings import SINGLE_MEMBER
-from longhaul.formats.members import FILE_ROLE, Files, Member, members_in, members_of
+from longhaul.formats.members import FILE_ROLE, Files, Member, members_in, members_of, single_member
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, Reconstruct
 from longhaul.own.keying import TaskCode
 from longhaul.plan.provenance import lineage
@@ -94,7 +93,7 @@ class DatasetTasks:
         """From the files to what the model is given."""
         steps = (*self.settings.prepare, *self.variant.steps)
         return Recipe(
-            fields=self.settings.fields,
+            fields=self.settings.scaled_fields,
             python=self.settings.python,
             prepare=steps,
             allow_missing=self.settings.allow_missing,
@@ -239,7 +238,7 @@ class DatasetTasks:
     def _reconstruct(self, name: str, step: Reconstruct) -> Task:
         before, needed = self.settings.steps_before_reconstruct, {FRAMES, POSITIONS}
         recipe = Recipe(
-            fields={name: each for name, each in self.settings.fields.items() if name in needed},
+            fields={n: each for n, each in self.settings.scaled_fields.items() if n in needed},
             prepare=(
                 *(s for s in before if isinstance(s, FieldStep) and needed & {*s.writes}),
                 step,
@@ -265,7 +264,8 @@ class DatasetTasks:
 
     @cached_property
     def _survey(self) -> Survey:
-        return Survey(**dict(self.whole_recipe), split=self.settings.split, use=self.use)
+        split, geometry = self.settings.split, self.settings.geometry
+        return Survey(**dict(self.whole_recipe), split=split, use=self.use, geometry=geometry)
 
     def _options(self, survey: Survey) -> dict[str, Any]:
         return {"dataset": self.name, "survey": survey.model_dump(mode="json")}
@@ -276,7 +276,7 @@ class DatasetTasks:
             source = self._readable(file)
             if isinstance(source, LocalFile):
                 if not source.absence:
-                    single = {SINGLE_MEMBER: Member(source.path, source.sha256)}
+                    single = single_member(source.path, source.sha256, source.linked)
                     yield file, members_of(source.listing) if source.listing else single
                 continue
             # A list's members are too many to look at in a dry run.

@@ -209,10 +209,11 @@ def _may_use_gpu(task: Task) -> bool:
     return bool(task.resources.gpus) or device == "cuda" or has_driver
 
 
-def _reference(source: Task | LocalFile) -> dict[str, str]:
+def _reference(source: Task | LocalFile) -> dict[str, Any]:
     if isinstance(source, LocalFile):
         kind = "folder" if source.listing else "path"
-        return {"identity": source.identity, kind: str(source.path), "sha256": source.sha256}
+        found = {"identity": source.identity, kind: str(source.path), "sha256": source.sha256}
+        return found | ({"linked": dict(source.linked)} if source.linked else {})
     return {
         "identity": source.identity,
         "stage": source.stage,

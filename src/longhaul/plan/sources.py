@@ -12,6 +12,7 @@ from longhaul.fetch.lists.reading import read_list
 from longhaul.fetch.reference import INDEX, index_address
 from longhaul.fetch.settings import Source
 from longhaul.fetch.stand_ins import HEAD_BYTES, refuse_stand_in
+from longhaul.plan.hdf5_links import linked_from
 from longhaul.plan.success import gated
 from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import checksum, decisive
@@ -156,7 +157,10 @@ def _local_file(label: str, path: Path, source: Source, digests: Path) -> LocalF
             raise LonghaulError(absence)
     # The same bytes have the same identity, whether they are downloaded or local.
     content = _strongest_pin(source) or {"sha256": sha256}
-    return LocalFile(Task("download", "", content).identity, path, sha256, absence)
+    identity, linked = Task("download", "", content).identity, linked_from(path, sha256, digests)
+    if linked.links:
+        identity = checksum([identity, linked.links])
+    return LocalFile(identity, path, sha256, absence, linked=linked.files)
 
 
 def _strongest_pin(source: Source) -> dict[str, str]:

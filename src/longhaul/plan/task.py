@@ -40,6 +40,7 @@ class LocalFile:
     absence: str | None = None  # the error, if it is gone; that matters only to a job that reads it
     listing: Listing | None = None  # of a folder
     gate: "Task | None" = None  # as a task's
+    linked: Mapping[str, str] = field(default_factory=dict)  # files that it links to → their sha256
 
     def require(self) -> Path:
         if self.absence:

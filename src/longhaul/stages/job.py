@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from longhaul.errors import LonghaulError
-from longhaul.fetch.settings import SINGLE_MEMBER
-from longhaul.formats.members import FILE_ROLE, Files, Member, members_in, members_of
+from longhaul.formats.members import FILE_ROLE, Files, Member, members_in, members_of, single_member
 from longhaul.pacing import Pace
 from longhaul.schema import checksum
 from longhaul.store.description import Description
@@ -45,8 +44,15 @@ class TaskInput:
 class LocalInput:
     """A user's file, which may change at any time."""
 
-    def __init__(self, path: Path, sha256: str, digests: Path) -> None:
+    def __init__(self, path: Path, sha256: str, digests: Path, linked: Any = None) -> None:
         self.path, self.digest, self._digests = path, sha256, digests
+        # The files that it links to. One that has gone is an error only when it is read.
+        self.linked: dict[str, str] = dict(linked or {})
+        self._others = [
+            LocalInput(Path(p), digest, digests)
+            for p, digest in self.linked.items()
+            if Path(p).exists()
+        ]
         self._checked_as: list[int] | None = None
         self.check()
 
@@ -57,9 +63,11 @@ class LocalInput:
         ):
             raise _changed(self.path)
         self._checked_as = now
+        for other in self._others:
+            other.check()
 
     def members(self) -> dict[str, Member]:
-        return {SINGLE_MEMBER: Member(self.path, self.digest)}
+        return single_member(self.path, self.digest, self.linked)
 
 
 class LocalFolder(LocalInput):
@@ -150,7 +158,8 @@ def open_inputs(description: Description, store: Store) -> dict[str, TaskInput |
             inputs[role] = LocalFolder(Path(source["folder"]), source["sha256"], digests)
             continue
         if "path" in source:
-            inputs[role] = LocalInput(Path(source["path"]), source["sha256"], digests)
+            path, linked = Path(source["path"]), source.get("linked")
+            inputs[role] = LocalInput(path, source["sha256"], digests, linked)
             continue
         folder = store.folder(source["stage"], source["name"], source["key"])
         receipt = folder.finished()
