@@ -47,7 +47,7 @@ def overrides_in(entries: Sequence[str]) -> dict[str, Any]:
 
 def _merged(base: Any, over: Any) -> Any:
     if not (isinstance(base, dict) and isinstance(over, dict)):
-        return over
+        return base if over == {} and base is not None else over
     return base | {key: _merged(base.get(key), value) for key, value in over.items()}
 
 
