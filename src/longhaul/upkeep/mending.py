@@ -16,9 +16,9 @@ from longhaul.store.folders import DAMAGED, LOCKS, Store, TaskFolder
 from longhaul.store.lease import Lease, file_system_time_s, holder, leased
 from longhaul.store.results import changing
 from longhaul.store.versions import stamp
-from longhaul.upkeep.sizes import files_in
+from longhaul.upkeep.sizes import files_in, inode_of
 from longhaul.upkeep.use import look_at_use
-from longhaul.upkeep.verifying import Damage, Findings, all_folders, inode_of
+from longhaul.upkeep.verifying import Damage, Findings, all_folders
 
 KIND, VERSION = "damage", 1
 ASIDE_SUFFIX = ".damaged"
@@ -35,8 +35,8 @@ class Mended:
 def mend(root: Path, state: Path, found: Findings) -> Mended:
     """What leads to other damage goes last, so that a second call finds all that a kill leaves."""
     mended = Mended()
-    for folder, group in found.copies.items():
-        with changing(folder, state):
+    for results, group in found.copies.items():
+        with changing(results, state):
             # Kept, since its owner may have changed it on purpose.
             for each in _still_there(group):
                 each.path.replace(each.path.with_name(each.path.name + ASIDE_SUFFIX))

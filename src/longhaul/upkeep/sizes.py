@@ -7,6 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+Inode = tuple[int, int]
+
+
+def inode_of(status: os.stat_result) -> Inode:
+    return status.st_dev, status.st_ino
+
 
 def files_in(path: Path | str) -> Iterator[tuple[str, os.stat_result]]:
     """A file, or all below a folder. Links are not followed; what cannot be seen is left out."""
@@ -21,9 +27,9 @@ def files_in(path: Path | str) -> Iterator[tuple[str, os.stat_result]]:
 
 def sizes_once(paths: Iterable[Path]) -> dict[Path, int]:
     """Bytes below each path. A file counts for the first that holds it."""
-    seen, sizes = set(), {}
+    seen, sizes = set[Inode](), {}
     for path in paths:
-        files = {(s.st_dev, s.st_ino): s.st_size for _, s in files_in(path)}
+        files = {inode_of(s): s.st_size for _, s in files_in(path)}
         sizes[path] = sum(size for inode, size in files.items() if inode not in seen)
         seen.update(files)
     return sizes
@@ -31,11 +37,11 @@ def sizes_once(paths: Iterable[Path]) -> dict[Path, int]:
 
 def sizes_freed(paths: Sequence[Path]) -> dict[Path, int]:
     """Likewise, but only of the files that have no name besides those below these paths."""
-    names, first = Counter[tuple[int, int]](), {}
+    names, first = Counter[Inode](), dict[Inode, tuple[Path, os.stat_result]]()
     for path in paths:
         for _, status in files_in(path):
-            names[status.st_dev, status.st_ino] += 1
-            first.setdefault((status.st_dev, status.st_ino), (path, status))
+            names[inode_of(status)] += 1
+            first.setdefault(inode_of(status), (path, status))
     sizes = dict.fromkeys(paths, 0)
     for inode, (path, status) in first.items():
         sizes[path] += status.st_size if names[inode] >= status.st_nlink else 0

@@ -82,8 +82,8 @@ class Status:
         if reason is None and (receipt := folder.finished()):
             return replace(plain, state=DONE, finished=receipt.run["finished"])
         rows = Allocations(folder.work).rows
-        last = next((row for row in reversed(rows) if row.unit), None)
-        plain = replace(plain, saved=last and Headway(last.done_after, str(last.unit)))
+        saved = (Headway(row.done_after, row.unit) for row in reversed(rows) if row.unit)
+        plain = replace(plain, saved=next(saved, None))
         records = self._submitted.get(task.key, [])
         job = next(filter(None, map(self.queue.job, records)), None)
         if owner := self._owner(task.key):

@@ -15,10 +15,9 @@ from longhaul.store.folders import Store, TaskFolder
 from longhaul.store.parts import PartPool
 from longhaul.store.receipt import RECEIPT, Receipt
 from longhaul.store.results import Results
+from longhaul.upkeep.sizes import Inode, inode_of
 
 FILES_AT_ONCE = 4
-
-Inode = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -48,10 +47,6 @@ class Findings:
     purged: dict[TaskFolder, list[str]] = field(default_factory=dict)
     unread: list[str] = field(default_factory=list)
     made_from_damaged: list[TaskFolder] = field(default_factory=list)
-
-
-def inode_of(status: os.stat_result) -> Inode:
-    return status.st_dev, status.st_ino
 
 
 def all_folders(store: Store) -> list[TaskFolder]:
