@@ -1,7 +1,7 @@
 """Which tasks a target stands on, whatever their kind."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,15 @@ from longhaul.config.resources import SiteResources
 from longhaul.errors import LonghaulError
 from longhaul.plan.jobs import Jobs
 from longhaul.plan.targets import Plan
-from longhaul.plan.task import Task
+from longhaul.plan.task import LocalFile, Task
 from longhaul.store.folders import Store
 
+Source = Task | LocalFile
 Target = Callable[[Plan], object]
-
-EVERYTHING = ("all", "report")
 
 
 def targets_of(plan: Plan) -> dict[str, Target]:
-    """By the names that the rules give them."""
+    """Those of one dataset or experiment, by the names that the rules give them."""
     of_a_dataset = {
         "download": Plan.download,
         "decompress": Plan.decompress,
@@ -29,20 +28,31 @@ def targets_of(plan: Plan) -> dict[str, Target]:
         "shard": Plan.shard,
         "export": Plan.export,
     }
-    of_an_experiment = {"train": Plan.train, "infer": Plan.infer}
-    targets: dict[str, Target] = dict.fromkeys(EVERYTHING, Plan.report)
-    for names, methods in ((plan.datasets, of_a_dataset), (plan.experiments, of_an_experiment)):
-        for name in names:
-            targets |= {f"{verb}_{name}": partial(_ask, f, name) for verb, f in methods.items()}
-    return targets
+    groups = [
+        (plan.datasets, of_a_dataset),
+        (plan.runs, {"train": Plan.results, "infer": Plan.results}),
+        (plan.experiments, {"train": Plan.train, "infer": Plan.infer}),
+        (plan.with_stages, {"run": Plan.run}),
+    ]
+    return {
+        f"{verb}_{name}": partial(_ask, method, name)
+        for names, methods in groups
+        for name in names
+        for verb, method in methods.items()
+    }
 
 
 def _ask(method: Callable[[Plan, str], object], name: str, plan: Plan) -> object:
     return method(plan, name)
 
 
+def _all_results(plan: Plan) -> object:
+    """The report's page is no task."""
+    return [plan.results(name) for name in {**plan.experiments, **plan.runs}]
+
+
 def chosen(plan: Plan, names: Sequence[str]) -> list[Target]:
-    targets = targets_of(plan)
+    targets = targets_of(plan) | dict.fromkeys(("all", "report"), _all_results)
     for name in names:
         if name not in targets:
             raise LonghaulError(f"{name} is no target of this config. {suggestion(name, targets)}")
@@ -54,7 +64,7 @@ class Asked(Jobs):
 
     def __init__(self, store: Store) -> None:
         super().__init__(store, Path(), SiteResources(), dry_run=True)
-        self.needed: list[Task] = []
+        self.needed: list[Source] = []
         self.shown: list[Task] = []  # if they happen to be done
 
     def by(self, plan: Plan, targets: Iterable[Target]) -> "Asked":
@@ -68,6 +78,10 @@ class Asked(Jobs):
         self.needed.append(task)
         return ""
 
+    def ready(self, source: Source) -> list[str]:
+        self.needed.append(source)
+        return []
+
     def show(
         self, name: str, folder: Path, needed: Sequence[Task], shown: Sequence[Task], *_: Any
     ) -> str:
@@ -76,19 +90,25 @@ class Asked(Jobs):
         return ""
 
 
-def stands_on(task: Task) -> list[Task]:
-    return task.earlier_tasks
+def with_earlier(sources: Iterable[Source]) -> list[Task]:
+    """The tasks and all that they stand on, earliest first, each followed by its gate.
 
+    One with two names comes twice.
+    """
+    found: dict[tuple[str, str], Task] = {}
+    walked: set[int] = set()
 
-def with_earlier(tasks: Iterable[Task]) -> list[Task]:
-    """The tasks and all that they stand on, earliest first. One with two names comes twice."""
-    seen: set[tuple[str, str]] = set()
+    def walk(source: Source) -> None:
+        if id(source) in walked:
+            return
+        walked.add(id(source))
+        if isinstance(source, Task):
+            for earlier in source.inputs.values():
+                walk(earlier)
+            found.setdefault((source.name, source.key), source)
+        if source.gate:
+            walk(source.gate)
 
-    def walk(task: Task) -> Iterator[Task]:
-        if (task.name, task.key) not in seen:
-            seen.add((task.name, task.key))
-            for earlier in stands_on(task):
-                yield from walk(earlier)
-            yield task
-
-    return [each for task in tasks for each in walk(task)]
+    for source in sources:
+        walk(source)
+    return list(found.values())

@@ -10,7 +10,7 @@ from longhaul import durable
 from longhaul.plan.task import STAGE_VERSIONS, LocalFile, Task
 from longhaul.schema import flattened
 from longhaul.store.folders import KEY_CHARACTERS, Store, TaskFolder
-from longhaul.store.receipt import Receipt
+from longhaul.store.receipt import OF_A_MODEL, Receipt
 
 CHANGES_LISTED = 4
 VALUE_CHARACTERS = 24
@@ -60,6 +60,20 @@ def own_history(folder: TaskFolder) -> str | None:
     if folder.work.exists():
         return "it was begun and not finished, and carries on"
     return None
+
+
+def inputs_from_a_model(task: Task, receipt: Receipt) -> list[Task]:
+    """Those of a finished task's inputs that would outdate it, by coming out with other bytes."""
+    if task.stage == "train":
+        return []
+    keys = {source["key"] for source in receipt.inputs.values()}
+    return [each for each in task.earlier_tasks if each.key in keys and _is_of_a_model(each)]
+
+
+def _is_of_a_model(task: Task) -> bool:
+    if task.stage == "run":
+        return any(map(_is_of_a_model, task.earlier_tasks))
+    return task.stage in OF_A_MODEL
 
 
 def changes(task: Task, before: Receipt, store: Store) -> list[Change]:

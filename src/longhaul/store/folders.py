@@ -63,6 +63,14 @@ class TaskFolder:
     def receipt(self) -> Receipt | None:
         return read_receipt(self.receipt_path)
 
+    def mentions(self, digest: str) -> bool:
+        """Whether its receipt does. That is far quicker to tell than what the receipt says."""
+        try:
+            with open(f"{self.path}/{RECEIPT}", "rb", buffering=0) as stream:
+                return digest.encode() in stream.read()
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
     def finished(self) -> Receipt | None:
         """The receipt, unless a file has been purged from under it, or it is outdated."""
         receipt = self.receipt()

@@ -1,6 +1,6 @@
 """A receipt is the only proof that a task is done."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,11 @@ class Receipt:
             for name, output in self.outputs.items()
             if not durable.has_size(folder / name, output["size"])
         ]
+
+
+def among(receipts: Iterable[Receipt]) -> Finder:
+    by_key = {receipt.key: receipt for receipt in receipts}
+    return lambda key, _: by_key.get(key)
 
 
 def read_receipt(path: Path) -> Receipt | None:

@@ -12,7 +12,7 @@ from longhaul.errors import LonghaulError
 from longhaul.schema import checksum
 from longhaul.store.folders import TaskFolder
 from longhaul.store.lease import Lease, leased
-from longhaul.store.receipt import Receipt
+from longhaul.store.receipt import Receipt, among
 from longhaul.store.versions import stamp, unstamp
 
 INDEX = ".longhaul.json"
@@ -102,8 +102,8 @@ class Results:
             and any(source["identity"] in identities for source in receipt.inputs.values())
             and not receipt.missing(self.folder / place)
         ]
-        by_key = {receipt.key: receipt for _, receipt in wanted}
-        return [(place, r) for place, r in wanted if not r.is_outdated(lambda k, _: by_key.get(k))]
+        find = among(receipt for _, receipt in wanted)
+        return [(place, receipt) for place, receipt in wanted if not receipt.is_outdated(find)]
 
     def _remove(self, name: str) -> None:
         path = self.folder / name

@@ -14,8 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from longhaul.errors import LonghaulError
-from longhaul.plan.asking import EVERYTHING, targets_of, with_earlier
-from longhaul.plan.task import Task
+from longhaul.plan.asking import Source, targets_of, with_earlier
 from longhaul.store import names
 from longhaul.store.folders import LOCKS, TRASH, entries
 from longhaul.store.lease import file_system_time_s
@@ -38,11 +37,11 @@ def wish_of(
 
 
 def _named_now(project: Project) -> tuple[Names, list[str]]:
-    tasks: list[Task] = []
+    tasks: list[Source] = []
     unplanned: dict[str, str] = {}
     for name, target in targets_of(project.plan).items():
         try:
-            tasks += project.asked_by([target]).needed if name not in EVERYTHING else []
+            tasks += project.asked_by([target]).needed
         except LonghaulError as error:
             unplanned.setdefault(name.partition("_")[2], str(error))
     blank, asked = project.variant.blank_record(project.root), all_the_way_up(tasks)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from longhaul.config.resources import SiteResources
 from longhaul.errors import LonghaulError
-from longhaul.plan.asking import stands_on
+from longhaul.plan.asking import Source
 from longhaul.plan.jobs import Jobs
 from longhaul.plan.task import Task
 from longhaul.store.folders import Store
@@ -26,14 +26,14 @@ class _Foresight(Jobs):
             self.reasons[task.key] = self.planned("", task.label).message.partition(": ")[2]
         except LonghaulError as error:
             ticket, self.reasons[task.key] = f"{task.label}.done", f"{CANNOT_START}{error}"
-            for earlier in stands_on(task):
-                self.need(earlier)
+            for earlier in task.earlier_tasks:
+                self.ready(earlier)
         return ticket
 
 
-def reasons_to_run(tasks: Sequence[Task], store: Store) -> dict[str, str]:
+def reasons_to_run(sources: Sequence[Source], store: Store) -> dict[str, str]:
     """By key, for each of the tasks and of those before them that would get a job."""
     jobs = _Foresight(store)
-    for task in tasks:
-        jobs.need(task)
+    for source in sources:
+        jobs.ready(source)
     return jobs.reasons

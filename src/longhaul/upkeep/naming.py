@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from longhaul.cluster import submitted
-from longhaul.plan.asking import Asked, with_earlier
+from longhaul.plan.asking import Asked, Source, with_earlier
 from longhaul.plan.targets import Plan
 from longhaul.plan.task import Task
 from longhaul.schema import checksum
@@ -40,10 +40,12 @@ class Variant:
         return replace(blank, config_files=files, config_keys=keys, module=self.module)
 
 
-def all_the_way_up(tasks: Iterable[Task]) -> dict[str, list[str]]:
+def all_the_way_up(sources: Iterable[Source]) -> dict[str, list[str]]:
     """As a config's record has them. A later version of a task takes the earlier one's place."""
     asked: dict[str, list[str]] = {}
-    for task in {(task.name, task.key): task for task in tasks}.values():
+    # Of a user's own file, the store holds only its gate.
+    tasks = (each if isinstance(each, Task) else each.gate for each in sources)
+    for task in {(task.name, task.key): task for task in tasks if task}.values():
         labels = asked.setdefault(f"{task.stage} {task.name}", [])
         labels += [label for each in reversed(with_earlier([task])) for label in _labels(each)]
     return asked
@@ -68,7 +70,7 @@ class Naming:
             self._trying(self._record_command, asked.needed)
         return files
 
-    def _record_config(self, tasks: list[Task]) -> None:
+    def _record_config(self, tasks: list[Source]) -> None:
         if submitted.VARIABLE in os.environ and self._is_a_later_start():
             return
         blank, asked = self._variant.blank_record(self._root), all_the_way_up(tasks)
@@ -88,7 +90,7 @@ class Naming:
         folder = os.environ[submitted.VARIABLE]
         return any(os.path.abspath(file).startswith(folder) for file in self._variant.files)
 
-    def _record_command(self, tasks: list[Task]) -> None:
+    def _record_command(self, tasks: list[Source]) -> None:
         """The config may be edited, and its record replaced, while this command's jobs wait."""
         before = len(self._asked)
         for task in with_earlier(tasks):
@@ -114,7 +116,7 @@ class Naming:
                 names.names_path(self._root, self._id).unlink()
             shutil.rmtree(Store(self._root).lock(self._id), ignore_errors=True)
 
-    def _trying(self, record: Callable[[list[Task]], None], tasks: list[Task]) -> None:
+    def _trying(self, record: Callable[[list[Source]], None], tasks: list[Source]) -> None:
         """A store that cannot be written to still serves what is done."""
         try:
             record(tasks)

@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 from longhaul import durable, progress, slurm
-from longhaul.plan.asking import with_earlier
+from longhaul.plan.asking import Source, with_earlier
 from longhaul.plan.task import Task
 from longhaul.store import names
 from longhaul.store.allocations import Allocation, Allocations
@@ -58,7 +58,7 @@ class Standing:
 
 
 class Status:
-    def __init__(self, needed: Sequence[Task], store: Store, state: Path) -> None:
+    def __init__(self, needed: Sequence[Source], store: Store, state: Path) -> None:
         self._store, self._now_s = store, time.time()
         self._reasons = reasons_to_run(needed, store)
         self._faults = {
