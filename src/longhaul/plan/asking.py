@@ -10,12 +10,13 @@ from longhaul.config.messages import suggestion
 from longhaul.config.resources import SiteResources
 from longhaul.errors import LonghaulError
 from longhaul.plan.jobs import Jobs
+from longhaul.plan.sweeps import sweep_targets
 from longhaul.plan.targets import Plan
 from longhaul.plan.task import LocalFile, Task
 from longhaul.store.folders import Store
 
 Source = Task | LocalFile
-Target = Callable[[Plan], object]
+Target = Callable[[Plan], list[str]]
 
 
 def targets_of(plan: Plan) -> dict[str, Target]:
@@ -42,17 +43,18 @@ def targets_of(plan: Plan) -> dict[str, Target]:
     }
 
 
-def _ask(method: Callable[[Plan, str], object], name: str, plan: Plan) -> object:
+def _ask(method: Callable[[Plan, str], list[str]], name: str, plan: Plan) -> list[str]:
     return method(plan, name)
 
 
-def _all_results(plan: Plan) -> object:
+def _all_results(plan: Plan) -> list[str]:
     """The report's page is no task."""
-    return [plan.results(name) for name in {**plan.experiments, **plan.runs}]
+    return [file for name in {**plan.experiments, **plan.runs} for file in plan.results(name)]
 
 
 def chosen(plan: Plan, names: Sequence[str]) -> list[Target]:
     targets = targets_of(plan) | dict.fromkeys(("all", "report"), _all_results)
+    targets |= sweep_targets(plan)
     for name in names:
         if name not in targets:
             raise LonghaulError(f"{name} is no target of this config. {suggestion(name, targets)}")

@@ -32,8 +32,8 @@ class Names:
     project: str  # its folder; from the store, if that lies within it and so moves with it
     host: str
     user: str
-    # A task's title → its label, and then those of what it stands on: for a config, all the way
-    # up; for a command or a job, its own inputs. A label is stage/name-key, or code/digest.
+    # A task's title → labels, as stage/name-key or code/digest. For a config, those of all that
+    # it stands on. For a command or a job, its own and then those of what it reads.
     asked: dict[str, list[str]] = field(default_factory=dict)
     config_files: list[str] = field(default_factory=list)  # those given with --configfile
     config_keys: list[str] = field(default_factory=list)  # no values: they may hold passwords
