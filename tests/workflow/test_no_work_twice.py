@@ -102,7 +102,9 @@ def test_a_purged_model_comes_back_from_results_or_else_is_trained_again(finishe
 
     (finished.task("train") / "model.pt").unlink()
     shutil.rmtree(finished.results)
-    assert finished.run("infer_star").stages == ["train"]
+    # The inference gets a job, which finds that the weights are the same as before.
+    assert finished.run("infer_star").stages == ["infer", "train"]
+    assert finished.receipts("infer") == unbroken.receipts("infer")
     assert finished.result("star/model.pt") == unbroken.result("star/model.pt")
 
 
