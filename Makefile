@@ -18,6 +18,7 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.dry_run
+	$(BIN)/python -m benchmarks.large_store
 	$(BIN)/python -m benchmarks.resize
 	$(BIN)/python -m benchmarks.upsample
 	$(BIN)/python -m benchmarks.latency

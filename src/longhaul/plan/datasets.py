@@ -51,13 +51,18 @@ class DatasetTasks:
     digests: Path
     use: Use | None = None
     variant: Variant = field(default_factory=Variant)
+    # Shared with the copy that each experiment makes, so that a folder is listed only once.
+    planned: dict[str, SourceTasks] = field(default_factory=dict, repr=False)
 
     @cached_property
     def sources(self) -> dict[str, SourceTasks]:
-        return {
-            file: plan_source(self.name, file, source, self.digests, self.settings.allow_missing)
-            for file, source in self.settings.files.items()
-        }
+        return {file: self._source(file) for file in self.settings.files}
+
+    def _source(self, file: str) -> SourceTasks:
+        source, allowed = self.settings.files[file], self.settings.allow_missing
+        if (key := repr((file, source, allowed))) not in self.planned:
+            self.planned[key] = plan_source(self.name, file, source, self.digests, allowed)
+        return self.planned[key]
 
     @cached_property
     def run(self) -> RunList:

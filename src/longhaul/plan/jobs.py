@@ -16,12 +16,13 @@ from typing import Any
 
 from longhaul.config.resources import SPREAD, Resources, SiteResources
 from longhaul.errors import LonghaulError
-from longhaul.plan.reasons import why
+from longhaul.plan.reasons import inputs_from_a_model, why
 from longhaul.plan.success import SUBJECT, SUCCESS, with_gates
 from longhaul.plan.task import STAGE_VERSIONS, LocalFile, Task
 from longhaul.schema import Settings
 from longhaul.store.description import FAULT_SUFFIX, Description, freeze, thaw
 from longhaul.store.folders import Store
+from longhaul.store.receipt import Receipt, among
 from longhaul.store.results import INDEX, Results
 
 
@@ -49,10 +50,7 @@ class Jobs:
         """The file to ask Snakemake for. Earlier tasks are needed only if this one must run."""
         if task.key not in self._needed:
             folder = self._store.folder(task.stage, task.name, task.key)
-            # What is made again has to be checked again.
-            done = folder.finished() and not (
-                task.stage == SUCCESS and self._is_to_be_made(task.inputs[SUBJECT])
-            )
+            done = (receipt := folder.finished()) and not self._may_be_outdated(task, receipt)
             self._needed[task.key] = str(folder.receipt_path) if done else self._plan(task)
         return self._needed[task.key]
 
@@ -115,6 +113,25 @@ class Jobs:
     def _is_to_be_made(self, source: Task | LocalFile) -> bool:
         return isinstance(source, Task) and _is_ticket(self._needed.get(source.key, ""))
 
+    def _may_be_outdated(self, task: Task, receipt: Receipt) -> bool:
+        """By what this command makes again. Should that give the same bytes, no work follows."""
+        if task.stage == SUCCESS:
+            return self._is_to_be_made(task.inputs[SUBJECT])
+        for source in filter(self._is_to_be_made, inputs_from_a_model(task, receipt)):
+            copy = self._copy_of(source)
+            if copy is None or receipt.is_outdated(among([copy])):
+                return True
+        return False
+
+    def _copy_of(self, task: Task) -> Receipt | None:
+        """The receipt of a copy in results/ that can take the place of a purged task."""
+        if not task.shown_in:
+            return None
+        copy = self._results_in(task.shown_in[0]).holding(task.shown_in[1], task.key)
+        if not copy or copy.is_outdated(self._store.find) or self._may_be_outdated(task, copy):
+            return None
+        return copy
+
     def _open_gates(self, source: Task | LocalFile) -> list[str]:
         files = []
         for subject, gate in with_gates(source):
@@ -140,7 +157,7 @@ class Jobs:
             settings=task.settings | task.layout,
             options=task.options,
         )
-        if task.shown_in and results and results.holding(task.shown_in[1], task.key):
+        if task.shown_in and self._copy_of(task):
             copies = (str(task.shown_in[0]), task.shown_in[1])
             job = PlannedJob(message=f"{title}: purged, so it comes back from {copies[0]}")
             return self._add(task.label, replace(description, copies=copies), job)
@@ -171,7 +188,8 @@ class Jobs:
 
     def _twin(self, task: Task) -> dict[str, Any] | None:
         """A finished task that differs only in layout, in the store or in results/."""
-        found = [(f.path, f.finished()) for f in self._store.namesakes(task.stage, task.name)]
+        namesakes = self._store.namesakes(task.stage, task.name)
+        found = [(f.path, f.finished()) for f in namesakes if f.mentions(task.identity)]
         if task.shown_in:
             folder, place = task.shown_in
             found += [(folder / place, r) for r in self._results_in(folder).receipts_in(place)]

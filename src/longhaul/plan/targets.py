@@ -70,6 +70,8 @@ class Plan:
         tasks = self.experiments[experiment]
         inferences = [tasks.infer(place) for place in tasks.places]
         needed, shown = [tasks.train, *inferences], self._shown(experiment)
+        # The model first: if it is trained again, its inferences may be outdated.
+        self.jobs.need(tasks.train)
         pending = [task for task in inferences if self.jobs.is_pending(task)]
         # Each result is shown as soon as it is there, in case a later one fails.
         after = self.train(experiment) if pending else []
