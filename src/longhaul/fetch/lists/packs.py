@@ -76,20 +76,26 @@ def write_pack(
 ) -> Pack:
     """Its bytes depend only on the files, not on the order in which they came."""
     entries: list[dict[str, Any]] = []
-    with durable.replacing(path, guard) as aside:
-        with aside.open("wb") as stream:
-            for number, (name, file) in enumerate(files, first_number):
-                between_files()
-                if isinstance(file, str):
-                    entries.append({"name": name, "fault": file})
-                    continue
-                stream.write(_header(number, name, file.size))
-                place = {"offset": stream.tell(), "size": file.size, "sha256": file.sha256}
-                entries.append({"name": name} | place)
-                stream.writelines(_verified(file))
-                stream.write(bytes(-file.size % tarfile.BLOCKSIZE))
-            stream.write(bytes(2 * tarfile.BLOCKSIZE))
-        record = {"size": aside.stat().st_size, "sha256": durable.file_digest(aside)}
+    digest = hashlib.sha256()
+    with durable.replacing(path, guard) as aside, aside.open("wb") as stream:
+
+        def write(chunk: bytes) -> None:
+            digest.update(chunk)
+            stream.write(chunk)
+
+        for number, (name, file) in enumerate(files, first_number):
+            between_files()
+            if isinstance(file, str):
+                entries.append({"name": name, "fault": file})
+                continue
+            write(_header(number, name, file.size))
+            place = {"offset": stream.tell(), "size": file.size, "sha256": file.sha256}
+            entries.append({"name": name} | place)
+            for chunk in _verified(file):
+                write(chunk)
+            write(bytes(-file.size % tarfile.BLOCKSIZE))
+        write(bytes(2 * tarfile.BLOCKSIZE))
+        record = {"size": stream.tell(), "sha256": digest.hexdigest()}
     index = path.with_suffix(".json")
     durable.write_json(index, stamp(KIND, VERSION) | record | {"files": entries}, guard)
     return _written(index)
