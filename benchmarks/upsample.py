@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 from longhaul.formats.members import Files
 from longhaul.models.autophasenn.steps import Upsample
 from longhaul.prepare.step import Context
+from longhaul.stages.forks import forked
 from tests import volumes
 
 TARGET, AIM, TARGET_ON_TWO = 5, 10, 1.8
@@ -37,15 +38,15 @@ def unshared(number):
 
 
 def ms_each(way, count, threads=1, clock=time.perf_counter):
-    """On worker threads, as in the prepare stage."""
+    """On the prepare stage's workers, which are started within the time."""
 
-    def work(first):
+    def work(first, _):
         for number in range(first, count, threads):
             way(number)
 
     began = clock()
-    with ThreadPoolExecutor(threads) as workers:
-        list(workers.map(work, range(threads)))
+    with forked(work, threads, bool) as do, ThreadPoolExecutor(threads) as workers:
+        list(workers.map(do, range(threads)))
     return (clock() - began) / count * 1e3
 
 
@@ -66,14 +67,14 @@ def main():
         f"(target: {TARGET}×, aiming at {AIM}×)"
     )
     one, two, free_one, free_two = medians(
-        lambda: ms_each(ours, 200),
-        lambda: ms_each(ours, 400, 2),
+        lambda: ms_each(ours, 400),
+        lambda: ms_each(ours, 800, 2),
         lambda: ms_each(unshared, 400),
         lambda: ms_each(unshared, 800, 2),
     )
     print(
         f"two cores: {1e3 / two:.0f} volumes/s against {1e3 / one:.0f}, {one / two:.2f}× (target: "
-        f"{TARGET_ON_TWO}×); threads that share nothing gain {free_one / free_two:.2f}× here"
+        f"{TARGET_ON_TWO}×); workers that share nothing gain {free_one / free_two:.2f}× here"
     )
     return slow / fast >= TARGET and one / two >= TARGET_ON_TWO
 

@@ -11,7 +11,7 @@ from typing import Any
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
-from longhaul.pacing import Durations, Pace, Paused
+from longhaul.pacing import Durations, Paused
 from longhaul.prepare.parts import Part
 from longhaul.prepare.samples import IDENTITY, Batch
 from longhaul.progress import Progress
@@ -19,6 +19,7 @@ from longhaul.shards import Shard, write_manifest, write_shard
 from longhaul.shards.codecs import choose_codecs
 from longhaul.shards.samples import Schema
 from longhaul.shards.writer import store
+from longhaul.stages.forks import MustStop, forked
 from longhaul.stages.job import Job
 from longhaul.store.parts import PartPool
 
@@ -34,10 +35,14 @@ def write_parts(
     done = sum(is_held)
     job.pace.begin(done, "parts")
     counting = threading.Lock()
+    paths = [job.folder.path / f"shard-{number:05d}.h5" for number in range(len(parts))]
+
+    def write(number: int, must_stop: MustStop) -> Shard:
+        return _write_part(job, parts[number], paths[number], must_stop, compression, level)
 
     def obtain(number: int) -> Shard:
         nonlocal done
-        part, path = parts[number], job.folder.path / f"shard-{number:05d}.h5"
+        part, path = parts[number], paths[number]
         count = part.stop - part.start
         if job.pace.must_stop(0 if is_held[number] else durations.slowest_s):
             raise Paused
@@ -45,7 +50,7 @@ def write_parts(
         def make() -> dict[str, object]:
             made.append(number)
             with durations.timing():
-                return asdict(_write_part(job, part, path, compression, level))
+                return asdict(write_apart(number))
 
         shard = replace(Shard(**pool.obtain(part.key, path, make)), file=path.name)
         if not is_held[number]:
@@ -58,11 +63,11 @@ def write_parts(
     label = f"{job.description.stage} {job.description.name}"
     # The missing parts go first, so that only the last attempt spends time on linking the others.
     order = sorted(range(len(parts)), key=is_held.__getitem__)
-    # Threads, since NumPy lets go of the interpreter and a kill then leaves no orphans. BLAS gets
-    # one each, so that the number of workers changes no bit.
+    # BLAS gets one thread each, so that the number of workers changes no bit.
     with (
-        Progress(label, sum(part.stop - part.start for part in parts), "samples") as bar,
         threadpool_limits(1),
+        forked(write, min(job.threads, len(parts) - done), job.pace.must_stop) as write_apart,
+        Progress(label, sum(part.stop - part.start for part in parts), "samples") as bar,
         ThreadPoolExecutor(job.threads) as workers,
     ):
         shards = dict(zip(order, workers.map(obtain, order), strict=True))
@@ -71,9 +76,14 @@ def write_parts(
 
 
 def _write_part(
-    job: Job, part: Part, path: Path, compression: str | None, level: int | None
+    job: Job,
+    part: Part,
+    path: Path,
+    must_stop: MustStop,
+    compression: str | None,
+    level: int | None,
 ) -> Shard:
-    batches, count, fields = _until_stopped(part, job.pace), part.stop - part.start, part.fields
+    batches, count, fields = _until_stopped(part, must_stop), part.stop - part.start, part.fields
     if fields is None:
         return write_shard(
             path, batches, count, compression=compression, level=level, guard=job.guard
@@ -88,13 +98,13 @@ def _write_part(
     return store(path, packed, count, fields, codecs, job.guard)
 
 
-def _until_stopped(part: Part, pace: Pace) -> Iterator[Batch]:
+def _until_stopped(part: Part, must_stop: MustStop) -> Iterator[Batch]:
     """A part that is begun is given up only when there is no time left at all."""
     left = len(range(part.start, part.stop, part.batch_size))
     for batch in part.batches():
         yield batch
         left -= 1
-        if left and pace.must_stop():
+        if left and must_stop():
             raise Paused
 
 
