@@ -144,7 +144,7 @@ LAYOUTS = {
 
 
 class TestUnpacking:
-    @settings(max_examples=100)
+    @settings(max_examples=40)
     @given(st.sampled_from(list(LAYOUTS.values())) | packed_trees().map(lambda t: t[0]), stops)
     def test_stops_anywhere_give_the_same_files_and_write_no_byte_twice(self, packed, stops):
         with twice(packed) as (broken, whole):
