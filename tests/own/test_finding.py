@@ -143,3 +143,9 @@ def test_two_modules_of_one_name_in_one_job_are_refused(study):
     study.write({f"{folder}/{name}": text for name, text in files.items() for folder in "ab"})
     with pytest.raises(LonghaulError, match="would both be common"):
         TaskCode("here").keyed((Named(name="a/f.py:f"), Named(name="b/f.py:f")))
+
+
+def test_a_file_saved_on_windows_is_read_as_python_reads_it(study):
+    study.write({"g.py": "X = 5"})
+    (study.folder / "f.py").write_bytes("\ufeffimport g\r\ndef f(): return g.X  # µm\r\n".encode())
+    assert value_of(study, "f.py:f") == 5

@@ -13,6 +13,7 @@ from longhaul.models.own.settings import OwnModel
 from longhaul.own.running import running_from
 from longhaul.pacing import Paused
 from longhaul.trained import load_model
+from tests.own.conftest import CONFIG
 from tests.paces import StopAt
 
 MODEL = "experiments.e.model"
@@ -35,14 +36,14 @@ def test_an_edit_reruns_just_what_depends_on_it(study):
     study.write({"step.py": "from scale import X\ndef f(v): return X * v", "scale.py": "X = 2"})
     study.write({"loss.py": "def f(out, true): return (out[:, 0] - true).abs().mean()"})
     over = {"datasets.d.prepare": [{"step.py:f": {"field": "input"}}], f"{MODEL}.loss": "loss.py:f"}
-    everything = ["prepare", "prepare", "shard", "train", "infer"]
+    everything = ["prepare", "prepare", "shard", "train"]
 
     def after_editing(name):
         with (study.folder / name).open("a") as stream:
             stream.write("\nY = 1\n")
-        return study.stages(over=over)
+        return study.stages("train", over)
 
-    assert study.stages(over=over) == everything
+    assert study.stages("train", over) == everything
     assert after_editing("unrelated.py") == []
     assert after_editing("loss.py") == everything[3:]
     assert after_editing("scale.py") == everything[1:]
@@ -203,3 +204,24 @@ def test_a_built_in_model_trains_by_the_users_loss(study, model, fields, shapes)
     assert trained[-1].facts["best_val_loss"] == 2.5
     (study.folder / "loss.py").unlink()
     assert isinstance(load_model(study.result("model.pt")).network(), torch.nn.Module)
+
+
+def test_a_model_starts_from_anothers_weights_and_buffers(study):
+    study.write(
+        {
+            "model.py": """
+                import torch
+                class Net(torch.nn.Module):
+                    def __init__(self):
+                        super().__init__()
+                        self.module = torch.nn.Linear(6, 1)
+                        self.register_buffer("offset", torch.rand(6))
+                    def forward(self, values):
+                        return self.module(values - self.offset)
+                """
+        }
+    )
+    train = {"init_from": "e", "epochs": 1, "lr": 1e-9, "seed": 1}
+    study.run("train", "f", {"experiments.f": CONFIG["experiments"]["e"] | {"train": train}})
+    (first,) = study.store.glob("train/e-*/model.pt")
+    torch.testing.assert_close(load_model("results/f/model.pt").weights, load_model(first).weights)

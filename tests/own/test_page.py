@@ -15,7 +15,7 @@ from tests.project import REPOSITORY, Project
 PAGE = (REPOSITORY / "docs" / "python.md").read_text()
 FILES = dict(re.findall(r"`(\w+\.(?:py|yaml))`[^`]*?:\n\n```\w+\n(.*?)```", PAGE, re.DOTALL))
 DEFAULT = yaml.safe_load((REPOSITORY / "config" / "config.yaml").read_text())
-SMALL = {"datasets.unet.files.cells.simulate": {"count": 80, "size": 40}}
+SMALL = {"datasets.unet.files.cells.simulate": {"count": 80, "size": 40}, "resources.threads": 1}
 
 
 def blocks(language):

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from longhaul.errors import LonghaulError
 from longhaul.shards import Dataset
 from longhaul.trained import load_model
+from tests import scans
 
 STEPS = """
 import random
@@ -139,3 +141,22 @@ def test_a_dataset_is_given_its_files_and_reads_a_further_datasets_too(study):
         np.testing.assert_array_equal(file["output"], expected)
     np.savetxt("today.txt", rows / 2)
     assert study.stages("train", over) == ["prepare", "prepare", "shard", "train"]
+
+
+def test_a_step_before_reconstruct_reaches_the_labels_and_seeds_each_synthetic_sample(study):
+    study.write(
+        {
+            "steps.py": """
+                import numpy as np
+                def shift(frames): return np.fft.fftshift(frames)
+                def draw(frames, rng): return rng.random()
+                """
+        }
+    )
+    Path("scan.npz.bz2").write_bytes(scans.packed(scans.members()))
+    star = scans.miniature({"path": "scan.npz.bz2"})["datasets"]["star"]
+    study.config = study.config | {"datasets": {"d": star}}
+    ours = ["steps.py:shift", *scans.steps()[1:], {"steps.py:draw": {"into": "lot"}}]
+    expected, batch = prepared(study, {}), prepared(study, {"datasets.d.prepare": ours})
+    np.testing.assert_array_equal(batch["labels"], expected["labels"])
+    assert len(set(batch["lot"])) == len(batch["lot"])

@@ -13,7 +13,8 @@ from longhaul.training.tensors import load_tensors
 def read_weights(path: Path, label: str) -> Weights:
     """From a longhaul model or a plain state dict. `label` is the setting that led here."""
     stored = load_tensors(path)
-    if isinstance(stored, dict) and stored.get("format") == "longhaul-model":
+    is_ours = isinstance(stored, dict) and stored.get("format") == "longhaul-model"
+    if is_ours:
         stored = stored["weights"]
     if not isinstance(stored, dict) or not all(
         isinstance(name, str) and isinstance(values, torch.Tensor)
@@ -25,7 +26,7 @@ def read_weights(path: Path, label: str) -> Weights:
         )
     # DistributedDataParallel and torch.compile put these before every name.
     return {
-        name.removeprefix("_orig_mod.").removeprefix("module."): values
+        name if is_ours else name.removeprefix("_orig_mod.").removeprefix("module."): values
         for name, values in stored.items()
     }
 

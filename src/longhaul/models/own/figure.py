@@ -75,7 +75,8 @@ def _panels(example: Example) -> list[Panel]:
             if truth.ndim == 1:
                 panels.append((title, {"true": truth, "predicted": found}, None))
                 continue
-            limits = (float(truth.min()), float(truth.max())) if np.ptp(truth) else None
+            both = np.concatenate([truth.ravel(), found[np.isfinite(found)]])
+            limits = (float(both.min()), float(both.max())) if np.ptp(both) else None
             panels += [(f"predicted {title}", {"": found}, limits), (title, {"": truth}, limits)]
             if kind.kind != "c":
                 error = (found != truth).astype(int) if pair.is_classes else abs(found - truth)
