@@ -10,16 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
-from longhaul.formats.members import ArrayRef
 from longhaul.prepare.members import MemberSamples, Row
 from longhaul.prepare.samples import (
     IDENTITY,
     SYNTHETIC,
     VOLUMES,
-    ArrayField,
     Batch,
     FieldSource,
     Samples,
+    members_read,
 )
 from longhaul.prepare.step import (
     AddingStep,
@@ -182,15 +181,15 @@ class Preparation:
             for index, step in enumerate(self.steps)
             if index == added_by or not isinstance(step, AddingStep)
         ]
-        fields = [field for _, field in sorted(self.fields.items())]
-        refs: list[ArrayRef] = [field for field in fields if isinstance(field, ArrayField)]
-        refs += [ref for step in steps for ref in step.arrays()]
+        files = self.context.files
+        members = members_read(self.fields, files)
+        members += [files.find(ref) for step in steps for ref in step.arrays()]
         return {
             "version": self.version,
             "fields": decisive(dict(self.fields)),
             # Without the count, so that raising it makes only the new parts.
             "steps": [decisive(step) | {"count": None} for step in steps],
-            "arrays": [self.context.files.find(ref).sha256 for ref in refs],
+            "arrays": [member.digest for member in members],
             "tasks": [self.task_digests[role] for step in steps for role in step.tasks()],
         }
 
@@ -228,7 +227,13 @@ def transformed(transform: Transform, batch: Batch, first: int) -> Batch:
     except LonghaulError as error:
         if len(batch[IDENTITY]) > 1:
             raise
-        raise LonghaulError(f"{error} The sample is number {first}, counted from 0.") from None
+        raise _naming(error, f"number {first}, counted from 0") from None
+
+
+def _naming(error: LonghaulError, sample: str) -> LonghaulError:
+    """On its first line: any others quote the user's code."""
+    first, *rest = str(error).split("\n")
+    return LonghaulError("\n".join([f"{first} The sample is {sample}.", *rest]))
 
 
 def _marked(batch: Batch, *, synthetic: bool) -> Batch:
@@ -266,7 +271,7 @@ class _MemberFinisher:
         try:
             return _marked(self._transform(raw), synthetic=False)
         except LonghaulError as error:
-            raise LonghaulError(f"{error} The sample is {self._samples.describe(row)}.") from None
+            raise _naming(error, self._samples.describe(row)) from None
 
 
 def _kind(field: Field) -> str:
