@@ -15,6 +15,7 @@ include: "rules/infer.smk"
 include: "rules/run.smk"
 include: "rules/report.smk"
 include: "rules/sweeps.smk"
+include: "rules/links.smk"
 include: "rules/result.smk"
 
 

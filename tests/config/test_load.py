@@ -120,6 +120,8 @@ def load(tmp_path, monkeypatch):
         ("experiments:\n\tstar: 1\n", "line 2"),
         ("store:\u00a0here\nresults: there\n", "line 1 has a no-break space"),
         ("experiments:\n  star:\n    train:\n      lr:\n", "train.lr is blank"),
+        ("experiments: {star: {model: {name: }}}", "star.model has a blank 'name'."),
+        ({f"{TRAIN}.patience": "None"}, "patience cannot be None. To leave it unset, write null."),
         ("- a list", "must hold keys and values"),
         (b"store: caf\xe9\n", "Save it as UTF-8"),
     ],
