@@ -58,6 +58,7 @@ class Written:
         inputs, settings = dict(inputs), dict(settings)
         self.tasks[key] = Planned(stage, name, settings, inputs, list(urls))
         for file, content in dict(files).items():
+            file = f"files/{file}" if stage == "run" else file
             content = json.dumps(content) if isinstance(content, dict) else content
             content = content.encode() if isinstance(content, str) else content
             (path := self.path(key) / file).parent.mkdir(parents=True, exist_ok=True)

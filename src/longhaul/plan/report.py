@@ -1,11 +1,18 @@
 """Planning the report: its outline, and whether the one in results/ still holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from longhaul.config.dataset import DatasetSettings
+from longhaul.config.settings import AnyExperiment, Config, ExperimentSettings
+from longhaul.fetch.git import Repository
+from longhaul.plan.datasets import DatasetTasks
 from longhaul.plan.experiments import OWN, ExperimentTasks
 from longhaul.plan.jobs import Jobs
+from longhaul.plan.runs import GIT, RunList
 from longhaul.plan.task import LocalFile, Task
 from longhaul.report.ledger import PAGE, Ledger, edition
 from longhaul.report.outline import LOCAL, Experiment, Outline, Planned
@@ -14,51 +21,125 @@ from longhaul.schema import checksum, decisive
 from longhaul.store.folders import Store
 
 
-def plan_report(
-    outline: Outline, folder: Path, store: Store, jobs: Jobs, after: Sequence[str]
-) -> str:
-    """The file to ask Snakemake for. `after` are those that the experiments' results come by."""
-    is_settled = not any(file.endswith(".done") for file in after)
-    if is_settled and Ledger(folder).holds(edition(outline, store)):
-        return str(folder / PAGE)
-    options = {"folder": str(folder), "outline": asdict(outline)}
-    return jobs.errand("report", "page", f"write {folder / PAGE}", options, after)
+class ReportPlan:
+    def __init__(
+        self,
+        config: Config,
+        store: Store,
+        datasets: Mapping[str, DatasetTasks],
+        experiments: Mapping[str, ExperimentTasks],
+        runs: Mapping[str, RunList],
+    ) -> None:
+        self._config, self._store, self._folder = config, store, Path(config.results).expanduser()
+        self._datasets, self._experiments, self._runs = datasets, experiments, runs
+
+    def page(self, jobs: Jobs, after: Sequence[str]) -> str:
+        """The file to ask Snakemake for. `after` are those that the results come by."""
+        outline, path = self._outline(), self._folder / PAGE
+        is_settled = not any(file.endswith(".done") for file in after)
+        if is_settled and self._ledger.holds(edition(outline, self._store)):
+            return str(path)
+        options = {"folder": str(self._folder), "outline": asdict(outline)}
+        return jobs.errand("report", "page", f"write {path}", options, after)
+
+    def stages_beside(self, experiment: str) -> list[Task]:
+        """Those of its dataset's own stages that have to be asked for apart from its results.
+
+        One that a result is made from comes with that. One that a report has told of is not made
+        again after a purge, which might take a download too.
+        """
+        if not (stages := self._stages_of_the_dataset(experiment)):
+            return []
+        behind: dict[str, Planned] = {}
+        for task in (task for place in self._results(experiment).values() for task in place):
+            _enter(task, behind, {})
+        return [
+            task
+            for task in stages
+            if self._store.folder(task.stage, task.name, task.key).finished()
+            or not (task.key in behind or task.key in self._ledger.records)
+        ]
+
+    @cached_property
+    def _ledger(self) -> Ledger:
+        return Ledger(self._folder)
+
+    def _results(self, name: str) -> dict[str, list[Task]]:
+        """By place."""
+        results: dict[str, list[Task]] = {OWN: []}
+        if tasks := self._experiments.get(name):
+            results = {place: [tasks.infer(place)] for place in tasks.places}
+            results[OWN].insert(0, tasks.train)
+        results[OWN] += self._runs[name].tasks.values() if name in self._runs else ()
+        return results
+
+    def _stages_of_the_dataset(self, experiment: str) -> list[Task]:
+        dataset = self._config.experiments[experiment].dataset
+        return list(self._datasets[dataset].runs.values()) if dataset else []
+
+    def _outline(self) -> Outline:
+        tasks, keys = dict[str, Planned](), dict[Task, str]()
+
+        def entered(several: Iterable[Task]) -> list[str]:
+            return [_enter(task, tasks, keys) for task in several]
+
+        experiments = {
+            name: Experiment(
+                _as_stated(settings),
+                _as_stated(self._datasets[settings.dataset].settings) if settings.dataset else {},
+                {place: entered(own) for place, own in self._results(name).items()},
+                entered(self._stages_of_the_dataset(name)),
+            )
+            for name, settings in self._config.experiments.items()
+        }
+        return Outline(tasks, experiments)
 
 
-def outline_of(experiments: Mapping[str, ExperimentTasks]) -> Outline:
-    tasks: dict[str, Planned] = {}
-    listed = {}
-    for name, each in experiments.items():
-        results = {place: [each.infer(place)] for place in each.places}
-        results[OWN].insert(0, each.train)
-        settings = decisive(each.settings)
-        if start := each.settings.train.init_from:
-            settings["train"]["init_from"] = Path(start).name
-        listed[name] = Experiment(
-            settings,
-            decisive(each.datasets[each.settings.dataset].settings),
-            {place: [_entered(task, tasks) for task in own] for place, own in results.items()},
-        )
-    return Outline(tasks, listed)
+def _as_stated(settings: AnyExperiment | DatasetSettings) -> dict[str, Any]:
+    """What decides the result: with the names of what counts by its content."""
+    stated: dict[str, Any] = decisive(settings)
+    stated.pop("success", None)
+    if isinstance(settings, ExperimentSettings) and settings.train.init_from:
+        stated["train"]["init_from"] = Path(settings.train.init_from).name
+    for stage, own in zip(settings.run, stated["run"], strict=True):
+        own |= {"name": stage.name, "code": [Path(file).name for file in stage.code] or None}
+        own |= {GIT: decisive(stage.git) | {"url": _address(stage.git)}} if stage.git else {}
+        own.pop("success", None)
+    return dict(decisive(stated))
 
 
-def _entered(source: Task | LocalFile, tasks: dict[str, Planned]) -> str:
-    """Enter it, and all before it. Returns its key. No password, query or folder is named."""
+def _enter(source: Task | LocalFile, tasks: dict[str, Planned], keys: dict[Task, str]) -> str:
+    """Enter it in `tasks`, with its conditions and all before it, and return its key.
+
+    `keys` are those done: tasks of one key may still differ in their conditions.
+    """
     if isinstance(source, LocalFile):
         files = {"files": len(source.listing.files)} if source.listing else {}
         known = ({"sha256": source.sha256} if source.sha256 else {}) | files
         name = source.path.name.encode(errors="replace").decode()
-        tasks[key := checksum([name, source.identity])] = Planned(LOCAL, name, known)
-        return key
-    if source.key not in tasks:
-        given = source.options.get("source", {}) if source.stage == "download" else {}
-        tasks[source.key] = Planned(
-            source.stage,
-            source.name,
-            source.settings | source.layout,
-            {role: _entered(earlier, tasks) for role, earlier in source.inputs.items()},
-            [shown_address(url) for url in given.get("url") or ()],
-            given.get("token_env"),
-            source.shown_in and list(map(str, source.shown_in)),
-        )
-    return source.key
+        tasks.setdefault(key := checksum([name, source.identity]), Planned(LOCAL, name, known))
+    elif source in keys:
+        return keys[source]
+    else:
+        inputs = {role: _enter(earlier, tasks, keys) for role, earlier in source.inputs.items()}
+        keys[source] = key = source.key
+        tasks.setdefault(key, _planned(source, inputs))
+    if (gate := source.gate) and gate.key not in tasks[key].checks:
+        tasks[gate.key] = _planned(gate, {})
+        tasks[key].checks.append(gate.key)
+    return key
+
+
+def _planned(task: Task, inputs: dict[str, str]) -> Planned:
+    """No password, query or folder is named."""
+    options = task.options if task.stage == "download" else {}
+    source = options.get("source", {})
+    urls = [shown_address(url) for url in source.get("url") or ()]
+    urls += [_address(Repository.model_validate(options[GIT]))] if GIT in options else []
+    code = {name: sha256 for each in task.code for name, sha256 in each.sha256s.items()}
+    settings = task.settings | task.layout
+    return Planned(task.stage, task.name, settings, inputs, urls, source.get("token_env"), code)
+
+
+def _address(repository: Repository) -> str:
+    return shown_address(repository.folder.as_uri() if repository.folder else repository.url)

@@ -59,7 +59,7 @@ class _Axis:
         return round(float(self.start + (at - low) / (high - low) * (self.end - self.start)), 1)
 
     def ticks(self, *, are_whole: bool = False) -> list[tuple[float, str]]:
-        locator: LogLocator | MaxNLocator = MaxNLocator(6, steps=[1, 2, 5, 10], integer=are_whole)
+        locator: LogLocator | MaxNLocator = MaxNLocator(7, steps=[1, 2, 5, 10], integer=are_whole)
         if self.is_log:
             is_short = self.high / self.low < 300
             locator = LogLocator(subs=(1, 2, 5) if is_short else (1,), numticks=8)

@@ -44,7 +44,9 @@ def flat_settings(settings: dict[str, Any]) -> dict[str, Any]:
                 label = f"{kind}[{n}]" if kinds.count(kind) > 1 else kind
                 naming = "step" if "step" in item else "name"
                 rest = {key: each for key, each in item.items() if key != naming}
-                flat |= flattened(rest, f"{name}.{label}")
+                flat |= {f"{name}.{label}.{k}": v for k, v in flat_settings(rest).items()}
+        elif name == "command" and items:
+            flat[name] = "\n".join(map(str, items))
         elif value != []:
             flat |= flattened(value, name)
     return flat
@@ -52,7 +54,7 @@ def flat_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 def differing_settings(rows: Sequence[Candidate]) -> list[str]:
     """Those in which rows differ. One that another model or dataset merely lacks does not count."""
-    by_model, by_dataset = _grouped(rows, "model.name"), _grouped(rows, "dataset")
+    by_model, by_dataset = _grouped(rows, "model.name", "run"), _grouped(rows, "dataset")
 
     def differs(name: str) -> bool:
         if any(_vary(row.settings.get(name) for row in group) for group in by_model):
@@ -61,7 +63,7 @@ def differing_settings(rows: Sequence[Candidate]) -> list[str]:
         return any(_vary(r.settings[name] for r in g if name in r.settings) for g in groups)
 
     names = dict.fromkeys(name for row in rows for name in row.settings)
-    first = ("model.name", "dataset")
+    first = ("model.name", "dataset", "run")
     return sorted(
         filter(differs, names), key=lambda n: (n not in first, n.startswith(OF_THE_DATASET))
     )
@@ -75,7 +77,7 @@ def leading_metrics(rows: Sequence[Candidate]) -> list[str]:
         plain = [name for name in numbers if "." not in name]
         scores = [name for name in plain if type(row.metrics[name]) is float]
         names |= dict.fromkeys(plain if scores else numbers)
-    by_model = _grouped(rows, "model.name")
+    by_model = _grouped(rows, "model.name", "run")
 
     def differs(name: str) -> bool:
         return any(_vary(r.metrics[name] for r in g if name in r.metrics) for g in by_model)
@@ -89,10 +91,11 @@ def leading_metrics(rows: Sequence[Candidate]) -> list[str]:
     return sorted(kept, key=lambda name: (not is_score(name), not differs(name)))
 
 
-def _grouped(rows: Sequence[Candidate], setting: str) -> list[Sequence[Candidate]]:
+def _grouped(rows: Sequence[Candidate], *settings: str) -> list[Sequence[Candidate]]:
+    """By the first of these settings that a row has."""
     groups: dict[Any, list[Candidate]] = defaultdict(list)
     for row in rows:
-        groups[row.settings.get(setting)].append(row)
+        groups[next(filter(None, map(row.settings.get, settings)), None)].append(row)
     return list(groups.values())
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from longhaul.report.findings import Findings
-from longhaul.report.lineage import Entry, behind
+from longhaul.report.lineage import Entry
 from longhaul.report.timings import attempts_of
 
 PREFIX = ":::MLLOG "
@@ -30,9 +30,8 @@ class Event:
     metadata: dict[str, Any] = field(default_factory=dict)
 
 
-def event_log(name: str, results: Sequence[Findings]) -> str:
+def event_log(name: str, results: Sequence[Findings], entries: Sequence[Entry]) -> str:
     """Only recorded times are given: a task whose record is gone has no events."""
-    entries = behind(findings.entry for findings in results)
     events = [event for entry in entries for event in _of_a_task(entry, at_start=True)]
     trainings = [each for each in results if each.entry.stage == "train"]
     if trainings:
@@ -99,9 +98,8 @@ def _of_a_training(name: str, findings: Findings) -> Iterator[Event]:
 
 
 def _run(start_s: float, end_s: float) -> tuple[Event, Event]:
-    return Event(start_s, START, "run_start"), Event(
-        end_s, END, "run_stop", None, {"status": "success"}
-    )
+    ended = Event(end_s, END, "run_stop", None, {"status": "success"})
+    return Event(start_s, START, "run_start"), ended
 
 
 def _named(entry: Entry) -> dict[str, Any]:

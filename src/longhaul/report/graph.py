@@ -7,7 +7,7 @@ from statistics import fmean
 
 from longhaul.report.lineage import Entry
 
-BOX_WIDTH, BOX_HEIGHT, COLUMN_GAP, ROW_GAP, LANE_HEIGHT, MARGIN = 126, 54, 34, 12, 4, 4
+BOX_WIDTH, BOX_HEIGHT, COLUMN_GAP, ROW_GAP, LANE_HEIGHT, MARGIN = 132, 54, 32, 12, 4, 4
 # More tasks than this, of one stage and with the same inputs, share a box.
 MOST_SIBLINGS = 5
 
@@ -37,7 +37,7 @@ class Graph:
 
 
 def lay_out(entries: Sequence[Entry]) -> Graph:
-    """`entries` come after their inputs. An edge that a longer path implies is left out."""
+    """An edge that a longer path implies is left out."""
     boxes, top = _gathered(entries), float(MARGIN)
     placed = []
     for part in _connected(boxes):
@@ -51,15 +51,12 @@ def lay_out(entries: Sequence[Entry]) -> Graph:
 
 
 def _gathered(entries: Sequence[Entry]) -> list[Box]:
-    depths: dict[Entry, int] = {}
-    for entry in entries:
-        depths[entry] = max((depths[each] + 1 for each in entry.inputs.values()), default=0)
     box_of: dict[Entry, Box] = {}
     above: dict[Box, set[Box]] = {}
-    for depth in sorted(set(depths.values())):
+    for depth in sorted({entry.depth for entry in entries}):
         kinds: dict[tuple[str, frozenset[Box]], list[Entry]] = defaultdict(list)
-        for entry in (each for each in entries if depths[each] == depth):
-            kinds[entry.stage, frozenset(map(box_of.__getitem__, entry.inputs.values()))] += [entry]
+        for entry in (each for each in entries if each.depth == depth):
+            kinds[entry.kind, frozenset(map(box_of.__getitem__, entry.inputs.values()))] += [entry]
         for (_, inputs), siblings in kinds.items():
             implied = set[Box]().union(*(above[each] for each in inputs))
             needed = dict.fromkeys(box_of[each] for each in siblings[0].inputs.values())
@@ -94,9 +91,7 @@ def _with_lanes(boxes: list[Box]) -> list[Box]:
 def _place(boxes: list[Box], top: float) -> float:
     """Each box as near the middle of its inputs as the others allow. Returns the lower edge."""
     for column in range(max(box.column for box in boxes) + 1):
-        wishes = {
-            b: fmean([each.y for each in b.inputs] or [0]) for b in boxes if b.column == column
-        }
+        wishes = {box: _level(box.inputs) for box in boxes if box.column == column}
         stack, free = sorted(wishes, key=wishes.__getitem__), -float("inf")
         for box in stack:
             box.y = max(wishes[box], free + box.height / 2)
@@ -105,6 +100,11 @@ def _place(boxes: list[Box], top: float) -> float:
     for box in boxes:
         box.y += shift
     return max(box.y + box.height / 2 for box in boxes)
+
+
+def _level(inputs: list[Box]) -> float:
+    """Lanes bend more easily than rows of boxes, so they count only where there is no box."""
+    return fmean([box.y for box in inputs if box.entries] or [box.y for box in inputs] or [0])
 
 
 def _path(earlier: Box, box: Box) -> str:

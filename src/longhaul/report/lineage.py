@@ -6,19 +6,21 @@ layout, so the receipts' own inputs are followed where there are any.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from longhaul import durable
+from longhaul.errors import LonghaulError
 from longhaul.fetch.settings import ALGORITHMS, SINGLE_MEMBER
 from longhaul.report.outline import LOCAL, Outline, Planned
-from longhaul.report.privacy import Censor
+from longhaul.report.privacy import Censor, shown_address
 from longhaul.store.folders import Store
 from longhaul.store.receipt import Receipt
-from longhaul.store.results import Results
 
 OUTPUTS_LISTED = 12
+CODE_LISTED = 8
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Entry:
     is_stored: bool
     inputs: dict[str, "Entry"] = field(default_factory=dict)
     sources: list[Source] = field(default_factory=list)
+    checks: list["Entry"] = field(default_factory=list)  # its success conditions' tasks
     # Whether it has been made again, with other bytes, since a later task read it.
     is_remade: bool = False
     # Of a training that took another's weights as they were: that one.
@@ -64,6 +67,21 @@ class Entry:
     @property
     def name(self) -> str:
         return self.planned.name
+
+    @cached_property
+    def depth(self) -> int:
+        """The length of the longest chain of inputs behind it."""
+        return max((earlier.depth + 1 for earlier in self.inputs.values()), default=0)
+
+    @property
+    def kind(self) -> str:
+        """Its stage; and which, if it is one of a user's."""
+        return f"run {self.name.rpartition('.')[2]}" if self.stage == "run" else self.stage
+
+    @property
+    def conditions(self) -> list[dict[str, str]]:
+        """Those that it is known to have met, each with what was seen."""
+        return [each for check in self.checks for each in check.facts.get("conditions", ())]
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -93,7 +111,7 @@ def behind(entries: Iterable[Entry]) -> list[Entry]:
 
     for entry in entries:
         visit(entry)
-    return list(found)
+    return sorted(found, key=lambda entry: entry.depth)
 
 
 class Lineage:
@@ -115,6 +133,7 @@ class Lineage:
             self._entries[key] = entry = self._looked_up(planned, key, digest)
             inputs = entry.record.inputs if entry.record else {}
             entry.inputs = {r: self.entry(k, inputs.get(r)) for r, k in planned.inputs.items()}
+            entry.checks = [self.entry(check) for check in planned.checks]
             entry.sources = list(self._sources(entry))
             if twin := entry.run.get("weights_from"):
                 entry.original = self._original(planned, twin)
@@ -123,13 +142,17 @@ class Lineage:
         return entry
 
     def outputs(self, entry: Entry) -> dict[str, Path]:
-        """A result's files by name: in the store, or failing that their copies."""
+        """A result's files, by the names that they have in results/."""
         folder = self._store.folder(entry.stage, entry.name, entry.key)
-        path, receipt = folder.path, folder.finished()
-        if not receipt and entry.planned.shown_in:
-            results, place = entry.planned.shown_in
-            path, receipt = Path(results, place), Results(Path(results)).holding(place, entry.key)
-        return {name: path / name for name in receipt.outputs} if receipt else {}
+        if not (receipt := folder.finished()):
+            raise LonghaulError(
+                f"{folder.path} has been purged since the report was planned. Run the same "
+                "command again."
+            )
+        return {
+            name.partition("/")[2] if entry.stage == "run" else name: folder.path / name
+            for name in receipt.outputs
+        }
 
     def _looked_up(self, planned: Planned, key: str, digest: str | None) -> Entry:
         if planned.stage == LOCAL:
@@ -156,6 +179,9 @@ class Lineage:
     def _record(self, receipt: Receipt) -> Record:
         # Not the container's command, which names folders, and may set any variable.
         run = {name: value for name, value in receipt.run.items() if name != "container"}
+        facts = receipt.facts | _counted(receipt.facts, "missing")
+        if str(facts.get("url")).startswith("/"):
+            facts["url"] = shown_address(Path(facts["url"]).as_uri())
         record = {
             "name": receipt.name,
             "digest": receipt.digest,
@@ -164,7 +190,7 @@ class Lineage:
             "outputs": dict(islice(receipt.outputs.items(), OUTPUTS_LISTED)),
             "files": len(receipt.outputs),
             "size": sum(output["size"] for output in receipt.outputs.values()),
-            "facts": receipt.facts | _counted(receipt.facts, "missing"),
+            "facts": facts,
             "run": run,
         }
         return Record(**self._censor(record))
@@ -178,19 +204,26 @@ class Lineage:
         elif entry.stage == "simulate":
             yield Source(entry.name, [], {}, "Simulated from its settings")
         elif planned.urls and not planned.inputs:
-            served = [url] if isinstance(url := entry.facts.get("url"), str) else []
-            mirrors = [each for each in planned.urls if each.removesuffix("?…") not in served]
-            addresses = [next((u for u in planned.urls if u == f"{s}?…"), s) for s in served]
+            pins |= _pins(entry.settings.get("git"))
+            served = [entry.facts["url"]] if "url" in entry.facts else []
+            stated = [url.removesuffix("?…") for url in planned.urls]
+            # Another project may have fetched it from an address that this one does not know.
+            addresses = planned.urls + [url for url in served if url not in stated]
             found = self._first_download(entry)
-            remark = "Pinned in the config" if pins else "Not pinned: as it was first downloaded"
+            remark = "Known by its checksum" if pins else "Not pinned: as it was first downloaded"
             if not (pins or found):
                 remark = "Not pinned, and the record of its download is gone"
-            yield Source(entry.name, addresses + mirrors, found | pins, remark)
+            yield Source(entry.name, addresses, found | pins, remark)
         yield from _exported_sources(entry.facts)
+        for name, sha256 in islice(planned.code.items(), CODE_LISTED):
+            yield Source(name, [], {"sha256": sha256}, "Code")
+        if len(planned.code) > CODE_LISTED:
+            more = f"{len(planned.code) - CODE_LISTED:,} more files"
+            yield Source(more, [], {}, "Code, listed in its task's settings")
 
     def _first_download(self, entry: Entry) -> dict[str, str]:
-        if entry.record and SINGLE_MEMBER in entry.record.outputs:
-            return _pins(entry.record.outputs[SINGLE_MEMBER])
+        if entry.record:
+            return _pins(entry.record.outputs.get(SINGLE_MEMBER, entry.facts))
         return _pins(durable.read_json(self._state / "downloads" / f"{entry.key[:32]}.json"))
 
 

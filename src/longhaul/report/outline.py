@@ -16,8 +16,8 @@ class Planned:
     inputs: dict[str, str] = field(default_factory=dict)  # role → key
     urls: list[str] = field(default_factory=list)
     token_env: str | None = None
-    # The results folder and the place in it that hold copies of its outputs.
-    shown_in: list[str] | None = None
+    code: dict[str, str] = field(default_factory=dict)  # a user's file → its sha256
+    checks: list[str] = field(default_factory=list)  # the keys of its success conditions' tasks
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Experiment:
     dataset_settings: dict[str, Any]
     # The keys of its results by their place: "." for its own, or a further dataset's name.
     results: dict[str, list[str]]
+    beside: list[str] = field(default_factory=list)  # of its dataset's own stages
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,15 @@ class Outline:
 
     def censored(self, censor: Callable[[Any], Any]) -> "Outline":
         """With all of users' free text passed through `censor`."""
+        texts = ("name", "settings", "urls", "code")
         tasks = {
-            key: replace(t, name=censor(t.name), settings=censor(t.settings), urls=censor(t.urls))
-            for key, t in self.tasks.items()
+            key: replace(task, **{name: censor(getattr(task, name)) for name in texts})
+            for key, task in self.tasks.items()
         }
         experiments = {
-            name: Experiment(censor(each.settings), censor(each.dataset_settings), each.results)
+            name: replace(
+                each, settings=censor(each.settings), dataset_settings=censor(each.dataset_settings)
+            )
             for name, each in self.experiments.items()
         }
         return Outline(tasks, experiments)

@@ -5,6 +5,7 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,11 @@ class Cell:
 
     @property
     def order(self) -> str | None:
-        return repr(self.value) if wording.is_number(self.value) else None
+        """The number that it is or spells: a command's parameters are all text."""
+        with suppress(ValueError):
+            number = float(self.value) if isinstance(self.value, str) else self.value
+            return repr(number) if wording.is_number(number) else None
+        return None
 
 
 @dataclass(frozen=True)
@@ -151,23 +156,27 @@ def ring_chart(rings: RingCorrelation) -> Chart | None:
 
 
 def overviews(results: Sequence[Result]) -> list[tuple[str, int, Chart | None]]:
-    """Trainings whose losses can be compared, in one chart: its title, their number and itself."""
+    """Losses that can be compared, in one chart: its title, their number and itself."""
     kin: dict[tuple[str, str], list[tuple[float, str, Findings]]] = defaultdict(list)
     for result in results:
-        if (training := result.training) and training.losses:
-            loss = "val_loss" if "val_loss" in training.losses else next(iter(training.losses))
-            lowest = min(filter(math.isfinite, training.losses[loss]))
-            kin[str(result.settings.get("model.name")), loss] += [(lowest, result.title, training)]
+        for each in (each for each in result.findings if each.losses):
+            loss = "val_loss" if "val_loss" in each.losses else next(iter(each.losses))
+            lowest = min(filter(math.isfinite, each.losses[loss]))
+            maker = result.settings.get("model.name") if each is result.training else None
+            kin[maker or each.entry.kind, loss] += [(lowest, result.title, each)]
     found = []
-    for (model, loss), trainings in kin.items():
+    for (maker, loss), curves in kin.items():
         series = [
-            Series(name, each.history["epoch"], each.losses[loss], f"c{n}")
-            if n < COLOURS
-            else Series("", each.history["epoch"], each.losses[loss], "faint")
-            for n, (_, name, each) in enumerate(sorted(trainings, key=lambda each: each[0]))
+            Series(
+                f"{name} ({wording.measured(lowest)})" if n < COLOURS else "",
+                each.history["epoch"],
+                each.losses[loss],
+                f"c{n}" if n < COLOURS else "faint",
+            )
+            for n, (lowest, name, each) in enumerate(sorted(curves, key=lambda each: each[0]))
         ]
         if len(series) > 1:
-            found.append((f"{model}: {loss}", len(series), line_chart(series, "epoch", loss)))
+            found.append((f"{maker}: {loss}", len(series), line_chart(series, "epoch", loss)))
     return found
 
 

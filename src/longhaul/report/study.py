@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +29,7 @@ class Result:
     place: str
     settings: dict[str, Any]  # by dotted name
     findings: list[Findings]
+    beside: list[Entry]  # its dataset's own stages
 
     @property
     def is_own(self) -> bool:
@@ -47,11 +49,12 @@ class Result:
 
     @cached_property
     def lineage(self) -> list[Entry]:
-        return behind(each.entry for each in self.findings)
+        return behind([*self.beside, *(each.entry for each in self.findings)])
 
     @property
     def sources(self) -> list[Source]:
-        return [source for entry in self.lineage for source in entry.sources]
+        sources = (source for entry in self.lineage for source in entry.sources)
+        return list({repr(source): source for source in sources}.values())
 
     @property
     def warnings(self) -> list[str]:
@@ -74,9 +77,13 @@ class Study:
     entries: list[Entry]  # each after its inputs
     timings: dict[Entry, Timing]
 
+    @cached_property
+    def everything(self) -> list[Entry]:
+        return _with_checks(self.entries)
+
     @property
     def tasks(self) -> list[Entry]:
-        return [entry for entry in self.entries if entry.stage != LOCAL]
+        return [entry for entry in self.everything if entry.stage != LOCAL]
 
     @property
     def finished(self) -> str:
@@ -94,7 +101,7 @@ class Study:
         """The experiments that rest on each task."""
         found = defaultdict(list)
         for name, results in self.experiments.items():
-            for entry in {entry for result in results for entry in result.lineage}:
+            for entry in _with_checks(entry for result in results for entry in result.lineage):
                 found[entry].append(name)
         return dict(found)
 
@@ -132,10 +139,15 @@ def gather(outline: Outline, store: Store, state: Path, kept: dict[str, Any]) ->
             place,
             named_settings(experiment.settings, experiment.dataset_settings),
             [findings[key] for key in keys],
+            [lineage.entry(key) for key in experiment.beside if place == OWN],
         )
         for name, experiment in outline.experiments.items()
         for place, keys in experiment.results.items()
     ]
-    entries = behind(ends.values())
-    timings = {e: timing for e in entries if (timing := timing_of(e, findings.get(e.key)))}
-    return Study(results, entries, timings)
+    entries = behind(entry for result in results for entry in result.lineage)
+    timings = {entry: timing_of(entry, findings.get(entry.key)) for entry in _with_checks(entries)}
+    return Study(results, entries, {entry: timing for entry, timing in timings.items() if timing})
+
+
+def _with_checks(entries: Iterable[Entry]) -> list[Entry]:
+    return list(dict.fromkeys(each for entry in entries for each in (entry, *entry.checks)))

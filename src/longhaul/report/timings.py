@@ -11,7 +11,7 @@ from typing import Any
 from longhaul.report.findings import Findings
 from longhaul.report.lineage import Entry
 
-# The metrics that say how many samples were inferred on.
+# The metrics that say how many samples a task went through.
 COUNTS = ("samples", "frames", "volumes", "images")
 # A spreadsheet takes a cell that starts with one of these for a formula.
 FORMULA_SIGNS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -55,7 +55,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class StageTotal:
-    stage: str
+    stage: str  # each of a user's goes by its name: `run count`
     tasks: int
     seconds: float
     rates: dict[str, float]  # by unit, over the tasks that count in it
@@ -100,8 +100,8 @@ def step_rate(findings: Findings) -> float | None:
 
 def totals_by_stage(timings: Sequence[Timing]) -> list[StageTotal]:
     totals = []
-    for stage in dict.fromkeys(timing.entry.stage for timing in timings):
-        own = [timing for timing in timings if timing.entry.stage == stage]
+    for stage in dict.fromkeys(timing.entry.kind for timing in timings):
+        own = [timing for timing in timings if timing.entry.kind == stage]
         rated = [timing for timing in own if timing.per_second]
         rates = {
             str(unit): sum(t.amount or 0 for t in rated if t.unit == unit)
@@ -157,10 +157,13 @@ def _work(
     history, metrics = (findings.history, findings.metrics) if findings else ({}, {})
     if entry.stage == "train" and done and math.isfinite(learnt := sum(history.get("samples", ()))):
         return (round(learnt * done / last["done_after"]), "samples") if learnt else (done, "steps")
-    if entry.stage == "infer":
-        # Its allocations count a sample once for each pass over it.
+    if entry.stage in ("infer", "run"):
+        # Their allocations count saves, or a sample once for each pass over it.
         counts = [metrics[name] for name in COUNTS if type(metrics.get(name)) is int]
         return (counts[0], "samples") if counts else (None, None)
+    if entry.stage == "reconstruct":
+        # Its last passes end with the task, and so are in no save.
+        return entry.settings["prepare"][-1]["passes"], "passes"
     if entry.stage == "prepare" and done == entry.facts.get("parts"):
         return entry.facts["samples"], "samples"
     is_file = entry.stage == "download" and not entry.inputs

@@ -24,5 +24,6 @@ def write_report(description: Description) -> None:
         files = {PAGE: render(study, timings), TIMINGS: timings}
         for name, results in study.experiments.items():
             findings = [each for result in results for each in result.findings]
-            files[f"{EVENTS}/{name}.log"] = event_log(name, findings)
+            tasks = [task for task in study.tasks if name in study.users[task]]
+            files[f"{EVENTS}/{name}.log"] = event_log(name, findings, tasks)
         ledger.publish(made_from, files, lease.check)
