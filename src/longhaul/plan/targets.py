@@ -11,7 +11,7 @@ from longhaul.errors import LonghaulError
 from longhaul.plan.datasets import DatasetTasks
 from longhaul.plan.experiments import ExperimentTasks
 from longhaul.plan.jobs import Jobs
-from longhaul.plan.report import outline_of, plan_report
+from longhaul.plan.report import ReportPlan
 from longhaul.plan.runs import RunList
 from longhaul.plan.task import LocalFile, Task
 from longhaul.store.digests import DIGESTS
@@ -22,7 +22,7 @@ class Plan:
     """A target's method returns the files to ask Snakemake for, and plans the jobs behind them."""
 
     def __init__(self, config: Config, state: Path, *, dry_run: bool) -> None:
-        self._store = store = Store(Path(config.store).expanduser())
+        store = Store(Path(config.store).expanduser())
         self._results = Path(config.results).expanduser()
         self.jobs = Jobs(store, state, config.resources, dry_run=dry_run)
         self.datasets = {
@@ -37,6 +37,7 @@ class Plan:
         self._config, self.sweeps = config, config.sweeps
         # Of each experiment that has stages of its own, with or without a model.
         self.runs = {name: self._runs(name) for name, e in config.experiments.items() if e.run}
+        self._report = ReportPlan(config, store, self.datasets, self.experiments, self.runs)
 
     @property
     def with_stages(self) -> list[str]:
@@ -91,15 +92,13 @@ class Plan:
     def results(self, experiment: str) -> list[str]:
         """All that an experiment makes, whether or not it has a model."""
         files = self.infer(experiment) if experiment in self.experiments else []
-        if dataset := self._config.experiments[experiment].dataset:
-            files += self._need(self.datasets[dataset].runs.values())
+        files += self._need(self._report.stages_beside(experiment))
         return files + self._run_stages(experiment)
 
     def report(self) -> list[str]:
         """The page, and the experiments' own folders, so that they agree with it."""
         files = [file for name in self._config.experiments for file in self.results(name)]
-        outline = outline_of(self.experiments)
-        return [*files, plan_report(outline, self._results, self._store, self.jobs, files)]
+        return [*files, self._report.page(self.jobs, files)]
 
     def _need(self, sources: Iterable[Task | LocalFile]) -> list[str]:
         return [file for source in sources for file in self.jobs.ready(source)]
