@@ -255,6 +255,15 @@ def test_a_stored_volume_that_a_later_step_refuses_is_named(project, server, ste
         everything(project.samples("e", steps | FEW, threads=2))
 
 
+def test_a_list_may_name_files_in_hidden_folders(project):
+    with Server() as server:
+        urls = [server.serve(name, published(0)) for name in ("a.npy", ".data/b.npy")]
+        (project.folder.parent / "list.txt").write_text("\n".join(urls))
+        assert (
+            project.run("prepare", "d", {"datasets.d.split": ALL_TRAIN})[-1].facts["samples"] == 2
+        )
+
+
 @pytest.fixture
 def exported(project):
     project.run("export", "d", FEW | {ONCE: UPSAMPLE})
