@@ -3,6 +3,7 @@
 import shlex
 import sys
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import longhaul
@@ -12,6 +13,7 @@ from longhaul.config.load import config_of, load_config
 from longhaul.config.settings import Config
 from longhaul.errors import LonghaulError
 from longhaul.plan.targets import Plan
+from longhaul.upkeep.naming import Naming, Variant
 
 STATE = Path(".snakemake", "longhaul")
 # Where these rules lie. workflow.basedir is the folder of whichever Snakefile loaded them.
@@ -55,11 +57,14 @@ def make_plan():
     if MODULE not in plans:
         with one_message():
             read = read_config()
-            plans[MODULE] = read, Plan(read, STATE, dry_run=workflow.output_settings.dryrun)
+            plan = Plan(read, STATE, dry_run=workflow.output_settings.dryrun)
+        given = workflow.config_settings
+        variant = Variant(given.configfiles, given.config or {}, MODULE)
+        plans[MODULE] = read, plan, Naming(plan, read.store, variant)
     return plans[MODULE]
 
 
-settings, plan = make_plan()
+settings, plan, naming = make_plan()
 
 
 def asked_for(files):
@@ -69,14 +74,19 @@ def asked_for(files):
     return [local(file) for file in files]
 
 
+def files_for(needs, *name):
+    """Plan what `needs` asks for. A real command also records it in the store, against gc."""
+    if not workflow.is_main_process:
+        return []
+    with one_message():
+        if workflow.output_settings.dryrun:
+            return needs(plan, *name)
+        return naming.files_for(lambda plan: needs(plan, *name))
+
+
 def target(needs, *name):
     """The input of a target. It is planned only if that target is asked for."""
-
-    def files(wildcards):
-        with one_message():
-            return asked_for(needs(plan, *name)) if workflow.is_main_process else []
-
-    return files
+    return lambda wildcards: asked_for(files_for(needs, *name))
 
 
 def job_file(stage, ending):
@@ -87,8 +97,13 @@ def job_file(stage, ending):
 
 
 def planned(wildcards):
+    return planned_job(wildcards.run, wildcards.job)
+
+
+@cache
+def planned_job(run, name):
     with one_message():
-        job = plan.jobs.planned(wildcards.run, wildcards.job)
+        job = plan.jobs.planned(run, name)
     return job.model_copy(update={"needs": [local(file) for file in job.needs]})
 
 

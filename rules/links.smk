@@ -21,8 +21,7 @@ def shown_file(wildcards):
 
 def link_needs(wildcards):
     link = result(wildcards.name)
-    with one_message():
-        files = needed_for(plan, wildcards.name) if workflow.is_main_process else []
+    files = files_for(needed_for, wildcards.name)
     if not any(file.endswith(".done") for file in files) and is_current(
         link, shown_file(wildcards)
     ):

@@ -87,7 +87,7 @@ def load(tmp_path, monkeypatch):
         ({f"{STAR}.shards.level": 3}, "only gzip takes"),
         ({f"{STAR}.files.scan.limit": 5}, "has limit, which only a list takes. Add list: true."),
         ({f"{STAR}.files": None}, "needs files, run, or the reference of an exported dataset"),
-        ({f"{STAR}.fields.frames.members": "*"}, "Give members to all"),
+        ({f"{STAR}.fields.positions.members": "*"}, "Give members to all"),
         ({f"{STAR}.allow_missing": 1}, "no list and no field with members"),
         ({f"{STAR}.reference.sha256": "0" * 64}, "reference needs exactly one of url and path"),
         ({f"{STAR}.prepare": [{"upsample": {"recipe": "nosy"}}]}, "must be 'noisy' or"),

@@ -49,6 +49,8 @@ def test_a_rule_of_ones_own_follows_the_results(host):
     assert "phase_correlation" in line
     assert line in metrics
     assert not host.store.exists()
+    (record,) = host.folder.glob("imaging/store/names/config-*")
+    assert "train ptychonn" in record.read_text()
     assert not list(host.folder.glob(".snakemake/longhaul/runs/*"))
     assert host.run("-n", "summary").did_nothing
 

@@ -15,6 +15,8 @@ MATRIX, SABATH = "matrix", "sabath"
 DONE_BY_EXPORT = {"files", "fields", "prepare", "allow_missing", "split", "shards"}
 # Settings whose `name` picks their kind, less the names of the user's that lie between these keys.
 NAMED_KINDS = {("experiments", "model"), ("datasets", "files", "simulate")}
+# Within a dataset or an experiment: those that may be just their `name`.
+NAMED_IN_SHORT = {("python",), ("model",), ("model", "loss")}
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ def overlay(base: Any, over: Any, path: tuple[str, ...] = ()) -> Any:
         over = {"manifest": over}
     if not isinstance(over, dict):
         return over
+    if isinstance(base, str) and path[2:] in NAMED_IN_SHORT:
+        base = {"name": base}
     merged = _still_valid(base, over, path) if isinstance(base, dict) else {}
     for key, value in over.items():
         if value is None:
@@ -73,9 +77,13 @@ def _still_valid(base: dict[str, Any], over: dict[str, Any], path: tuple[str, ..
     if path[:1] == ("datasets",) and len(path) == 2:
         outdated = {"reference"} if over.get("files") else set()
         if over.get("reference") and not base.get("reference"):
-            outdated = DONE_BY_EXPORT
+            outdated = DONE_BY_EXPORT | {"python"}
+        if over.get("python"):
+            outdated |= {"fields", "reference"}
+        elif over.get("fields"):
+            outdated = outdated | {"python"}
         return {key: value for key, value in base.items() if key not in outdated}
-    has_kinds = len(path) % 2 and path[::2] in NAMED_KINDS
+    has_kinds = path[2:] in NAMED_IN_SHORT or (len(path) % 2 and path[::2] in NAMED_KINDS)
     if has_kinds and over.get("name", base.get("name")) != base.get("name"):
         return {}
     is_source = (section, len(path)) in ((("files",), 4), (("reference",), 3))

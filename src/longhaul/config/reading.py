@@ -22,6 +22,10 @@ TEXT_OF_COMMANDS = re.compile(
     r"((?<=\.)(name|command|sh|python|exists|metric|commit|ref|code|label|manifest)"
     r"|(?<=\.)(params|env)\.[^.]+)$"
 )
+# The user's Python may call its parameters anything, and gets them as YAML reads them.
+PARAMS_OF_PYTHON = re.compile(
+    r"((^|\.)(model|loss|python)|:[\w.]+|prepare|while_loading)\.params\."
+)
 # YAML reads 010 as 8, and 1:30 as 90. As text, the first is 10 and the second an error.
 MISREAD_NUMBER = re.compile(r"[-+]?(0\d+|[\d.]+:[\d:.]+)")
 TEXT_TAG, NULL_TAG, MAP_TAG, MERGE_TAG, DATE_TAG = (
@@ -54,6 +58,8 @@ class _Unclear(Exception):
 
 def is_text_key(name: str) -> bool:
     """`name` is dotted, and may lack its beginning."""
+    if PARAMS_OF_PYTHON.search(name):
+        return False
     return name.rpartition(".")[2] in TEXT_KEYS or bool(TEXT_OF_COMMANDS.search(name))
 
 
