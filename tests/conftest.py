@@ -2,6 +2,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from tests.project import REAL_DATA
 
@@ -14,6 +15,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# Hypothesis also draws constants from whichever of our modules happen to be imported, so that a
+# test's examples would depend on the tests before it. No setting turns that off.
+assert providers._get_local_constants
+providers._get_local_constants = lambda: providers._local_constants
 
 
 @pytest.fixture(scope="session")

@@ -215,6 +215,8 @@ def test_a_compressed_file_keeps_its_suffix_when_the_bare_name_is_taken(order):
 
 names = st.text("abé 日.", min_size=1, max_size=40).filter(lambda name: name.strip("."))
 compressions = st.lists(st.sampled_from(sorted(COMPRESSORS)), max_size=1)
+# A file that starts as an archive does is taken for one.
+plain_bytes = st.binary(max_size=40).map(lambda data: data and b"." + data)
 
 
 @st.composite
@@ -227,7 +229,7 @@ def packed_trees(draw, levels=3):
             members[path], inner = draw(packed_trees(levels - 1))
             files |= {f"{path}/{inner_path}": data for inner_path, data in inner.items()}
         else:
-            files[path] = draw(st.binary(max_size=40)) * draw(st.sampled_from([1, 512]))
+            files[path] = draw(plain_bytes) * draw(st.sampled_from([1, 512]))
             suffix = draw(st.sampled_from(["", *COMPRESSORS]))
             pack = COMPRESSORS.get(suffix, bytes)
             members[f"{path}.{suffix}" if suffix else path] = pack(files[path])
