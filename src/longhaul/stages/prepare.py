@@ -60,7 +60,8 @@ def _prepare(job: Job) -> Outcome:
     if recipe.is_by_members:
         return _from_members(job, preparation, recipe.allow_missing or 0, samples_each)
     samples = Samples(recipe.fields, context.files)
-    origin = Origin(grid=samples.grid, raw_frame_shape=samples.shapes.get(FRAMES, ()))
+    shape = samples.shapes.get(FRAMES, ())
+    origin = Origin(grid=samples.grid, raw_frame_shape=shape, measured_geometry=samples.geometry)
     return _write(job, preparation.parts(samples_each), origin.after(recipe.prepare))
 
 
