@@ -23,6 +23,12 @@ def forgetful(values): values += 1
 def uneven(values): return values[: 2 + (values[1] > -0.9)]
 def both(values, slope): return values / 2, values.sum() + slope
 """
+UNSEEDED = """
+import numpy as np
+class Unseeded:
+    def __len__(self): return 2
+    def __getitem__(self, index): return np.random.default_rng().random()
+"""
 
 
 def step(name, **rest):
@@ -94,6 +100,7 @@ def test_a_faulty_step_gets_one_message(study, key, steps, message):
     [
         ("iter([1])", "Return a list of samples"),
         ("[]", "has no samples"),
+        ("Unseeded()", "two different results for sample 0"),
         ("[(1, 2, 3)]", "sample 0 has 3 values"),
         ("[(1, 'cat')]", "target of sample 0 is of type str"),
         ("[(1, 2), (float('nan'), 2)]", "input of sample 1 holds NaN"),
@@ -103,7 +110,7 @@ def test_a_faulty_step_gets_one_message(study, key, steps, message):
     ],
 )
 def test_a_faulty_dataset_gets_one_message(study, samples, message):
-    study.write({"data.py": f"def lines(): return {samples}"})
+    study.write({"data.py": f"{UNSEEDED}def lines(): return {samples}"})
     with pytest.raises(LonghaulError, match=message):
         study.run("prepare", "d")
 

@@ -1,5 +1,6 @@
 """Samples from an object of the user's that has a length and an index."""
 
+import os
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -38,14 +39,11 @@ class OwnSamples:
             self.count = len(self._source)
         if not self.count:
             raise LonghaulError(f"{name} has no samples. Check its params and files.")
-        self.first, again = self._sample(0), self._sample(0)
-        if not all(np.array_equal(self.first[field], again.get(field, [])) for field in self.first):
-            raise LonghaulError(
-                f"{name} gave two different results for sample 0. Seed its generator by the index, "
-                "as in np.random.default_rng(index)."
-            )
+        self.first, self._checked_in = self._sample(0), 0
 
     def read(self, start: int, stop: int) -> Batch:
+        if self._checked_in != os.getpid():
+            self._check_repeats()
         samples = [self._sample(index) for index in range(start, stop)]
         for index, sample in enumerate(samples, start):
             if sample.keys() != self.first.keys():
@@ -59,6 +57,16 @@ class OwnSamples:
             IDENTITY: np.arange(start, stop, dtype=np.uint64),
             SYNTHETIC: np.zeros(stop - start, bool),
         }
+
+    def _check_repeats(self) -> None:
+        """Or parts from different workers and attempts would not belong together."""
+        again = self._sample(0)
+        if not all(np.array_equal(self.first[field], again.get(field, [])) for field in self.first):
+            raise LonghaulError(
+                f"{self._name} gave two different results for sample 0. Seed its generator, as in "
+                "np.random.default_rng(index)."
+            )
+        self._checked_in = os.getpid()
 
     @property
     def _source(self) -> Any:
