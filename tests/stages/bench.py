@@ -34,7 +34,7 @@ class Bench(Planned):
 
     def __init__(self, folder):
         super().__init__(folder, {})
-        self.clock = Clock()
+        self.clock, self.container = Clock(), ()
 
     def stages(self, *stages, **rest):
         """Make these the experiment `e`."""
@@ -79,5 +79,6 @@ class Bench(Planned):
                 show(description)
             else:
                 self.ran.append(f"{description.stage} {description.name}")
-                run_task(description, Launch(ticket), self.clock, lambda log: None)
+                launch = Launch(ticket, container=self.container)
+                run_task(description, launch, self.clock, lambda log: None)
             ticket.touch()

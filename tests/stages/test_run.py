@@ -195,6 +195,12 @@ def test_a_further_scan_goes_through_the_training_sets_stages(bench):
         bench.plan(over | {"datasets.next.files.other.path": "b"}).infer("star")
 
 
+def test_a_container_needs_only_bash_and_no_variable_of_ours(bench):
+    bench.container = ("env", "-i", "WHERE=inside")
+    bench.stages(stage("s", "echo $WHERE $A {params.p} > out", env={"A": 1}, params={"p": 2})).run()
+    assert bench.result("s/out") == "inside 1 2\n"
+
+
 def test_python_is_ours_even_if_it_is_not_on_the_path(bench, monkeypatch):
     monkeypatch.setenv("PATH", "/usr/bin:/bin")
     bench.stages(stage("s", "python -c 'import sys; print(sys.prefix)' > prefix")).run()

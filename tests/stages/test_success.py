@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+from longhaul.stages.commands.figures import read_figures
 from tests import scans
 from tests.server import Server
 from tests.stages.bench import stage
@@ -41,6 +42,20 @@ def test_conditions_of_each_kind_can_pass(bench):
     assert bench.run() == []
     (bench.folder / "check.sh").write_text("test -s b.txt")
     assert "`sh: sh {code}/check.sh` fails" in bench.error()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffepoch, loss\r\n1, 3\r\n\r\n2, 1.5\r\n,\r\n",
+        "# made on 1 May\nA title,\nepoch,loss,\n1,3,\n2,1.5,\n",
+        "sep=;\nepoch;loss\n1;3\n2;1,5\n",
+        "epoch\tloss\n1\n2\t1.5",
+    ],
+)
+def test_a_table_as_programs_save_it_gives_its_last_row(tmp_path, text):
+    (tmp_path / "a.CSV").write_text(text)
+    assert read_figures(tmp_path / "a.CSV") == {"epoch": 2, "loss": 1.5}
 
 
 FAILING = [

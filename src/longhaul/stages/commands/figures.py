@@ -40,20 +40,29 @@ def read_figures(path: Path) -> dict[str, Any]:
 
 
 def read_columns(path: Path) -> dict[str, list[Any]]:
+    """The header is the row above the first numbers, so a title or comments may come before it."""
     try:
-        lines = [line for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-        separator = max(",;\t", key=lines[0].count) if lines else ","
-        header, *rows = list(csv.reader(lines, delimiter=separator)) or [[]]
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        lines = [line for line in lines if line.strip(",;\t ") and not line.startswith("#")]
+        separator = next((each for each in "\t;" if each in "".join(lines[-1:])), ",")
+        table = list(csv.reader(lines, delimiter=separator)) or [[]]
     except OSError as error:
         raise Unreadable(f"{path.name} cannot be read ({error.strerror})") from None
     except (ValueError, csv.Error) as error:
         raise Unreadable(f"{path.name} is not a table in UTF-8 ({error})") from None
-    rows = [row + [""] * (len(header) - len(row)) for row in rows if any(map(str.strip, row))]
-    return {name.strip(): [_cell(row[n]) for row in rows] for n, name in enumerate(header)}
+    rows = [[_cell(text, separator) for text in row] for row in table]
+    numeric = (n for n, row in enumerate(rows) if n and not all(isinstance(c, str) for c in row))
+    first = next(numeric, 1)
+    return {
+        name.strip(): [row[n] if n < len(row) else "" for row in rows[first:]]
+        for n, name in enumerate(table[first - 1])
+        if name.strip()
+    }
 
 
-def _cell(text: str) -> Any:
+def _cell(text: str, separator: str) -> Any:
+    """Semicolons go with decimal commas. 1,000.5 and the like stay text, which meets no bound."""
     for kind in (int, float):
         with suppress(ValueError):
-            return kind(text)
+            return kind(text.replace(",", ".") if separator == ";" else text)
     return text.strip()
