@@ -1,6 +1,8 @@
 # Jobs' resources, and the executor that takes them to SLURM.
 
+import inspect
 import runpy
+from functools import cache
 
 from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
 
@@ -13,12 +15,17 @@ if "slurm" in ExecutorPluginRegistry().get_registered_plugins():
     )["Executor"]
 
 
+@cache
+def stated_for(run, job):
+    return request.stated(plan.jobs.planned(run, job).resources)
+
+
 def resource(name):
     """From the config, or else the profile's default-resources, or else our default."""
     default = workflow.resource_settings._parsed_default_resources.get(name)
 
     def value(wildcards, input, attempt, threads, rulename, async_run):
-        stated = request.stated(planned(wildcards).resources)
+        stated = stated_for(wildcards.run, wildcards.job)
         # Snakemake's own guess at memory has no `raw` text either, and is too low.
         if name in stated or default.raw is None:
             return stated.get(name, request.DEFAULTS.get(name))
@@ -31,6 +38,8 @@ def resource(name):
             async_run=async_run,
         ).value
 
+    # Snakemake would work this out several times for each job.
+    value.__signature__ = inspect.signature(value)
     return value
 
 
