@@ -37,7 +37,7 @@ def run(job: Job) -> Outcome:
     # Two checkouts of a commit differ in git's own files.
     read = {role: each.digest for role, each in job.inputs.items() if role not in (AFTER, GIT)}
     space = Workspace(job, checksum([read, commit]), partial(_copy_code, job))
-    job.pace.begin(space.progress, "saves")
+    job.pace.begin(space.progress, "checkpoints")
     values: dict[str, Value] = {
         names.FOLDER: str(space.folder),
         names.CODE: str(space.code),

@@ -1,12 +1,13 @@
 """The figures that a stage has left, for its conditions to test."""
 
-import csv
 import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from longhaul import tables
 from longhaul.config.placeholders import OF_INFERENCE, OF_TRAINING
+from longhaul.errors import LonghaulError
 
 METRICS, HISTORY = OF_INFERENCE["metrics"], OF_TRAINING["history"]
 
@@ -42,21 +43,22 @@ def read_figures(path: Path) -> dict[str, Any]:
 def read_columns(path: Path) -> dict[str, list[Any]]:
     """The header is the row above the first numbers, so a title or comments may come before it."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-        lines = [line for line in lines if line.strip(",;\t ") and not line.startswith("#")]
-        separator = next((each for each in "\t;" if each in "".join(lines[-1:])), ",")
-        table = list(csv.reader(lines, delimiter=separator)) or [[]]
+        text = tables.decoded(path.read_bytes())
+        last = text.strip().rpartition("\n")[2]
+        separator = next((each for each in tables.SEPARATORS if each in last), ",")
+        found = [line.cells for line in tables.lines(text, separator, path.name)]
     except OSError as error:
         raise Unreadable(f"{path.name} cannot be read ({error.strerror})") from None
-    except (ValueError, csv.Error) as error:
-        raise Unreadable(f"{path.name} is not a table in UTF-8 ({error})") from None
-    rows = [[_cell(text, separator) for text in row] for row in table]
+    except LonghaulError as error:
+        raise Unreadable(str(error).removesuffix(".")) from None
+    table = [cells for cells in found if not cells[0].startswith("#")] or [[]]
+    rows = [[_cell(cell, separator) for cell in row] for row in table]
     numeric = (n for n, row in enumerate(rows) if n and not all(isinstance(c, str) for c in row))
     first = next(numeric, 1)
     return {
-        name.strip(): [row[n] if n < len(row) else "" for row in rows[first:]]
+        name: [row[n] if n < len(row) else "" for row in rows[first:]]
         for n, name in enumerate(table[first - 1])
-        if name.strip()
+        if name
     }
 
 
@@ -65,4 +67,4 @@ def _cell(text: str, separator: str) -> Any:
     for kind in (int, float):
         with suppress(ValueError):
             return kind(text.replace(",", ".") if separator == ";" else text)
-    return text.strip()
+    return text
