@@ -47,7 +47,8 @@ def local_threads(wildcards):
     """For all ranks together, since a local run puts them all on this machine."""
     asked = planned(wildcards).resources
     ranks = asked.ranks or asked.gpus or asked.nodes
-    return asked.threads * ranks if asked.threads else workflow.cores
+    # A workflow that has these rules as a module may run on a cluster with no --cores.
+    return asked.threads * ranks if asked.threads else workflow.resource_settings.cores or 1
 
 
 def spread(wildcards, output, resources):
