@@ -35,10 +35,13 @@ def samples_a_second(batches, samples):
 
 def evict(folder):
     """Drop these files from the page cache. What a process still maps would stay."""
-    for path in filter(Path.is_file, folder.rglob("*")):
+    paths = list(filter(Path.is_file, folder.rglob("*")))
+    for path in paths:
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    # A virtual machine may give free memory to its host, and getting it back is slower than a disk.
+    np.ones(2 * sum(path.stat().st_size for path in paths), np.uint8)
 
 
 def in_turns(ways, samples, rounds):

@@ -36,7 +36,7 @@ import numpy as np
 import streaming
 import torch
 import webdataset
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, default_convert
 
 from benchmarks.epochs import DATA_BYTES, SHARDS
 from longhaul.loader import Loader
@@ -145,6 +145,28 @@ class HuggingFace:
         return DataLoader(samples, None, sampler=order, **_workers(workers))
 
 
+class FlatHuggingFace:
+    """Frames as flat lists, read as NumPy. It is much faster than its own Array2D."""
+
+    name = "Hugging Face datasets, flat"
+
+    def write(self, folder, columns):
+        flat = columns["image"].reshape(len(columns["label"]), -1)
+        image = datasets.List(datasets.Value("float32"), length=flat.shape[1])
+        features = datasets.Features({"image": image, "label": datasets.Value("int64")})
+        table = datasets.Dataset.from_dict(columns | {"image": flat}, features)
+        table.save_to_disk(folder, num_shards=SHARDS)
+
+    def loader(self, folder, batch, workers):
+        def square(rows):
+            side = int(rows["image"].shape[1] ** 0.5)
+            return default_convert(rows | {"image": rows["image"].reshape(-1, side, side)})
+
+        samples = datasets.load_from_disk(folder).with_format("numpy")
+        order = BatchSampler(RandomSampler(samples), batch, drop_last=False)
+        return DataLoader(samples, None, sampler=order, collate_fn=square, **_workers(workers))
+
+
 class PerExample:
     """An HDF5 group for each example. Each worker opens a file once."""
 
@@ -179,4 +201,5 @@ class _Examples:
         return {"image": example["image"][()], "label": example["label"][()]}
 
 
-OURS, PEERS = Longhaul(), [LitData(), Mosaic(), WebDataset(), HuggingFace(), PerExample()]
+OURS = Longhaul()
+PEERS = [LitData(), Mosaic(), WebDataset(), HuggingFace(), FlatHuggingFace(), PerExample()]
