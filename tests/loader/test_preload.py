@@ -21,11 +21,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from longhaul.errors import LonghaulError
-from longhaul.loader import Loader, preload, preloading, room
+from longhaul.loader import Loader, preload, preloading
 from longhaul.loader.likeness import digest
 from longhaul.loader.nests import leaves, mapped
 from longhaul.loader.transforms import Pad
-from longhaul.shards import Dataset
+from longhaul.shards import Dataset, room
 
 Pair = namedtuple("Pair", "first second")
 

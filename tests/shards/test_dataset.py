@@ -4,7 +4,9 @@ import multiprocessing
 import operator
 import os
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -13,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longhaul.errors import LonghaulError
-from longhaul.shards import Dataset, Field, hdf5, maps, reader, write, write_manifest
+from longhaul.shards import Dataset, Field, hdf5, maps, reader, room, write, write_manifest
 
 
 def open_shards(folder):
@@ -96,6 +98,16 @@ def test_files_open_late_stay_few_and_close(tmp_path, build, compression, monkey
     assert batch["id"].tolist() == list(range(16))
 
 
+@pytest.mark.skipif(not os.path.exists("/sys/kernel/mm/transparent_hugepage"), reason="no THP")
+@pytest.mark.parametrize(("limit", "expected"), [(None, True), (2**22, False)])
+def test_huge_pages_are_asked_for_only_where_all_fits(tmp_path, monkeypatch, limit, expected):
+    monkeypatch.setattr(room, "cgroup_memory_free", lambda: limit)
+    dataset = write(tmp_path, {"x": np.ones((2, 2**20), "u1")})
+    assert dataset[1]["x"].all()
+    own = Path("/proc/self/smaps").read_text().split(str(dataset.files[0]))[1]
+    assert ("hg" in re.search("VmFlags:(.*)", own)[1].split()) == expected
+
+
 def test_threads_read_right_while_evicting_each_other(tmp_path, build, compression, monkeypatch):
     monkeypatch.setattr(hdf5, "MAX_OPEN_FILES", 1)
     monkeypatch.setattr(reader, "MAX_MAPPED_SHARDS", 1)
@@ -113,10 +125,10 @@ def test_threads_read_right_while_evicting_each_other(tmp_path, build, compressi
 def test_a_batch_can_be_read_into_the_callers_arrays(tmp_path, build, compression, width):
     samples = build((9, 9, 9), compression, width)
     indices = np.random.default_rng(0).integers(0, 27, 40)
-    room = np.full((42, width), -1, np.float32)
-    Dataset(tmp_path).read_into(indices, {"x": room[1:-1]})
-    np.testing.assert_array_equal(room[1:-1], samples["x"][indices])
-    assert (room[[0, -1]] == -1).all()
+    space = np.full((42, width), -1, np.float32)
+    Dataset(tmp_path).read_into(indices, {"x": space[1:-1]})
+    np.testing.assert_array_equal(space[1:-1], samples["x"][indices])
+    assert (space[[0, -1]] == -1).all()
 
 
 @pytest.mark.parametrize(

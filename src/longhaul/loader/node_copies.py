@@ -20,11 +20,11 @@ from typing import TypeVar
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
-from longhaul.loader.room import in_units
 from longhaul.loader.workers import for_each
 from longhaul.progress import Progress
 from longhaul.shards import Dataset, Shard
 from longhaul.shards.format import damaged
+from longhaul.shards.room import in_units
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from longhaul.errors import LonghaulError
-from longhaul.loader import room, sharing
+from longhaul.loader import sharing
 from longhaul.loader.columns import (
     Column,
     Layout,
@@ -43,7 +43,7 @@ from longhaul.loader.reading import (
 )
 from longhaul.loader.workers import for_each
 from longhaul.progress import Progress
-from longhaul.shards import Dataset
+from longhaul.shards import Dataset, room
 
 log = logging.getLogger(__name__)
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from longhaul.shards import room
 from longhaul.shards.format import Array, Indices
 
 HUGE_PAGE_BYTES = 2**21
@@ -31,6 +32,7 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.pwritev.restype = ctypes.c_ssize_t
 _libc.pwritev.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_int, ctypes.c_int64)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
@@ -46,6 +48,17 @@ def _scratch_file() -> int:
         return os.memfd_create("longhaul")
     with tempfile.TemporaryFile() as stream:
         return os.dup(stream.fileno())
+
+
+def _suit_huge_pages(sizes: Sequence[int]) -> bool:
+    """With them, a copy is as fast as from NumPy's own arrays, and the disk is read in long runs.
+
+    A fault then reads megabytes, which is a waste unless they can stay until they are used.
+    """
+    if not hasattr(mmap, "MADV_HUGEPAGE") or max(sizes) < HUGE_PAGE_BYTES:
+        return False
+    frees = (room.node_memory_free(), room.cgroup_memory_free())
+    return all(free is None or sum(sizes) <= free / 2 for free in frees)
 
 
 class _Reservation:
@@ -78,13 +91,15 @@ class Arena:
         self._last_bytes[:, 0] = self._bytes.ctypes.data + self.places + np.array(sizes) - 1
         # Of each file, the last byte that is not zero. A cut within the last page clears it.
         self._marks, self._mark_values = self.places.copy(), np.zeros(len(places), np.uint8)
-        self._sink = _scratch_file()
+        self._huge_pages, self._sink = _suit_huge_pages(sizes), _scratch_file()
         weakref.finalize(self, os.close, self._sink).atexit = False
 
     def map(self, number: int, descriptor: int) -> Array:
         """Put a file in its place, and return its bytes."""
         content = self._bytes[self.places[number] :][: self._sizes[number]]
         _map(content.ctypes.data, len(content), mmap.MAP_SHARED | MAP_FIXED, descriptor)
+        if self._huge_pages and len(content) >= HUGE_PAGE_BYTES:
+            _libc.madvise(content.ctypes.data, len(content), mmap.MADV_HUGEPAGE)  # a mere hint
         tail = content[-mmap.PAGESIZE :].tobytes()
         mark = len(content) - 1 - min(len(tail) - len(tail.rstrip(b"\0")), len(tail) - 1)
         self._marks[number], self._mark_values[number] = self.places[number] + mark, content[mark]
@@ -100,7 +115,8 @@ class Arena:
             parts = self._last_bytes.take(numbers[start : start + MAX_WRITE_PARTS], 0)
             if _libc.pwritev(self._sink, parts.tobytes(), len(parts), 0) != len(parts):
                 return False
-        return bool((self._bytes.take(self._marks[numbers]) == self._mark_values[numbers]).all())
+        found = self._bytes.take(self._marks.take(numbers))
+        return found.tobytes() == self._mark_values.take(numbers).tobytes()
 
     def runs(self, places: Indices, sizes: Indices) -> Array:
         """The bytes of n runs, end to end."""
