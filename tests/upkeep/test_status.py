@@ -12,6 +12,7 @@ from longhaul.pacing import Paused
 from longhaul.store.folders import Store
 from longhaul.store.lease import leased
 from tests import scans
+from tests.cluster.slurm import wait_for
 from tests.cluster.study import Study
 from tests.project import kill
 from tests.upkeep.site import LR, Site, snapshot
@@ -112,6 +113,7 @@ def test_a_training_is_seen_running_then_killed_then_failed(site, neighbour):
         assert f" of {task['progress']['total']:,} steps, about " in site.says("status")
     finally:
         kill(command.process)
+    wait_for(lambda: site.states()["train star"] != "running", 30)
     task = site.status()["train star"]
     assert (task["state"], task["progress"]) == ("to do", None)
     assert task["saved"]["done"] > 0
