@@ -95,6 +95,10 @@ def main():
         project.run("infer_star")
         fill(project, config)
         tasks = len(list(project.store.glob("*/*/receipt.json")))
+        empty = Project(project.folder / "empty")
+        empty.folder.mkdir()
+        (empty.folder / "Snakefile").touch()
+        print(f"snakemake -n on an empty Snakefile: {cpu_s(empty, '-n'):.1f} s")
         for case, version in (("all done", VERSIONS), ("all changed", 0.5)):
             configure(project, config, version)
             print(f"{EXPERIMENTS} experiments, {case}; {tasks:,} tasks in the store:")
@@ -105,7 +109,10 @@ def main():
             met += [
                 report(n, f"{s:.1f} s", f"{TARGET_S} s", s < TARGET_S) for n, s in times.items()
             ]
-        for command in (["why"], ["verify"], ["gc"], ["gc", "--yes"]):
+        report("longhaul why", f"{cpu_s(project, 'why', rounds=1, program=LONGHAUL):.1f} s")
+        configure(project, config, VERSIONS)
+        print(f"All done, with {VERSIONS - 1} earlier versions of each to remove:")
+        for command in (["verify"], ["gc", "--yes"]):
             seconds = cpu_s(project, *command, rounds=1, program=LONGHAUL)
             report(f"longhaul {' '.join(command)}", f"{seconds:.1f} s")
     return all(met)
