@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longhaul.cli import gc
+from longhaul.errors import LonghaulError
 from longhaul.store import names
 from longhaul.upkeep import collecting
 from longhaul.upkeep.sizes import in_units, sizes_freed
@@ -99,6 +100,16 @@ def test_a_project_that_cannot_be_seen_keeps_its_tasks_until_it_is_forgotten(sit
     assert len(site.receipts()) == 8
     site.says("gc", "--yes", "--forget", neighbour.folder)
     assert used_bytes(site.store) < 2000
+
+
+def test_a_command_that_is_refused_leaves_its_project_what_it_had_named(site, neighbour):
+    neighbour.make("infer_star")
+    neighbour.edit({"datasets.star.fields.frames.member": "dta"})
+    with pytest.raises(LonghaulError, match="no member dta"):
+        neighbour.make("infer_star")
+    name_nothing(site)
+    site.says("gc", "--yes")
+    assert len(site.receipts()) == 8
 
 
 def test_each_variant_of_a_config_keeps_its_own(site):

@@ -47,8 +47,8 @@ def all_the_way_up(sources: Iterable[Source]) -> dict[str, list[str]]:
     tasks = (each if isinstance(each, Task) else each.gate for each in sources)
     for task in {(task.name, task.key): task for task in tasks if task}.values():
         labels = asked.setdefault(f"{task.stage} {task.name}", [])
-        labels += [label for each in reversed(with_earlier([task])) for label in _labels(each)]
-    return asked
+        labels += [label for each in with_earlier([task]) for label in _labels(each)]
+    return {title: sorted(set(labels)) for title, labels in asked.items()}
 
 
 class Naming:
@@ -64,26 +64,34 @@ class Naming:
     def files_for(self, target: Callable[[Plan], list[str]]) -> list[str]:
         """The files to ask Snakemake for, with all that the target stands on recorded."""
         asked = Asked(Store(self._root)).by(self._plan, [target])
-        self._trying(self._record_config, [*asked.needed, *asked.shown])
+        named = all_the_way_up([*asked.needed, *asked.shown])
+        # A config that turns out to be at fault must not cost what the last sound one named.
+        if self._root.exists():
+            self._trying(lambda: self._record_config(named, keep_earlier=True))
         files = target(self._plan)
+        self._trying(lambda: self._record_config(named, keep_earlier=False))
         if any(file.endswith(".done") for file in files):
-            self._trying(self._record_command, asked.needed)
+            self._trying(lambda: self._record_command(asked.needed))
         return files
 
-    def _record_config(self, tasks: list[Source]) -> None:
+    def _record_config(self, named: dict[str, list[str]], *, keep_earlier: bool) -> None:
         if submitted.VARIABLE in os.environ and self._is_a_later_start():
             return
-        blank, asked = self._variant.blank_record(self._root), all_the_way_up(tasks)
+        blank = self._variant.blank_record(self._root)
 
-        def recorded() -> dict[str, list[str]]:
-            return (names.read_names(self._root, blank.id) or blank).asked
+        def changed() -> Names | None:
+            known = (names.read_names(self._root, blank.id) or blank).asked
+            earlier = known if keep_earlier else {}
+            new = {title: sorted({*earlier.get(title, ()), *named[title]}) for title in named}
+            return None if known | new == known else replace(blank, asked=known | new)
 
         # A command that finds everything recorded and done writes nothing.
-        if (known := recorded()) | asked != known:
+        if changed():
             if owner := living_owner(Store(self._root).lock(NAMES)):
                 print(f"Waiting for {owner}, which is changing {self._root}.", file=sys.stderr)
             with names.naming(self._root):
-                replace(blank, asked=recorded() | asked).write(self._root)
+                if record := changed():
+                    record.write(self._root)
 
     def _is_a_later_start(self) -> bool:
         """Then the config files are copies, and their originals have had their record."""
@@ -116,10 +124,10 @@ class Naming:
                 names.names_path(self._root, self._id).unlink()
             shutil.rmtree(Store(self._root).lock(self._id), ignore_errors=True)
 
-    def _trying(self, record: Callable[[list[Source]], None], tasks: list[Source]) -> None:
+    def _trying(self, record: Callable[[], None]) -> None:
         """A store that cannot be written to still serves what is done."""
         try:
-            record(tasks)
+            record()
         except OSError as error:
             if not self._has_warned:
                 print(
