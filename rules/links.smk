@@ -1,6 +1,6 @@
 # How a rule of the user's own reads a file in results/.
 #
-# No rule may name that file as its output: Snakemake would delete it first, and it may be the last
+# No rule may name that file as its output. Snakemake would delete it first, and it may be the last
 # copy. So the user's rule takes a link to it, which is made anew whenever the file is.
 
 import os

@@ -1,4 +1,5 @@
 import copy
+import re
 
 import pytest
 import yaml
@@ -120,7 +121,7 @@ def load(tmp_path, monkeypatch):
         ("experiments:\n\tstar: 1\n", "line 2"),
         ("store:\u00a0here\nresults: there\n", "line 1 has a no-break space"),
         ("experiments:\n  star:\n    train:\n      lr:\n", "train.lr is blank"),
-        ("experiments: {star: {model: {name: }}}", "star.model has a blank 'name'."),
+        ("experiments: {star: {model: {name: }}}", "star.model has a blank name."),
         ({f"{TRAIN}.patience": "None"}, "patience cannot be None. To leave it unset, write null."),
         ("- a list", "must hold keys and values"),
         (b"store: caf\xe9\n", "Save it as UTF-8"),
@@ -199,4 +200,8 @@ def test_the_manual_names_every_setting():
     names = {name for group in (schema, *schema["$defs"].values()) for name in group["properties"]}
     pages = [REPOSITORY / "config" / "README.md", *REPOSITORY.glob("docs/*.md")]
     manual = "".join(page.read_text() for page in pages)
-    assert [name for name in sorted(names - {"step"}) if f"`{name}`" not in manual] == []
+    # As `key`, or with a value, as in `{key: 1, other: 2}`.
+    named = {
+        key for code in re.findall(r"`([^`\n]+)`", manual) for key in re.findall(r"(\w+):", code)
+    }
+    assert [name for name in sorted(names - named - {"step"}) if f"`{name}`" not in manual] == []

@@ -188,12 +188,11 @@ def test_points_share_their_work_and_a_new_value_runs_only_what_is_new(tmp_path)
 def test_a_sweep_of_commands_has_targets_for_all_its_points(tmp_path):
     stage = {"name": "say", "command": "echo {params.word} > said.txt", "params": {"word": "no"}}
     matrix = {"run.say.params.word": ["1.10", "1.1"]}
-    project = Project.create(tmp_path, {"experiments": {"e": {"run": [stage], "matrix": matrix}}})
-    project.run("run_e")
-    assert [project.result(f"e-word_{w}/say/said.txt") for w in ("1p10", "1p1")] == [
-        b"1.10\n",
-        b"1.1\n",
-    ]
+    config = {"experiments": {"e": {"run": [stage], "matrix": matrix}}}
+    project = Project.create(tmp_path, config)
+    Planned(tmp_path, config).run("run", "e")
+    said = [project.result(f"e-word_{word}/say/said.txt") for word in ("1p10", "1p1")]
+    assert said == [b"1.10\n", b"1.1\n"]
     matrix = {"experiments.e.matrix": {"run.say.params.word": ["1.1", "new"]}}
-    jobs = project.run("-n", "infer_e", "train_e-word_1p1", over=matrix).jobs
+    jobs = project.run("-n", "infer_e", "run_e", "train_e-word_1p1", over=matrix).jobs
     assert [job for job in jobs if not job.startswith("show")] == ["run e-word_new.say"]

@@ -163,9 +163,14 @@ def load(config, over=None):
     return config_of([layer_of("c.yaml", config), layer_of("over.yaml", nested(over or {}))])
 
 
-def test_a_model_runs_to_the_end_on_its_dataset(config, repository, tmp_path):
+@pytest.mark.parametrize("by", ["plan", pytest.param("snakemake", marks=pytest.mark.acceptance)])
+def test_a_model_runs_to_the_end_on_its_dataset(config, repository, tmp_path, by):
     project = Project.create(tmp_path / "my study", config())
-    project.run("run_e")
+    planned = Planned(project.folder, config())
+    if by == "snakemake":
+        project.run("run_e")
+    else:
+        planned.run("run", "e")
     assert project.result("e/toys/out.txt").decode().splitlines() == [
         "from the archive",
         "from the archive",
@@ -176,7 +181,7 @@ def test_a_model_runs_to_the_end_on_its_dataset(config, repository, tmp_path):
     assert project.result("e/toys/n.npz").startswith(b"PK")
     assert not list(project.results.rglob("wrong"))
     assert (repository / "train.sh").read_text() == "exit 1\n"
-    assert project.run("run_e").did_nothing
+    assert planned.run("run", "e") == []
 
 
 @pytest.mark.parametrize("algorithm", ["md5", "sha1", "sha256"])

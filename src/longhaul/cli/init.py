@@ -5,15 +5,14 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-import longhaul
-from longhaul import durable
+from longhaul import SNAKEFILE, durable
 from longhaul.errors import LonghaulError
 
-WORKFLOW = Path(longhaul.SNAKEFILE).parent
+WORKFLOW = Path(SNAKEFILE).parent
 # Snakemake looks for `--profile slurm` in the folder that it runs from, and not in profiles/.
 LINKED_PROFILES = ("local", "slurm")
 
-SNAKEFILE = """\
+THIN_SNAKEFILE = """\
 # The rules come from the installed longhaul, and are upgraded with it. Edit config/config.yaml.
 
 from longhaul import SNAKEFILE
@@ -49,7 +48,7 @@ def run(given: argparse.Namespace) -> None:
 
 
 def _files() -> Iterator[tuple[str, bytes]]:
-    yield "Snakefile", SNAKEFILE.encode()
+    yield "Snakefile", THIN_SNAKEFILE.encode()
     yield ".gitignore", GITIGNORE.encode()
     for path in sorted([*WORKFLOW.glob("config/**/*"), *WORKFLOW.glob("profiles/**/*")]):
         # A page of the manual would go out of date here, and its links lead nowhere.
@@ -58,8 +57,8 @@ def _files() -> Iterator[tuple[str, bytes]]:
 
 
 def _check(folder: Path, names: list[str]) -> None:
-    if not Path(longhaul.SNAKEFILE).is_file():
-        raise LonghaulError(f"{longhaul.SNAKEFILE} is missing. Install longhaul again, with pip.")
+    if not Path(SNAKEFILE).is_file():
+        raise LonghaulError(f"{SNAKEFILE} is missing. Install longhaul again, with pip.")
     for parent in sorted({parent for name in names for parent in (folder / name).parents}):
         if _is_there(parent) and not parent.is_dir():
             raise LonghaulError(f"{parent} is not a folder. Move it, or choose another place.")

@@ -87,8 +87,9 @@ def _complaint(details: ErrorDetails, root: type[Settings]) -> str:
         return f"{context['error']}."
     if kind == "union_tag_not_found":
         return f"does not say which kind it is. Add {context['discriminator']}."
-    if kind == "union_tag_invalid" and context["tag"] == "{}":
-        return f"has a blank {context['discriminator']}. Give it a value."
+    if kind == "union_tag_invalid" and isinstance(given, dict) and context["tag"] == "{}":
+        blank = next((key for key in ("name", "by") if given.get(key) == {}), "kind")
+        return f"has a blank {blank}. Give it a value."
     if kind == "union_tag_invalid":
         known = context["expected_tags"].replace("'", "").split(", ")
         return f"cannot be {context['tag']}. {suggestion(context['tag'], known)}"

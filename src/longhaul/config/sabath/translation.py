@@ -40,7 +40,7 @@ class ModelChoice(DatasetChoice):
     env: dict[str, Any] = Field(default_factory=dict)
 
 
-Choice = TypeVar("Choice", DatasetChoice, ModelChoice)
+Choice = TypeVar("Choice", bound=DatasetChoice)
 
 
 def with_manifests(layers: Sequence[Layer]) -> list[Layer]:
@@ -95,7 +95,7 @@ def _choice(whole: Expansion, entry: tuple[str, str], kind: type[Choice]) -> Cho
         return kind.model_validate(given)
     except ValidationError as error:
         place, complaint = explain(error, kind)
-    raise LonghaulError(whole.message((*entry, SABATH, *place), complaint))
+        raise LonghaulError(whole.message((*entry, SABATH, *place), complaint)) from None
 
 
 def _dataset_manifest(whole: Expansion, name: str) -> tuple[str, DatasetManifest]:
