@@ -89,7 +89,9 @@ class Table:
             is_header = any(names) and all(
                 a == b for a, b in zip_longest(map(plain_name, cells), names, fillvalue="")
             )
-            if is_comment or is_header:
+            # A table that was pasted from a page may bring its rules and fences.
+            is_rule = re.fullmatch("[-=`]+", "".join(cells))
+            if is_comment or is_header or is_rule:
                 continue
             if any(cells[width:]):
                 raise LonghaulError(f"{self.at(number)} has more cells than the header. {cure}.")
@@ -174,6 +176,8 @@ def is_unclear(cell: str) -> bool:
 def as_number(cell: str) -> float | None:
     """The finite number in a cell. A lone point or comma comes before the decimals."""
     cell = cell.replace("−", "-")
+    if cell.endswith(","):
+        return None
     if not is_unclear(cell) and (grouped := _GROUPED.fullmatch(cell)):
         if (grouped[3] or "").startswith(grouped[2]):
             return None

@@ -14,6 +14,7 @@ from longhaul import shards
 from longhaul.cli import inspect
 from longhaul.cli.inspecting import sources
 from longhaul.errors import LonghaulError
+from tests import scans
 from tests.beamline import FRAMES, POSITIONS, cxi, nexus, write_hdf5, write_matlab_73
 from tests.planned import Planned
 
@@ -73,6 +74,13 @@ def test_the_config_that_is_printed_reads_the_scan(shown, tmp_path, name):
     (folder,) = project.store.glob("prepare/*")
     found = shards.Dataset(folder).read(slice(None), ["frames", "positions"])
     np.testing.assert_equal(found, {"frames": FRAMES, "positions": POSITIONS})
+
+
+def test_a_probe_is_found_and_so_is_a_beam_in_the_corner(shown, tmp_path):
+    np.savez(tmp_path / "a.npz", **scans.members())
+    config = yaml.safe_load(shown(tmp_path / "a.npz").partition("\n\n")[2])
+    reconstruct = {"reconstruct": {"probe": {"file": "data", "member": "probe"}}}
+    assert config["datasets"]["a"]["prepare"] == ["fftshift", reconstruct]
 
 
 def test_images_and_masks_are_paired(shown, tmp_path):

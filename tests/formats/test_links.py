@@ -98,6 +98,20 @@ def test_a_linked_file_that_changes_after_planning_ends_the_job(folder):
         project._run(plan, needs)
 
 
+def test_a_dataset_in_python_is_made_again_when_a_linked_file_changes(tmp_path):
+    (code := tmp_path / "mine.py").write_text(
+        "import h5py\n"
+        "def samples(files):\n"
+        "    return [{'frames': frame} for frame in h5py.File(files['scan'])['frames'][()]]\n"
+    )
+    master = write_hdf5(tmp_path / "master.h5", {"frames": ExternalLink("raw.h5", "/a")})
+    dataset = {"files": {"scan": {"path": str(master)}}, "python": f"{code}:samples", "workers": 1}
+    project = Planned(tmp_path / "project", {"datasets": {"d": dataset}})
+    for frames in (FRAMES, FRAMES[::-1]):
+        write_hdf5(tmp_path / "raw.h5", {"a": frames})
+        np.testing.assert_array_equal(prepared(project), frames)
+
+
 def test_a_member_that_is_a_sample_is_made_again_when_the_file_it_links_to_changes(tmp_path):
     (folder := tmp_path / "scan").mkdir()
     write_hdf5(folder / "0.nxs", {"frames": ExternalLink("raw.h5", "/a")})

@@ -223,6 +223,8 @@ IN_UM = POSITIONS[:, ::-1] * 2
     ("content", "field"),
     [
         (table(), {}),
+        (table("x, y", ", "), {}),
+        ("```\n" + table("x,y\n-,-") + "```\n", {}),
         (table().replace("\n", "\r\n").encode("utf-8-sig"), {}),
         (table("X\tY", "\t").encode("utf-16"), {}),
         (table('"pos_x" ; "pos_y"', " ; ").encode("utf-16-be"), {}),

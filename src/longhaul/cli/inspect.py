@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -11,7 +12,7 @@ import yaml
 
 from longhaul.cli.inspecting.items import MOST_ITEMS, Item, items_in
 from longhaul.cli.inspecting.sources import is_single, is_too_large, members_at, skimmed
-from longhaul.cli.inspecting.suggestion import FILE, suggest, tried
+from longhaul.cli.inspecting.suggestion import FILE, has_beam_in_corner, suggest, tried
 from longhaul.errors import LonghaulError
 from longhaul.fetch.lists.reading import read_list
 from longhaul.fetch.reference import INDEX
@@ -38,9 +39,11 @@ def run(given: argparse.Namespace) -> None:
         is_address = re.match(r"https?:/", str(path))
         cure = "Download it first" if is_address else "Correct the path"
         raise LonghaulError(f"{path} is no file or folder here. {cure}.")
+    encoding = sys.stdout.encoding
     for line in _lines(path):
         # A name in a file may hold anything, such as codes for the terminal.
-        print("".join(each if each.isprintable() else ascii(each)[1:-1] for each in line))
+        text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -117,6 +120,8 @@ def _source(path: Path, members: Mapping[str, Member]) -> Iterator[str]:
     dataset: dict[str, Any] = {"files": {FILE: {"path": str(path)}}, "fields": found.fields}
     if found.probe:
         dataset["prepare"] = [{"reconstruct": {"probe": found.probe}}]
+        if has_beam_in_corner(found.fields, files):
+            dataset["prepare"].insert(0, "fftshift")
     yield from _config(path, dataset)
     try:
         yield from (f"# {line}" for line in tried(found.fields, files))
@@ -175,7 +180,9 @@ def _config(path: Path, dataset: Mapping[str, Any]) -> Iterator[str]:
             continue
         yield f"    {key}:"
         if isinstance(value, list):
-            yield from (f"      - {_flow(step)[1:-1]}" for step in value)
+            yield from (
+                f"      - {step if isinstance(step, str) else _flow(step)[1:-1]}" for step in value
+            )
         else:
             yield from (f"      {name}: {_flow(each)}" for name, each in value.items())
 

@@ -38,6 +38,10 @@ _AXES = [
 _FRAME = re.compile("(frame|point|image|file)(index|number|no|id|name)?|index|idx")
 
 
+class NoTableError(LonghaulError):
+    """Text of some other kind."""
+
+
 @dataclass(frozen=True)
 class Columns:
     table: Table
@@ -128,8 +132,8 @@ def _table(text: str, where: str) -> Table:
     least = 2 if 2 * max(wide.values()) > sum(map(bool, counts[_SEPARATORS[0]])) else 1
     separator = max(counts, key=lambda each: sum(count >= least for count in counts[each]))
     rows = [n for n, count in enumerate(counts[separator]) if count >= least]
-    if not rows:
-        raise LonghaulError(
+    if not rows or text.lstrip().startswith(("{", "<")):
+        raise NoTableError(
             f"{where} is not a NumPy array, nor a table of numbers, but other text. Check the file."
         )
     # A title may hold numbers too, so a row from the middle shows what rows are like.
@@ -141,7 +145,8 @@ def _table(text: str, where: str) -> Table:
         named = [cells[n] for n in numeric if n < len(cells) and cells[n]]
         # Between spaces, any sentence has as many cells as a header.
         is_prose = separator == SPACES and len(cells) != len(typical)
-        if any(as_number(cell) is not None for cell in named) or is_prose or _units(cells):
+        is_worded = all(as_number(cell) is None for cell in named) and any(map(plain_name, named))
+        if not is_worded or is_prose or _units(cells):
             continue
         if len(named) >= least:
             return Table(where, text, separator, Line(number, cells))

@@ -9,7 +9,7 @@ import numpy as np
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.arrays import Array, natural_order
-from longhaul.formats.columns import read_columns
+from longhaul.formats.columns import NoTableError, read_columns
 from longhaul.formats.crops import is_index_header, read_crops
 from longhaul.formats.hdf5 import array_at
 from longhaul.formats.hdf5_tree import Node, as_text, links_in, opened
@@ -130,7 +130,10 @@ def _in_text(span: Span, where: str) -> Contents:
         runs = read_run_lengths(content, where)
         classes = sorted({row.class_id for rows in runs.values() for row in rows})
         return Contents(RUNS, [Entry(None, note=f"{len(runs):,} images, with classes {classes}")])
-    columns, entries = read_columns(span, where), []
+    try:
+        columns, entries = read_columns(span, where), []
+    except NoTableError:
+        return Contents("text", [])
     for place, name in enumerate(columns.names):
         called = name or str(place + 1)
         if not any(cells[place] for _, cells in columns.rows):

@@ -69,6 +69,16 @@ def tried(fields: dict[str, Source], files: Files) -> list[str]:
     return lines
 
 
+def has_beam_in_corner(fields: dict[str, Source], files: Files) -> bool:
+    try:
+        samples = Samples(Recipe.model_validate({"fields": fields}).fields, files)
+        frame = np.abs(samples.read(0, 1)[FRAMES][0].astype(np.float64))
+    except LonghaulError:
+        return False
+    middle = tuple(slice(side // 4, side - side // 4) for side in frame.shape)
+    return bool(np.fft.fftshift(frame)[middle].sum() > 2 * frame[middle].sum())
+
+
 def _samples(count: int, shapes: dict[str, tuple[int, ...]]) -> str:
     each = ", ".join(f"{name} of {describe(shape)}" for name, shape in shapes.items())
     return f"That gives {count:,} sample{'s' * (count != 1)}: {each}."
