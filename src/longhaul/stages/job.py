@@ -117,7 +117,11 @@ class Job:
     @property
     def inputs_digest(self) -> str:
         """Unfinished work is tied to this: an input that was made again may round differently."""
-        return checksum({role: source.digest for role, source in self.inputs.items()})
+        digests = {role: source.digest for role, source in self.inputs.items()}
+        for role, source in self.inputs.items():
+            if isinstance(source, LocalInput) and source.linked:
+                digests[role] += "".join(sha256 for _, sha256 in sorted(source.linked.items()))
+        return checksum(digests)
 
     def guard(self) -> None:
         """Raise if what this job is about to keep can no longer be trusted."""
