@@ -83,17 +83,26 @@ def conda(project):
     return [report("trained with", found, f"the environment's {python.name}", is_theirs)]
 
 
-def cluster(_):
-    """Every test on SLURM, those that wait out whole allocations too."""
-    pytest = [sys.executable, "-m", "pytest", "-q", "-n", "4", "-m", "", "tests/cluster"]
+def passes(*selection):
+    pytest = [sys.executable, "-m", "pytest", "-q", "-n", "3", "--dist", "worksteal", *selection]
     code = subprocess.run(pytest, cwd=REPOSITORY, env=os.environ | {"CI": "true"}).returncode
     return [report("pytest's exit code", code, "0", code == 0)]
+
+
+def cluster(_):
+    """Every test on SLURM, those that wait out whole allocations too."""
+    return passes("-m", "", "tests/cluster")
+
+
+def scenarios(_):
+    """The other tests that are too long for `make test`."""
+    return passes("-m", "acceptance", "--ignore", "tests/cluster")
 
 
 def main():
     shipped = (default, crystals.autophasenn, siemens_star, published)
     shipped += (segmentation.unet, segmentation.membrane)
-    runs = {run.__name__: run for run in (*shipped, *lists.RUNS, conda, cluster)}
+    runs = {run.__name__: run for run in (*shipped, *lists.RUNS, conda, cluster, scenarios)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="|".join(runs))
     met = []

@@ -35,8 +35,8 @@ def test_every_part_of_the_package_has_a_place_in_the_order():
 @pytest.mark.parametrize("part", ORDER)
 def test_a_part_imports_only_earlier_ones_and_never_snakemake(part):
     names = list(imports(part))
-    ours = {name[1] for name in names if name[0] == "longhaul"} - set(longhaul.__all__)
-    assert ours <= set(ORDER[: ORDER.index(part) + 1])
+    ours = {inner for top, *rest in names if top == "longhaul" for inner in rest[:1]}
+    assert ours - set(longhaul.__all__) <= set(ORDER[: ORDER.index(part) + 1])
     assert "snakemake" not in {name[0] for name in names}
 
 
