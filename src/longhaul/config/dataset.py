@@ -110,7 +110,7 @@ class ReferenceSettings(Source):
 class ShardSettings(Settings):
     """How samples lie in files. These give the files a new key, but not what is made from them."""
 
-    compression: Literal["none", "gzip", "lzf"] = "none"
+    compression: Literal["none", "zstd", "gzip", "lzf"] = "none"
     level: Annotated[int, Field(ge=1, le=9)] | None = None
     samples_per_shard: PositiveInt | None = None
 
