@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.cluster.slurm import wait_for
 from tests.cluster.study import RESOURCES, STEPS, TRAIN
 from tests.project import LONGHAUL, kill
@@ -19,6 +21,7 @@ def training(study):
     ][-1]
 
 
+@pytest.mark.acceptance
 def test_a_job_whose_command_is_dead_is_seen_and_keeps_its_inputs(study):
     over = {f"{RESOURCES}.sbatch": ["--hold"], f"{RESOURCES}.runtime": 30, f"{TRAIN}.seed": 3}
     command = study.train(over)
@@ -51,3 +54,14 @@ def test_a_job_whose_command_is_dead_is_seen_and_keeps_its_inputs(study):
     config.write_text("{}")
     longhaul(study, "gc", "--yes")
     assert study.project.receipts() == []
+
+
+@pytest.mark.acceptance
+def test_a_submitted_command_that_waits_in_the_queue_keeps_what_it_will_need(study):
+    output = longhaul(study, "submit", "--sbatch=--hold", "--profile", "slurm", "train_star")
+    (job,) = study.jobs("PENDING")
+    assert f"Submitted as job {job}" in output
+    before = study.project.receipts()
+    (study.folder / "config" / "config.yaml").write_text("{}")
+    assert f"in use by job {job}" in longhaul(study, "gc", "--yes")
+    assert study.project.receipts() == before

@@ -74,6 +74,7 @@ def test_a_damaged_model_is_healed_wherever_it_lies(site, original, places):
     for place in places:
         flip_a_bit(copies[place] / "model.pt")
     site.says("verify", "infer_star", code=1)
+    assert ("found damaged" in site.says("status")) == ("store" in places)
     site.make("infer_star")
     for folder in copies.values():
         assert (folder / "model.pt").read_bytes() == original.result("star/model.pt")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from longhaul import durable
+from longhaul.plan.success import SUCCESS
 from longhaul.progress import Progress
 from longhaul.store.folders import Store, TaskFolder
 from longhaul.store.parts import PartPool
@@ -99,7 +100,8 @@ def examine(
     found.made_from_damaged = [
         folder
         for folder, receipt in receipts.items()
-        if receipt and folder not in found.damaged
+        # A check is repeated by itself, should its subject come out otherwise.
+        if receipt and folder not in found.damaged and folder.stage != SUCCESS
         if any(source["key"] in keys for source in receipt.inputs.values())
     ]
     return found
