@@ -159,7 +159,9 @@ class Jobs:
         )
         if task.shown_in and self._copy_of(task):
             copies = (str(task.shown_in[0]), task.shown_in[1])
-            job = PlannedJob(message=f"{title}: purged, so it comes back from {copies[0]}")
+            folder = self._store.folder(task.stage, task.name, task.key)
+            lost = "found damaged" if folder.damage_path.exists() else "purged"
+            job = PlannedJob(message=f"{title}: {lost}, so it comes back from {copies[0]}")
             return self._add(task.label, replace(description, copies=copies), job)
         message = f"{title}: {why(task, self._store, results.keys if results else ())}"
         if task.stage == SUCCESS:
