@@ -56,7 +56,7 @@ def list_folder(folder: Path, memory: Path) -> Listing:
     known, files = (last_listing(folder, memory) or Listing(folder, {})).files, {}
     noted_s = time.monotonic()
     try:
-        for name in sorted(_walk(folder, "", ())):
+        for name in names_in(folder):
             files[name] = _entry(folder / name, known.get(name))
             if time.monotonic() - noted_s > NOTE_EVERY_S:
                 _note(Listing(folder, known | files), memory)
@@ -77,6 +77,11 @@ def last_listing(folder: Path, memory: Path) -> Listing | None:
     if note is None:
         return None
     return Listing(folder, {name: (each[0], each[1]) for name, each in note["files"].items()})
+
+
+def names_in(folder: Path) -> list[str]:
+    """The paths of its files within it."""
+    return sorted(_walk(folder, "", ()))
 
 
 def _walk(folder: Path, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
