@@ -1,7 +1,7 @@
 """Which tasks a target stands on, whatever their kind."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ def targets_of(plan: Plan) -> dict[str, Target]:
         "shard": Plan.shard,
         "export": Plan.export,
     }
-    groups = [
+    groups: list[tuple[Iterable[str], Mapping[str, Callable[[Plan, str], list[str]]]]] = [
         (plan.datasets, of_a_dataset),
         (plan.runs, {"train": Plan.results, "infer": Plan.results}),
         (plan.experiments, {"train": Plan.train, "infer": Plan.infer}),
