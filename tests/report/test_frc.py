@@ -101,6 +101,14 @@ def test_the_threshold_is_half_a_bit():
     assert found.thresholds[199] == pytest.approx(expected, rel=0.01)
 
 
+def test_a_stack_is_summed_before_it_is_divided():
+    first, second = noise(0, (2, 128, 128)), noise(0, (2, 128, 128))
+    # One image of three times the power agrees, and the other is a negative.
+    first[0], second[0], second[1] = np.sqrt(3) * first[0], np.sqrt(3) * first[0], -first[1]
+    found = ring_correlation(first + np.array([[[5]], [[9]]]), second, everywhere(first[0]))
+    assert found.correlations[10:].mean() == pytest.approx((3 - 1) / (3 + 1), abs=0.02)
+
+
 def test_a_single_ring_decides_nothing():
     frequencies, thresholds = np.arange(1, 13) / 24, np.full(12, 0.5)
     correlations = np.array([0.1, 0.9, 0.9, 0.9, 0.4, 0.9, 0.7, 0.3, 0.2, 0.1, 0.9, 0.1])

@@ -25,6 +25,7 @@ from longhaul.report.comparison import (
 from longhaul.report.figure import scale_bar_m
 from longhaul.report.lineage import Entry
 from longhaul.report.outline import Planned
+from longhaul.report.pairs import keep_pairs
 from tests.studies import (
     EPOCH_S,
     Written,
@@ -114,8 +115,13 @@ def test_a_reference_dataset_leads_on_to_the_addresses_in_its_index(written):
 
 
 def test_no_file_of_the_report_holds_a_secret(written):
-    settings = {"command": "curl -u me:Zq1 https://example.org/a?Zq2", "env": {"HF_TOKEN": "Zq3"}}
-    files = {"metrics.json": {"from": "https://Zq4@example.org", "warnings": ["password=Zq5"]}}
+    settings = {
+        "command": "curl -u me:Zq1 https://example.org/a?Zq2",
+        "env": {"HF_TOKEN": "Zq3456"},
+    }
+    files = {
+        "metrics.json": {"from": "https://Zq4@example.org", "warnings": ["password=Zq5", "Zq3456"]}
+    }
     key = written.task("run", "a", {}, files, settings, facts={"secret": "Zq6"}, container=["Zq7"])
     written.experiment("a", [key], settings, settings)
     assert "curl -u [hidden] https://example.org/a?…" in written.report()
@@ -153,6 +159,21 @@ def test_the_resolution_is_that_of_the_held_out_region_in_metres_too(written):
     pixels, nanometres = re.search(r"down to (\S+) px \((\S+) nm\)", written.report()).groups()
     assert float(pixels) == pytest.approx(5, rel=0.05)
     assert float(nanometres) == pytest.approx(10 * float(pixels))
+
+
+def test_each_of_a_models_images_is_correlated_with_its_target(written):
+    (a, b), (c, d) = (agreeing_below(1 / period, (96, 96), 0) for period in (4, 8))
+    pairs = {"two": (np.array([[a, c]]), np.array([[b, d]])), "wave": (a + 1j * c.T, b + 1j * d.T)}
+    pairs |= {"curve": (a[:1], b[:1]), "volume": (np.array([a] * 5), np.array([b] * 5))}
+    with h5py.File(stream := io.BytesIO(), "w") as file:
+        keep_pairs(file, 1000, lambda row: pairs)
+        assert file["compared/reference/two_1"].shape == (32, 96, 96)
+    written.training(
+        "a", written.task("shard", "d"), [1], {}, {"predictions.h5": stream.getvalue()}
+    )
+    found = dict(re.findall(r"<dt>(\w+)_resolution_px</dt><dd>([^<]*)", written.report()))
+    assert sorted(found) == ["two_0", "two_1", "wave_amplitude", "wave_phase"]
+    assert [float(found[name]) for name in ("two_0", "two_1")] == pytest.approx([4, 8], rel=0.1)
 
 
 def test_a_file_that_cannot_be_read_costs_a_warning_and_not_the_page(written):

@@ -46,24 +46,24 @@ def flat_settings(settings: dict[str, Any]) -> dict[str, Any]:
                 rest = {key: each for key, each in item.items() if key != naming}
                 flat |= {f"{name}.{label}.{k}": v for k, v in flat_settings(rest).items()}
         elif name == "command" and items:
-            flat[name] = "\n".join(map(str, items))
+            flat[name] = "\n".join(str(item).strip() for item in items)
         elif value != []:
             flat |= flattened(value, name)
     return flat
 
 
 def differing_settings(rows: Sequence[Candidate]) -> list[str]:
-    """Those in which rows differ. One that another model or dataset merely lacks does not count."""
+    """Those in which rows differ that share a model or a dataset. Others differ in nearly all."""
     by_model, by_dataset = _grouped(rows, "model.name", "run"), _grouped(rows, "dataset")
+    first = ("model.name", "dataset", "run")
 
     def differs(name: str) -> bool:
         if any(_vary(row.settings.get(name) for row in group) for group in by_model):
             return True
-        groups = by_dataset if name.startswith(OF_THE_DATASET) else [rows]
+        groups = [rows] if name in first else by_dataset
         return any(_vary(r.settings[name] for r in g if name in r.settings) for g in groups)
 
     names = dict.fromkeys(name for row in rows for name in row.settings)
-    first = ("model.name", "dataset", "run")
     return sorted(
         filter(differs, names), key=lambda n: (n not in first, n.startswith(OF_THE_DATASET))
     )

@@ -16,6 +16,7 @@ from PIL import Image
 
 from longhaul.report.frc import RingCorrelation, ring_correlation
 from longhaul.report.lineage import Entry
+from longhaul.report.pairs import FOUND, REFERENCE
 from longhaul.report.privacy import Censor
 from longhaul.schema import flattened
 
@@ -136,15 +137,16 @@ def _number(cell: str | None, separator: str) -> float:
 
 def _compare_images(findings: Findings, path: Path) -> None:
     with h5py.File(path, "r", locking=False) as file:
-        found, reference = file.get("stitched"), file.get("reference")
+        names = (FOUND, REFERENCE) if FOUND in file else ("stitched", "reference")
+        found, reference = map(file.get, names)
         if not (isinstance(found, h5py.Group) and isinstance(reference, h5py.Group)):
             return
         findings.pixel_size_m = float(file.attrs.get("pixel_size_m", 0)) or None
         for quantity in sorted(set(found) & set(reference) - {"held_out"}, reverse=True):
             images = found[quantity][()], reference[quantity][()]
-            region = found["held_out"][()] if "held_out" in found else np.ones(images[0].shape)
-            shapes = {each.shape for each in (*images, region)}
-            if len(shapes) > 1 or region.ndim != 2 or any(map(np.iscomplexobj, images)):
+            region = found["held_out"][()] if "held_out" in found else np.ones(images[0].shape[-2:])
+            fit = images[0].shape == images[1].shape and images[0].shape[-2:] == region.shape
+            if not fit or region.ndim != 2 or any(map(np.iscomplexobj, images)):
                 raise ValueError(f"its images of {quantity} are not real, flat and of one shape.")
             if rings := ring_correlation(*images, region.astype(bool)):
                 findings.rings[quantity] = rings

@@ -42,28 +42,31 @@ def ring_correlation(
 ) -> RingCorrelation | None:
     """Of real images (rows, columns), over the pixels of `region` where both are finite.
 
-    None if that is too small to have rings, or if either image is flat there.
+    Of stacks (n, rows, columns), each sum is over all n; the threshold stays that of one image.
+    None if the region is too small to have rings, or if either image is flat there.
     """
-    region = region & np.isfinite(image) & np.isfinite(reference)
+    stacks = [each.reshape(-1, *region.shape) for each in (image, reference)]
+    region = region & (np.isfinite(stacks[0]) & np.isfinite(stacks[1])).all(axis=0)
     if not region.any():
         return None
     (box,) = ndimage.find_objects(region.astype(np.int8))
     region, side = region[box], min(region[box].shape)
-    if side < LEAST_PX or any(np.ptp(each[box][region]) == 0 for each in (image, reference)):
+    stacks = [each[:, *box].astype(np.float64) for each in stacks]
+    if side < LEAST_PX or not all(np.ptp(each[:, region], axis=1).any() for each in stacks):
         return None
     window = _window(region)
-    first, second = (_spectrum(each[box], region, window) for each in (image, reference))
+    first, second = (_spectra(each, region, window) for each in stacks)
     radii = np.hypot(*np.ix_(*map(fft.fftfreq, region.shape)))
     rings, kept = np.rint(radii * side).astype(int).ravel(), slice(1, side // 2 + 1)
 
     def summed(values: NDArray[Any]) -> Values:
-        return np.bincount(rings, values.ravel())[kept].astype(np.float64)
+        return np.bincount(rings, values.sum(axis=0).ravel())[kept].astype(np.float64)
 
     power = np.sqrt(summed(np.abs(first) ** 2) * summed(np.abs(second) ** 2))
     correlations = summed((first * second.conj()).real) / np.where(power > 0, power, 1)
     # A window ties neighbouring frequencies together, so a ring has fewer free values than pixels.
     free = (window**2).mean() ** 2 / (window**4).mean()
-    root = np.sqrt(np.maximum(summed(np.ones(region.shape)) * free, 1))
+    root = np.sqrt(np.maximum(summed(np.ones((1, *region.shape))) * free, 1))
     thresholds = (0.2071 + 1.9102 / root) / (1.2071 + 0.9102 / root)
     return RingCorrelation(np.arange(side)[kept] / side, correlations, thresholds)
 
@@ -80,9 +83,10 @@ def _window(region: NDArray[np.bool_]) -> Values:
     return np.asarray(np.sin(np.pi / 2 * (inside / fade_px).clip(0, 1)) ** 2 * region)
 
 
-def _spectrum(image: NDArray[Any], region: NDArray[np.bool_], window: Values) -> NDArray[Any]:
-    values = np.where(region, image, 0).astype(np.float64)
-    return np.asarray(fft.fft2((values - np.average(values, weights=window)) * window))
+def _spectra(stack: Values, region: NDArray[np.bool_], window: Values) -> NDArray[Any]:
+    values = np.where(region, stack, 0)
+    means = (values * window).sum(axis=(1, 2), keepdims=True) / window.sum()
+    return np.asarray(fft.fft2((values - means) * window))
 
 
 def _first_run(holds: NDArray[np.bool_], start: int) -> int | None:

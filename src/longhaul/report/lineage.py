@@ -179,7 +179,7 @@ class Lineage:
     def _record(self, receipt: Receipt) -> Record:
         # Not the container's command, which names folders, and may set any variable.
         run = {name: value for name, value in receipt.run.items() if name != "container"}
-        facts = receipt.facts | _counted(receipt.facts, "missing")
+        facts: dict[str, Any] = receipt.facts | _counted(receipt.facts, "missing")
         if str(facts.get("url")).startswith("/"):
             facts["url"] = shown_address(Path(facts["url"]).as_uri())
         record = {

@@ -44,9 +44,9 @@ class Censor:
     def __init__(self, variables: Iterable[str] = ()) -> None:
         """`variables` are known to hold secrets, whatever their names suggest."""
         names = {*variables, *filter(_NAME.search, os.environ)}
-        values = (os.environ.get(name, "").strip() for name in names)
-        known = {value for value in values if len(value) >= LEAST_SECRET_CHARACTERS}
-        self._known = sorted(known, key=len, reverse=True)
+        self._known: list[str] = []
+        for name in names:
+            self._learn(os.environ.get(name, ""))
 
     def __call__(self, value: Any, name: str = "") -> Any:
         """A JSON value, less its secrets. `name` is what it is called."""
@@ -58,8 +58,14 @@ class Censor:
             return [self(item, str(flag) or name) for item, flag in zip(value, flags, strict=False)]
         is_pin = isinstance(value, int) and "passw" in name.lower()
         if (isinstance(value, str) or is_pin) and _NAME.search(name):
+            self._learn(str(value))
             return HIDDEN
         return self._text(value) if isinstance(value, str) else value
+
+    def _learn(self, secret: str) -> None:
+        """It may turn up again under no name, as in what a command prints."""
+        if len(secret := secret.strip()) >= LEAST_SECRET_CHARACTERS:
+            self._known = sorted({*self._known, secret}, key=len, reverse=True)
 
     def _text(self, text: str) -> str:
         for secret in self._known:

@@ -26,6 +26,8 @@ def stated(value: Any) -> str:
     """A setting, in full."""
     if value is None:
         return ABSENT
+    if isinstance(value, list) and len(value) == 1:
+        return stated(value[0])
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -41,6 +43,8 @@ def amount(value: float | None, unit: str | None) -> str:
         return ABSENT
     if unit == "bytes":
         return with_prefix(value, "B")
+    if value == 1 and unit:
+        return f"1 {'pass' if unit == 'passes' else unit.removesuffix('s')}"
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
 
 
