@@ -17,7 +17,7 @@ from longhaul.formats.members import Member, member_name, members_of, single_mem
 from longhaul.formats.npy import read_header
 from longhaul.formats.spans import Span
 from longhaul.prepare.step import describe
-from longhaul.store.listings import Listing, _walk, is_stray
+from longhaul.store.listings import Listing, is_stray, names_in
 
 # An archive is unpacked into a temporary folder, up to these sizes.
 MOST_PACKED_BYTES = 2**30
@@ -27,7 +27,7 @@ MOST_UNPACKED_BYTES = 2**32
 @contextmanager
 def members_at(path: Path) -> Iterator[Mapping[str, Member]]:
     if path.is_dir():
-        yield members_of(Listing(path, dict.fromkeys(_walk(path, "", ()), ("", None))))
+        yield members_of(Listing(path, dict.fromkeys(names_in(path), ("", None))))
     elif not is_packed(path):
         yield single_member(path, "", _linked(os.path.abspath(path), {}))
     else:
