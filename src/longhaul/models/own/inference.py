@@ -20,6 +20,7 @@ from longhaul.models.settings import InferSettings
 from longhaul.models.sweeps import Arrays, Computed
 from longhaul.prepare.samples import MEMBER
 from longhaul.prepare.segmentation import member_names
+from longhaul.report.pairs import Pairs, keep_pairs
 from longhaul.shards import Dataset
 from longhaul.store.versions import stamp
 from longhaul.training.learner import reseed
@@ -48,6 +49,7 @@ def infer(request: Request[InferSettings]) -> list[Path]:
         h5py.File(aside, "w", locking=False) as file,
     ):
         kept, are_finite = _store(file, run, computed)
+        keep_pairs(file, count, lambda row: _values(run.example(row, "", computed)))
 
     first = run.example(0, "", computed)
     scores = {"loss": finite(kept[LOSS].mean())} if LOSS in kept else {}
@@ -166,6 +168,10 @@ def _store(file: h5py.File, run: _Run, computed: Computed) -> tuple[Arrays, bool
             if not name.startswith(OUTPUT):
                 kept.setdefault(name, []).append(values)
     return {name: np.concatenate(pieces) for name, pieces in kept.items()}, are_finite
+
+
+def _values(example: Example) -> Pairs:
+    return {n: (c.found, c.truth) for n, c in example.comparisons.items() if not c.is_classes}
 
 
 def _shown(kept: Arrays, count: int) -> dict[int, str]:
