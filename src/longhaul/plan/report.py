@@ -117,7 +117,12 @@ def _enter(source: Task | LocalFile, tasks: dict[str, Planned], keys: dict[Task,
         files = {"files": len(source.listing.files)} if source.listing else {}
         known = ({"sha256": source.sha256} if source.sha256 else {}) | files
         name = source.path.name.encode(errors="replace").decode()
-        tasks.setdefault(key := checksum([name, source.identity]), Planned(LOCAL, name, known))
+        linked = {
+            f"link {number}": _enter(LocalFile(sha256, Path(path), sha256), tasks, keys)
+            for number, (path, sha256) in enumerate(source.linked.items(), 1)
+        }
+        key = checksum([name, source.identity])
+        tasks.setdefault(key, Planned(LOCAL, name, known, linked))
     elif source in keys:
         return keys[source]
     else:
