@@ -20,6 +20,7 @@ def broken_run_references(config: Config) -> Faults:
         yield from _in_stages(("datasets", name), dataset.run, _of_files(dataset))
         for stage, conditions in dataset.success:
             yield from _in_conditions(("datasets", name, "success", stage), conditions)
+        yield from _never_checked(name, dataset, config)
         for file, source in dataset.files.items():
             for stage, conditions in source.success:
                 location = ("datasets", name, "files", file, "success", stage)
@@ -44,6 +45,21 @@ def with_stages_of(own: DatasetSettings, name: str, scan: DatasetSettings) -> Da
             "stages read. Give its file that id, or give it fields of its own."
         )
     return scan.model_copy(update={"run": stages})
+
+
+def _never_checked(name: str, dataset: DatasetSettings, config: Config) -> Faults:
+    """A further dataset may take its steps from the training's, so it is not judged."""
+    where, experiments = ("datasets", name, "success"), config.with_models
+    if any(name in each.infer.datasets for each in experiments.values()):
+        return
+    # Nor is a sweep's copy of one.
+    users = [n for n, each in experiments.items() if each.dataset == name and not each.matrix]
+    if dataset.success.infer and users:
+        cure = f"Move it to experiments.{users[0]}.success.infer."
+        yield (*where, "infer"), f"would never be checked: it is for a further dataset. {cure}"
+    if dataset.success.reconstruct and users and not dataset.reconstruct:
+        cure = "Add the step, or remove this."
+        yield (*where, "reconstruct"), f"would never be checked: prepare has no reconstruct. {cure}"
 
 
 def _in_experiment(

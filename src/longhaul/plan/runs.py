@@ -1,6 +1,7 @@
 """The tasks of a `run` list."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,6 +66,7 @@ class RunList:
             inputs[GIT] = _plan_checkout(f"{name}.git", f"{label}.git", stage.git)
         code = Code.of(label, named_files(f"{label}.code", stage.code)) if stage.code else None
         settings = decisive(stage) | {CODE: dict(code.sha256s) if code else None}
+        settings |= _as_seen(named) | {"env_order": _order_of(stage.env)}
         task = Task(
             RUN,
             name,
@@ -81,13 +83,32 @@ class RunList:
         )
         further = self.success if stage is self.stages[-1] else ()
         where = f"{self.label if further and not stage.success else label}.success"
-        return gated(task, (*stage.success, *further), where, params=stage.params)
+        return gated(task, (*stage.success, *further), where, params=stage.params, with_code=[GIT])
 
     def _named(self, placeholder: str) -> Named | None:
         kind, _, name = placeholder.partition(".")
         if kind == STAGES and name in self.names:
             return Named(self.task(name), {})
         return self.named(placeholder)
+
+
+def _as_seen(named: Mapping[str, Named]) -> dict[str, Any]:
+    """What a command sees of its inputs, and their identities leave out."""
+    layouts, names = {}, {}
+    for role, (source, seen_as) in named.items():
+        if isinstance(source, Task) and source.layout:
+            layouts[role] = source.layout
+        # A folder's or a list's files go by names of their own.
+        is_many = "list" in source.inputs if isinstance(source, Task) else source.listing
+        if seen_as.get("name") and not is_many:
+            names[role] = seen_as["name"]
+    return {"layout_of": layouts, "name_of": names}
+
+
+def _order_of(env: Mapping[str, str]) -> list[str]:
+    """Variables are set in turn, which matters only if one reads another."""
+    read = {(n, o) for n, text in env.items() for o in re.findall(r"\$\{?(\w+)", text)}
+    return list(env) if any(other in env and other != name for name, other in read) else []
 
 
 def _plan_checkout(name: str, label: str, repository: Repository) -> Task:

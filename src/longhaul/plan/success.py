@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from longhaul.config.placeholders import PARAMS, named_in
+from longhaul.config.placeholders import CODE, PARAMS, named_in
 from longhaul.config.success import Condition
 from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import decisive
@@ -23,10 +23,12 @@ def gated(
     name: str = "",
     file_name: str | None = None,
     params: Mapping[str, Any] | None = None,
+    with_code: Sequence[str] = (),
 ) -> Source:
     """The same task, with the same key, but what follows it waits for these conditions.
 
     `label` is their setting. A local file has no name as a task has, and needs `name`.
+    `with_code` are the roles of the subject's inputs that its {code} is made from.
     """
     if not conditions:
         return subject
@@ -39,14 +41,24 @@ def gated(
         if condition.code:
             codes.append(Code.of(label, named_files(label, condition.code)))
             stated["code"] = dict(codes[-1].sha256s)
+    inputs: dict[str, Task | LocalFile] = {SUBJECT: subject}
+    options: dict[str, Any] = {"label": label, "file_name": file_name}
+    if file_name:
+        settings["file_name"] = file_name
+    borrows = any(CODE in named_in([each.sh or ""]) and not each.code for each in conditions)
+    if borrows and isinstance(subject, Task):
+        # The stage's own copy is no output, so it may be purged while the stage stays done.
+        codes += subject.code
+        inputs |= {role: each for role, each in subject.inputs.items() if role in with_code}
+        options[CODE] = subject.settings.get(CODE)
     gate = Task(
         SUCCESS,
         f"{subject.name}.{subject.stage}" if isinstance(subject, Task) else name,
         settings,
-        {SUBJECT: subject},
+        inputs,
         # A condition sees the files as they lie.
         layout={"layout": subject.layout} if isinstance(subject, Task) and subject.layout else {},
-        options={"label": label, "file_name": file_name},
+        options=options,
         code=tuple(codes),
     )
     return replace(subject, gate=gate)

@@ -4,11 +4,8 @@ import logging
 import math
 import os
 import re
-import shutil
 import signal
-import tarfile
 from functools import partial
-from pathlib import Path
 
 from longhaul.cluster.clock import TIME
 from longhaul.cluster.request import AGAIN
@@ -17,14 +14,12 @@ from longhaul.errors import LonghaulError
 from longhaul.pacing import Paused
 from longhaul.plan.runs import AFTER, GIT
 from longhaul.schema import checksum
-from longhaul.stages.commands.inputs import Untouched, path_of
+from longhaul.stages.commands.inputs import Untouched, copy_code, path_of
 from longhaul.stages.commands.quoting import Value, readable, script
 from longhaul.stages.commands.shell import Shell, ending
 from longhaul.stages.commands.workspace import Workspace
-from longhaul.stages.download_git import CHECKOUT
 from longhaul.stages.job import Job, Outcome
 from longhaul.store.allocations import IDLE_LIMIT
-from longhaul.store.code import frozen
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +31,8 @@ def run(job: Job) -> Outcome:
     commit = job.task(GIT).receipt.facts["commit"] if GIT in job.inputs else None
     # Two checkouts of a commit differ in git's own files.
     read = {role: each.digest for role, each in job.inputs.items() if role not in (AFTER, GIT)}
-    space = Workspace(job, checksum([read, commit]), partial(_copy_code, job))
+    fill = partial(copy_code, job, job.settings.get(names.CODE))
+    space = Workspace(job, checksum([read, commit]), fill)
     job.pace.begin(space.progress, "checkpoints")
     values: dict[str, Value] = {
         names.FOLDER: str(space.folder),
@@ -51,9 +47,9 @@ def run(job: Job) -> Outcome:
         while space.command < len(job.settings["command"]):
             _see_through(job, shell, space, values)
     except (Paused, LonghaulError):
-        untouched.check(job.options["label"])
+        untouched.check(job.options["label"], space.abandon)
         raise
-    untouched.check(job.options["label"])
+    untouched.check(job.options["label"], space.abandon)
     return Outcome(dict.fromkeys(space.outputs()), {"commit": commit} if commit else {})
 
 
@@ -86,19 +82,6 @@ def _see_through(job: Job, shell: Shell, space: Workspace, values: dict[str, Val
             )
         log.info("The command %s, and will be run again.", ending(code))
         space.make_ready()
-
-
-def _copy_code(job: Job, target: Path) -> None:
-    if GIT in job.inputs:
-        with tarfile.open(job.task(GIT).path / CHECKOUT) as archive:
-            archive.extractall(target, filter="tar")
-    if files := job.settings.get(names.CODE):
-        source = frozen(job.store.root, checksum(files))
-        for name in files:
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            (target / name).unlink(missing_ok=True)
-            shutil.copyfile(source / name, target / name)
-            (target / name).chmod((target / name).stat().st_mode | 0o111)
 
 
 def _failure(job: Job, space: Workspace, code: int) -> LonghaulError:

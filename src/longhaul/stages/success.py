@@ -2,8 +2,9 @@
 
 import glob
 import json
-import os
+import shutil
 import sys
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,13 @@ from longhaul.stages.commands.figures import (
     read_columns,
     read_figures,
 )
-from longhaul.stages.commands.inputs import Untouched, path_of
+from longhaul.stages.commands.inputs import Untouched, copy_code, path_of
 from longhaul.stages.commands.quoting import Value, script
 from longhaul.stages.commands.shell import Shell, ending
 from longhaul.stages.commands.workspace import CODE_FOLDER
 from longhaul.stages.job import Job, Outcome, TaskInput
 from longhaul.store.code import frozen
+from longhaul.store.folders import entries
 
 # Whether a condition holds, and what was seen.
 Verdict = tuple[bool, str]
@@ -62,6 +64,11 @@ class _Checker:
         self._folder = path_of(job, SUBJECT, {"name": job.options["file_name"]})
         subject = job.inputs[SUBJECT]
         self._facts = subject.receipt.facts if isinstance(subject, TaskInput) else {}
+        # Our receipt, log and the like lie beside a built-in stage's results.
+        self._ours: set[str] = set()
+        if isinstance(subject, TaskInput) and self._folder == subject.path.absolute():
+            results = {name.partition("/")[0] for name in subject.receipt.outputs}
+            self._ours = set(entries(self._folder)) - results
 
     def check(self, condition: Condition, code: dict[str, str] | None) -> Verdict:
         if condition.exists:
@@ -76,12 +83,13 @@ class _Checker:
 
     def _exists(self, pattern: str) -> Verdict:
         found = glob.glob(pattern, root_dir=self._folder, recursive=True)
-        if found := [name for name in [*found, pattern] if (self._folder / name).exists()]:
+        found = [name for name in [*found, pattern] if self._ours.isdisjoint(Path(name).parts[:1])]
+        if found := [name for name in found if (self._folder / name).exists()]:
             return True, f"there is {min(found)}"
         return False, self._holdings()
 
     def _has_checksum(self, condition: Condition) -> Verdict:
-        files = [condition.file] if condition.file else os.listdir(self._folder)
+        files = [condition.file] if condition.file else self._held()
         if len(files) != 1:
             return False, f"`file` must say which is meant, as {self._holdings()}"
         if not (self._folder / files[0]).is_file():
@@ -121,10 +129,9 @@ class _Checker:
 
     def _sh(self, command: str, code: dict[str, str] | None) -> Verdict:
         job = self._job
-        its_own = job.inputs[SUBJECT].path.absolute() / CODE_FOLDER
         values: dict[str, Value] = {
             names.FOLDER: str(self._folder),
-            names.CODE: str(frozen(job.store.root, checksum(code)) if code else its_own),
+            names.CODE: str(frozen(job.store.root, checksum(code)) if code else self._stages_code),
         }
         values |= {f"{names.PARAMS}.{k}": v for k, v in job.settings.get("params", {}).items()}
         # A frozen copy is shared, and is not for caches.
@@ -135,8 +142,21 @@ class _Checker:
         seen = f"it {ending(exit_code)}" + (f" after printing `{printed}`" if printed else "")
         return exit_code == 0, seen
 
+    @cached_property
+    def _stages_code(self) -> Path:
+        """As the stage left it; or, after a purge, as the stage found it."""
+        job = self._job
+        if entries(left := job.inputs[SUBJECT].path.absolute() / CODE_FOLDER):
+            return left
+        shutil.rmtree(anew := job.folder.work.absolute() / CODE_FOLDER, ignore_errors=True)
+        copy_code(job, job.options.get(names.CODE), anew)
+        return anew
+
+    def _held(self) -> list[str]:
+        return [name for name in entries(self._folder) if name not in self._ours]
+
     def _holdings(self) -> str:
-        held = sorted(os.listdir(self._folder))
+        held = self._held()
         return f"the folder holds {listing(held)}" if held else "the folder is empty"
 
 

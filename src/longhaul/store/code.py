@@ -12,13 +12,14 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import takewhile
 from pathlib import Path
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.schema import checksum
-from longhaul.store.folders import KEY_CHARACTERS
+from longhaul.store.folders import KEY_CHARACTERS, LOCKS, NAMES
 from longhaul.store.versions import stamp, unstamp
 
 VERSION = 1
@@ -27,6 +28,16 @@ CODE, FILES, INDEX = "code", "files", "code.json"
 MODE = 0o555
 # What running or editing code leaves beside it.
 LITTER = ("__pycache__", ".pyc", "~", ".egg-info")
+# What a folder holds that is nobody's code: a store, results, a report, or a Python environment.
+# Were ours in a key, each run would change it.
+NO_CODE = (
+    (LOCKS, NAMES),
+    (LOCKS, CODE),
+    (".longhaul.json",),
+    (".report.json",),
+    ("pyvenv.cfg",),
+    ("conda-meta",),
+)
 
 
 @dataclass(frozen=True)
@@ -108,14 +119,14 @@ def named_files(label: str, patterns: Iterable[str], root: Path = Path()) -> dic
 
 
 def files_below(folder: Path) -> Iterator[Path]:
-    """Less what is hidden, and litter. Links are followed, but not in circles."""
+    """Less what is hidden, litter and NO_CODE. Links are followed, but not in circles."""
 
     def walk(place: Path, above: frozenset[Path]) -> Iterator[Path]:
         if place.is_file():
             yield place
         elif place.is_dir() and (real := place.resolve()) not in above:
             for entry in sorted(place.iterdir()):
-                if not entry.name.startswith(".") and not entry.name.endswith(LITTER):
+                if not entry.name.startswith(".") and not _is_no_code(entry):
                     yield from walk(entry, above | {real})
 
     return walk(folder, frozenset())
@@ -127,10 +138,14 @@ def _matching(label: str, pattern: str, root: Path) -> list[tuple[str, Path]]:
         [plain] if (root / plain).exists() else glob.glob(plain, root_dir=root, recursive=True)
     )
     places = [Path(os.path.abspath(root / match)) for match in sorted(matches)]
+    # What the pattern spells out is meant, whatever it is.
+    spelled = Path(os.path.abspath(root.joinpath(*takewhile(_is_plain, Path(plain).parts))))
+    is_no_code = cache(_is_no_code)
     files = [
         (file.relative_to(root if place.is_relative_to(root) else place.parent).as_posix(), file)
         for place in places
-        if matches == [plain] or not any(part.endswith(LITTER) for part in place.parts[-2:])
+        if matches == [plain]
+        or not any(is_no_code(up) for up in (place, *place.parents) if spelled in up.parents)
         for file in files_below(place)
     ]
     if not files:
@@ -138,6 +153,16 @@ def _matching(label: str, pattern: str, root: Path) -> list[tuple[str, Path]]:
             f"{label}: {pattern} names no file. Correct the path; a relative one starts in {root}."
         )
     return files
+
+
+def _is_plain(part: str) -> bool:
+    return glob.escape(part) == part
+
+
+def _is_no_code(path: Path) -> bool:
+    if path.name.endswith(LITTER):
+        return True
+    return path.is_dir() and any(all(os.path.exists(path / n) for n in names) for names in NO_CODE)
 
 
 def _holds(path: Path, sha256: str) -> bool:

@@ -7,6 +7,7 @@ nothing of longhaul.
 import ast
 import importlib
 import json
+import re
 import reprlib
 import sys
 from pathlib import Path
@@ -58,8 +59,12 @@ def evaluate(text: str, names: dict[str, Any]) -> tuple[bool, str]:
                 known[name] = importlib.import_module(MODULES[name])
         code = compile(ast.fix_missing_locations(_Noting().visit(tree)), "the condition", "eval")
         value = eval(code, known | {NOTE: note})
-        if hasattr(value, "__next__") or callable(value):
-            return False, f"it gives a {type(value).__name__}, which would always count as true"
+        # A list of failures, a path that is not there and an exit code of 1 are all true to Python.
+        is_numpys = getattr(getattr(value, "dtype", None), "kind", None) == "b"
+        if not (is_numpys or isinstance(value, bool | re.Match | None)):
+            is_lazy = hasattr(value, "__next__") or callable(value)
+            shown = f"a {type(value).__name__}" if is_lazy else short.repr(value)
+            return False, f"it gives {shown}, and not True or False. Compare it, or use all(…)"
         holds = bool(value)
     except NameError as error:
         return False, f"{error}. It may use {', '.join(sorted({*known, *MODULES}))}"

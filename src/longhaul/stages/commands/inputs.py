@@ -1,8 +1,11 @@
 """A job's inputs as plain files and folders, which is how a command wants them."""
 
+import logging
 import os
 import re
-from collections.abc import Collection, Mapping
+import shutil
+import tarfile
+from collections.abc import Callable, Collection, Mapping
 from fnmatch import filter as matching
 from pathlib import Path
 from typing import Any
@@ -15,8 +18,15 @@ from longhaul.fetch.lists.packs import INDEX_PATTERN
 from longhaul.fetch.settings import SINGLE_MEMBER
 from longhaul.formats.members import MEMBERS_FOLDER, Member
 from longhaul.pacing import Paused
+from longhaul.plan.runs import GIT
+from longhaul.schema import checksum
+from longhaul.stages.download_git import CHECKOUT
 from longhaul.stages.job import Job, LocalFolder, LocalInput, TaskInput
-from longhaul.store.receipt import RECEIPT
+from longhaul.store.code import frozen
+from longhaul.store.folders import entries
+from longhaul.store.withdrawing import withdraw
+
+log = logging.getLogger(__name__)
 
 # Their outputs lie in a subfolder.
 WITH_MEMBERS = ("decompress", "simulate", "run")
@@ -70,33 +80,66 @@ def _file_names(addresses: Collection[str]) -> list[str]:
     return names if len(set(names)) == len(names) else [quote(a, safe="") for a in addresses]
 
 
+def copy_code(job: Job, files: Mapping[str, str] | None, target: Path) -> None:
+    """Make a command's {code}: the job's checkout, with the frozen `files` laid over it."""
+    if GIT in job.inputs:
+        with tarfile.open(job.task(GIT).path / CHECKOUT) as archive:
+            archive.extractall(target, filter="tar")
+    if files:
+        source = frozen(job.store.root, checksum(files))
+        for name in files:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (target / name).unlink(missing_ok=True)
+            shutil.copyfile(source / name, target / name)
+            (target / name).chmod((target / name).stat().st_mode | 0o111)
+
+
 class Untouched:
     """A command can write wherever its user can. This notices if it has changed an input."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._tasks = [each for each in job.inputs.values() if isinstance(each, TaskInput)]
-        self._before = {
-            task.path / name: _look(task.path / name)
-            for task in self._tasks
-            for name in task.receipt.outputs
+        tasks = [each for each in job.inputs.values() if isinstance(each, TaskInput)]
+        self._sha256s = {
+            task.path / name: output["sha256"]
+            for task in tasks
+            for name, output in task.receipt.outputs.items()
         }
+        self._before = {path: _look(path) for path in self._sha256s}
+        self._folders = {path.parent for path in self._sha256s}
+        self._entries = self._listed()
 
-    def check(self, label: str) -> None:
-        for task in self._tasks:
-            for name, output in task.receipt.outputs.items():
-                path = task.path / name
-                if (now := _look(path)) == self._before[path]:
-                    continue
-                if now is None or durable.file_digest(path) != output["sha256"]:
-                    (task.path / RECEIPT).unlink(missing_ok=True)
-                    raise LonghaulError(
-                        f"{label} has changed its input {path}, which will be made again. Have it "
-                        "work on a copy."
-                    )
+    def check(self, label: str, on_change: Callable[[], None] = lambda: None) -> None:
+        """`on_change` is called if the command may have read other bytes than it was to."""
+        looks = {path: now for path, was in self._before.items() if (now := _look(path)) != was}
+        gone = [path for path, now in looks.items() if now is None]
+        changed = {
+            path: self._sha256s[path]
+            for path, now in looks.items()
+            if now and not (path.is_file() and durable.file_digest(path) == self._sha256s[path])
+        }
+        if changed:
+            on_change()
+            withdraw(self._job.store.root, changed)
+        if changed or gone:
+            raise LonghaulError(
+                f"{label} has changed its input {min([*changed, *gone])}, which will be made "
+                "again. Have it work on a copy."
+            )
         for source in self._job.inputs.values():
             if isinstance(source, LocalInput):
                 source.check()
+        if added := self._listed() - self._entries:
+            log.warning(
+                "%s has appeared among the inputs of %s. It is in no key, and other stages will "
+                "find it there. Write only in {folder}.",
+                min(added),
+                label,
+            )
+
+    def _listed(self) -> set[Path]:
+        found = ((folder, name) for folder in self._folders for name in entries(folder))
+        return {folder / name for folder, name in found if name != "__pycache__"}
 
 
 def _look(path: Path) -> tuple[int, int] | None:

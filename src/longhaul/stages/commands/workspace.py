@@ -102,6 +102,10 @@ class Workspace:
         self._job.pace.kept(self.progress)
         _remove(spent)
 
+    def abandon(self) -> None:
+        """The next attempt starts over."""
+        self._keep(replace(self._state, inputs=""))
+
     def outputs(self) -> Iterator[Path]:
         """Less the links that lead out of the folder, and Python's caches."""
         real = self.folder.resolve()
