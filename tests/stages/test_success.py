@@ -30,6 +30,8 @@ def test_conditions_of_each_kind_can_pass(bench):
         {"metric": "epoch", "file": "history.csv", "min": 2},
         {"python": "all(a > b for a, b in zip(history['val_loss'], history['val_loss'][1:]))"},
         {"python": "loss < 1 and os.path.exists('a.txt') and Path('a.txt').read_text() == 'abc'"},
+        {"python": "np.float32(loss) < 1 and re.search('b', 'abc')"},
+        {"python": "np.array([loss]) < 1"},
         {"sh": "grep -qx {params.word} {folder}/a.txt"},
         {"sh": "sh {code}/check.sh", "code": "check.sh"},
     ]
@@ -71,7 +73,12 @@ FAILING = [
     ({"python": "2 * loss > val_loss"}, "fails: 2 * loss is 0.5, val_loss is 1.5"),
     ({"python": "lss < 1"}, "name 'lss' is not defined. It may use"),
     ({"python": "exit(0)"}, "it raised SystemExit"),
-    ({"python": "(x > 9 for x in [1])"}, "would always count as true"),
+    ({"python": "(x > 9 for x in [1])"}, "it gives a generator, and not True or False"),
+    ({"python": "[x > 9 for x in [1]]"}, "it gives [False], and not"),
+    ({"python": "loss > 1, loss > 2"}, "it gives (False, False), and not"),
+    ({"python": "Path('b.txt')"}, "it gives PosixPath('b.txt'), and not"),
+    ({"python": "os.system('false')"}, "it gives 256, and not"),
+    ({"python": "re.search('x', 'y')"}, "it gives None"),
     ({"sh": "wc -c < a.txt; exit 3"}, "it exited with 3 after printing `3`"),
 ]
 
@@ -145,6 +152,48 @@ def test_a_local_file_is_gated_too(bench):
     assert "a.txt has the sha256" in bench.error()
 
 
+def test_a_result_is_not_shown_until_its_conditions_hold_whatever_the_target(bench):
+    def second(*conditions):
+        return bench.stages(stage("one", "touch x"), stage("two", "touch y", success=[*conditions]))
+
+    def show_the_first():
+        plan = bench.plan()
+        tasks = list(plan.runs["e"].tasks.values())
+        bench._run(plan, [plan.jobs.show("e", bench.folder / "results/e", tasks[:1], tasks)])
+        return [file.name for file in sorted(bench.folder.glob("results/e/*/*"))]
+
+    second({"exists": "z"}).error()
+    assert show_the_first() == ["x"]
+    second({"exists": "y"}).run()
+    # A copy may be the last one, so a new condition does not take it away.
+    second({"exists": "z"}).error()
+    assert show_the_first() == ["x", "y"]
+
+
+def test_a_result_that_comes_back_from_its_copy_is_checked_with_its_code(bench):
+    (bench.folder / "bad.txt").write_text("wrong\n")
+    check = {"sh": "test -s {code}/bad.txt && ! grep -f {code}/bad.txt x"}
+    bench.stages(stage("s", "ls {code} > x", code="bad.txt", success=[check])).run()
+    shutil.rmtree(bench.store)
+    assert bench.run() == ["run e.s", "success e.s.run"]
+
+
+def test_our_own_files_meet_no_condition(bench):
+    np.save(bench.folder / "a.npy", np.ones((4, 2, 2)))
+    bench.config["datasets"] = {
+        "d": {"files": {"f": {"path": "a.npy"}}, "fields": {"frames": {"file": "f"}}}
+    }
+    over = {"datasets.d.success.shard": [{"exists": "r*.json"}]}
+    assert "fails: the folder holds" in bench.error("shard", "d", over)
+
+
+@pytest.mark.parametrize("stage", ["reconstruct", "infer"])
+def test_conditions_that_would_never_be_checked_are_refused(bench, stage):
+    bench.config |= scans.miniature({"url": "https://a.invalid/scan.npz"})
+    over = {"datasets.star.prepare": [], f"datasets.star.success.{stage}": [{"exists": "x"}]}
+    assert f"star.success.{stage} would never be checked" in bench.error("train", "star", over)
+
+
 def test_conditions_change_no_other_key(bench):
     bench.config |= scans.miniature({"url": "https://a.invalid/scan.npz"})
     groups = {
@@ -178,3 +227,28 @@ def test_conditions_change_no_other_key(bench):
 def test_a_faulty_condition_is_refused_before_any_work(bench, condition, message):
     assert message in bench.stages(WRITE | {"success": [condition]}).error()
     assert not bench.store.exists()
+
+
+@pytest.mark.acceptance
+def test_a_reconstruction_an_export_and_a_further_dataset_are_gated(bench):
+    np.savez("scan.npz", **scans.members())
+    np.savez("next.npz", **scans.members(seed=1, grid=(6, 6)))
+    bench.config |= scans.miniature({"path": "scan.npz"})
+    bench.config["datasets"]["next"] = {"files": {"scan": {"path": "next.npz"}}}
+    star = bench.config["experiments"]["star"]
+    star |= {"train": {"epochs": 1}, "infer": {"datasets": ["next"]}}
+    for target, key, name, shown in [
+        ("prepare", "star.success.reconstruct", "*.np?", None),
+        ("export", "star.success.export", "*.h5", "star.export"),
+        ("infer", "next.success.infer", "predictions.h5", "star/next"),
+    ]:
+        assert key in bench.error(target, "star", {f"datasets.{key}": [{"exists": "no"}]})
+        assert bench.ran[-2].split()[0] == key.rpartition(".")[2]
+        if target == "infer":
+            bench.run("train", "star", {f"datasets.{key}": [{"exists": "no"}]})
+        assert not (shown and (bench.folder / "results" / shown).exists())
+        again = bench.run(target, "star", {f"datasets.{key}": [{"exists": name}]})
+        assert {job.split()[0] for job in again} <= {"success", "prepare"}
+        assert not shown or list((bench.folder / "results" / shown).glob(name))
+    star["run"] = [stage("s", "grep frames {metrics.next}")]
+    assert bench.run("run", "star") == ["run star.s"]

@@ -4,15 +4,11 @@ from pathlib import Path
 
 from longhaul.store.description import Description
 from longhaul.store.folders import Store
-from longhaul.store.results import Results, changing
+from longhaul.store.results import Results, changing, originals
 
 
 def show(description: Description) -> None:
     folder = Path(description.options["folder"])
     with changing(folder, Path(description.state)) as lease:
-        store = Store(Path(description.store))
-        tasks = {
-            (task["place"], task["key"]): store.folder(task["stage"], task["name"], task["key"])
-            for task in description.options["tasks"]
-        }
+        tasks = originals(Store(Path(description.store)), description.options["tasks"])
         Results(folder).show(tasks, lease.check)

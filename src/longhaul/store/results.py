@@ -1,7 +1,7 @@
 """A results folder holds copies of tasks' outputs, and an index of which tasks they came from."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,13 +10,16 @@ from typing import Any
 from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.schema import checksum
-from longhaul.store.folders import TaskFolder
+from longhaul.store.folders import Store, TaskFolder
 from longhaul.store.lease import Lease, leased
 from longhaul.store.receipt import Receipt, among
 from longhaul.store.versions import stamp, unstamp
 
 INDEX = ".longhaul.json"
 VERSION = 1
+
+# Tasks' folders by place and key. None where no copy may be made, though one that is there stays.
+Originals = Mapping[tuple[str, str], TaskFolder | None]
 
 
 class Results:
@@ -55,15 +58,15 @@ class Results:
     def holding(self, place: str, key: str) -> Receipt | None:
         return next((receipt for receipt in self.receipts_in(place) if receipt.key == key), None)
 
-    def shows(self, tasks: Mapping[tuple[str, str], TaskFolder]) -> bool:
+    def shows(self, tasks: Originals) -> bool:
         """Whether `show` would change nothing."""
         wanted = self._choose(tasks)
         return self._files == _files_of(wanted) and all(
             self.holding(place, receipt.key) == receipt for place, receipt in wanted
         )
 
-    def show(self, tasks: Mapping[tuple[str, str], TaskFolder], guard: Callable[[], None]) -> None:
-        """Show those of the tasks, by (place, key), that are done, and none that they outdate."""
+    def show(self, tasks: Originals, guard: Callable[[], None]) -> None:
+        """Show those of the tasks that are done, and none that they outdate."""
         wanted = self._choose(tasks)
         kept = [(place, r) for place, r in wanted if self.holding(place, r.key) == r]
         digests = _digests_of(wanted)
@@ -81,16 +84,18 @@ class Results:
                 missing = set(_as_shown(receipt).missing(folder))
                 pairs = zip(receipt.outputs.items(), _as_shown(receipt).outputs, strict=True)
                 lacking = dict(stored for stored, shown in pairs if shown in missing)
-                source = tasks[place, receipt.key].path
+                original = tasks[place, receipt.key]
+                assert original
+                source = original.path
                 copy_outputs(replace(receipt, outputs=lacking), source, folder, guard)
         self._write_index(wanted, _files_of(wanted), digests, guard)
 
-    def _choose(self, tasks: Mapping[tuple[str, str], TaskFolder]) -> list[tuple[str, Receipt]]:
+    def _choose(self, tasks: Originals) -> list[tuple[str, Receipt]]:
         # A copy stays when the store has lost its original.
         wanted = [
             (place, receipt)
             for (place, key), folder in tasks.items()
-            if (receipt := folder.finished() or self.holding(place, key))
+            if (receipt := (folder and folder.finished()) or self.holding(place, key))
         ]
         # Yesterday's scan leaves the config, but its predictions hold while their model is shown.
         identities, places = {r.identity for _, r in wanted}, {place for place, _ in tasks}
@@ -126,6 +131,20 @@ class Results:
         }
         durable.write_json(self.folder / INDEX, stamp("results", VERSION) | index, guard)
         self._shown, self._files, self._digests = shown, files, digests
+
+
+def originals(store: Store, tasks: Iterable[Mapping[str, Any]]) -> Originals:
+    """Of a show job's tasks. One that has `gates` is copied only once all of those are passed."""
+
+    def folder(task: Mapping[str, Any]) -> TaskFolder:
+        return store.folder(task["stage"], task["name"], task["key"])
+
+    return {
+        (task["place"], task["key"]): folder(task)
+        if all(folder(gate).finished() for gate in task.get("gates", ()))
+        else None
+        for task in tasks
+    }
 
 
 def changing(folder: Path, state: Path) -> AbstractContextManager[Lease]:
