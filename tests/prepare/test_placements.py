@@ -251,7 +251,8 @@ def test_a_member_that_is_unlike_the_others_is_named(project, server, odd, steps
 @pytest.mark.parametrize("steps", [{ONCE: CAST, OWN: UPSAMPLE}, {LOADING: UPSAMPLE}])
 def test_a_stored_volume_that_a_later_step_refuses_is_named(project, server, steps):
     server.content = lambda n: volumes.saved(volumes.diffraction(0, 8) * (n != 17))
-    with pytest.raises(LonghaulError, match=r"nothing is left.*The sample is number 17,"):
+    where = f"^{[*steps][-1]}, step upsample: "
+    with pytest.raises(LonghaulError, match=f"{where}.*nothing is left.*The sample is number 17,"):
         everything(project.samples("e", steps | FEW, threads=2))
 
 

@@ -1,6 +1,7 @@
 """Make a project: a config and profiles to edit, and a Snakefile that loads longhaul's rules."""
 
 import argparse
+import os
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,7 +35,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> None:
-    folder = given.folder.expanduser()
+    folder = Path(os.path.expanduser(given.folder))
     files = dict(_files())
     _check(folder, list(files))
     kept = [name for name, content in files.items() if not _put(folder / name, content)]

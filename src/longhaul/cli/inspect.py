@@ -1,6 +1,7 @@
 """List what a file, an archive or a folder holds, with the config that would read it."""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,7 +35,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> None:
-    path = given.path.expanduser()
+    path = Path(os.path.expanduser(given.path))
     if not (path.is_file() or path.is_dir()):
         is_address = re.match(r"https?:/", str(path))
         cure = "Download it first" if is_address else "Correct the path"

@@ -9,8 +9,9 @@ from pydantic import ValidationError
 
 from longhaul.config.dataset import order_fault
 from longhaul.config.layers import Layer, layer_of, overlay, read_layer
-from longhaul.config.matrix import expanded
+from longhaul.config.matrix import Expansion, expanded
 from longhaul.config.messages import Location, explain, suggestion
+from longhaul.config.paths import unusable_text
 from longhaul.config.run_references import broken_run_references
 from longhaul.config.sabath.translation import translate, with_manifests
 from longhaul.config.settings import Config
@@ -24,6 +25,9 @@ def load_config(files: Sequence[str | Path], overrides: Mapping[str, Any] | None
 
 
 def config_of(layers: Sequence[Layer]) -> Config:
+    merged: dict[str, Any] = reduce(overlay, (layer.values for layer in layers), {})
+    if fault := next(unusable_text(merged), None):
+        raise LonghaulError(Expansion(layers, merged).message(*fault))
     layers = with_manifests(layers)
     whole = expanded(layers, reduce(overlay, (layer.values for layer in layers), {}))
     translate(whole)

@@ -58,9 +58,11 @@ class _Unclear(Exception):
 
 def is_text_key(name: str) -> bool:
     """`name` is dotted, and may lack its beginning."""
-    if PARAMS_OF_PYTHON.search(name):
+    python, commands = PARAMS_OF_PYTHON.search(name), TEXT_OF_COMMANDS.search(name)
+    # In a matrix key, a stage may be called `prepare`, and a parameter of Python's `run`.
+    if python and not (commands and commands.start() < python.start()):
         return False
-    return name.rpartition(".")[2] in TEXT_KEYS or bool(TEXT_OF_COMMANDS.search(name))
+    return name.rpartition(".")[2] in TEXT_KEYS or bool(commands)
 
 
 def read_values(path: Path) -> dict[str, Any]:

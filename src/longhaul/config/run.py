@@ -20,8 +20,6 @@ def _as_text(value: Any) -> Any:
         return str(value).lower()
     if isinstance(value, dict) or value is None:
         raise ValueError("must be a value. Put one that starts with { in quotes")
-    if "\0" in str(value):
-        raise ValueError("has a NUL character, which no command can take. Remove it")
     return str(value)
 
 

@@ -53,7 +53,7 @@ class Survey(Recipe):
         try:
             self._run(files)
         except LeftToTheJob:
-            self._run(Files(files.dataset, {}))
+            self._run(Files(files.dataset, {}, listed_in=files.listed_in))
 
     def _run(self, files: Files) -> None:
         shapes: Shapes = dict.fromkeys(self.fields)
@@ -95,10 +95,10 @@ class Survey(Recipe):
             masks = split_masks(files.dataset, self.split, population)
         if self.reconstruct is None or positions is None:
             return
-        with blaming(files.dataset, self.reconstruct):
+        with blaming(files, self.reconstruct):
             chosen = self.reconstruct.chooses(positions)
         for step in self.prepare:
             if isinstance(step, Patches) and not step.image:
                 require_labels(files.dataset, masks, chosen)
-                with blaming(files.dataset, step):
+                with blaming(files, step):
                     step.check_within(self.reconstruct, files)

@@ -133,8 +133,10 @@ def _table(text: str, where: str) -> Table:
     separator = max(counts, key=lambda each: sum(count >= least for count in counts[each]))
     rows = [n for n, count in enumerate(counts[separator]) if count >= least]
     if not rows or text.lstrip().startswith(("{", "<")):
+        is_list = any(re.match(r"\s*(https?|file)://", line, re.IGNORECASE) for line in head)
+        cure = "It lists addresses, so give it `list: true`." if is_list else "Check the file."
         raise NoTableError(
-            f"{where} is not a NumPy array, nor a table of numbers, but other text. Check the file."
+            f"{where} is not a NumPy array, nor a table of numbers, but other text. {cure}"
         )
     # A title may hold numbers too, so a row from the middle shows what rows are like.
     typical = _trimmed(split(head[rows[len(rows) // 2]], separator))

@@ -151,6 +151,8 @@ class Files:
     members: Mapping[str, Mapping[str, Member]]  # file id → member name → member
     planning: bool = False
     folders: frozenset[str] = frozenset()  # the ids of those that are users' folders
+    # Step → the setting that lists it, where that is not the dataset's `prepare`. For errors.
+    listed_in: Mapping[str, str] = field(default_factory=dict)
 
     def find(self, ref: ArrayRef) -> Member:
         members = self.members[ref.file]

@@ -27,12 +27,12 @@ class SteppedDataset(Dataset):
     """The samples that `steps` would have stored, made only when they are asked for."""
 
     def __init__(
-        self, folder: Path, split: str | None, steps: Sequence[Step], name: str, threads: int = 1
+        self, folder: Path, split: str | None, steps: Sequence[Step], files: Files, threads: int = 1
     ) -> None:
-        """`name` is the dataset's, for errors."""
+        """`files` holds none, and serves for errors."""
         super().__init__(folder, split)
         self._stored, self._steps, self._threads = Dataset(folder), steps, threads
-        self._files, self._epoch = Files(name, {}), 0
+        self._files, self._epoch = files, 0
         # Validation stays as it is, so that its losses can be compared between epochs.
         self._varies = split == "train" and any(step.varies_by_epoch for step in steps)
         self._copies = copies_made(steps)

@@ -161,7 +161,7 @@ class Preparation:
 
     def _adding(self, read: Maker, index: int, step: AddingStep) -> Maker:
         example = chain(self.steps[:index], self.context)(read(0, 1))
-        with blaming(self.context.files.dataset, step):
+        with blaming(self.context.files, step):
             make = step.bind_maker(self.context, example)
         return self._finishing(make, index + 1, synthetic=True)
 

@@ -133,16 +133,17 @@ def describe(shape: Sequence[int | None]) -> str:
 
 
 @contextmanager
-def blaming(dataset: str, step: Step) -> Iterator[None]:
+def blaming(files: Files, step: Step) -> Iterator[None]:
     try:
         yield
     except UnfitError as error:
-        raise LonghaulError(f"datasets.{dataset}.prepare, step {step.step}: {error}.") from None
+        where = files.listed_in.get(step.step, f"datasets.{files.dataset}.prepare")
+        raise LonghaulError(f"{where}, step {step.step}: {error}.") from None
 
 
 def shapes_after(steps: Sequence[Step], shapes: Shapes, files: Files) -> Shapes:
     for step in steps:
-        with blaming(files.dataset, step):
+        with blaming(files, step):
             if any(None in (shape or ()) for shape in shapes.values()):
                 raise UnfitError(
                     "it would run on stored samples of differing sizes. Move it to the prepare "
@@ -155,12 +156,12 @@ def shapes_after(steps: Sequence[Step], shapes: Shapes, files: Files) -> Shapes:
 def chain(steps: Sequence[Step], context: Context) -> Transform:
     bound = []
     for step in steps:
-        with blaming(context.files.dataset, step):
+        with blaming(context.files, step):
             bound.append((step, step.bind(context)))
 
     def run(batch: Batch) -> Batch:
         for step, transform in bound:
-            with blaming(context.files.dataset, step):
+            with blaming(context.files, step):
                 batch = transform(batch)
         return batch
 

@@ -40,7 +40,7 @@ def run(job: Job) -> Outcome:
     state = _restore(checkpoint)
     done = len(state.errors) if state else 0
     job.pace.begin(done, "passes")
-    with own_code(job), blaming(files.dataset, step):
+    with own_code(job), blaming(files, step):
         chosen, transform = step.chooses(positions), chain(recipe.prepare, Context(files, {}))
         magnitudes = _magnitudes(samples, transform, chosen, job.pace)
         if state is None:

@@ -25,4 +25,4 @@ def open_samples(job: Job, split: str | None = None) -> Dataset:
     numpys = [path for path in paths if "torch" not in "".join(Path(path).parts[-3:-1])]
     libraries.select(filepath=numpys).limit(limits=1)
     steps = Recipe(prepare=left).prepare
-    return SteppedDataset(folder, split, steps, job.options["dataset"], job.threads)
+    return SteppedDataset(folder, split, steps, job.files(), job.threads)

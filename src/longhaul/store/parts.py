@@ -61,7 +61,8 @@ class PartPool:
 
     @staticmethod
     def is_fact(note: Path) -> bool:
-        return (durable.read_json(note) or {}).get("format") == stamp("fact", VERSION)["format"]
+        kind: str = stamp("fact", VERSION)["format"]
+        return kind == (durable.read_json(note) or {}).get("format", "")
 
     @staticmethod
     def key_of(path: Path) -> str:
