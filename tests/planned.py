@@ -47,7 +47,7 @@ class Planned:
         tasks = plan.experiments[experiment]
         task = (tasks.infer(place) if place else tasks.train).inputs["samples"]
         self._run(plan, [plan.jobs.need(task)], threads=threads)
-        reader = plan.jobs._description("train", experiment, options={"dataset": "d"})
+        reader = plan.jobs._description("train", experiment, options=tasks.train.options)
         inputs = {"samples": {"stage": task.stage, "name": task.name, "key": task.key}}
         job = self._job(replace(reader, inputs=inputs), threads)
         whole = open_samples(job)

@@ -105,6 +105,21 @@ class DatasetTasks:
         )
 
     @property
+    def listed_in(self) -> dict[str, str]:
+        """By kind of step, the settings that list it."""
+        variant = self.variant
+        lists = {
+            f"datasets.{self.name}.prepare": self.settings.prepare,
+            f"experiments.{variant.name}.prepare": variant.prepare,
+            f"experiments.{variant.name}.{WHILE_LOADING}": variant.while_loading,
+        }
+        kinds = {name: {step.step for step in steps} for name, steps in lists.items()}
+        return {
+            step.step: " or ".join(name for name in kinds if step.step in kinds[name])
+            for step in variant.steps
+        }
+
+    @property
     def labels_from(self) -> Task | None:
         return self.reconstruction if any(s.tasks() for s in self.settings.prepare) else None
 
@@ -185,7 +200,8 @@ class DatasetTasks:
         def check() -> None:
             # A reference dataset's fields are known only once it has come; Python's, once it runs.
             if not self.settings.reference and not self.settings.python:
-                self._survey.run(Files(self.name, dict(self._files_at_hand()), planning=True))
+                at_hand = dict(self._files_at_hand())
+                self._survey.run(Files(self.name, at_hand, planning=True, listed_in=self.listed_in))
 
         return cache(check)
 
@@ -273,7 +289,8 @@ class DatasetTasks:
         return Survey(**dict(self.whole_recipe), split=split, use=self.use, geometry=geometry)
 
     def _options(self, survey: Survey) -> dict[str, Any]:
-        return {"dataset": self.name, "survey": survey.model_dump(mode="json")}
+        surveyed = survey.model_dump(mode="json")
+        return {"dataset": self.name, "survey": surveyed, "listed_in": self.listed_in}
 
     def _files_at_hand(self) -> Iterable[tuple[str, dict[str, Member]]]:
         read = [name for name in self.run.names if name in self.whole_recipe.files_read()]

@@ -147,6 +147,7 @@ class ExperimentTasks:
         return {
             "experiment": self.name,
             "dataset": data.name,
+            "listed_in": data.listed_in,
             "use": use and use.model_dump(mode="json"),
             "device": self.settings.train.device,
             "gpus": self.settings.resources.gpus,

@@ -23,7 +23,7 @@ from longhaul.schema import Settings
 from longhaul.store.description import FAULT_SUFFIX, Description, freeze, thaw
 from longhaul.store.folders import Store
 from longhaul.store.receipt import Receipt, among
-from longhaul.store.results import INDEX, Results
+from longhaul.store.results import INDEX, Results, originals
 
 
 class PlannedJob(Settings):
@@ -67,16 +67,17 @@ class Jobs:
         shown: Sequence[Task],
         after: Sequence[str] = (),
     ) -> str:
-        """Have `folder` show the `needed` tasks, and any others of `shown` that are done."""
+        """Have `folder` show the `needed` tasks, and any others of `shown` that have succeeded."""
         needs = [file for task in needed for file in self.ready(task)]
-        places = [(task.shown_in[1], task) for task in shown if task.shown_in]
-        folders = {
-            (place, task.key): self._store.folder(task.stage, task.name, task.key)
-            for place, task in places
-        }
-        if not any(map(_is_ticket, needs)) and self._results_in(folder).shows(folders):
+        tasks = [
+            {"place": task.shown_in[1], **_reference(task)}
+            | {"gates": [_reference(gate) for _, gate in with_gates(task) if task not in needed]}
+            for task in shown
+            if task.shown_in
+        ]
+        is_settled = not any(map(_is_ticket, needs))
+        if is_settled and self._results_in(folder).shows(originals(self._store, tasks)):
             return str(folder / INDEX)
-        tasks = [{"place": place} | _reference(task) for place, task in places]
         options = {"folder": str(folder), "tasks": tasks}
         why = f"copy this config's results to {folder}"
         return self.errand("show", name, why, options, (*needs, *after))

@@ -145,7 +145,8 @@ class Job:
             if role.startswith(FILE_ROLE)
         }
         folders = (f for f in members if isinstance(self.inputs[FILE_ROLE + f], LocalFolder))
-        return Files(self.options["dataset"], members, folders=frozenset(folders))
+        dataset, listed_in = self.options["dataset"], self.options.get("listed_in", {})
+        return Files(dataset, members, folders=frozenset(folders), listed_in=listed_in)
 
 
 def run_stage(job: Job) -> Outcome:
