@@ -18,7 +18,7 @@ def test_a_users_command_outlasts_a_preemption_and_an_allocation(cluster, tmp_pa
     count = {
         "name": "count",
         "command": "python {code}/count.py {params.steps} && echo done",
-        "params": {"steps": 550},
+        "params": {"steps": 650},
         "code": ["count.py"],
         "save_s": 5,
         "success": [{"sh": "grep -x {params.steps} steps.txt"}],
@@ -34,13 +34,14 @@ def test_a_users_command_outlasts_a_preemption_and_an_allocation(cluster, tmp_pa
 
     with closing(Study(project, cluster)) as study:
         command = study.type("--profile", "slurm", "run_e")
-        command.until(steps)
+        # SLURM's accounting may give no reason for the end of an allocation of a few seconds.
+        command.until(lambda: len(steps()) >= 100)
         (tmp_path / "count.py").write_text("an edit, which must not reach the job")
         cluster.occupy("urgent", 1)
         run = command.end()
     assert run.code == 0, run.output
-    assert steps() == list(range(1, 551))
-    assert project.result("e/count/steps.txt") == b"550"
+    assert steps() == list(range(1, 651))
+    assert project.result("e/count/steps.txt") == b"650"
     assert project.result("e/hosts/hosts") == b"n1\nn2\n"
     rows = project.receipts("run")[0]["run"]["allocations"]
     assert [row["why"] for row in rows] == ["preempted", "time", "finished"]
