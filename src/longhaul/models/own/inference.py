@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.models.own.figure import Comparison, Example, draw
+from longhaul.models.own.held_out import Cutter, count_labelled, from_reference, lacks_labels
 from longhaul.models.own.losses import paired
 from longhaul.models.own.network import OwnNetwork
 from longhaul.models.own.scoring import comparable, finite, sample_sums, summary
 from longhaul.models.request import Request
 from longhaul.models.settings import InferSettings
 from longhaul.models.sweeps import Arrays, Computed
-from longhaul.prepare.samples import MEMBER
+from longhaul.prepare.samples import LABELS, MEMBER, POSITIONS
 from longhaul.prepare.segmentation import member_names
 from longhaul.report.pairs import Pairs, keep_pairs
 from longhaul.shards import Dataset
@@ -37,8 +38,13 @@ def infer(request: Request[InferSettings]) -> list[Path]:
     """Write the results into the request's folder, and return their paths."""
     assert isinstance(request.network, OwnNetwork)
     splits = request.splits or {"all": request.samples}
-    split = next(name for name in ("test", "val", "train", "all") if name in splits)
-    run = _Run(request, request.network, splits[split])
+    split, *spare = (name for name in ("test", "val", "train", "all") if name in splits)
+    fields, cut, lack = (*request.network.inputs, *request.network.targets), None, "no test split"
+    if split == "test" and lacks_labels(splits[split], fields):
+        cut = from_reference(request, fields)
+        if not cut:
+            split, lack = spare[0], "no labels for its held-out frames in the form that was learned"
+    run = _Run(request, request.network, splits[split], cut)
     count, batch_size = len(run.samples), request.settings.batch_size
     computed = request.sweeps.compute("outputs", count, batch_size, run.on_batch)
 
@@ -58,7 +64,12 @@ def infer(request: Request[InferSettings]) -> list[Path]:
         scores |= {prefix + k: v for k, v in summary(kept[SUMS + name], pair.is_classes).items()}
     doubts = ["some outputs are NaN or infinite"] * (not are_finite)
     if split in ("val", "train"):
-        doubts.append(f"it has no test split, so the scores are on {split}, and flatter the model")
+        doubts.append(f"it has {lack}, so the scores are on {split}, and flatter the model")
+    if split == "test" and (leaked := count_labelled(run.samples)):
+        doubts.append(
+            f"{leaked} held-out frames helped to make the labels, so the scores flatter the model "
+            "(narrow the rows of the reconstruct step)"
+        )
     warnings = [f"datasets.{request.dataset}: {text}." for text in doubts]
     for warning in warnings:
         log.warning("%s", warning)
@@ -78,8 +89,13 @@ def infer(request: Request[InferSettings]) -> list[Path]:
 
 class _Run:
     def __init__(
-        self, request: Request[InferSettings], network: OwnNetwork, samples: Dataset
+        self,
+        request: Request[InferSettings],
+        network: OwnNetwork,
+        samples: Dataset,
+        cut: Cutter | None,
     ) -> None:
+        self._cut = cut
         self._request, self._network, self.samples = request, network, samples
         is_scored = all(name in samples.fields for name in network.targets)
         self.targets = network.targets if is_scored else ()
@@ -91,10 +107,16 @@ class _Run:
                     f"experiments.{request.experiment} was trained on. Add it."
                 )
 
+    def _read(self, rows: slice) -> Arrays:
+        stored = self.samples.read(rows, self._fields)
+        if self._cut:
+            stored[LABELS] = self._cut(self.samples.read(rows, [POSITIONS])[POSITIONS])
+        return stored
+
     @torch.no_grad()
     def on_batch(self, rows: slice) -> Arrays:
         network, device, count = self._network, self._request.device, rows.stop - rows.start
-        stored = self.samples.read(rows, self._fields)
+        stored = self._read(rows)
         batch = {name: torch.from_numpy(values).to(device) for name, values in stored.items()}
         targets = network.targets_in(batch) if self.targets else {}
         reseed(device, rows.start)
@@ -113,7 +135,7 @@ class _Run:
 
     def example(self, row: int, rank: str, computed: Computed) -> Example:
         rows = slice(row, row + 1)
-        stored = self.samples.read(rows, self._fields)
+        stored = self._read(rows)
         tensors = {name: torch.from_numpy(values) for name, values in stored.items()}
         targets = self._network.targets_in(tensors) if self.targets else {}
         compared, others = self._compared(

@@ -40,17 +40,23 @@ class PictureStitcher:
         return Picture(self._amplitude.image(), self._phase.image())
 
 
-def reference_picture(
-    whole: Reconstruction, labels: Reconstruction | None, canvas: Canvas, size: Size
-) -> Picture:
+def reference_image(
+    whole: Reconstruction, labels: Reconstruction | None, size: Size
+) -> NDArray[Any]:
     """The whole scan's reconstruction, on the scale that the network learned from its labels.
 
     The two are fitted to each other where the labels were made, never to the network's output.
     """
-    image = whole.image
-    if labels is not None and len(labels.positions) < len(whole.positions):
-        region = whole.canvas.covered(labels.positions, size)
-        image = aligned(image, whole.canvas.take(labels.image, labels.canvas), region)
+    if labels is None or len(labels.positions) >= len(whole.positions):
+        return whole.image
+    region = whole.canvas.covered(labels.positions, size)
+    return aligned(whole.image, whole.canvas.take(labels.image, labels.canvas), region)
+
+
+def reference_picture(
+    whole: Reconstruction, labels: Reconstruction | None, canvas: Canvas, size: Size
+) -> Picture:
+    image = reference_image(whole, labels, size)
     image = np.where(
         canvas.covered(whole.positions, size), canvas.take(image, whole.canvas), np.nan
     )

@@ -1,0 +1,61 @@
+"""Labels for a scan's held-out frames, whose stored ones are zeros: they made no reconstruction."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longhaul.models.ptychonn.canvas import Size
+from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
+from longhaul.models.ptychonn.scoring import reference_image
+from longhaul.models.ptychonn.steps import RECONSTRUCTION, REFERENCE
+from longhaul.models.request import Request
+from longhaul.prepare.samples import FRAMES, LABELLED, LABELS, POSITIONS
+from longhaul.shards import Dataset
+
+# From positions to their labels.
+Cutter = Callable[[NDArray[np.float64]], NDArray[Any]]
+TRIED = 8
+
+
+def count_labelled(samples: Dataset) -> int | None:
+    """How many went into the reconstruction that labels were cut from, if there is one."""
+    if LABELLED not in samples.fields:
+        return None
+    return int(samples.read(slice(None), [LABELLED])[LABELLED].sum())
+
+
+def lacks_labels(samples: Dataset, fields: Collection[str]) -> bool:
+    """Any field but the scan's own may have been made from the labels, by a step."""
+    if set(fields) <= {FRAMES, POSITIONS}:
+        return False
+    return count_labelled(samples) not in (None, len(samples))
+
+
+def from_reference(request: Request[Any], fields: Collection[str]) -> Cutter | None:
+    """Cuts the whole scan's reconstruction; or None, if that is not what the model learned."""
+    if set(fields) - {FRAMES, POSITIONS} != {LABELS} or not request.splits:
+        return None
+    if not {RECONSTRUCTION, REFERENCE} <= request.tasks.keys():
+        return None
+    part, whole = (
+        Reconstruction.load(request.tasks[r] / FILE) for r in (RECONSTRUCTION, REFERENCE)
+    )
+    train = request.splits["train"]
+    # Synthetic samples come last.
+    measured = int(np.searchsorted(train.indices, request.origin.measured))
+    known = train.read(slice(min(measured, TRIED)), [POSITIONS, LABELS])
+    size = known[LABELS].shape[1:]
+    if len(size) != 2 or not measured or not part.canvas.holds(known[POSITIONS], size).all():
+        return None
+    if not np.array_equal(_cutter(part, part.image, size)(known[POSITIONS]), known[LABELS]):
+        return None
+    # As PtychoNN is scored by default, the fit leaves out each patch's dim rim.
+    centre = tuple(side // 2 for side in part.probe.shape)
+    return _cutter(whole, reference_image(whole, part, centre).astype(np.complex64), size)
+
+
+def _cutter(found: Reconstruction, image: NDArray[Any], size: Size) -> Cutter:
+    canvas = found.canvas
+    return lambda positions: np.stack([image[each] for each in canvas.windows(positions, size)])
