@@ -1,8 +1,10 @@
 """The arguments that commands share with Snakemake."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -28,6 +30,11 @@ def declare_project(parser: argparse.ArgumentParser, targets: str = "by default,
 
 
 def open_project(given: argparse.Namespace) -> Project:
+    for file in given.configfile[1:]:
+        if re.fullmatch(r"[\w-]+", file) and not Path(file).exists():
+            raise LonghaulError(
+                f"{file} is no file. If it is a target, put it before --configfile."
+            )
     return Project(Variant(given.configfile, overrides_in(given.config)))
 
 

@@ -7,6 +7,7 @@ from longhaul.cli.options import declare_project, open_project
 from longhaul.cli.status import local_time
 from longhaul.plan.asking import with_earlier
 from longhaul.plan.reasons import own_history
+from longhaul.plan.success import SUCCESS
 from longhaul.plan.task import Task
 from longhaul.store.folders import Store
 from longhaul.upkeep.foresight import CANNOT_START, reasons_to_run
@@ -36,6 +37,9 @@ def _lines(task: Task, reason: str, store: Store, nearest: Nearest) -> Iterator[
     if has_been_done or own_history(folder) or reason.startswith(CANNOT_START):
         yield reason
     if has_been_done or folder.former_receipt_path.exists():
+        return
+    if match is None and task.stage == SUCCESS:
+        yield "its conditions are to be checked"
         return
     if match is None:
         yield f"no {task.stage} task has finished in this store"

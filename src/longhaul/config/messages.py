@@ -78,6 +78,10 @@ def _complaint(details: ErrorDetails, root: type[Settings]) -> str:
             return "belongs to the experiment or dataset, as in success: {train: [...]}. Move it."
         # It has become other settings by the time that they are checked.
         known |= {SABATH} if len(group) == 2 and group[0] in ("datasets", "experiments") else set()
+        if not difflib.get_close_matches(str(key).lower(), known):
+            for inner in sorted(known & {"train", "resources"}):
+                if key in _settings_at(root, [*group, inner]):
+                    return f"is not a setting. Did you mean {inner}.{key}?"
         return f"is not a setting. {suggestion(key, known)}"
     if kind == "not_a_switch":
         return "is not a switch, so it cannot be yes, no, true or false. Give it a value."
@@ -92,7 +96,8 @@ def _complaint(details: ErrorDetails, root: type[Settings]) -> str:
         return f"has a blank {blank}. Give it a value."
     if kind == "union_tag_invalid":
         known = context["expected_tags"].replace("'", "").split(", ")
-        return f"cannot be {context['tag']}. {suggestion(context['tag'], known)}"
+        own = " Name one of your own as file.py:name." * (details["loc"][-1] == "model")
+        return f"cannot be {context['tag']}. {suggestion(context['tag'], known)}{own}"
     if kind == "string_pattern_mismatch":
         return f"cannot be named {given!r}. Use up to 80 letters, digits, _ and -."
     if given == {}:
@@ -104,7 +109,10 @@ def _complaint(details: ErrorDetails, root: type[Settings]) -> str:
     if kind == "too_long":
         return f"must have {context['max_length']} entries, not {context['actual_length']}."
     if kind.endswith(("_type", "_parsing", "_from_float", "_number")):
-        return f"must be {WANTED.get(kind.split('_')[0], 'of another type')}, not {given!r}."
+        wanted = WANTED.get(kind.split("_")[0], "of another type")
+        is_sweep = isinstance(given, list) and kind in ("int_type", "float_type")
+        cure = " To try each, list them under the experiment's matrix." * is_sweep
+        return f"must be {wanted}, not {given!r}.{cure}"
     wish = details["msg"].replace("Input should", "must").replace("String should", "must")
     return f"{wish}, not {given!r}."
 

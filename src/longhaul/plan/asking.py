@@ -57,7 +57,10 @@ def chosen(plan: Plan, names: Sequence[str]) -> list[Target]:
     targets |= sweep_targets(plan)
     for name in names:
         if name not in targets:
-            raise LonghaulError(f"{name} is no target of this config. {suggestion(name, targets)}")
+            raise LonghaulError(
+                f"{name} is no target of this config. {suggestion(name, targets)} "
+                "If another file defines it, add that with --configfile."
+            )
     return [targets[name] for name in names or ["all"]]
 
 
