@@ -1,4 +1,5 @@
-# config/README.md leads to every key. Lay your own file over this one with --configfile.
+# Three demonstrations, on simulated data. Replace them with your own, or lay a file over this one
+# with --configfile. The manual, which `longhaul init` points to, has every key.
 store: store
 results: results
 
