@@ -40,6 +40,13 @@ def draw(
 ) -> None:
     """`numbers` are of all samples, for what has only one number in each."""
     rows = [_panels(example)[:MOST_PANELS] for example in examples]
+    # One kind of scale for a whole column, so that its samples can be compared.
+    logarithmic = {
+        title
+        for row in rows
+        for title, lines, limits in row
+        if not limits and _spans_decades(lines)
+    }
     across = max(len(numbers), *map(len, rows), 2)
     down = len(rows) + bool(numbers)
     figure = Figure(figsize=(across * 1.15 * PANEL_INCHES, down * PANEL_INCHES + 0.5))
@@ -54,7 +61,7 @@ def draw(
         part.suptitle(example.title, parse_math=False, fontsize="medium")
         all_axes = part.subplots(1, len(panels), squeeze=False)[0] if panels else []
         for axes, (title, lines, limits) in zip(all_axes, panels, strict=True):
-            _show(axes, title, lines, limits)
+            _show(axes, title, lines, limits, "symlog" if title in logarithmic else None)
     figure.savefig(path, format="png", dpi=100, metadata={"Software": None})
 
 
@@ -100,8 +107,17 @@ def _views(name: str, array: Array) -> dict[str, Array]:
     return {name: values.astype(np.float64)} if values.ndim else {}
 
 
+def _spans_decades(lines: dict[str, Array]) -> bool:
+    """As diffraction does, which would otherwise show as one bright pixel."""
+    return any(each.min() >= 0 and each.max() > 50 * each.mean() > 1 for each in lines.values())
+
+
 def _show(
-    axes: Axes, title: str, lines: dict[str, Array], limits: tuple[float, float] | None
+    axes: Axes,
+    title: str,
+    lines: dict[str, Array],
+    limits: tuple[float, float] | None,
+    norm: str | None,
 ) -> None:
     axes.set_title(title, fontsize="medium", parse_math=False)
     for label, values in lines.items():
@@ -109,10 +125,7 @@ def _show(
             axes.plot(values, label=label, marker="." if len(values) < 32 else "")
             continue
         low, high = limits or (None, None)
-        # As diffraction does, which would otherwise show as one bright pixel.
-        spans_decades = not limits and values.min() >= 0 and values.max() > 50 * values.mean() > 1
         aspect: Any = "equal" if max(values.shape) <= 4 * min(values.shape) else "auto"
-        norm = "symlog" if spans_decades else None
         picture = axes.imshow(values, norm=norm, vmin=low, vmax=high, aspect=aspect)
         axes.figure.colorbar(picture, ax=axes, shrink=0.8)
         axes.set(xticks=[], yticks=[])
