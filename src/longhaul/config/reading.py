@@ -26,6 +26,8 @@ TEXT_OF_COMMANDS = re.compile(
 PARAMS_OF_PYTHON = re.compile(
     r"((^|\.)(model|loss|python)|:[\w.]+|prepare|while_loading)\.params\."
 )
+# In a matrix key, a stage goes by its name, which may be `prepare` or `model` too.
+PARAMS_OF_A_STAGE = re.compile(r"(^|\.matrix\.)(dataset\.)?run\.[\w-]+\.params\.")
 # YAML reads 010 as 8, and 1:30 as 90. As text, the first is 10 and the second an error.
 MISREAD_NUMBER = re.compile(r"[-+]?(0\d+|[\d.]+:[\d:.]+)")
 TEXT_TAG, NULL_TAG, MAP_TAG, MERGE_TAG, DATE_TAG = (
@@ -58,11 +60,9 @@ class _Unclear(Exception):
 
 def is_text_key(name: str) -> bool:
     """`name` is dotted, and may lack its beginning."""
-    python, commands = PARAMS_OF_PYTHON.search(name), TEXT_OF_COMMANDS.search(name)
-    # In a matrix key, a stage may be called `prepare`, and a parameter of Python's `run`.
-    if python and not (commands and commands.start() < python.start()):
+    if PARAMS_OF_PYTHON.search(name) and not PARAMS_OF_A_STAGE.search(name):
         return False
-    return name.rpartition(".")[2] in TEXT_KEYS or bool(commands)
+    return name.rpartition(".")[2] in TEXT_KEYS or bool(TEXT_OF_COMMANDS.search(name))
 
 
 def read_values(path: Path) -> dict[str, Any]:
