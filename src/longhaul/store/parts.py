@@ -61,8 +61,8 @@ class PartPool:
 
     @staticmethod
     def is_fact(note: Path) -> bool:
-        kind: str = stamp("fact", VERSION)["format"]
-        return kind == (durable.read_json(note) or {}).get("format", "")
+        kind = (durable.read_json(note) or {}).get("format")
+        return bool(kind == stamp("fact", VERSION)["format"])
 
     @staticmethod
     def key_of(path: Path) -> str:
