@@ -79,8 +79,9 @@ def test_the_config_that_is_printed_reads_the_scan(shown, tmp_path, name):
 def test_a_probe_is_found_and_so_is_a_beam_in_the_corner(shown, tmp_path):
     np.savez(tmp_path / "a.npz", **scans.members())
     config = yaml.safe_load(shown(tmp_path / "a.npz").partition("\n\n")[2])
-    reconstruct = {"reconstruct": {"probe": {"file": "data", "member": "probe"}}}
-    assert config["datasets"]["a"]["prepare"] == ["fftshift", reconstruct]
+    shift, reconstruct, _ = config["datasets"]["a"]["prepare"]
+    assert shift == "fftshift"
+    assert reconstruct["reconstruct"]["probe"] == {"file": "data", "member": "probe"}
 
 
 def test_images_and_masks_are_paired(shown, tmp_path):

@@ -46,6 +46,7 @@ def run(given: argparse.Namespace) -> None:
         print("That Snakefile does not load longhaul. installing.md shows the lines to add.")
     print(f"The project is in {folder}, and the manual in {WORKFLOW / 'docs'}. To start:")
     print(f"  cd {shlex.quote(str(folder))}\n  snakemake infer_ptychonn")
+    print("For data and a model of your own, follow tutorial.md in the manual.")
 
 
 def _files() -> Iterator[tuple[str, bytes]]:

@@ -13,7 +13,7 @@ import yaml
 
 from longhaul.cli.inspecting.items import MOST_ITEMS, Item, items_in
 from longhaul.cli.inspecting.sources import is_single, is_too_large, members_at, skimmed
-from longhaul.cli.inspecting.suggestion import FILE, has_beam_in_corner, suggest, tried
+from longhaul.cli.inspecting.suggestion import FILE, labelling, suggest, tried
 from longhaul.errors import LonghaulError
 from longhaul.fetch.lists.reading import read_list
 from longhaul.fetch.reference import INDEX
@@ -40,7 +40,7 @@ def run(given: argparse.Namespace) -> None:
         is_address = re.match(r"https?:/", str(path))
         cure = "Download it first" if is_address else "Correct the path"
         raise LonghaulError(f"{path} is no file or folder here. {cure}.")
-    encoding = sys.stdout.encoding
+    encoding = sys.stdout.encoding or "utf-8"
     for line in _lines(path):
         # A name in a file may hold anything, such as codes for the terminal.
         text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
@@ -107,7 +107,8 @@ def _source(path: Path, members: Mapping[str, Member]) -> Iterator[str]:
         yield from _aligned([_cells(e.name or "", e) for e in items[0].contents.entries])
     else:
         items = items_in(members)
-        yield f"{path}: {'a folder' if path.is_dir() else 'an archive'} of {len(members):,} members"
+        kind = "a folder" if path.is_dir() else "an archive"
+        yield f"{path}: {kind} of {len(members):,} member{'s' * (len(members) > 1)}"
         yield from _aligned([row for item in items for row in _rows(item)])
         if left := len(members) - sum(len(item.names) for item in items):
             yield f"  and {left:,} more"
@@ -120,9 +121,7 @@ def _source(path: Path, members: Mapping[str, Member]) -> Iterator[str]:
         return
     dataset: dict[str, Any] = {"files": {FILE: {"path": str(path)}}, "fields": found.fields}
     if found.probe:
-        dataset["prepare"] = [{"reconstruct": {"probe": found.probe}}]
-        if has_beam_in_corner(found.fields, files):
-            dataset["prepare"].insert(0, "fftshift")
+        dataset |= labelling(found, files)
     yield from _config(path, dataset)
     try:
         yield from (f"# {line}" for line in tried(found.fields, files))
@@ -176,7 +175,7 @@ def _name(path: Path) -> str:
 def _config(path: Path, dataset: Mapping[str, Any]) -> Iterator[str]:
     yield from ("", "datasets:", f"  {_flow(_name(path))}:")
     for key, value in dataset.items():
-        if key == "reference":
+        if key in ("reference", "split"):
             yield f"    {key}: {_flow(value)}"
             continue
         yield f"    {key}:"

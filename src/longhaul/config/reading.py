@@ -194,7 +194,9 @@ def _in_words(error: yaml.MarkedYAMLError, lines: list[str]) -> str:
     what = f"{error.context} {error.problem}"
     at = error.problem_mark.line if error.problem_mark else 0
     if "given twice" in what:
-        return f"line {at + 1}: {error.problem}. Keep one"
+        return f"line {at + 1}: {error.problem}. Merge the two, or keep one"
+    if "flow" in what and (name := re.search(r"\S+\.py: +\w+", "".join(lines[at : at + 1]))):
+        return f"line {at + 1} has a space in {name[0]}. Remove it"
     if re.search("mapping values|simple key|document start", what):
         # A line that lacks its colon is noticed only at the next that has one.
         filled = [n for n, line in enumerate(lines[: at + 1]) if line.partition("#")[0].strip()]

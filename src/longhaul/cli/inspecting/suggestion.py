@@ -28,6 +28,7 @@ from longhaul.prepare.stacks import scan_in
 from longhaul.prepare.step import describe
 
 FILE = "data"
+HELD_OUT = 0.25
 _MASKS = re.compile("label|mask|truth|gt|seg|annot", re.IGNORECASE)
 Source = dict[str, Any]
 
@@ -69,14 +70,20 @@ def tried(fields: dict[str, Source], files: Files) -> list[str]:
     return lines
 
 
-def has_beam_in_corner(fields: dict[str, Source], files: Files) -> bool:
+def labelling(found: Suggestion, files: Files) -> dict[str, Any]:
+    """The steps and the split that make a scan with a probe fit to train on."""
+    steps: list[Any] = [{"reconstruct": {"probe": found.probe, "rows": [0, 1 - HELD_OUT]}}]
     try:
-        samples = Samples(Recipe.model_validate({"fields": fields}).fields, files)
+        samples = Samples(Recipe.model_validate({"fields": found.fields}).fields, files)
         frame = np.abs(samples.read(0, 1)[FRAMES][0].astype(np.float64))
     except LonghaulError:
-        return False
+        return {"prepare": steps}
     middle = tuple(slice(side // 4, side - side // 4) for side in frame.shape)
-    return bool(np.fft.fftshift(frame)[middle].sum() > 2 * frame[middle].sum())
+    if np.fft.fftshift(frame)[middle].sum() > 2 * frame[middle].sum():
+        steps.insert(0, "fftshift")
+    size = frame.shape[0] if len(set(frame.shape)) == 1 else list(frame.shape)
+    steps.append({"patches": {"size": size}})
+    return {"prepare": steps, "split": {"by": "region", "test": HELD_OUT}}
 
 
 def _samples(count: int, shapes: dict[str, tuple[int, ...]]) -> str:
