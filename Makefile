@@ -6,11 +6,11 @@ BIN := .venv/bin
 run: .venv/installed
 	$(BIN)/snakemake infer_ptychonn
 
-# Three workers even on two cores: the cluster's tests mostly wait. The tests start hundreds of
-# interpreters, which would each compile the source where PYTHONDONTWRITEBYTECODE is set.
+# The tests start hundreds of interpreters, which would each compile the source where
+# PYTHONDONTWRITEBYTECODE is set.
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import crystals, lists, segmentation
 from benchmarks.measuring import KEPT, measured, report
 from tests import scans
-from tests.cluster.slurm import Cluster
+from tests.cluster.slurm import Cluster, obstacle
 from tests.project import REAL_DATA, REPOSITORY, Project
 from tests.server import Server
 
@@ -69,6 +69,8 @@ def conda(project):
     """Builds envs/cpu.yaml, and runs every job in it: the training on SLURM, the rest here."""
     if not shutil.which("conda"):
         return [report("conda", "is not on PATH", "installed", met=False)]
+    if reason := obstacle():
+        return [report("cluster", reason, "running", met=False)]
     over = {"experiments.ptychonn.train.epochs": 1, "experiments.autophasenn": None}
     over["experiments.unet"] = None
     seconds, _ = measured(project, "shard_ptychonn", "--sdm", "conda", over=over)
@@ -91,6 +93,8 @@ def passes(*selection):
 
 def cluster(_):
     """Every test on SLURM, those that wait out whole allocations too."""
+    if reason := obstacle():
+        return [report("cluster", reason, "running", met=False)]
     return passes("-m", "", "tests/cluster")
 
 

@@ -44,7 +44,8 @@ def interrupted_run(study):
 
 def main():
     if reason := obstacle():
-        sys.exit(f"Error: {reason}.")
+        print(f"Not measured: {reason}.")
+        return
     with tempfile.TemporaryDirectory() as scratch, Cluster() as cluster:
         with closing(Study(Project.create(Path(scratch)), cluster)) as study:
             total = interrupted_run(study)

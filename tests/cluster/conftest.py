@@ -1,4 +1,3 @@
-import os
 from contextlib import closing
 
 import pytest
@@ -10,7 +9,7 @@ from tests.cluster.study import RESOURCES, STEPS, Study, sharded
 @pytest.fixture(scope="session")
 def new_cluster():
     if reason := slurm.obstacle():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        (pytest.fail if slurm.is_asked_for() else pytest.skip)(reason)
     return slurm.Cluster
 
 

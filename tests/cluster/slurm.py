@@ -1,7 +1,8 @@
 """A real SLURM cluster of two nodes, as plain processes on this machine's loopback.
 
 `python -m tests.cluster.slurm` starts one, and stops it on Ctrl-C. All that it writes lies in one
-temporary folder, and it signals no process but its own.
+temporary folder, and it signals no process but its own. It starts only when asked for:
+docs/development.md says why.
 """
 
 import getpass
@@ -33,8 +34,14 @@ function slurm_job_modify(job, record, partitions, user) return slurm.SUCCESS en
 """
 
 
+def is_asked_for():
+    return os.environ.get("LONGHAUL_TEST_SLURM") == "1"
+
+
 def obstacle():
     """Why the cluster cannot start here, if it cannot."""
+    if not is_asked_for():
+        return "the test cluster starts only with LONGHAUL_TEST_SLURM=1 (see docs/development.md)"
     if missing := [name for name in PROGRAMS if not shutil.which(name, path=PATH)]:
         return f"no {missing[0]}: install Debian's {PACKAGES}"
     if "SLURM_CONF" in os.environ or any(map(os.path.exists, SITE_CONFIGS)):

@@ -25,7 +25,10 @@ def test_ranks_outlast_kill_9_of_one_and_die_with_their_job(local, unbroken_on_t
     command = local.train(over)
     os.kill(local.new_steps(command).pid, signal.SIGKILL)
     rank = psutil.Process(local.new_steps(command, rank=1).pid)
-    rank.parent().kill()
+    job = rank.parent()
+    # An orphan's parent would be no process of ours.
+    assert job in psutil.Process(command.process.pid).children(recursive=True)
+    job.kill()
     assert command.end().code != 0
     wait_for(lambda: not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE, 10)
     local.finishes(local.train(over), unbroken_on_two_ranks)
