@@ -34,6 +34,20 @@ VERSION = 1
 Kind = TypeVar("Kind")
 
 
+class UnnamedCodeError(LonghaulError):
+    """The model needs code of the user's that the caller has not named."""
+
+    def __init__(self, reference: str, allowed: Sequence[str]) -> None:
+        super().__init__(reference, allowed)
+        self.reference, self._allowed = reference, allowed
+
+    def __str__(self) -> str:
+        return (
+            f"The model needs the code {self.reference}, and a stored file never has code run. If "
+            f"you trust it, name it: load_model(path, code={[*self._allowed, self.reference]!r})."
+        )
+
+
 @runtime_checkable
 class _TakesAnySize(Protocol):
     def predict(self, images: NDArray[Any]) -> tuple[NDArray[Any], ...]: ...
@@ -51,13 +65,13 @@ class TrainedModel:
 
     def network(self) -> torch.nn.Module:
         """The torch module, on the CPU and ready to evaluate. It takes prepared samples."""
-        network = self._restored()
+        network = self.built()
         return network.module if isinstance(network, OwnNetwork) else network
 
     @torch.no_grad()
     def predict(self, raw_frames: ArrayLike) -> tuple[NDArray[Any], ...]:
         """The network's outputs for a stack of samples. Frames are prepared as in training."""
-        frames, network, outputs = np.asarray(raw_frames), self._restored(), []
+        frames, network, outputs = np.asarray(raw_frames), self.built(), []
         if isinstance(network, _TakesAnySize):
             return network.predict(frames)
         if isinstance(network, OwnNetwork) and len(network.inputs) > 1:
@@ -87,7 +101,8 @@ class TrainedModel:
             outputs.append(output)
         return tuple(torch.cat(pieces).numpy() for pieces in zip(*outputs, strict=True))
 
-    def _restored(self) -> Model:
+    def built(self) -> Model:
+        """As the trainer had it, so a user's module is still wrapped."""
         settings, root = self._permitted(self.settings)
         with running_from(root, keep=True):
             return restored(settings, self)
@@ -99,10 +114,7 @@ class TrainedModel:
         stored = settings.reference
         namesakes = [name for name in self.allowed if split(name)[1] == split(stored)[1]]
         if stored not in namesakes and len(namesakes) != 1:
-            raise LonghaulError(
-                f"The model needs the code {stored}, and a stored file never has code run. If you "
-                f"trust it, name it: load_model(path, code={[*self.allowed, stored]!r})."
-            )
+            raise UnnamedCodeError(stored, self.allowed)
         reference = stored if stored in namesakes else namesakes[0]
         found = find(settings.model_copy(update={settings.KEY: reference, "code": ()}), Path())
         digests = settings.code.values() if isinstance(settings.code, dict) else ()
