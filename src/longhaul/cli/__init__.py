@@ -15,6 +15,7 @@ COMMANDS = {
     "gc": "show what nothing names any more, and remove it if you agree",
     "init": "make a project in a folder of your own",
     "inspect": "list what a file, an archive or a folder holds, and how a config reads it",
+    "onnx": "export a trained model as one ONNX file, for other software",
     "submit": "run a Snakemake command as a batch job, so that you can log out",
     "stop": "stop what was submitted; its jobs save first",
 }
