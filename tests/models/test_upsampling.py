@@ -6,9 +6,9 @@ from scipy import stats
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import Files
-from longhaul.models.autophasenn.noise import poisson
 from longhaul.models.autophasenn.steps import PUBLISHED_RATIOS, Centre, Oversample, Upsample
 from longhaul.prepare.images import FftShift
+from longhaul.prepare.noise import poisson
 from longhaul.prepare.step import Context, chain, shapes_after
 from longhaul.schema import decisive
 from tests import volumes

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, mode
 
 from longhaul.formats.members import Files
 from longhaul.models.autophasenn import recipes
-from longhaul.models.autophasenn.noise import poisson
+from longhaul.prepare.noise import poisson
 from longhaul.prepare.samples import (
     DIFFRACTION,
     IDENTITY,

@@ -86,19 +86,6 @@ def measure(
     return random.poisson(np.fft.fftshift(intensity))
 
 
-def turned_patch(
-    image: NDArray[Any], centre: NDArray[Any], size: tuple[int, ...], random: np.random.Generator
-) -> NDArray[np.complex64]:
-    """The image about `centre` (row, column), turned by a random angle and perhaps mirrored."""
-    from scipy import ndimage  # here, because planning imports this module and needs no SciPy
-
-    angle, hand = random.uniform(0, 2 * np.pi), random.choice([-1, 1])
-    cos, sin = np.cos(angle), np.sin(angle)
-    turn = np.array([[cos, -sin * hand], [sin, cos * hand]])
-    offset = centre - turn @ (np.array(size) // 2)
-    return np.asarray(ndimage.affine_transform(image, turn, offset, size, order=1, mode="reflect"))
-
-
 def _test_pattern(rows: int, columns: int, random: np.random.Generator) -> NDArray[np.complex64]:
     """Discs, rings, squares, triangles and crosses that delay and absorb the beam.
 

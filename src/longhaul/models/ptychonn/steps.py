@@ -10,7 +10,6 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 from longhaul.formats.members import ArrayRef, Files
 from longhaul.models.ptychonn.canvas import Canvas, central
 from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
-from longhaul.models.ptychonn.simulation import measure, turned_patch
 from longhaul.prepare.samples import FRAMES, LABELLED, LABELS, POSITIONS, Batch, Shapes, fractions
 from longhaul.prepare.step import (
     AddingStep,
@@ -143,7 +142,11 @@ class Synthesise(AddingStep):
         return (RECONSTRUCTION,)
 
     def bind_maker(self, context: Context, example: Batch) -> Maker:
+        # Here, because planning imports this module and needs no SciPy.
+        from longhaul.models.ptychonn.synthesis import Turner, counted
+
         found = Reconstruction.load(context.tasks[RECONSTRUCTION] / FILE)
+        turner = Turner(found.image, found.probe.shape)
         low, high, origin = found.positions.min(0), found.positions.max(0), found.canvas.origin
         size = example[LABELS].shape[1:]
         count_dtype = example[FRAMES].dtype
@@ -154,8 +157,11 @@ class Synthesise(AddingStep):
             for row, number in enumerate(range(start, stop)):
                 random = np.random.default_rng([self.seed, number])
                 position = random.uniform(low, high)
-                patch = turned_patch(found.image, position - origin, found.probe.shape, random)
-                batch[FRAMES][row] = measure(patch, found.probe, random).clip(0, saturation)
+                angle, hand = random.uniform(0, 2 * np.pi), 2 * int(random.integers(2)) - 1
+                patch = turner.patch(position - origin, angle, hand)
+                counts = counted(patch, found.probe, random)
+                # In float32, the largest value of a wide type would round up, and so wrap.
+                batch[FRAMES][row] = counts.astype(float).clip(0, saturation)
                 batch[LABELS][row] = central(patch, size)
                 batch[POSITIONS][row], batch[LABELLED][row] = position, True
             return batch

@@ -1,4 +1,4 @@
-"""Poisson counts for a whole volume, several times as fast as NumPy draws them, by the same law.
+"""Poisson counts for a frame or volume, several times as fast as NumPy draws them, by the same law.
 
 A sum of Poisson counts is a Poisson count. So a mean is cut into a multiple of 1/16, whose count
 is looked up in a table of quantiles, and a small rest, whose few events are strewn over the volume.
