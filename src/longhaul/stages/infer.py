@@ -44,5 +44,6 @@ def _infer(job: Job) -> Outcome:
         guard=job.guard,
     )
     paths = model_module(use.model.name, "inference").infer(request)
-    rounding = describe_device(device) | {"batch_size": options["batch_size"]}
+    rounding = describe_device(device, getattr(use.infer, "precision", "float32"))
+    rounding |= {"batch_size": options["batch_size"]}
     return Outcome(dict.fromkeys(paths), rounding=rounding)

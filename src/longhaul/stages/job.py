@@ -1,11 +1,14 @@
 """What a stage is given, and what it gives back."""
 
+import gc
 import importlib
 import importlib.metadata
 import platform
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from longhaul.errors import LonghaulError
@@ -150,9 +153,21 @@ class Job:
 
 
 def run_stage(job: Job) -> Outcome:
-    outcome: Outcome = importlib.import_module(f"longhaul.stages.{job.description.stage}").run(job)
+    outcome: Outcome = _imported(f"longhaul.stages.{job.description.stage}").run(job)
     versions = {"python": platform.python_version(), "numpy": importlib.metadata.version("numpy")}
     return replace(outcome, rounding=versions | outcome.rounding)
+
+
+def _imported(name: str) -> ModuleType:
+    """Libraries make many objects that never die. The collector need not go through them."""
+    if name not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module(name)
+        finally:
+            gc.freeze()
+            gc.enable()
+    return sys.modules[name]
 
 
 def open_inputs(description: Description, store: Store) -> dict[str, TaskInput | LocalInput]:

@@ -66,7 +66,8 @@ def _train(job: Job, geometry: Geometry, ranks: Ranks) -> Outcome:
         batch = train.read(slice(0, count), model.fields)
         tensors = {field: torch.from_numpy(values).to(device) for field, values in batch.items()}
         model.to(device).try_on(tensors, ranks.count)
-    parameters, rounding = sum(p.numel() for p in model.parameters()), describe_device(device)
+    parameters = sum(p.numel() for p in model.parameters())
+    rounding = describe_device(device, settings.precision)
     lineage = {"task": _open_ended_key(job), "samples": shards.receipt.facts["samples_digest"]}
     if ranks.leads:
         times = f" × {ranks.count} ranks" * (ranks.count > 1)
@@ -103,6 +104,7 @@ def _train(job: Job, geometry: Geometry, ranks: Ranks) -> Outcome:
         "rank_counts": standing.rank_counts,
         "continued_from": standing.continued_from,
         "epoch_times": standing.epoch_times,
+        "waited_for_data_s": round(standing.waited_s, 4),
     }
     return Outcome(_outputs(job), facts, rounding | course)
 

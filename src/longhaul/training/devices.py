@@ -3,6 +3,9 @@
 import ctypes
 import os
 import platform
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -10,6 +13,10 @@ from longhaul.errors import LonghaulError
 
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+CPU_INFO = Path("/proc/cpuinfo")
+BF16_FLAGS = {"avx512_bf16", "amx_bf16"}
 
 
 def open_device(
@@ -55,9 +62,13 @@ def _cuda_fault(local_rank: int) -> str | None:
 def _make_repeatable(threads: int) -> None:
     # cuBLAS reads this when it starts, and is not deterministic without it.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
+    # As `use_deterministic_algorithms`, which takes seconds to import the compiler and tell it.
+    torch.set_deterministic_debug_mode("error")
+    os.environ.setdefault("TORCHINDUCTOR_DETERMINISTIC", "1")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = False
+    # TF32 for convolutions alone: the physics layer is matrix products, which need every bit.
+    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = True, False
     torch.set_num_threads(threads)
 
 
@@ -69,10 +80,32 @@ def _keep_freed_memory() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def describe_device(device: torch.device) -> dict[str, str]:
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    half = HALF_TYPES.get(precision_on(device, precision))
+    return torch.autocast(device.type, half, enabled=half is not None)
+
+
+def precision_on(device: torch.device, wanted: str) -> str:
+    """`auto` is bf16 only where the hardware computes in it. Emulated, it is far slower."""
+    if wanted != "auto":
+        return wanted
+    return "bf16" if _has_bf16(device) else "float32"
+
+
+@cache
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    with suppress(OSError):
+        return not BF16_FLAGS.isdisjoint(CPU_INFO.read_text().split())
+    return False
+
+
+def describe_device(device: torch.device, precision: str) -> dict[str, str]:
     """What the receipt records, since it changes the rounding."""
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
     else:
         name = f"cpu ({torch.backends.cpu.get_cpu_capability()})"
-    return {"device": name, "torch": str(torch.__version__)}
+    used = precision_on(device, precision)
+    return {"device": name, "precision": used, "torch": str(torch.__version__)}

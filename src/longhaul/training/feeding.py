@@ -1,15 +1,24 @@
 """Bringing the samples close to the trainer, as its settings ask. It changes no bit of them."""
 
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from itertools import repeat
+from typing import Any
+
+import torch
 
 from longhaul.errors import LonghaulError
-from longhaul.loader import node_copy, preload
+from longhaul.loader import Loader, node_copy, preload
 from longhaul.loader.reading import MapStyle
+from longhaul.loader.workers import in_threads
 from longhaul.pacing import Pace, Paused
 from longhaul.shards import Dataset
 from longhaul.training.ranks import Ranks
 from longhaul.training.settings import TrainSettings
+
+BURST_S, BURSTS_AHEAD = 0.01, 2
 
 
 def brought_close(
@@ -50,3 +59,25 @@ def _expanded(folder: str) -> str:
     if "$" in expanded:
         raise LonghaulError(f"{folder} has a variable that is not set on this node. Correct it.")
     return expanded
+
+
+def batches_of(
+    loader_with: Callable[..., Loader], device: torch.device, epoch: int, start: int
+) -> Iterator[Any]:
+    """On a CPU the step has every core, and waking a thread for each batch would cost it 4%."""
+    if device.type != "cpu":
+        yield from loader_with(device=device).epoch(epoch, start)
+        return
+    batches = loader_with(device=device, workers=0).epoch(epoch, start)
+    with closing(in_threads(_burst, repeat(batches), 1, BURSTS_AHEAD)) as bursts:
+        for burst in iter(bursts.__next__, []):
+            yield from burst
+
+
+def _burst(batches: Iterator[Any]) -> list[Any]:
+    burst, until_s = [], time.monotonic() + BURST_S
+    for batch in batches:
+        burst.append(batch)
+        if time.monotonic() > until_s:
+            break
+    return burst

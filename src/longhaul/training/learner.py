@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from longhaul.training.adam import Adam
+from longhaul.training.devices import autocast
 from longhaul.training.model import Model, running_statistics
 from longhaul.training.ranks import Ranks
 from longhaul.training.settings import TrainSettings
 
 Tensors = Mapping[str, torch.Tensor]
-
-HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Learner:
@@ -30,9 +30,6 @@ class Learner:
     ) -> None:
         self._model, self._settings, self._device, self._ranks = model, settings, device, ranks
         parameters = [p for p in model.to(device).parameters() if p.requires_grad]
-        self._optimiser = torch.optim.AdamW(
-            parameters, settings.lr, weight_decay=settings.weight_decay, fused=True
-        )
         self._scaler = torch.GradScaler(device.type, enabled=settings.precision == "fp16")
         self._statistics = list(running_statistics(model).values())
         # The gradients, the changes of the running statistics, and the loss.
@@ -42,6 +39,7 @@ class Learner:
         views = [p.as_strided(t.shape, t.stride()) for p, t in zip(pieces, summed, strict=True)]
         for parameter, view in zip(parameters, views, strict=False):
             parameter.grad = view
+        self._optimiser = Adam(parameters, settings.weight_decay)
         self._changes: list[torch.Tensor] = views[len(parameters) : -1]
         self._loss: torch.Tensor = views[-1]
         # The scaler starts when it first scales, and a rank may have no sample in its first step.
@@ -75,9 +73,7 @@ class Learner:
         self._ranks.sum(self._sums)
         for values, _, change in statistics:
             values.add_(change if values.is_floating_point() else change.round().long())
-        for group in self._optimiser.param_groups:
-            group["lr"] = rate
-        self._scaler.step(self._optimiser)
+        self._scaler.step(self._optimiser, rate)  # type: ignore[arg-type]
         self._scaler.update()
         return self._loss
 
@@ -93,13 +89,13 @@ class Learner:
     def state(self) -> dict[str, Any]:
         return {
             "weights": self._model.state_dict(),
-            "optimiser": self._optimiser.state_dict(),
+            "optimiser": self._optimiser.state,
             "scaler": self._scaler.state_dict(),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._model.load_state_dict(state["weights"])
-        self._optimiser.load_state_dict(state["optimiser"])
+        self._optimiser.restore(state["optimiser"])
         self._scaler.load_state_dict(state["scaler"])
 
     def _own_spans(self, samples: int) -> dict[int, slice]:
@@ -112,11 +108,10 @@ class Learner:
     ) -> Iterator[tuple[torch.Tensor, float]]:
         """For each of this rank's micro-batches, its part of the mean loss and of the samples."""
         first = self.share(samples).start
-        half = HALF_TYPES.get(self._settings.precision)
         for number, span in self._own_spans(samples).items():
             batch = {name: t[span.start - first : span.stop - first] for name, t in share.items()}
             reseed(self._device, self._settings.seed, step, number)
-            with torch.autocast(self._device.type, half, enabled=half is not None):
+            with autocast(self._device, self._settings.precision):
                 loss = self._model.loss(batch)
             weight = (span.stop - span.start) / samples
             yield loss.float() * weight, weight

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from longhaul.pacing import Pace, Paused
 from longhaul.progress import Progress
 from longhaul.shards import Dataset
 from longhaul.training.checkpoint import Checkpoints
-from longhaul.training.feeding import brought_close
+from longhaul.training.feeding import batches_of, brought_close
 from longhaul.training.learner import Learner, reseed
 from longhaul.training.model import Model, learnt
 from longhaul.training.ranks import Ranks
@@ -140,7 +141,8 @@ class Trainer:
         factor = plateau_factor(settings, standing.val_losses)
         for part, dataset in enumerate(parts):
             learns = part == 0
-            loader = Loader(
+            loader_with = partial(
+                Loader,
                 dataset,
                 settings.batch_size,
                 fields=self._model.fields,
@@ -149,28 +151,31 @@ class Trainer:
                 seed=settings.seed,
                 transforms=self._model.transforms(learns),
                 share=self._learner.share,
-                device=self._device,
             )
+            steps = math.ceil(len(dataset) / settings.batch_size)
             self._model.train(learns)
-            start = min(standing.step - first, len(loader))
-            batches = loader.epoch(standing.epoch, start)
-            for step in range(start, len(loader)):
+            start = min(standing.step - first, steps)
+            batches = batches_of(loader_with, self._device, standing.epoch, start)
+            for step in range(start, steps):
                 began_s = time.monotonic()
                 self._pause_if_asked()
                 if step == 0:
                     standing.note_time("training" if learns else "validation")
                 samples = min(settings.batch_size, len(dataset) - step * settings.batch_size)
+                asked_s = time.monotonic()
+                batch = next(batches)
                 if learns:
-                    rate = factor * learning_rate(settings, standing.epoch + step / len(loader))
-                    loss = self._learner.learn(next(batches), samples, standing.done, rate)
+                    standing.waited_s += time.monotonic() - asked_s
+                    rate = factor * learning_rate(settings, standing.epoch + step / steps)
+                    loss = self._learner.learn(batch, samples, standing.done, rate)
                 else:
-                    loss = self._learner.evaluate(next(batches), samples, standing.done)
+                    loss = self._learner.evaluate(batch, samples, standing.done)
                 self._loss_sums[part] += loss.double() * samples
-                if step == len(loader) - 1 or began_s - self._looked_at_s >= LOOK_EVERY_S:
+                if step == steps - 1 or began_s - self._looked_at_s >= LOOK_EVERY_S:
                     self._look_at_loss()
                 self._count_step(samples if learns else 0, time.monotonic() - began_s)
                 advance()
-            first += len(loader)
+            first += steps
 
     def _count_step(self, samples_learnt: int, seconds: float) -> None:
         standing = self._standing

@@ -16,6 +16,7 @@ from pydantic import (
 from longhaul.schema import NAME_PATTERN, Effect, Settings
 
 DeviceName = Literal["auto", "cpu", "cuda"]
+Precision = Literal["float32", "auto", "bf16", "fp16"]
 
 USED_BY = {
     "half_cycle_epochs": ("cyclic",),
@@ -31,7 +32,7 @@ class TrainSettings(Settings):
     patience: PositiveInt | None = None
     batch_size: PositiveInt = 64
     micro_batch_size: PositiveInt | None = None
-    precision: Literal["float32", "bf16", "fp16"] = "float32"
+    precision: Precision = "float32"
     lr: PositiveFloat = 1e-3
     weight_decay: NonNegativeFloat = 0.0
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0

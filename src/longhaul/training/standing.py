@@ -16,6 +16,7 @@ class Standing:
     done: int = 0  # the same, over all epochs
     samples: int = 0
     seconds: float = 0.0
+    waited_s: float = 0.0  # for batches to train on, over all epochs
     loss_sums: list[float] = field(default_factory=lambda: [0.0, 0.0])  # training, validation
     history: list[dict[str, Any]] = field(default_factory=list)
     best_epoch: int = 0

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def before_step(*_):
+def before_step():
     if Path("raise").exists():
         raise ZeroDivisionError("as the test asked")
     if Path("die").exists():
@@ -25,7 +25,7 @@ def before_step(*_):
             time.sleep(0.05)
 
 
-def after_step(*_):
+def after_step():
     where = [os.environ.get(name, "0") for name in ("RANK", "SLURMD_NODENAME")]
     with open("steps.txt", "a") as steps:
         steps.write(f"{time.time()} {os.getpid()} {' '.join(where)}\n")
@@ -38,10 +38,14 @@ def watch(event, arguments):
             os.kill(os.getpid(), signal.SIGKILL)
     # The hooks are set as late as can be, so that the job starts as it would without them.
     if event == "import" and arguments[0] == "longhaul.training.loop":
-        from torch.optim import optimizer
+        from longhaul.training.adam import Adam
 
-        optimizer.register_optimizer_step_pre_hook(before_step)
-        optimizer.register_optimizer_step_post_hook(after_step)
+        def step(optimiser, rate, real=Adam.step):
+            before_step()
+            real(optimiser, rate)
+            after_step()
+
+        Adam.step = step
 
 
 if any("/train/" in argument for argument in sys.orig_argv):

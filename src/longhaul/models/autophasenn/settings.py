@@ -10,6 +10,7 @@ from longhaul.own.settings import BuiltIn, EitherLoss, OwnLoss
 from longhaul.prepare.samples import DIFFRACTION, INTENSITY, MAGNITUDE, OBJECT, Shapes
 from longhaul.prepare.step import Step, UnfitError, describe
 from longhaul.schema import Effect, Settings
+from longhaul.training.settings import Precision
 
 # The encoder ends at this fraction of the volume's side.
 SIZE_MULTIPLE = 16
@@ -34,6 +35,7 @@ class Refinement(Settings):
 
 class CrystalInference(InferSettings):
     batch_size: Annotated[PositiveInt, Effect.ROUNDING] = 4
+    precision: Precision = "float32"
     refine: Refinement | None = None
 
     @model_validator(mode="before")
