@@ -36,8 +36,8 @@ datasets:
 experiments:
   ptychonn:
     dataset: ptychonn
-    model: {name: ptychonn, width: 8}
-    train: {epochs: 12, batch_size: 16, lr: 2.0e-3, seed: 0, schedule: one_cycle}
+    model: {name: ptychonn}
+    train: {epochs: 12, batch_size: 32, lr: 2.0e-3, seed: 0, schedule: one_cycle}
   autophasenn:
     dataset: autophasenn
     model: {name: autophasenn, design: compact, width: 8, down: stride, scale: energy, error: chi2}

@@ -30,6 +30,6 @@ datasets:
 experiments:
   ptychonn_published:
     dataset: ptychonn_published
-    model: {name: ptychonn, width: 32, input: counts, init: torch}
+    model: {name: ptychonn, design: published, width: 32, input: counts, init: torch}
     train: {epochs: 60, batch_size: 64, lr: 1.0e-3, schedule: cyclic, half_cycle_epochs: 6}
     infer: {stitch_px: 12}

@@ -13,14 +13,14 @@ datasets:
       - fftshift
       # The labels come from the first 60% of the rows alone.
       - reconstruct: {probe: {file: scan, member: probe}, rows: [0, 0.6], passes: 40}
-      - patches: {size: 64}
+      - patches: {size: 32}
       # Some 280 measured frames are too few to learn from.
-      - synthesise: {count: 16000}
+      - synthesise: {count: 8000}
       - bin: {factor: 2}
     split: {by: region, test: 0.4, gap_px: 32, val: 0.1}
 
 experiments:
   siemens_star:
     dataset: siemens_star
-    model: {name: ptychonn, width: 16}
-    train: {epochs: 4, batch_size: 16, lr: 1.0e-3, seed: 0, schedule: one_cycle, checkpoint_every_s: 30}
+    model: {name: ptychonn}
+    train: {epochs: 3, batch_size: 32, lr: 2.0e-3, seed: 0, schedule: one_cycle}

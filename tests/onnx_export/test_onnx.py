@@ -134,7 +134,8 @@ def assert_refused(result, *words):
     assert not [*Path().glob("*.onnx"), *Path().glob(".*")]
 
 
-def test_ptychonn_takes_raw_frames_and_says_how_they_were_measured(longhaul):
+@pytest.mark.parametrize("design", ["fast", "published"])
+def test_ptychonn_takes_raw_frames_and_says_how_they_were_measured(longhaul, design):
     steps = [
         {"threshold": {"below": 20, "above": 190}},
         {"crop": {"size": [42, 38], "centre": [22, 25]}},
@@ -143,7 +144,8 @@ def test_ptychonn_takes_raw_frames_and_says_how_they_were_measured(longhaul):
         {"cast": {"dtype": "uint16"}},
         {"resize": {"size": 16}},
     ]
-    model = saved({"name": "ptychonn", "width": 2}, {"frames": (16, 16)}, steps, (48, 48))
+    chosen = {"name": "ptychonn", "design": design, "width": 2}
+    model = saved(chosen, {"frames": (16, 16)}, steps, (48, 48))
     code, out, err = longhaul("model.pt")
     assert (code, err) == (0, "")
     assert "input  frames: float32, batch×48×48" in out

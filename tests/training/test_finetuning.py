@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from longhaul.errors import LonghaulError
-from longhaul.models.ptychonn.network import PtychoNN
+from longhaul.models.ptychonn.network import PublishedPtychoNN
 from longhaul.models.ptychonn.settings import PtychoNNSettings
 from longhaul.training.finetuning import read_weights, start_from
 from longhaul.training.model import learnt
@@ -25,8 +25,8 @@ def test_a_state_dict_gives_its_parameters_and_running_statistics(tmp_path, pref
 
 
 def test_what_was_calibrated_is_left_behind_so_the_frames_may_be_of_another_size(tmp_path):
-    settings = PtychoNNSettings(name="ptychonn", width=1)
-    theirs, ours = PtychoNN(settings, (8, 8)), PtychoNN(settings, (16, 16))
+    settings = PtychoNNSettings(name="ptychonn", design="published", width=1)
+    theirs, ours = (PublishedPtychoNN(settings, shape) for shape in [(8, 8), (16, 16)])
     theirs.flux.fill_(7)
     started(ours, theirs.state_dict(), tmp_path / "w.pt")
     torch.testing.assert_close(learnt(ours), learnt(theirs), rtol=0, atol=0)

@@ -35,7 +35,6 @@ def test_the_measured_star_goes_from_a_url_to_a_picture(shipped, server, real_da
     over = {
         "datasets.siemens_star.files.scan.url": server.serve("star.npz.bz2", scan),
         "datasets.siemens_star.prepare": steps,
-        "experiments.siemens_star.model.width": 8,
         "experiments.siemens_star.train.epochs": 2,
         "experiments.siemens_star.resources.threads": 1,
     }
@@ -46,7 +45,7 @@ def test_the_measured_star_goes_from_a_url_to_a_picture(shipped, server, real_da
     metrics = shipped.metrics("siemens_star")
     assert metrics["held_out_frames"] == 155
     assert 0.1 < metrics["phase_variance"] < 0.2
-    assert metrics["phase_correlation"] > 0.6
+    assert metrics["phase_correlation"] > 0.8
     assert 0 < metrics["far_from_training"]["pixels"] < metrics["pixels"]
     assert metrics["warnings"] == []
 

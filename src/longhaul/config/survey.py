@@ -39,7 +39,7 @@ class Use(ModelChoice):
                 f"experiments.{self.experiment}, on datasets.{dataset}: {error}."
             ) from None
         try:
-            self.infer.check(shapes)
+            self.model.check_inference(self.infer, shapes)
         except UnfitError as error:
             raise LonghaulError(f"experiments.{self.experiment}.infer.{error}.") from None
 

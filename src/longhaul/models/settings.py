@@ -14,9 +14,6 @@ class InferSettings(Settings):
     datasets: Annotated[tuple[Name, ...], Effect.NONE] = ()
     batch_size: Annotated[PositiveInt, Effect.ROUNDING] = 32
 
-    def check(self, shapes: Shapes) -> None:
-        """Raise `UnfitError`, starting with the setting's name, if one does not suit `shapes`."""
-
 
 class ModelSettings(Settings):
     # What an experiment with this model takes under `infer`.
@@ -34,3 +31,6 @@ class ModelSettings(Settings):
 
     def check(self, shapes: Shapes, *, training: bool) -> None:
         """Raise `UnfitError` if the model cannot take such samples."""
+
+    def check_inference(self, infer: InferSettings, shapes: Shapes) -> None:
+        """Raise `UnfitError`, starting with the setting's name, if one does not suit `shapes`."""

@@ -5,12 +5,16 @@ patch, which is where a centred Fourier transform has its origin.
 """
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    import torch
+
 Size = tuple[int, ...]
+Patches = TypeVar("Patches", NDArray[Any], "torch.Tensor")
 
 
 def _corners(positions: NDArray[np.float64], size: Size) -> NDArray[np.int64]:
@@ -19,7 +23,7 @@ def _corners(positions: NDArray[np.float64], size: Size) -> NDArray[np.int64]:
     return np.asarray(np.floor(positions + 0.5).astype(np.int64) - np.array(size) // 2)
 
 
-def central(patches: NDArray[Any], size: Size) -> NDArray[Any]:
+def central(patches: Patches, size: Size) -> Patches:
     """The `size` pixels about the centre of patches (…, rows, columns)."""
     top, left = np.array(patches.shape[-2:]) // 2 - np.array(size) // 2
     return patches[..., top : top + size[0], left : left + size[1]]

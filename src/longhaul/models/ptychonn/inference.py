@@ -57,11 +57,10 @@ def infer(request: Request[ScanInference]) -> list[Path]:
         durable.replacing(predictions, request.guard) as aside,
         h5py.File(aside, "w", locking=False) as file,
     ):
-        shape = (len(positions), *request.samples.fields[FRAMES].shape)
-        stored = {name: file.create_dataset(name, shape, np.float32) for name in OUTPUTS}
         for rows, piece in predicted.pieces():
             for name in OUTPUTS:
-                stored[name][rows] = piece[name]
+                shape = (len(positions), *piece[name].shape[1:])
+                file.require_dataset(name, shape, np.float32)[rows] = piece[name]
         file.attrs.update(stamp("predictions", VERSION) | {"origin_px": canvas.origin})
         file.attrs.update({"pixel_size_m": pixel_size_m} if pixel_size_m else {})
         file.update({"positions": positions, "held_out": held_out, "stitched/held_out": region})

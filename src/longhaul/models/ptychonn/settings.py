@@ -8,22 +8,16 @@ from longhaul.models.settings import InferSettings, ModelSettings
 from longhaul.own.settings import Named
 from longhaul.prepare.samples import FRAMES, LABELS, POSITIONS, Shapes
 from longhaul.prepare.step import UnfitError, describe
+from longhaul.training.settings import Precision
 
-# The encoder halves a frame three times.
+# Both designs work on a grid of this much less a side.
 FRAME_MULTIPLE = 8
 
 
 class ScanInference(InferSettings):
     stitch_px: PositiveInt | None = None
     match_flux: bool = False
-
-    def check(self, shapes: Shapes) -> None:
-        frame = shapes.get(FRAMES)
-        if frame and self.stitch_px and self.stitch_px > min(frame):
-            raise UnfitError(
-                f"stitch_px is {self.stitch_px}, but a prediction is only {describe(frame)}. "
-                "Lower it"
-            )
+    precision: Precision = "float32"
 
 
 class PtychoNNSettings(ModelSettings):
@@ -32,10 +26,15 @@ class PtychoNNSettings(ModelSettings):
 
     name: Literal["ptychonn"]
     width: PositiveInt = 32
-    # The paper's are `counts` and `torch`; these defaults learn in far fewer steps.
+    # The paper's are `published`, `counts` and `torch`; these defaults learn far sooner.
+    design: Literal["fast", "published"] = "fast"
     input: Literal["standardised", "counts"] = "standardised"
     init: Literal["he", "torch"] = "he"
     loss: Named | None = None
+
+    def predicted(self, frame: tuple[int, ...]) -> tuple[int, ...]:
+        """The size of what it gives for such a frame."""
+        return tuple(n // 2 for n in frame) if self.design == "fast" else frame
 
     def check(self, shapes: Shapes, *, training: bool) -> None:
         for field in (FRAMES, POSITIONS, LABELS) if training else (FRAMES, POSITIONS):
@@ -43,14 +42,25 @@ class PtychoNNSettings(ModelSettings):
                 cure = "Add it under fields" + ", or a patches step" * (field == LABELS)
                 raise UnfitError(f"ptychonn needs the field {field}. {cure}")
         frame, label = shapes[FRAMES], shapes.get(LABELS)
-        for field, shape in ((FRAMES, frame), (LABELS, label)):
-            if shape is not None and (len(shape) != 2 or any(n % FRAME_MULTIPLE for n in shape)):
-                raise UnfitError(
-                    f"ptychonn cannot take {field} of {describe(shape)}: it needs images whose "
-                    f"sides divide by {FRAME_MULTIPLE}. Crop, bin or resize them"
-                )
-        if frame and label and frame != label:
+        if frame is None:
+            return
+        if len(frame) != 2 or any(n % FRAME_MULTIPLE for n in frame):
+            raise UnfitError(
+                f"ptychonn cannot take frames of {describe(frame)}: it needs images whose sides "
+                f"divide by {FRAME_MULTIPLE}. Crop, bin or resize them"
+            )
+        if label and label not in (frame, self.predicted(frame)):
+            half = ", or the labels half of it" * (self.design == "fast")
             raise UnfitError(
                 f"ptychonn cannot take frames of {describe(frame)} with labels of "
-                f"{describe(label)}. Give both the same size"
+                f"{describe(label)}. Give both the same size{half}"
+            )
+
+    def check_inference(self, infer: InferSettings, shapes: Shapes) -> None:
+        assert isinstance(infer, ScanInference)
+        frame = shapes.get(FRAMES)
+        if frame and infer.stitch_px and infer.stitch_px > min(size := self.predicted(frame)):
+            raise UnfitError(
+                f"stitch_px is {infer.stitch_px}, but a prediction is only {describe(size)}. "
+                "Lower it"
             )
