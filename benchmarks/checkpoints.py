@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from longhaul.models.ptychonn.network import PtychoNN
+from longhaul.models.ptychonn.network import build
 from longhaul.models.ptychonn.settings import PtychoNNSettings
 from longhaul.pacing import Pace
 from longhaul.prepare.samples import FRAMES, LABELS, SYNTHETIC
@@ -62,7 +62,8 @@ def plain_write_s(path, data):
 
 def measure(root):
     settings = TrainSettings(epochs=EPOCHS, checkpoint_every_s=0)
-    model, folder = PtychoNN(PtychoNNSettings(name="ptychonn"), SHAPE), TaskFolder(root / "task")
+    model = build(PtychoNNSettings(name="ptychonn", design="published"), {FRAMES: SHAPE})
+    folder = TaskFolder(root / "task")
     data, device = one_batch(root, settings.batch_size), open_device("bench", "auto", 0, 1)
     checkpoints = Checkpoints(folder, {}, lambda: None)
     trainer = TimedTrainer("bench", model, settings, device, checkpoints, Pace(), Ranks())

@@ -1,8 +1,9 @@
 """What the runs at full size share."""
 
+import multiprocessing
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
@@ -13,8 +14,15 @@ KEPT = REPOSITORY / "results" / "acceptance"
 
 
 def report(name, value, target="", met=True):
-    print(f"  {name}: {value}" + (f" (target: {target})" if target else "") + " MISSED" * (not met))
+    wanted = f" (target: {target})" if target else ""
+    print(f"  {name}: {value}{wanted}{' MISSED' * (not met)}", flush=True)
     return met
+
+
+def apart(work, *arguments):
+    """In a new interpreter: how we tune torch and malloc holds for a whole process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(work, *arguments).result()
 
 
 def measured(project, *arguments, **options):

@@ -16,10 +16,10 @@ from tests.project import Project
 
 BATCH, EVERY_S = 16, 5
 OVER = {
-    "experiments.ptychonn.model.width": 32,
+    "experiments.ptychonn.model.design": "published",
     "experiments.ptychonn.train": {"epochs": 1, "batch_size": BATCH, "checkpoint_every_s": EVERY_S},
 }
-BARE = "import torch; torch.optim.Adam(torch.nn.Linear(1, 1).parameters())"
+BARE = "import torch"
 
 
 def bare_start_s():
@@ -50,7 +50,7 @@ def main():
         with closing(Study(Project.create(Path(scratch)), cluster)) as study:
             total = interrupted_run(study)
         rows, steps, bare_s = study.allocations, study.steps(), bare_start_s()
-    print(f"Importing torch and making an optimiser: {bare_s:.1f} s")
+    print(f"Importing torch: {bare_s:.1f} s")
     for row, pid in zip(rows, dict.fromkeys(step.pid for step in steps), strict=True):
         times = [step.time for step in steps if step.pid == pid]
         first_s = times[0] - datetime.fromisoformat(row["allocated"]).timestamp()
