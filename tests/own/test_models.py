@@ -169,7 +169,7 @@ def test_a_wrong_name_signature_or_shape_gets_one_message(study, model, over, me
         (
             {"name": "ptychonn", "width": 1},
             "frames=draw((8, 8)), labels=draw((8, 8)) + 0j, positions=draw(2)",
-            "output[1].shape == target.shape == (len(target), 8, 8) and target.is_complex()",
+            "output[1].shape == target.shape == (len(target), 4, 4) and target.is_complex()",
         ),
         (
             {"name": "unet", "width": 1, "depth": 1, "image_shape": 8},

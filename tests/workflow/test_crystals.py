@@ -22,7 +22,7 @@ from tests.workflow.test_stage_versions import weighted
 # (stage, version) → figures of the miniature's output. Add a row for a new version.
 FIGURES = {
     ("simulate", 1): [2.46904, -0.596272],
-    ("train", 1): [0.183771, 0.166],
+    ("train", 2): [0.183771, 0.166],
     ("infer", 1): [0.199847, 0.104941, 0.325816, 0.00314264],
 }
 

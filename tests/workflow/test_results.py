@@ -32,7 +32,7 @@ def test_results_hold_what_the_contract_names(unbroken):
     with h5py.File(folder / "predictions.h5") as file:
         region = file["stitched/held_out"][:]
         ours, theirs = (file[f"{group}/phase"][:][region] for group in ("stitched", "reference"))
-        assert file["phase"].shape == (192, 16, 16)
+        assert file["phase"].shape == (192, 8, 8)
     assert metrics["phase_correlation"] == pytest.approx(np.corrcoef(ours, theirs)[0, 1], abs=1e-5)
     assert metrics["phase_mse"] == pytest.approx(np.mean((ours - theirs) ** 2), rel=1e-4)
     assert metrics["amplitude_mse"] > 0

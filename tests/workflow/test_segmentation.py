@@ -27,8 +27,8 @@ from tests.workflow.test_stage_versions import weighted
 # (stage, version) → figures of the miniature's output. Add a row for a new version.
 FIGURES = {
     ("simulate", 1): [79.3825, 0.148266],
-    ("prepare", 3): [78.6628, 0.0748698],
-    ("train", 1): [1.23334, 1.47191],
+    ("prepare", 4): [78.6628, 0.0748698],
+    ("train", 2): [1.23334, 1.47191],
     ("infer", 1): [0.744096, 0.882125],
 }
 LARGE = SimulatedCells(name="cells", size=(75, 130), seed=1).micrograph(0)
