@@ -19,18 +19,14 @@ lint: .venv/installed-dev
 	$(BIN)/snakefmt --check Snakefile rules
 	$(BIN)/snakemake --lint
 
+BENCHMARKS := time_to_match networks fast_preset waiting dry_run large_store resize upsample \
+	latency checkpoints shards loader preload loader_peers resume
+
+# ONLY="networks loader" picks some. One that misses its target does not stop the others.
 bench: .venv/installed-dev
-	$(BIN)/python -m benchmarks.dry_run
-	$(BIN)/python -m benchmarks.large_store
-	$(BIN)/python -m benchmarks.resize
-	$(BIN)/python -m benchmarks.upsample
-	$(BIN)/python -m benchmarks.latency
-	$(BIN)/python -m benchmarks.checkpoints
-	$(BIN)/python -m benchmarks.shards
-	$(BIN)/python -m benchmarks.loader
-	$(BIN)/python -m benchmarks.preload
-	$(BIN)/python -m benchmarks.loader_peers
-	$(BIN)/python -m benchmarks.resume
+	@missed=; for name in $(or $(ONLY),$(BENCHMARKS)); do \
+		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || missed="$$missed $$name"; \
+	done; [ -z "$$missed" ] || { echo "Missed a target, or failed:$$missed"; exit 1; }
 
 # ONLY="siemens_star conda" picks some of the runs.
 acceptance: .venv/installed-dev
