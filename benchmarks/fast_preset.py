@@ -25,7 +25,7 @@ OUTSIDE_S, RATE_TARGET, RATIO_TARGET = 15, 2000, 30
 ROUNDS = 3
 COPIES = 60
 TIME_IMPORTS = (
-    "import importlib, sys, time, longhaul.stages.main, longhaul.stages.job as job\n"
+    "import importlib, sys, time, longhaul.stages.serving, longhaul.stages.job as job\n"
     "began = time.perf_counter(); job._imported(sys.argv[1])\n"
     "for name in sys.argv[2:]: importlib.import_module(name)\n"
     "print(time.perf_counter() - began)"

@@ -1,7 +1,7 @@
 """The published networks' samples a second, in our trainer and in the plain script.
 
 Both have all cores, the same samples and batches, and a process of their own. They take turns.
-A first epoch and a first inference are not counted.
+Of four short epochs, and four inferences, the last two count: memory settles in the others.
 """
 
 import statistics
@@ -60,11 +60,9 @@ CASES = [
 ]
 
 
-def second_time(work):
-    work()
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+def settled_s(work):
+    ends = [(work(), time.perf_counter())[1] for _ in range(4)]
+    return (ends[3] - ends[1]) / 2
 
 
 def theirs(case, samples):
@@ -72,7 +70,7 @@ def theirs(case, samples):
     tensors = (inputs, *(part for each in labels for part in (each.abs(), each.angle())))
     network = case.plain()
     network.BATCH, epochs = case.batch, plain.train(network, tensors)
-    seconds = second_time(epochs.__next__), second_time(lambda: plain.infer(network, inputs))
+    seconds = settled_s(epochs.__next__), settled_s(lambda: plain.infer(network, inputs))
     return [len(inputs) / each for each in seconds]
 
 
@@ -85,13 +83,14 @@ def built(case, samples):
 def ours(case, samples, precision):
     device = open_device("bench", "cpu", 0, torch.get_num_threads())
     (chosen, model), inputs = built(case, samples), torch.from_numpy(next(iter(samples.values())))
-    settings = TrainSettings(epochs=2, batch_size=case.batch, precision=precision)
+    settings = TrainSettings(epochs=4, batch_size=case.batch, precision=precision)
     with TemporaryDirectory() as scratch:
         root = Path(scratch)
         write_manifest(root, [write_shard(root / "0.h5", [samples], len(inputs))])
         checkpoints = Checkpoints(TaskFolder(root / "task"), {}, lambda: None)
         trainer = Trainer("bench", model, settings, device, checkpoints, Pace(), Ranks())
-        training_s = trainer.fit(Dataset(root), None).history[-1]["seconds"]
+        history = trainer.fit(Dataset(root), None).history
+    training_s = statistics.mean(row["seconds"] for row in history[2:])
 
     @torch.inference_mode()
     def infer():
@@ -99,7 +98,7 @@ def ours(case, samples, precision):
             return [model(batch) for batch in inputs.split(chosen.INFER().batch_size)]
 
     model.eval()
-    return [len(inputs) / each for each in (training_s, second_time(infer))]
+    return [len(inputs) / each for each in (training_s, settled_s(infer))]
 
 
 def operations(case, samples):
@@ -121,7 +120,7 @@ def limit():
         2 * images.numel() * 128 * 9: lambda: torch.conv2d(images, weights, padding=1),
         2 * 2048**3: lambda: square @ square,
     }
-    return max(count / second_time(way) for count, way in ways.items() for _ in range(5))
+    return max(count / settled_s(way) for count, way in ways.items() for _ in range(5))
 
 
 def compare(case, precision, most):

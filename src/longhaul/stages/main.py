@@ -1,21 +1,15 @@
-"""A job's process: its arguments, and what it does when its work ends, fails or has to pause."""
+"""A job's process: its arguments, and what it does when its work ends, fails or has to pause.
+
+Each kind of job imports only what it needs, since copying to results/ takes less time than that.
+"""
 
 import argparse
-import os
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
-from longhaul import slurm
 from longhaul.cluster.clock import TIME, Clock
-from longhaul.cluster.request import AGAIN, container_command
-from longhaul.config.resources import Resources
 from longhaul.pacing import Paused, RankLostError
-from longhaul.stages import rank
-from longhaul.stages.logs import in_words, log, log_to_file, log_to_terminal
-from longhaul.stages.ranks import Launch
-from longhaul.stages.runner import run_task
+from longhaul.stages.logs import in_words, log, log_to_terminal
 from longhaul.stages.show import show
 from longhaul.store.description import FAULT_SUFFIX, thaw
 from longhaul.store.logs import last_lines
@@ -26,13 +20,17 @@ def main(arguments: Sequence[str]) -> int:
     clock.catch_signals()
     given = _parse(arguments)
     if given.rank is not None:
+        from longhaul.stages import rank
+
         return rank.main(given.ticket, given.rank, clock)
     log_to_terminal(given.ticket)
     try:
         _run(given, clock)
     except (Paused, RankLostError, KeyboardInterrupt):
         if given.batch and clock.cause != "SIGINT":
-            return _come_back()
+            from longhaul.stages.serving import come_back
+
+            return come_back()
         cause = "its allocation's end" if clock.cause == TIME else clock.cause or "a rank's death"
         _report(given, f"{given.ticket.stem} was stopped by {cause}. The same command carries on.")
     except Exception as error:
@@ -61,50 +59,12 @@ def _run(given: argparse.Namespace, clock: Clock) -> None:
         show(description)
         return None
     if description.stage == "report":
-        from longhaul.stages.report import write_report  # here, since it takes h5py and scipy
+        from longhaul.stages.report import write_report
 
         return write_report(description)
-    resources = Resources(**description.schedule["resources"])
-    # A profile may have asked for GPUs that the config does not know of.
-    description.options["gpus"] = given.gpus or description.options.get("gpus", 0)
-    clock.watch_allocation(given.batch and 60 * given.batch)
-    launch = Launch(
-        given.ticket,
-        given.threads,
-        given.ranks,
-        given.nodes if given.nodes <= int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) else 1,
-        container_command(resources, description.store) if given.batch else (),
-    )
+    from longhaul.stages.serving import serve
 
-    @cache
-    def open_log(path: Path) -> None:
-        # Snakemake deletes a declared log before each attempt, so the real one lies elsewhere.
-        log_to_file(path)
-        given.log.unlink(missing_ok=True)
-        given.log.symlink_to(os.path.abspath(path))
-
-    while True:
-        try:
-            return run_task(description, launch, clock, open_log)
-        except RankLostError as lost:
-            # Among several nodes, one may be dead: SLURM has to choose them anew.
-            log.warning("%s", lost)
-            if clock.cause or launch.nodes > 1:
-                raise
-        except Paused:
-            if given.batch or clock.cause != "SIGUSR1":
-                raise
-            clock.cause = None
-
-
-def _come_back() -> int:
-    """A job that SLURM is already ending is left to it: that tells scancel from preemption."""
-    job_id = str(slurm.own_job_id())
-    with suppress(slurm.NoAnswer):
-        job = slurm.find(job_id)
-        if job and job.state == "RUNNING":
-            slurm.ask("scontrol", "requeue", job_id)
-    return AGAIN
+    return serve(given, description, clock)
 
 
 def _report(given: argparse.Namespace, message: str, *, quote_log: bool = False) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import fft, ndimage, optimize
+from scipy import fft, ndimage
 
 from longhaul.models.ptychonn.reconstruction import Reconstruction
 
@@ -67,6 +67,8 @@ def _phase_plane(image: Image, region: Mask) -> tuple[NDArray[np.float64], float
 
 def _shift_between(moving: Image, fixed: Image, region: Mask) -> NDArray[np.float64]:
     """By how much `moving` must shift to match `fixed`, to a fraction of a pixel."""
+    from scipy import optimize  # here, because it is slow to import and few jobs need it
+
     spectra = [fft.fft2(np.where(region, z - z[region].mean(), 0)) for z in (fixed, moving)]
     cross = spectra[0] * spectra[1].conj()
     if not cross.any():
