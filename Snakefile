@@ -28,6 +28,7 @@ rule all:
 
 onsuccess:
     plan.jobs.forget()
+    end_promptly()
 
 
 onerror:

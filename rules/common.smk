@@ -1,7 +1,9 @@
 # Reads the config into a plan, and gives the rules their view of it.
 
+import gc
 import shlex
 import sys
+import threading
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -116,6 +118,15 @@ def job_command():
     python = "python" if workflow.deployment_settings.deployment_method else sys.executable
     script = WORKFLOW / "scripts" / "job.py"
     return shlex.join([python, str(script), str(Path(longhaul.__file__).parent)])
+
+
+def end_promptly():
+    """Python would wait a second for the scheduler's last timer, and then sweep all its objects."""
+    if not MODULE:
+        gc.freeze()
+        for thread in threading.enumerate():
+            if isinstance(thread, threading.Timer) and "JobScheduler" in repr(thread.function):
+                thread.cancel()
 
 
 def also_in_a_module(event, handler):

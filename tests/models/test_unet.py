@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from longhaul.errors import LonghaulError
 from longhaul.loader import Loader
-from longhaul.loader.transforms import LOSSES, Labels
+from longhaul.loader.transforms import LOSSES, NORMALISATIONS, Labels
 from longhaul.models.unet.inputs import class_indices, normalised
 from longhaul.models.unet.losses import loss_of
 from longhaul.models.unet.network import build
@@ -91,6 +91,17 @@ def test_a_ranks_share_of_a_batch_is_augmented_as_in_the_whole_batch(tmp_path, s
     (part,) = Loader(samples, 4, transforms=steps, share=lambda _: share).epoch(0)
     for name, values in whole.items():
         np.testing.assert_array_equal(part[name], values[share])
+
+
+@pytest.mark.parametrize("normalise", NORMALISATIONS)
+def test_small_images_are_fitted_together_as_they_are_singly(tmp_path, monkeypatch, normalise):
+    images, steps = grey(0, (4, 12, 20)), network(normalise=normalise).transforms(True)
+    samples = write(tmp_path / "d", {"image": images, "label": images % 2}, progress=False)
+    (together,) = Loader(samples, 4, transforms=steps).epoch(0)
+    monkeypatch.setattr("longhaul.models.unet.network.VALUES_AT_ONCE", 0)
+    (singly,) = Loader(samples, 4, transforms=steps).epoch(0)
+    for name, values in singly.items():
+        np.testing.assert_array_equal(together[name], values, strict=True)
 
 
 def test_an_image_with_nan_gets_no_mask():

@@ -4,7 +4,8 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from itertools import repeat
+from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -69,13 +70,14 @@ def batches_of(
         yield from loader_with(device=device).epoch(epoch, start)
         return
     batches = loader_with(device=device, workers=0).epoch(epoch, start)
-    with closing(in_threads(_burst, repeat(batches), 1, BURSTS_AHEAD)) as bursts:
+    lengths_s = chain([0.0], repeat(BURST_S))  # The first step waits for one batch alone.
+    with closing(in_threads(partial(_burst, batches), lengths_s, 1, BURSTS_AHEAD)) as bursts:
         for burst in iter(bursts.__next__, []):
             yield from burst
 
 
-def _burst(batches: Iterator[Any]) -> list[Any]:
-    burst, until_s = [], time.monotonic() + BURST_S
+def _burst(batches: Iterator[Any], seconds: float) -> list[Any]:
+    burst, until_s = [], time.monotonic() + seconds
     for batch in batches:
         burst.append(batch)
         if time.monotonic() > until_s:

@@ -30,6 +30,7 @@ from longhaul.prepare.step import describe
 from longhaul.training.model import Model
 
 CLASSES, CONFIDENCE = "classes", "confidence"
+VALUES_AT_ONCE = 2**20
 
 
 def build(settings: UNetSettings, shapes: Mapping[str, tuple[int, ...]]) -> "UNet":
@@ -78,22 +79,24 @@ class UNet(Model):
     def transforms(self, training: bool) -> Sequence[Transform]:
         settings, fit = self.settings, CropOrPad(self.settings.image_shape, random=training)
 
+        def cropped(batch: Batch, draws: Draws) -> Batch:
+            # The whole image is normalised, since inference does so too.
+            images = normalised(batch[IMAGE], settings.normalise)
+            return fit({IMAGE: images, LABEL: class_indices(batch, settings.num_classes)}, draws)
+
         def fitted(batch: Batch, draws: Draws) -> Batch:
-            """One image at a time, since they may be large, and differ in size."""
+            """One image at a time, unless they are small and of one size."""
             count = len(draws.samples)  # which is 0 for a rank with no share of a last batch
             crops: Batch = {
                 IMAGE: np.empty((count, self.channels, *settings.image_shape), np.float32),
                 LABEL: np.empty((count, *settings.image_shape), np.uint8),
             }
+            is_dense = all(isinstance(batch[name], np.ndarray) for name in crops)
+            if count and is_dense and batch[IMAGE].size <= VALUES_AT_ONCE:
+                return cropped(batch, draws)
             for row in range(count):
-                sample = one_sample(batch, row)
-                # The whole image is normalised, since inference does so too.
-                whole = {
-                    IMAGE: normalised(sample[IMAGE], settings.normalise),
-                    LABEL: class_indices(sample, settings.num_classes),
-                }
                 own = replace(draws, samples=draws.samples[row : row + 1])
-                for name, (crop,) in fit(whole, own).items():
+                for name, (crop,) in cropped(one_sample(batch, row), own).items():
                     crops[name][row] = crop
             return crops
 
