@@ -24,6 +24,7 @@ BENCHMARKS := time_to_match networks fast_preset waiting dry_run large_store res
 
 # ONLY="networks loader" picks some. One that misses its target does not stop the others.
 bench: .venv/installed-dev
+	$(BIN)/python -m compileall -q src
 	@missed=; for name in $(or $(ONLY),$(BENCHMARKS)); do \
 		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || missed="$$missed $$name"; \
 	done; [ -z "$$missed" ] || { echo "Missed a target, or failed:$$missed"; exit 1; }

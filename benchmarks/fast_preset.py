@@ -25,9 +25,8 @@ OUTSIDE_S, RATE_TARGET, RATIO_TARGET = 15, 2000, 30
 ROUNDS = 3
 COPIES = 60
 TIME_IMPORTS = (
-    "import importlib, sys, time, longhaul.stages.serving, longhaul.stages.job as job\n"
-    "began = time.perf_counter(); job._imported(sys.argv[1])\n"
-    "for name in sys.argv[2:]: importlib.import_module(name)\n"
+    "import sys, time, longhaul.stages.serving; from longhaul.importing import imported\n"
+    "began = time.perf_counter(); list(map(imported, sys.argv[1:]))\n"
     "print(time.perf_counter() - began)"
 )
 LATER_IMPORTS = {"train": ["network"], "infer": ["network", "inference"]}

@@ -5,11 +5,14 @@ A folder has `settings`, which imports no torch, `network` with `build(settings,
 """
 
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 
 from longhaul.own.settings import is_reference
 
 
-def model_module(name: str, module: str) -> ModuleType:
+def model_module(
+    name: str, module: str, load: Callable[[str], ModuleType] = importlib.import_module
+) -> ModuleType:
     folder = "own" if is_reference(name) else name
-    return importlib.import_module(f"{__name__}.{folder}.{module}")
+    return load(f"{__name__}.{folder}.{module}")

@@ -1,6 +1,7 @@
 """Run a trained model over a dataset."""
 
 from longhaul.config.survey import Use
+from longhaul.importing import imported
 from longhaul.models import model_module
 from longhaul.models.request import Request
 from longhaul.models.sweeps import Sweeps
@@ -43,7 +44,7 @@ def _infer(job: Job) -> Outcome:
         sweeps=Sweeps(work, f"infer {options['dataset']}", job.pace, job.guard),
         guard=job.guard,
     )
-    paths = model_module(use.model.name, "inference").infer(request)
+    paths = model_module(use.model.name, "inference", imported).infer(request)
     rounding = describe_device(device, getattr(use.infer, "precision", "float32"))
     rounding |= {"batch_size": options["batch_size"]}
     return Outcome(dict.fromkeys(paths), rounding=rounding)

@@ -1,18 +1,15 @@
 """What a stage is given, and what it gives back."""
 
-import gc
-import importlib
 import importlib.metadata
 import platform
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import FILE_ROLE, Files, Member, members_in, members_of, single_member
+from longhaul.importing import imported
 from longhaul.pacing import Pace
 from longhaul.schema import checksum
 from longhaul.store.description import Description
@@ -153,21 +150,9 @@ class Job:
 
 
 def run_stage(job: Job) -> Outcome:
-    outcome: Outcome = _imported(f"longhaul.stages.{job.description.stage}").run(job)
+    outcome: Outcome = imported(f"longhaul.stages.{job.description.stage}").run(job)
     versions = {"python": platform.python_version(), "numpy": importlib.metadata.version("numpy")}
     return replace(outcome, rounding=versions | outcome.rounding)
-
-
-def _imported(name: str) -> ModuleType:
-    """Libraries make many objects that never die. The collector need not go through them."""
-    if name not in sys.modules:
-        gc.disable()
-        try:
-            importlib.import_module(name)
-        finally:
-            gc.freeze()
-            gc.enable()
-    return sys.modules[name]
 
 
 def open_inputs(description: Description, store: Store) -> dict[str, TaskInput | LocalInput]:
