@@ -77,12 +77,12 @@ def theirs(case, samples):
 def built(case, samples):
     chosen = ModelChoice.model_validate({"model": case.settings}).model
     shapes = {name: values.shape[1:] for name, values in samples.items()}
-    return chosen, model_module(chosen.name, "network").build(chosen, shapes)
+    return model_module(chosen.name, "network").build(chosen, shapes)
 
 
 def ours(case, samples, precision):
     device = open_device("bench", "cpu", 0, torch.get_num_threads())
-    (chosen, model), inputs = built(case, samples), torch.from_numpy(next(iter(samples.values())))
+    model, inputs = built(case, samples), torch.from_numpy(next(iter(samples.values())))
     settings = TrainSettings(epochs=4, batch_size=case.batch, precision=precision)
     with TemporaryDirectory() as scratch:
         root = Path(scratch)
@@ -95,7 +95,8 @@ def ours(case, samples, precision):
     @torch.inference_mode()
     def infer():
         with autocast(device, precision):
-            return [model(batch) for batch in inputs.split(chosen.INFER().batch_size)]
+            outputs = [model(batch.clone()) for batch in inputs.split(case.batch)]
+        return [torch.cat(pieces).numpy() for pieces in zip(*outputs, strict=True)]
 
     model.eval()
     return [len(inputs) / each for each in (training_s, settled_s(infer))]
@@ -103,7 +104,7 @@ def ours(case, samples, precision):
 
 def operations(case, samples):
     """Of our convolutions and matrix products, to train on a sample and to infer it."""
-    _, model = built(case, samples)
+    model = built(case, samples)
     batch = {name: torch.from_numpy(values[:2]) for name, values in samples.items()}
     with FlopCounterMode(display=False) as training:
         model.loss(batch).backward()

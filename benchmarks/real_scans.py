@@ -24,10 +24,10 @@ def star(folder):
 
 
 def run_1084(folder):
-    """Frames of 64×64 from its object and probe, at every second position, so 544 in all."""
+    """Frames of 64×64 from its object and probe, at every third position, so 363 in all."""
     with np.load(RUN_1084) as real:
         image, probe = real["objectGuess"], real["probeGuess"]
-        positions = np.column_stack([real["ycoords"], real["xcoords"]])[::2]
+        positions = np.column_stack([real["ycoords"], real["xcoords"]])[::3]
     probe = probe * np.sqrt(PHOTONS / np.sum(np.abs(probe) ** 2))
     windows = Canvas((0, 0), image.shape).windows(positions, probe.shape)
     random = np.random.default_rng(0)

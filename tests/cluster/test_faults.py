@@ -36,7 +36,7 @@ def test_an_exception(study, nodes):
 
 @pytest.mark.acceptance
 def test_an_allocation_that_is_over_before_the_first_step(study):
-    run = study.train({f"{RESOURCES}.runtime": 1, "resources.setup": "sleep 48"}).end()
+    run = study.train({f"{RESOURCES}.runtime": 1, "resources.setup": "sleep 51"}).end()
     assert "too short" in run.error
     assert "resources.runtime" in run.error
     assert quotes_the_log(run, study)

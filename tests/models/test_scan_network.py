@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -6,12 +8,15 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from benchmarks import plain
+from longhaul.errors import LonghaulError
 from longhaul.models.ptychonn.network import build
 from longhaul.models.ptychonn.settings import PtychoNNSettings, ScanInference
 from longhaul.models.ptychonn.synthesis import Turner, counted
 from longhaul.prepare.step import UnfitError
 from longhaul.training.devices import autocast
 from longhaul.training.model import learnt
+from tests import scans
+from tests.planned import Planned
 
 DESIGNS = ["fast", "published"]
 
@@ -112,3 +117,20 @@ def test_synthetic_counts_scatter_about_the_centred_far_field():
     frames = np.array([counted(patch, probe, random) for _ in range(400)])
     assert np.abs((frames.mean(0) - mean) / np.sqrt(mean / 400)).max() < 4.5
     assert np.mean(frames.var(0) / mean) == pytest.approx(1, abs=0.05)
+
+
+def test_inference_in_half_precision_is_close_and_an_overflow_names_the_cure(tmp_path):
+    arrays = scans.members()
+    np.savez(tmp_path / "scan.npz", **arrays)
+    np.savez(tmp_path / "hot.npz", **arrays | {"data": 1e12 * arrays["data"]})
+    project = Planned(tmp_path, scans.miniature({"path": str(tmp_path / "scan.npz")}))
+    over = {"experiments.star.train.epochs": 1}
+    found = {}
+    for precision in ("float32", "fp16"):
+        over["experiments.star.infer.precision"] = precision
+        project.run("infer", "star", over)
+        found[precision] = json.loads((tmp_path / "results/star/metrics.json").read_text())
+    assert 0 < abs(found["fp16"]["phase_mse"] / found["float32"]["phase_mse"] - 1) < 0.01
+    over["datasets.hot.files.scan.path"] = str(tmp_path / "hot.npz")
+    with pytest.raises(LonghaulError, match=r"infer\.precision is fp16.* datasets\.hot overflow"):
+        project.run("infer", "star", over | {"experiments.star.infer.datasets": ["hot"]})

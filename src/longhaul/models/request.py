@@ -7,10 +7,12 @@ from typing import Generic, TypeVar
 
 import torch
 
+from longhaul.errors import LonghaulError
 from longhaul.models.settings import InferSettings
 from longhaul.models.sweeps import Sweeps
 from longhaul.prepare.origin import Origin
 from longhaul.shards import Dataset
+from longhaul.training.devices import autocast
 from longhaul.training.model import Model
 
 Infer = TypeVar("Infer", bound=InferSettings)
@@ -32,3 +34,14 @@ class Request(Generic[Infer]):
     folder: Path  # for the outputs
     sweeps: Sweeps  # for all work that grows with the number of samples
     guard: Callable[[], None]
+
+    def outputs(self, inputs: torch.Tensor, precision: str) -> tuple[torch.Tensor, ...]:
+        """The network's, on its device."""
+        with autocast(self.device, precision):
+            found: tuple[torch.Tensor, ...] = self.network(inputs.to(self.device))
+        if precision == "fp16" and not all(each.isfinite().all() for each in found):
+            raise LonghaulError(
+                f"experiments.{self.experiment}.infer.precision is fp16, which the samples of "
+                f"datasets.{self.dataset} overflow. Set it to bf16 or float32."
+            )
+        return found

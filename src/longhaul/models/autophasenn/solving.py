@@ -23,7 +23,6 @@ from longhaul.models.request import Request
 from longhaul.models.sweeps import Arrays, Computed
 from longhaul.prepare.samples import MAGNITUDE, OBJECT
 from longhaul.shards import Dataset
-from longhaul.training.devices import autocast
 
 CRYSTAL = "crystal"
 
@@ -40,9 +39,8 @@ class Solver:
         @torch.inference_mode()
         def make(rows: slice) -> Arrays:
             magnitudes = self.magnitudes(rows)
-            device = self.request.device
-            with autocast(device, self.request.settings.precision):
-                amplitude, phase = self.network(torch.from_numpy(magnitudes).to(device))
+            precision = self.request.settings.precision
+            amplitude, phase = self.request.outputs(torch.from_numpy(magnitudes), precision)
             found = self.network.physics(amplitude, phase).cpu().numpy()
             crystals = torch.polar(amplitude, phase).cpu().numpy()
             each = map(self._scored, range(rows.start, rows.stop), crystals, found, magnitudes)

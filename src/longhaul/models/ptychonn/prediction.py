@@ -12,7 +12,6 @@ from longhaul.models.ptychonn.settings import ScanInference
 from longhaul.models.request import Request
 from longhaul.models.sweeps import Arrays, Computed
 from longhaul.prepare.samples import FRAMES, LABELS
-from longhaul.training.devices import autocast
 
 OUTPUTS = ("amplitude", "phase")
 
@@ -31,8 +30,7 @@ def predict(request: Request[ScanInference], gain: float) -> Computed:
     @torch.inference_mode()
     def make(rows: slice) -> Arrays:
         frames = torch.from_numpy(request.samples.read(rows, [FRAMES])[FRAMES])
-        with autocast(request.device, request.settings.precision):
-            outputs = request.network(frames.to(request.device).float() * gain)
+        outputs = request.outputs(frames.float() * gain, request.settings.precision)
         return {name: out.cpu().numpy() for name, out in zip(OUTPUTS, outputs, strict=True)}
 
     count, size = request.origin.measured, request.settings.batch_size
