@@ -30,3 +30,8 @@ def real_data():
             pytest.fail(reason)
         pytest.skip(reason)
     return REAL_DATA
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Bytes may hold the time of day, and all workers must collect the same names."""
+    return argname if isinstance(val, bytes) else None
