@@ -50,6 +50,7 @@ class ExperimentTasks:
             check=own.check,
             shown_in=(self.results, OWN),
             code=code,
+            scope=model.name,
         )
         return gated(task, settings.success.train, f"experiments.{self.name}.success.train")
 
@@ -111,6 +112,7 @@ class ExperimentTasks:
             check=data.check,
             shown_in=(self.results, place),
             code=self._model[1],
+            scope=self.settings.model.name,
         )
         if place != OWN:
             return data.gated(task, "infer")

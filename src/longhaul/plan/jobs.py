@@ -21,7 +21,7 @@ from longhaul.config.resources import SPREAD, Resources, SiteResources
 from longhaul.errors import LonghaulError
 from longhaul.plan.reasons import inputs_from_a_model, why
 from longhaul.plan.success import SUBJECT, SUCCESS, with_gates
-from longhaul.plan.task import ONE_THREAD, STAGE_VERSIONS, LocalFile, Task
+from longhaul.plan.task import ONE_THREAD, LocalFile, Task
 from longhaul.schema import Settings
 from longhaul.store.description import FAULT_SUFFIX, Description, freeze, thaw
 from longhaul.store.folders import Store
@@ -169,7 +169,8 @@ class Jobs:
         description = self._description(
             task.stage,
             task.name,
-            stage_version=STAGE_VERSIONS[task.stage],
+            stage_version=task.version,
+            scope=task.scope,
             key=task.key,
             identity=task.identity,
             settings=task.recorded,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from longhaul.fetch.addresses import public_address
-from longhaul.plan.task import STAGE_VERSIONS, LocalFile, Task
+from longhaul.plan.task import LocalFile, Task
 from longhaul.report.privacy import Censor
 
 
@@ -25,7 +25,7 @@ def _entry(task: Task) -> dict[str, Any]:
     settings = task.settings | task.layout
     entry = {
         "stage": task.stage,
-        "stage_version": STAGE_VERSIONS[task.stage],
+        "stage_version": task.version,
         "name": task.name,
         "key": task.key,
         "settings": Censor()(settings) if task.stage == "run" else settings,

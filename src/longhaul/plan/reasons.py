@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from longhaul import durable
-from longhaul.plan.task import STAGE_VERSIONS, LocalFile, Task
+from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import flattened
 from longhaul.store.folders import Store, TaskFolder
 from longhaul.store.receipt import Receipt
@@ -79,7 +79,7 @@ def _changes(
 ) -> Iterator[Change]:
     title = f"{task.stage} {task.name}"
     own = _setting_changes(title, before.settings, task.recorded)
-    if before.stage_version != STAGE_VERSIONS[task.stage]:
+    if before.stage_version != task.version:
         own.append(Change(title, f"this longhaul has a newer {task.stage} stage"))
     yield from own
     were = {role: source["identity"] for role, source in before.inputs.items()}

@@ -29,7 +29,14 @@ STAGE_VERSIONS = {
     "run": 1,
     "success": 1,
 }
+# Where only some of a stage's tasks come out otherwise, only those run again. A scope is a model's
+# name, or a kind of dataset. To raise a whole stage, take a number above all of its rows here.
+SCOPED_VERSIONS: dict[tuple[str, str], int] = {}
 ONE_THREAD = Resources(threads=1)
+
+
+def stage_version(stage: str, scope: str = "") -> int:
+    return max(STAGE_VERSIONS[stage], SCOPED_VERSIONS.get((stage, scope), 0))
 
 
 @dataclass(frozen=True)
@@ -71,12 +78,17 @@ class Task:
     gate: "Task | None" = None
     # What records show in place of those settings that hold a secret. The key has the real ones.
     censored: dict[str, Any] = field(default_factory=dict)
+    scope: str = ""  # see SCOPED_VERSIONS
+
+    @property
+    def version(self) -> int:
+        return stage_version(self.stage, self.scope)
 
     @cached_property
     def identity(self) -> str:
         """What later tasks are keyed by. So other compression, say, retrains nothing."""
         inputs = {role: source.identity for role, source in self.inputs.items()}
-        return checksum([self.stage, STAGE_VERSIONS[self.stage], self.settings, inputs])
+        return checksum([self.stage, self.version, self.settings, inputs])
 
     @cached_property
     def key(self) -> str:

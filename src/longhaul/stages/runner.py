@@ -13,7 +13,7 @@ from longhaul import __version__, durable
 from longhaul.cluster.clock import Clock
 from longhaul.errors import LonghaulError
 from longhaul.plan.runs import RUN
-from longhaul.plan.task import STAGE_VERSIONS
+from longhaul.plan.task import stage_version
 from longhaul.stages.attempts import JobPace, attempt
 from longhaul.stages.job import Job, open_inputs, run_stage
 from longhaul.stages.ranks import Launch, run_ranks
@@ -81,7 +81,7 @@ def _bring_back(description: Description, folder: TaskFolder, lease: Lease) -> R
 
 def _do(job: Job, launch: Launch, pace: JobPace, record: Allocations) -> Receipt:
     description = job.description
-    if description.stage_version != STAGE_VERSIONS[description.stage]:
+    if description.stage_version != stage_version(description.stage, description.scope):
         raise LonghaulError(
             f"longhaul's {description.stage} stage has been upgraded since this job was planned. "
             "Run the same command again."

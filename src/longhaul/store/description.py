@@ -21,6 +21,7 @@ class Description:
     stage: str
     name: str
     stage_version: int = 0
+    scope: str = ""  # with the stage, it decides the version
     key: str = ""
     identity: str = ""
     settings: dict[str, Any] = field(default_factory=dict)  # in the key
