@@ -138,19 +138,29 @@ class Expansion:
         of_data = [key for key in point.values if key.startswith(f"{DATASET}.")]
         own = [key for key in point.values if key not in of_data]
         settings = self._copy(name, point, ("experiments", point.sweep), base, own)
-        datasets, dataset = self.values.get("datasets"), str(settings.get(DATASET))
-        # Validation has the words for a dataset that is not there.
-        if of_data and isinstance(datasets, dict) and dataset in datasets:
+        datasets, given = self.values.get("datasets"), settings.get(DATASET)
+        names = [str(each) for each in (given if isinstance(given, list) else [given])]
+        known = datasets.keys() & names if isinstance(datasets, dict) else ()
+        # Validation has the words for a dataset that is not there, or is named twice.
+        if of_data and len(known) == len(names):
             naming = {k: v for k, v in point.values.items() if k in of_data or k == DATASET}
-            settings[DATASET] = copy = point_name(point.sweep, naming)
-            if ("datasets", copy) not in self._origins:
-                if copy in datasets:
-                    complaint = f"makes the dataset {copy}, which is there already. Rename one."
-                    raise self._fault(point.sweep, complaint)
-                base = datasets[dataset]
-                self.grow(limits.size_of(base), ("experiments", point.sweep, MATRIX))
-                datasets[copy] = self._copy(copy, point, ("datasets", dataset), base, of_data)
+            stems = [f"{point.sweep}-{each}" for each in names] if names[1:] else [point.sweep]
+            copies = [point_name(stem, naming) for stem in stems[: len(names)]]
+            for dataset, copy in zip(names, copies, strict=True):
+                self._copy_dataset(copy, point, dataset, of_data)
+            settings[DATASET] = copies if isinstance(given, list) else copies[0]
         return settings | {MATRIX: point.as_read()}
+
+    def _copy_dataset(self, name: str, point: Point, original: str, keys: list[str]) -> None:
+        """Points that differ only in other settings share it."""
+        if ("datasets", name) in self._origins:
+            return
+        datasets = self.values["datasets"]
+        if name in datasets:
+            complaint = f"makes the dataset {name}, which is there already. Rename one."
+            raise self._fault(point.sweep, complaint)
+        self.grow(limits.size_of(datasets[original]), ("experiments", point.sweep, MATRIX))
+        datasets[name] = self._copy(name, point, ("datasets", original), datasets[original], keys)
 
     def _copy(
         self, name: str, point: Point, base: tuple[str, str], settings: Any, keys: list[str]

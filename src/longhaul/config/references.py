@@ -8,13 +8,15 @@ from longhaul.config.limits import MOST_ANCESTORS
 from longhaul.config.messages import Complaint, Faults, no_dataset, suggestion
 from longhaul.config.run_references import broken_run_references
 from longhaul.config.settings import Config, ExperimentSettings
+from longhaul.prepare.joining import geometry_conflict
 
 
 def broken_references(config: Config) -> Faults:
     for name, each in config.experiments.items():
-        if each.dataset and each.dataset not in config.datasets:
-            complaint = partial(no_dataset, each.dataset, config.datasets)
-            yield ("experiments", name, "dataset"), complaint
+        for dataset in each.datasets:
+            if dataset not in config.datasets:
+                complaint = partial(no_dataset, dataset, config.datasets)
+                yield ("experiments", name, "dataset"), complaint
     yield from broken_run_references(config)
     trained = config.with_models
     for name, experiment in trained.items():
@@ -28,17 +30,19 @@ def _in_data(config: Config, name: str, experiment: ExperimentSettings) -> Fault
     for other in experiment.infer.datasets:
         if other not in config.datasets:
             yield further, partial(no_dataset, other, config.datasets)
-        elif other == experiment.dataset:
+        elif other in experiment.datasets:
             cure = "List only further scans."
             yield further, f"names {other}, which the model trains on and is always run on. {cure}"
-    if (data := config.datasets.get(experiment.dataset)) is None:
-        return
-    if fault := order_fault((*data.prepare, *experiment.prepare), experiment.while_loading):
-        yield ("experiments", name), f"{fault}."
-    for key, given in (("fields", data.fields or data.python), ("split", data.split)):
-        if not given and not data.reference:
-            location = ("datasets", experiment.dataset, key)
-            yield location, f"is missing, and experiments.{name} trains on it. Add it."
+    known = {each: config.datasets[each] for each in experiment.datasets if each in config.datasets}
+    for dataset, data in known.items():
+        if fault := order_fault((*data.prepare, *experiment.prepare), experiment.while_loading):
+            yield ("experiments", name), f"{fault}."
+        for key, given in (("fields", data.fields or data.python), ("split", data.split)):
+            if not given and not data.reference:
+                location = ("datasets", dataset, key)
+                yield location, f"is missing, and experiments.{name} trains on it. Add it."
+    if conflict := geometry_conflict({each: data.geometry for each, data in known.items()}):
+        yield ("experiments", name, "dataset"), f"names scans that differ: {conflict}."
 
 
 def _broken_descent(

@@ -96,3 +96,7 @@ class CommandExperiment(MaybeSwept):
     run: Annotated[RunStages, Field(min_length=1)]
     resources: Resources = Resources()  # for each stage, unless it says otherwise
     success: Conditions = ()  # of its last stage
+
+    @property
+    def datasets(self) -> tuple[str, ...]:
+        return (self.dataset,) if self.dataset else ()

@@ -30,7 +30,7 @@ def broken_run_references(config: Config) -> Faults:
                 location = ("datasets", name, "files", file, "success", stage)
                 yield from _in_conditions(location, conditions)
     for name, experiment in config.experiments.items():
-        read = experiment.dataset or ""
+        read = next(iter(experiment.datasets), "")
         where, known = ("experiments", name), of_files.get(read, Known())
         yield from _in_experiment(where, experiment, config.datasets.get(read), known)
 
@@ -57,10 +57,11 @@ def _never_checked(config: Config) -> Faults:
     experiments = config.with_models
     # A further dataset may take its steps from the training's, so it is not judged.
     further = {name for each in experiments.values() for name in each.infer.datasets}
-    for user, experiment in experiments.items():
-        dataset = config.datasets.get(name := experiment.dataset)
+    trained_on = ((user, name) for user, each in experiments.items() for name in each.datasets)
+    for user, name in trained_on:
+        dataset = config.datasets.get(name)
         # Nor is a sweep's copy of one.
-        if dataset is None or name in further or experiment.matrix:
+        if dataset is None or name in further or experiments[user].matrix:
             continue
         where, never = ("datasets", name, "success"), "would never be checked"
         if dataset.success.infer:
@@ -86,8 +87,9 @@ def _in_experiment(
         yield from _in_conditions((*where, "success"), experiment.success, experiment.run[-1])
     else:
         known += [*names.OF_TRAINING, *names.OF_INFERENCE]
-        known += [f"{file}.{d}" for file in names.OF_INFERENCE for d in experiment.infer.datasets]
-        taken |= dict.fromkeys(experiment.infer.datasets, "a dataset that it infers on")
+        places = (*experiment.datasets[1:], *experiment.infer.datasets)
+        known += [f"{file}.{place}" for file in names.OF_INFERENCE for place in places]
+        taken |= dict.fromkeys(places, "a dataset that it infers on")
         for step, conditions in experiment.success:
             yield from _in_conditions((*where, "success", step), conditions)
     for place, stage in enumerate(experiment.run):

@@ -1,8 +1,17 @@
 """The whole config, as typed settings."""
 
+from collections import Counter
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, StringConstraints, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    StringConstraints,
+    Tag,
+    model_validator,
+)
 
 from longhaul.config.dataset import DatasetSettings, SampleSteps
 from longhaul.config.models import ModelChoice
@@ -16,8 +25,22 @@ from longhaul.training.settings import TrainSettings
 Folder = Annotated[str, StringConstraints(min_length=1), Effect.NONE]
 
 
+def _each_once(names: tuple[str, ...]) -> tuple[str, ...]:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"has {twice[0]} twice. Remove one")
+    return names
+
+
+# Messages leave tags in angle brackets out of a key's path.
+OneOrSeveral = Annotated[
+    Annotated[Name, Tag("<one>")]
+    | Annotated[tuple[Name, ...], Field(min_length=1), AfterValidator(_each_once), Tag("<list>")],
+    Discriminator(lambda given: "<list>" if isinstance(given, list | tuple) else "<one>"),
+]
+
+
 class ExperimentSettings(ModelChoice, MaybeSwept):
-    dataset: Name
+    dataset: OneOrSeveral
     # After the dataset's own steps: those whose result is stored, and those whose result is not.
     prepare: SampleSteps = ()
     while_loading: SampleSteps = ()
@@ -25,6 +48,11 @@ class ExperimentSettings(ModelChoice, MaybeSwept):
     resources: Resources = Resources()
     run: RunStages = ()
     success: Annotated[ExperimentSuccess, Effect.NONE] = ExperimentSuccess()
+
+    @property
+    def datasets(self) -> tuple[str, ...]:
+        """Those that it trains on."""
+        return (self.dataset,) if isinstance(self.dataset, str) else self.dataset
 
     @model_validator(mode="after")
     def _device_fits_resources(self) -> Self:

@@ -7,13 +7,14 @@ from typing import Any
 
 from longhaul.config.further import completed
 from longhaul.config.models import AnyModel
-from longhaul.config.placeholders import OF_INFERENCE, OF_TRAINING
+from longhaul.config.placeholders import OF_INFERENCE, OF_TRAINING, SHARDS
 from longhaul.config.run_references import with_stages_of
 from longhaul.config.settings import ExperimentSettings
 from longhaul.config.survey import Use
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, REFERENCE
 from longhaul.own.keying import TaskCode
 from longhaul.plan.datasets import DatasetTasks, Variant
+from longhaul.plan.joining import plan_join
 from longhaul.plan.runs import Named
 from longhaul.plan.sources import plan_file
 from longhaul.plan.success import gated
@@ -22,7 +23,7 @@ from longhaul.schema import decisive
 from longhaul.store.code import Code
 from longhaul.training.settings import FREE_IN_A_JOB
 
-# The place of an experiment's own results in its folder; a further dataset's place is its name.
+# The place of an experiment's results on its first dataset; any other dataset's place is its name.
 OWN = "."
 
 
@@ -42,12 +43,14 @@ class ExperimentTasks:
             "train",
             self.name,
             decisive({"model": model, "train": settings.train}),
-            {"samples": own.shared.shard, **self._first_weights()},
+            {"samples": self._samples, **self._first_weights()},
             # The model's file carries the geometry, but its weights do not depend on it.
             layout=decisive({"geometry": own.settings.geometry}),
-            options=self._options(own) | settings.train.model_dump(include=FREE_IN_A_JOB),
+            options=self._options(own)
+            | {"dataset": "+".join(settings.datasets)}
+            | settings.train.model_dump(include=FREE_IN_A_JOB),
             resources=settings.resources,
-            check=own.check,
+            check=self._check,
             shown_in=(self.results, OWN),
             code=code,
             scope=model.name,
@@ -56,7 +59,7 @@ class ExperimentTasks:
 
     @property
     def places(self) -> list[str]:
-        return [OWN, *dict.fromkeys(self.settings.infer.datasets)]
+        return [*self._trained_on, *dict.fromkeys(self.settings.infer.datasets)]
 
     def infer(self, place: str) -> Task:
         if place not in self._inferences:
@@ -70,6 +73,8 @@ class ExperimentTasks:
             return Named(self.train, {"file": OF_TRAINING[kind]})
         if kind in OF_INFERENCE:
             return Named(self.infer(place or OWN), {"file": OF_INFERENCE[kind]})
+        if kind == SHARDS:
+            return Named(self._samples, {})
         return self._own.shared.named(placeholder)
 
     def completed(self, name: str) -> DatasetTasks:
@@ -88,16 +93,18 @@ class ExperimentTasks:
 
     def _plan_inference(self, place: str) -> Task:
         inputs: dict[str, Task | LocalFile]
-        if place == OWN:
-            name, data, shared = self.name, self._own, self._own.shared
-            inputs, geometries = {"samples": shared.shard}, {}
+        name = self.name if place == OWN else f"{self.name}.{place}"
+        # The warnings depend on it, and the model's identity leaves it out.
+        geometries = {} if place == OWN else {"geometry_in_training": self._own.settings.geometry}
+        if place in self._trained_on:
+            data = self._trained_on[place]
+            shared = data.shared
+            inputs = {"samples": shared.shard}
             if labels := shared.labels_from:
                 inputs[RECONSTRUCTION] = labels
         else:
-            name, data = f"{self.name}.{place}", self._further(place)
+            data = self._further(place)
             inputs, shared = {"samples": data.prepare}, data
-            # The warnings depend on it, and the model's identity leaves it out.
-            geometries = {"geometry_in_training": self._own.settings.geometry}
         if shared.reference:
             inputs[REFERENCE] = shared.reference
         task = Task(
@@ -114,7 +121,7 @@ class ExperimentTasks:
             code=self._model[1],
             scope=self.settings.model.name,
         )
-        if place != OWN:
+        if place not in self._trained_on:
             return data.gated(task, "infer")
         return gated(task, self.settings.success.infer, f"experiments.{self.name}.success.infer")
 
@@ -126,12 +133,28 @@ class ExperimentTasks:
         return model, code.copies
 
     @cached_property
-    def _own(self) -> DatasetTasks:
-        settings = self.settings
+    def _trained_on(self) -> dict[str, DatasetTasks]:
+        """By place."""
+        settings, use = self.settings, self._use(training=True)
         variant = Variant(self.name, settings.prepare, settings.while_loading)
-        return replace(
-            self.datasets[settings.dataset], use=self._use(training=True), variant=variant
-        )
+        return {
+            name if number else OWN: replace(self.datasets[name], use=use, variant=variant)
+            for number, name in enumerate(settings.datasets)
+        }
+
+    @property
+    def _own(self) -> DatasetTasks:
+        return self._trained_on[OWN]
+
+    @cached_property
+    def _samples(self) -> Task:
+        """The shards that it trains on."""
+        datasets = [each.shared for each in self._trained_on.values()]
+        return plan_join(self.name, self.settings, datasets) if datasets[1:] else datasets[0].shard
+
+    def _check(self) -> None:
+        for each in self._trained_on.values():
+            each.check()
 
     def _further(self, name: str) -> DatasetTasks:
         return replace(self.completed(name), use=self._use(training=False)).for_inference()

@@ -80,8 +80,8 @@ class ReportPlan:
         return results
 
     def _stages_of_the_dataset(self, experiment: str) -> list[Task]:
-        dataset = self._config.experiments[experiment].dataset
-        return list(self._datasets[dataset].runs.values()) if dataset else []
+        names = self._config.experiments[experiment].datasets
+        return [task for name in names for task in self._datasets[name].runs.values()]
 
     def _outline(self, left_out: Collection[str] = ()) -> Outline:
         tasks, keys = dict[str, Planned](), dict[Task, str]()
@@ -96,7 +96,7 @@ class ReportPlan:
         experiments = {
             name: Experiment(
                 _as_stated(settings),
-                of_dataset(settings.dataset) if settings.dataset else {},
+                of_dataset(settings.datasets[0]) if settings.datasets else {},
                 {place: entered(own) for place, own in self._results(name).items()},
                 entered(self._stages_of_the_dataset(name)),
             )
@@ -110,6 +110,8 @@ def _as_stated(settings: AnyExperiment | DatasetSettings) -> dict[str, Any]:
     """What decides the result: with the names of what counts by its content."""
     stated: dict[str, Any] = decisive(settings)
     stated.pop("success", None)
+    if isinstance(settings, ExperimentSettings):
+        stated["dataset"] = ", ".join(settings.datasets)
     if isinstance(settings, ExperimentSettings) and settings.train.init_from:
         stated["train"]["init_from"] = Path(settings.train.init_from).name
     for stage, own in zip(settings.run, stated["run"], strict=True):

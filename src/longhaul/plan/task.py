@@ -23,6 +23,7 @@ STAGE_VERSIONS = {
     "reconstruct": 1,
     "prepare": 4,
     "shard": 3,
+    "join": 1,
     "export": 1,
     "train": 2,
     "infer": 1,

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from longhaul.formats.members import Files
+from longhaul.hashing import hashed
 from longhaul.prepare.origin import Origin
 from longhaul.prepare.parts import transformed
-from longhaul.prepare.samples import VOLUMES, Batch
+from longhaul.prepare.samples import IDENTITY, VOLUMES, Batch
 from longhaul.prepare.step import Context, Step, chain, copies_made, shapes_after
 from longhaul.shards import Dataset, Field
 from longhaul.shards.dataset import Folder
@@ -27,12 +28,18 @@ class SteppedDataset(Dataset):
     """The samples that `steps` would have stored, made only when they are asked for."""
 
     def __init__(
-        self, folder: Path, split: str | None, steps: Sequence[Step], files: Files, threads: int = 1
+        self,
+        folder: Path,
+        split: str | None,
+        steps: Sequence[Step],
+        files: Files,
+        threads: int = 1,
+        starts: Sequence[int] = (),
     ) -> None:
-        """`files` holds none, and serves for errors."""
+        """`files` holds none, and serves for errors. `starts` are those of joined datasets."""
         super().__init__(folder, split)
         self._stored, self._steps, self._threads = Dataset(folder), steps, threads
-        self._files, self._epoch = files, 0
+        self._files, self._epoch, self._dataset_starts = files, 0, starts
         # Validation stays as it is, so that its losses can be compared between epochs.
         self._varies = split == "train" and any(step.varies_by_epoch for step in steps)
         self._copies = copies_made(steps)
@@ -81,4 +88,9 @@ class SteppedDataset(Dataset):
         only_copy = int(positions[0] % self._copies)
         context = Context(self._files, {}, self._epoch, only_copy, is_loading=True)
         stored = positions // self._copies
-        return transformed(chain(self._steps, context), self._stored.read(stored), int(stored[0]))
+        batch = self._stored.read(stored)
+        if self._dataset_starts:
+            # Each dataset numbers its samples from 0, and equal identities would share their noise.
+            datasets = np.searchsorted(self._dataset_starts, stored, "right").astype(np.uint64)
+            batch[IDENTITY] = batch[IDENTITY] ^ hashed(datasets, "dataset")
+        return transformed(chain(self._steps, context), batch, int(stored[0]))

@@ -5,6 +5,7 @@ from pathlib import Path
 from threadpoolctl import ThreadpoolController
 
 from longhaul.config.dataset import Recipe
+from longhaul.prepare.joining import STARTS
 from longhaul.prepare.loading import SteppedDataset
 from longhaul.prepare.origin import WHILE_LOADING
 from longhaul.shards import Dataset
@@ -21,7 +22,8 @@ def open_samples(job: Job, split: str | None = None) -> Dataset:
     if not left:
         return stored
     steps = Recipe(prepare=left).prepare
-    return SteppedDataset(folder, split, steps, job.files(), job.threads)
+    starts = job.task("samples").receipt.facts.get(STARTS, ())
+    return SteppedDataset(folder, split, steps, job.files(), job.threads, starts)
 
 
 def _give_numpy_one_thread() -> None:

@@ -17,8 +17,8 @@ from longhaul.store.parts import PartPool
 from longhaul.upkeep.use import Use, key_in, look_at_use
 
 # A new version of such a task takes over from an old one: its packs, parts, weights or state.
-LENDERS = ("download", "prepare", "shard", "train")
-MAKE_PARTS = ("prepare", "shard")
+LENDERS = ("download", "prepare", "shard", "join", "train")
+MAKE_PARTS = ("prepare", "shard", "join")
 # A job is recorded a moment before it is submitted.
 JOB_RECORD_KEPT_S = 600.0
 

@@ -132,8 +132,10 @@ def _data(whole: Expansion, experiment: str) -> Data:
     datasets = datasets if isinstance(datasets, dict) else {}
     if name is None:
         return Data("none", set(), {})
+    place = ("experiments", experiment, "dataset")
+    if isinstance(name, list):
+        raise LonghaulError(whole.message(place, "is a list, and a manifest takes one. Name one."))
     if not isinstance(name, str) or not isinstance(settings := datasets.get(name), dict):
-        place = ("experiments", experiment, "dataset")
         raise LonghaulError(whole.message(place, no_dataset(name, datasets)))
     files = settings["files"] if isinstance(settings.get("files"), dict) else {}
     parts = {

@@ -1,0 +1,63 @@
+"""What several datasets must have in common for one model to train on them all."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from itertools import combinations
+
+import numpy as np
+
+from longhaul.prepare.geometry import Geometry
+from longhaul.prepare.origin import GEOMETRY_TOLERANCE, Origin
+from longhaul.prepare.step import UnfitError, describe
+from longhaul.shards import Field
+
+# Among the facts of a join's receipt: the index of each dataset's first sample.
+STARTS = "starts"
+
+
+def joined_origin(origins: Sequence[Origin]) -> Origin:
+    """What a model carries that is trained on all of these."""
+    return origins[0]
+
+
+def geometry_conflict(geometries: Mapping[str, Geometry]) -> str | None:
+    """In words, the first value that two of the datasets state differently."""
+    for (one, ours), (other, theirs) in combinations(geometries.items(), 2):
+        for key, value in ours.stated.items():
+            second = theirs.stated.get(key, value)
+            if not math.isclose(value, second, rel_tol=GEOMETRY_TOLERANCE):
+                return (
+                    f"{key} is {value:g} in {one}, and {second:g} in {other}. A model learns one "
+                    "geometry, so train one on each"
+                )
+    return None
+
+
+def shared_fields(
+    datasets: Mapping[str, Mapping[str, Field]], needed: Collection[str]
+) -> dict[str, Field]:
+    """The fields that all the datasets have, each in a type that holds all their values.
+
+    One that differs in shape is left out, or raises `UnfitError` if it is `needed`.
+    """
+    (first, fields), shared = next(iter(datasets.items())), {}
+    for name, field in fields.items():
+        if not all(name in each for each in datasets.values()):
+            continue
+        forms = {dataset: _form(each[name]) for dataset, each in datasets.items()}
+        other = next((dataset for dataset in forms if forms[dataset] != forms[first]), None)
+        if other is None:
+            dtype = np.result_type(*(each[name].dtype for each in datasets.values()))
+            shared[name] = Field(dtype, field.shape, field.kind)
+        elif name in needed:
+            raise UnfitError(
+                f"the field {name} is {forms[first]} in {first}, and {forms[other]} in {other}. "
+                "Make them alike, by each dataset's own prepare steps"
+            )
+    return shared
+
+
+def _form(field: Field) -> str:
+    """All that must be equal for two fields to be joined."""
+    size = "text" if field.kind == "text" else describe(field.shape)
+    return "sparse " * (field.kind == "sparse") + size + " (complex)" * (field.dtype.kind == "c")

@@ -1,0 +1,144 @@
+"""Join several datasets' shards into one set to train on.
+
+A shard is linked, unless it has a field that the others lack or a narrower type than theirs.
+"""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, permutations
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longhaul import durable
+from longhaul.config.dataset import ShardSettings
+from longhaul.errors import LonghaulError
+from longhaul.prepare.geometry import Geometry
+from longhaul.prepare.joining import STARTS, geometry_conflict, joined_origin, shared_fields
+from longhaul.prepare.origin import WHILE_LOADING, Origin
+from longhaul.prepare.parts import Part, samples_per_batch
+from longhaul.prepare.samples import Batch
+from longhaul.prepare.step import UnfitError
+from longhaul.schema import checksum
+from longhaul.shards import Dataset, Field, Shard
+from longhaul.stages.job import Job, Outcome, TaskInput
+from longhaul.stages.sharding import index_shards, write_parts
+
+log = logging.getLogger(__name__)
+
+Splits = dict[str, NDArray[np.int64]]
+
+
+def run(job: Job) -> Outcome:
+    inputs = {name: job.task(role) for role, name in job.options["datasets"]}
+    datasets = {name: Dataset(source.path) for name, source in inputs.items()}
+    splits = {
+        name: {split: Dataset(inputs[name].path, split).indices for split in each.splits}
+        for name, each in datasets.items()
+    }
+    origins = {name: Origin.of(each.attributes) for name, each in datasets.items()}
+    try:
+        _check_splits(inputs, splits)
+        _check_geometry(job, origins)
+        _check_bit_depth(job, datasets)
+        fields = shared_fields({n: d.fields for n, d in datasets.items()}, job.settings["needed"])
+    except UnfitError as error:
+        raise LonghaulError(f"experiments.{job.options['experiment']}.dataset: {error}.") from None
+
+    starts = [0, *accumulate(map(len, datasets.values()))][:-1]
+    pieces: dict[str, list[NDArray[np.int64]]] = {}
+    for start, own in zip(starts, splits.values(), strict=True):
+        for split, indices in own.items():
+            pieces.setdefault(split, []).append(start + indices)
+    joined = {split: np.concatenate(each) for split, each in pieces.items()}
+    left = {WHILE_LOADING: job.settings[WHILE_LOADING]} if WHILE_LOADING in job.settings else {}
+    attributes = joined_origin(list(origins.values())).attributes | left
+    outputs = index_shards(job, _shards(job, datasets, fields), attributes, joined)
+    counts = {split: len(indices) for split, indices in joined.items()}
+    log.info("%s", ", ".join(f"{split}: {n:,} samples" for split, n in counts.items()))
+    digest = checksum([_samples_digest(source) for source in inputs.values()])
+    return Outcome(outputs, {"splits": counts, STARTS: starts, "samples_digest": digest})
+
+
+def _samples_digest(source: TaskInput) -> str:
+    return str(source.receipt.facts["samples_digest"])
+
+
+def _check_splits(inputs: Mapping[str, TaskInput], splits: Mapping[str, Splits]) -> None:
+    for name, own in splits.items():
+        if "train" not in own:
+            raise UnfitError(f"{name} has no samples to train on. Give it a split that has some")
+    for one, other in permutations(inputs, 2):
+        if _samples_digest(inputs[one]) != _samples_digest(inputs[other]):
+            continue
+        held_out = (indices for split, indices in splits[other].items() if split != "train")
+        if any(np.isin(indices, splits[one]["train"]).any() for indices in held_out):
+            raise UnfitError(
+                f"{one} and {other} have the same samples, and {one} trains on some that {other} "
+                "holds out. Remove one of the two"
+            )
+
+
+def _check_geometry(job: Job, origins: Mapping[str, Origin]) -> None:
+    """The config's check, again with what the files state."""
+    known = {
+        name: origin.model_copy(update={"geometry": Geometry(**stated)}).known_geometry
+        for (name, origin), stated in zip(origins.items(), job.settings["geometry"], strict=True)
+    }
+    if conflict := geometry_conflict(known):
+        raise UnfitError(conflict)
+
+
+def _check_bit_depth(job: Job, datasets: Mapping[str, Dataset]) -> None:
+    """A model that scales 16-bit values to 8 could not tell them apart in one common type."""
+    for field in job.settings.get("scaled_by_type", ()):
+        types = {
+            n: each.fields[field].dtype for n, each in datasets.items() if field in each.fields
+        }
+        if len({dtype == np.uint16 for dtype in types.values()}) > 1:
+            listing = ", ".join(f"{dtype} in {name}" for name, dtype in types.items())
+            raise UnfitError(
+                f"the field {field} is {listing}, and the model scales it by its type. Set "
+                "model.normalise to standard_score, or save them in one type"
+            )
+
+
+def _shards(job: Job, datasets: Mapping[str, Dataset], fields: dict[str, Field]) -> list[Shard]:
+    """In the datasets' order. Those that are rewritten are compressed as the first dataset's."""
+    layout = ShardSettings.model_validate(job.settings["shards"][0]["shards"])
+    compression = None if layout.compression == "none" else layout.compression
+    forms = {name: str(field) for name, field in fields.items()}
+    recipe = [job.description.stage_version, forms, compression, layout.level]
+    is_dense = all(field.kind == "dense" for field in fields.values())
+    size = samples_per_batch(sum(f.sample_bytes for f in fields.values())) if is_dense else 1
+    found: list[Shard | Part] = []
+    for samples in datasets.values():
+        read = partial(_read_as, samples, fields)
+        for shard, path, start in zip(
+            samples.shards, samples.files, samples.shard_starts.tolist(), strict=False
+        ):
+            if samples.fields == fields:
+                found.append(linked := replace(shard, file=f"linked-{len(found):05d}.h5"))
+                durable.link_or_copy(path, job.folder.path / linked.file)
+            elif shard.samples:
+                key = checksum(["join", recipe, shard.sha256])
+                part = Part(key, start, start + shard.samples, size, read)
+                found.append(part if is_dense else replace(part, fields=fields))
+    parts = [each for each in found if isinstance(each, Part)]
+    written = iter(write_parts(job, parts, compression, layout.level)[0] if parts else ())
+    return [next(written) if isinstance(each, Part) else each for each in found]
+
+
+def _read_as(samples: Dataset, fields: Mapping[str, Field], start: int, stop: int) -> Batch:
+    batch: dict[str, Any] = dict(samples.read(slice(start, stop), list(fields)))
+    for name, field in fields.items():
+        if samples.fields[name] == field:
+            continue
+        if field.kind == "dense":
+            batch[name] = batch[name].astype(field.dtype)
+        else:
+            batch[name] = [batch[name][row].astype(field.dtype) for row in range(stop - start)]
+    return batch
