@@ -160,7 +160,7 @@ class Plan:
     def _with_fields(self, name: str) -> DatasetTasks:
         """A scan that nothing trains on is read as the first experiment that infers on it does."""
         experiments = self.experiments.values()
-        if all(tasks.settings.dataset != name for tasks in experiments):
+        if all(name not in tasks.settings.datasets for tasks in experiments):
             for tasks in experiments:
                 if name in tasks.settings.infer.datasets:
                     return tasks.completed(name)
