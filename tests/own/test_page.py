@@ -10,10 +10,11 @@ import pytest
 import yaml
 
 from longhaul.config.layers import overlay
+from tests.manual.pages import named_files
 from tests.project import REPOSITORY, Project
 
 PAGE = (REPOSITORY / "docs" / "python.md").read_text()
-FILES = dict(re.findall(r"`(\w+\.(?:py|yaml))`[^`]*?:\n\n```\w+\n(.*?)```", PAGE, re.DOTALL))
+FILES = named_files(PAGE)
 DEFAULT = yaml.safe_load((REPOSITORY / "config" / "config.yaml").read_text())
 SMALL = {"datasets.unet.files.cells.simulate": {"count": 80, "size": 40}, "resources.threads": 1}
 

@@ -1,13 +1,14 @@
-"""`python -m tests.release.keeping` keeps a tiny project of this version, for later ones to open.
+"""`python -m tests.release.keeping` keeps what later versions must open and run, in three archives.
 
-It holds a store with a finished and a stopped training, each kind of shard and of model, and what
-this version reads from them.
+- A PtychoNN project, with each kind of shard and of model, and what this version reads from them.
+- A UNet project. Like the first, it has a finished and a stopped training.
+- The manual's pages and the shipped configs.
 """
 
+import csv
 import json
 import shutil
 import socket
-import sys
 import tarfile
 import tempfile
 from contextlib import suppress
@@ -19,7 +20,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from longhaul import __version__
+from longhaul import SNAKEFILE, __version__
 from longhaul.config.models import ModelChoice
 from longhaul.loader import Loader
 from longhaul.models import model_module
@@ -28,11 +29,14 @@ from longhaul.shards import Dataset, write
 from longhaul.trained import TrainedModel, load_model, save_model
 from longhaul.training.checkpoint import Checkpoints
 from longhaul.training.model import weights_of
-from tests import scans
+from tests import pictures, scans
+from tests.manual.pages import PAGE_PATTERNS
 from tests.project import REPOSITORY, Project
 from tests.upkeep.site import Site
 
 KEPT = Path(__file__).with_name("kept")
+RELEASES = ["0.1.0"]
+PROJECT = ("config/config.yaml", "store", "results", "known.json")
 CODECS = ("none", "zstd", "gzip", "lzf")
 STEPS_BEFORE_THE_STOP = 5
 CRYSTAL = {"name": "autophasenn", "size": 32}
@@ -70,20 +74,24 @@ def predictions(path):
     return [each.ravel()[:: each.size // 50 | 1].astype(float).tolist() for each in outputs]
 
 
-def _make_store(folder):
-    (folder / "scan.npz.bz2").write_bytes(scans.packed(scans.members(grid=(12, 6), frame_px=16)))
-    config = scans.miniature({"path": "scan.npz.bz2"})
-    config["datasets"]["star"] |= {"prepare": scans.steps(count=16, size=8), "samples_per_part": 48}
-    star = config["experiments"]["star"]
-    config["experiments"]["stopped"] = star | {
-        "train": star["train"] | {"seed": 1, "checkpoint_every_s": 0}
+def losses(site, experiment):
+    rows = csv.DictReader(site.result(f"{experiment}/history.csv").decode().splitlines())
+    return [[float(row["train_loss"]), float(row["val_loss"])] for row in rows]
+
+
+def _make_store(folder, config):
+    """Returns the losses that the stopped training has when it is not stopped."""
+    ((name, finished),) = config["experiments"].items()
+    config["experiments"]["stopped"] = finished | {
+        "train": finished["train"] | {"seed": 1, "checkpoint_every_s": 0}
     }
     conditions = [{"exists": "rows.txt"}]
-    star["run"] = [
+    finished["run"] = [
         {"name": "rows", "command": "wc -l < {history} > rows.txt", "success": conditions}
     ]
     site = Site(Project.create(folder, config).folder)
-    site.run("infer_star", "run_star", "export_star")
+    for verb in ("infer", "run", "export"):
+        site.make(f"{verb}_{name}")
 
     save, saves = Checkpoints.save, count()
 
@@ -97,7 +105,7 @@ def _make_store(folder):
     unbroken = site.linked_copy(folder.with_name("unbroken"))
     shutil.rmtree(unbroken.task("train", "stopped"))
     unbroken.make("train_stopped")
-    return predictions(unbroken.results / "stopped" / "model.pt")
+    return losses(unbroken, "stopped")
 
 
 def _make_models(folder):
@@ -110,8 +118,11 @@ def _make_models(folder):
         save_model(folder / f"{name}.pt", model, lambda: None)
 
 
-def _make(folder):
-    known = {"stopped": _make_store(folder)}
+def _make_ptychonn(folder):
+    (folder / "scan.npz.bz2").write_bytes(scans.packed(scans.members(grid=(12, 6), frame_px=16)))
+    config = scans.miniature({"path": "scan.npz.bz2"})
+    config["datasets"]["star"] |= {"prepare": scans.steps(count=16, size=8), "samples_per_part": 48}
+    known = {"stopped": _make_store(folder, config)}
     _make_models(folder / "models")
     for codec in CODECS:
         options = {"compression": None if codec == "none" else codec, "splits": {"odd": [1, 3, 5]}}
@@ -123,6 +134,37 @@ def _make(folder):
     known["loader"] = loader.state_dict()
     known["order"] = [batch["scalar"].imag.tolist() for batch in batches]
     (folder / "known.json").write_text(json.dumps(known))
+    return (*PROJECT, "scan.npz.bz2", "shards", "models")
+
+
+def _make_unet(folder):
+    images = pictures.grey(0, (20, 8, 8))
+    (folder / "cells.npz.bz2").write_bytes(scans.packed({"image": images, "label": images > 170}))
+    dataset = {
+        "files": {"all": {"path": "cells.npz.bz2"}},
+        "fields": {name: {"file": "all", "member": name} for name in ("image", "label")},
+        "split": {"by": "random", "val": 0.2, "test": 0.2},
+        "samples_per_part": 12,
+    }
+    experiment = {
+        "dataset": "cells",
+        "model": MODELS["unet"][0] | {"width": 2},
+        "train": {"epochs": 3, "batch_size": 4, "lr": 1e-2},
+        "resources": {"threads": 1},
+    }
+    config = {"datasets": {"cells": dataset}, "experiments": {"cells": experiment}}
+    (folder / "known.json").write_text(json.dumps({"stopped": _make_store(folder, config)}))
+    return (*PROJECT, "cells.npz.bz2")
+
+
+def _copy_manual(folder):
+    root = Path(SNAKEFILE).parent
+    patterns = (*PAGE_PATTERNS, "config/**/*.yaml")
+    names = sorted(path.relative_to(root) for pattern in patterns for path in root.glob(pattern))
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(root / name, folder / name)
+    return names
 
 
 def _forget_this_machine(folder):
@@ -143,16 +185,25 @@ def _anonymous(member):
     return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
-if __name__ == "__main__":
-    archive = KEPT / f"{__version__}.tar.xz"
-    if archive.exists():
-        sys.exit(f"{archive} is what a release stored, and stays. Raise the version first.")
+def _keep(archive, make):
+    """`make` fills a folder, and returns the names in it that are to be kept."""
     with tempfile.TemporaryDirectory() as scratch:
         (project := Path(scratch, "project")).mkdir()
-        _make(project)
+        names = make(project)
         _forget_this_machine(project)
-        kept = ("config/config.yaml", "scan.npz.bz2", "store", "results", "shards", "models")
-        KEPT.mkdir(exist_ok=True)
         with tarfile.open(archive, "w:xz") as tar:
-            for name in (*kept, "known.json"):
+            for name in names:
                 tar.add(project / name, name, filter=_anonymous)
+
+
+def unpack(name, folder):
+    with tarfile.open(KEPT / f"{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+
+
+if __name__ == "__main__":
+    for suffix, make in {"": _make_ptychonn, "-unet": _make_unet, "-manual": _copy_manual}.items():
+        if (archive := KEPT / f"{__version__}{suffix}.tar.xz").exists():
+            print(f"{archive} is a release's, and stays. For a new one, raise the version.")
+        else:
+            _keep(archive, make)
