@@ -136,6 +136,8 @@ def test_no_page_with_python_is_left_out(manual):
 
 @pytest.mark.parametrize(("page", "last"), [("shards", "ours"), ("loader", "crops")])
 def test_the_librarys_examples_run_and_their_assertions_hold(manual, project, page, last):
+    if manual.python(page) == blocks(f"docs/{page}.md", "python"):
+        pytest.skip(f"tests/{page} runs the same examples, from today's page")
     assert last in executed("\n".join(manual.python(page)))
 
 
