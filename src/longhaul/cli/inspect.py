@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from longhaul.cli.inspecting.items import MOST_ITEMS, Item, items_in
+from longhaul.cli.inspecting.products import product_lines
 from longhaul.cli.inspecting.sources import is_single, is_too_large, members_at, skimmed
 from longhaul.cli.inspecting.suggestion import FILE, labelling, suggest, tried
 from longhaul.errors import LonghaulError
@@ -23,6 +24,7 @@ from longhaul.formats.columns import read_columns
 from longhaul.formats.contents import RUNS, TABLE, Entry, contents_of
 from longhaul.formats.members import Files, Member
 from longhaul.formats.spans import Span
+from longhaul.prepare.samples import POSITIONS
 from longhaul.prepare.step import describe
 from longhaul.shards import Dataset, cerebras
 from longhaul.shards.format import MANIFEST_NAME, check_file
@@ -125,7 +127,11 @@ def _source(path: Path, members: Mapping[str, Member]) -> Iterator[str]:
         yield from _config(path, {"files": {FILE: {"path": str(path)}}, "fields": fields})
         return
     files = Files(_name(path), {FILE: members})
-    if not (found := suggest(items, files)).fields:
+    found = suggest(items, files)
+    if lines := product_lines(files):
+        yield from ("", *lines)
+    # A product's stack of modes is not a stack of frames.
+    if not found.fields or (lines and POSITIONS not in found.fields):
         return
     dataset: dict[str, Any] = {"files": {FILE: {"path": str(path)}}, "fields": found.fields}
     if found.probe:

@@ -3,6 +3,7 @@
 Both have z along the beam and y upwards, and record how the sample was moved.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -33,6 +34,12 @@ _NUMBER = r"(_[0-9]+)?"
 _TRANSLATIONS = ("sample_1/geometry_1/translation", "data_1/translation")
 _ENERGIES = ("incident_energy", "incident_beam_energy", "energy")
 _WAVELENGTHS = ("incident_wavelength", "wavelength")
+# NeXus's own, and then those of older Eigers.
+_SATURATIONS = (
+    "saturation_value",
+    "detectorSpecific/countrate_correction_count_cutoff",
+    "detectorSpecific/detectorModule_000/countrate_correction_count_cutoff",
+)
 
 
 @dataclass
@@ -41,6 +48,7 @@ class Scan:
 
     frames: str | None = None
     masks: dict[str, int] = field(default_factory=dict)  # with the bits that mark a pixel as bad
+    saturation: float | None = None  # the lowest value that is not a valid count
     translation: str | None = None  # (frames, 3)
     # Or else the motors x and y, each with the (x, y) of its direction.
     motors: dict[str, tuple[str, tuple[float, float]]] = field(default_factory=dict)
@@ -73,6 +81,7 @@ def read_scan(span: Span, wanted: str | None, where: str) -> Scan | None:
         if detector:
             _read_detector(scan, detector, frames)
             scan.masks = _masks(detector) if is_standard else {}
+            scan.saturation = _saturation(detector) if is_standard else None
         return scan
 
 
@@ -172,6 +181,22 @@ def _masks(detector: Node) -> dict[str, int]:
     masks = dict.fromkeys(names, NEXUS_BAD)
     masks |= {"mask": CXI_BAD} if detector.link("mask") else {}
     return {f"{detector.path}/{name}": bits for name, bits in masks.items()}
+
+
+def _saturation(detector: Node) -> float | None:
+    """NeXus takes the value itself for valid, but a detector that clips writes just that."""
+    for path in _SATURATIONS:
+        try:
+            node = _get(detector, path)
+            array = array_at(node) if node else None
+            is_number = array and math.prod(array.shape) == 1
+            value = float(array.read_all().real.item()) if array and is_number else 0.0
+        except LonghaulError:
+            continue
+        # Writers put 0 or -1 for a value that they do not know.
+        if 0 < value < math.inf:
+            return value
+    return None
 
 
 def _find_positions(scan: Scan, entry: Node, detector: Node | None) -> None:

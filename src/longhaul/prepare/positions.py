@@ -13,6 +13,7 @@ from longhaul.formats.arrays import Array
 from longhaul.formats.columns import read_columns
 from longhaul.formats.members import ArrayRef, Files, member_name
 from longhaul.formats.opening import format_of
+from longhaul.formats.products import Product, open_product, product_refs
 from longhaul.formats.units import HC_KEV_M, METRES, PIXELS
 from longhaul.prepare.fields import ArrayField
 from longhaul.prepare.geometry import SAME_WITHIN, Geometry, Scale
@@ -42,14 +43,20 @@ class _Found:
     units: tuple[str | None, str | None]  # as the file states them
     turn: NDArray[np.float64] | None = None
     scan: "Scan | None" = None
+    product: Product | None = None
 
 
 def position_refs(field: ArrayField, files: Files) -> list[ArrayRef]:
+    """All that is read for the field."""
+    return _axis_members(field, files) or product_refs(field, files)
+
+
+def _axis_members(field: ArrayField, files: Files) -> list[ArrayRef]:
     """Two, if `axes` names a member for each."""
     names = [member_name(axis.removeprefix("-")) for axis in field.axes or ()]
     if names and field.member is None and all(name in files.members[field.file] for name in names):
         return [ArrayRef(file=field.file, member=name, array=field.array) for name in names]
-    return [field]
+    return []
 
 
 def read_positions(field: ArrayField, files: Files, frames: Stack | None, where: str) -> Positions:
@@ -76,15 +83,17 @@ def read_positions(field: ArrayField, files: Files, frames: Stack | None, where:
     if PIXELS in units:
         return Positions(values)
     scans = [scan for scan in (found.scan, frames and frames.scan) if scan]
-    pixel_m, geometry = _pixel_m(field, scans, frames, units[0], where)
+    pixel_m, geometry = _pixel_m(field, scans, found.product, frames, units[0], where)
     return Positions(np.round(values / pixel_m / FINEST_PX) * FINEST_PX + 0.0, geometry)
 
 
 def _find(field: ArrayField, files: Files, where: str) -> _Found:
-    if len(refs := position_refs(field, files)) == 2:
+    if refs := _axis_members(field, files):
         return _pair(*map(files.open, refs))
-    member, label = files.find(field), files.describe(field)
     names = [axis.removeprefix("-") for axis in field.axes or ()]
+    if found := _from_product(field, files, [name.lower() for name in names or "yx"]):
+        return found
+    member, label = files.find(field), files.describe(field)
 
     def named(name: str | None) -> Array:
         return member.open(name, label, planning=files.planning)
@@ -113,6 +122,14 @@ def _find(field: ArrayField, files: Files, where: str) -> _Found:
     turn = -np.array(scan.basis) if scan and is_translation and not names else None
     series = values[..., places[0]], values[..., places[1]]
     return _Found(series, (unit, unit), turn, scan)
+
+
+def _from_product(field: ArrayField, files: Files, names: list[str]) -> _Found | None:
+    product = open_product(field, files, any_cxi=False) if set(names) == {"x", "y"} else None
+    if product is None or product.positions_m is None:
+        return None
+    first, second = (product.positions_m[:, "yx".index(name)] for name in names)
+    return _Found((first, second), ("m", "m"), product=product)
 
 
 def _from_motors(
@@ -164,17 +181,25 @@ def _unit(field: ArrayField, stated: str | None, scan: "Scan | None", where: str
 
 
 def _pixel_m(
-    field: ArrayField, scans: list["Scan"], frames: Stack | None, unit: str, where: str
+    field: ArrayField,
+    scans: list["Scan"],
+    product: Product | None,
+    frames: Stack | None,
+    unit: str,
+    where: str,
 ) -> tuple[tuple[float, float], Geometry]:
     """The object's pixel, down and across: λ·z / (n·p) for a frame of n pixels of size p."""
     scale = field.scale or Scale()
     stated = scale.geometry or Geometry()
-    known = {name: value for scan in scans for name, value in scan.values.items()} | stated.stated
+    known = {name: value for scan in scans for name, value in scan.values.items()}
+    known |= (product.values if product else {}) | stated.stated
     sides = [f"{axis}_pixel_m" for axis in ("row", "column")]
     known |= dict.fromkeys(sides, stated.detector_pixel_m) if stated.detector_pixel_m else {}
     lacking = [name for name in ("energy_kev", "distance_m", *sides) if name not in known]
     if stated.pixel_size_m:
         down = across = stated.pixel_size_m
+    elif product and product.pixel_m and _agrees(stated, product):
+        down, across = product.pixel_m
     elif lacking or not frames or len(frames.array.shape) < 2:
         faults = {scan.faults[name] for scan in scans for name in lacking if name in scan.faults}
         keys = dict.fromkeys("detector_pixel_m" if name in sides else name for name in lacking)
@@ -199,3 +224,11 @@ def _pixel_m(
         detector_pixel_m=known.get(sides[0]) if is_square else None,
     )
     return (down, across), used
+
+
+def _agrees(stated: Geometry, product: Product) -> bool:
+    """A product's pixel size follows from its geometry, so it holds only if that does."""
+    return not stated.detector_pixel_m and all(
+        math.isclose(value, product.values.get(name, value), rel_tol=SAME_WITHIN)
+        for name, value in stated.stated.items()
+    )

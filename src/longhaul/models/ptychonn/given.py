@@ -1,0 +1,104 @@
+"""A probe or an object that the user gives: a plain array, or another program's product."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longhaul.formats.arrays import Array
+from longhaul.formats.members import ArrayRef, Files
+from longhaul.formats.products import Product, open_product
+from longhaul.prepare.geometry import SAME_WITHIN
+from longhaul.prepare.step import UnfitError, describe
+
+# A longer stack is frames, or has its axes in another order.
+MOST_MODES = 32
+
+
+@dataclass(frozen=True)
+class PlacedImage:
+    values: NDArray[Any]  # (rows, columns)
+    # The position of pixel [0, 0], as (row, column) in pixels. It need not be whole.
+    origin: tuple[float, float] = (0.0, 0.0)
+    pixel_size_m: float | None = None  # if the file states it, and the pixels are square
+
+
+def probe_shape(ref: ArrayRef, files: Files) -> tuple[int, ...] | None:
+    """(rows, columns), or None while the file is not at hand."""
+    return _probe(ref, files)[0].shape[-2:] if ref.file in files.members else None
+
+
+def read_probe(ref: ArrayRef, files: Files) -> NDArray[np.complex64]:
+    """(modes, rows, columns). Of a probe that varies along the scan (OPR), the main part."""
+    array, product = _probe(ref, files)
+    values = _upright(array.read_all(), product)
+    modes = values.reshape(-1, *(1, *values.shape)[-3:])[0].astype(np.complex64)
+    _require_signal(modes, ref, files)
+    return modes
+
+
+def object_shape(ref: ArrayRef, files: Files) -> tuple[int, ...] | None:
+    """(rows, columns), or None while the file is not at hand."""
+    return _object(ref, files)[0].shape[-2:] if ref.file in files.members else None
+
+
+def read_object(ref: ArrayRef, files: Files) -> PlacedImage:
+    """In the type that it was saved in. A product's slices are multiplied."""
+    array, product = _object(ref, files)
+    slices = _upright(array.read_all(), product).reshape(-1, *array.shape[-2:])
+    values = slices[0] if len(slices) == 1 else slices.prod(axis=0, dtype=slices.dtype)
+    _require_signal(values, ref, files)
+    if product is None or product.pixel_m is None:
+        return PlacedImage(values)
+    is_square = math.isclose(*product.pixel_m, rel_tol=SAME_WITHIN)
+    return PlacedImage(values, product.origin, product.pixel_m[0] if is_square else None)
+
+
+def _probe(ref: ArrayRef, files: Files) -> tuple[Array, Product | None]:
+    """As (…, OPR modes, modes, rows, columns), of which only the last two need be there."""
+    product = open_product(ref, files)
+    # A file that holds nothing but one image needs no `array`, even if it is CXI.
+    array = (product and product.probe) or files.open(ref)
+    stored = array.shape
+    if array.is_matlab and math.prod(stored[:2]) > math.prod(stored[-2:]):
+        array = array.transposed((*range(len(stored) - 1, 1, -1), 0, 1))
+    stack = array.shape[:-2]
+    is_stack = math.prod(stack) > 1
+    if (
+        len(stored) < 2
+        or 0 in stored
+        or math.prod(stack[:-2]) > 1
+        or max(stack, default=1) > MOST_MODES
+        or (is_stack and array.dtype.kind not in "fc")
+    ):
+        raise UnfitError(
+            f"{files.describe(ref)} is {describe(stored)} {array.dtype}. Name a single image, or "
+            f"up to {MOST_MODES} complex modes, as modes×rows×columns"
+        )
+    return array, product
+
+
+def _object(ref: ArrayRef, files: Files) -> tuple[Array, Product | None]:
+    product = open_product(ref, files)
+    if product and not product.object:
+        raise UnfitError(
+            f"{files.describe(ref)} has no single object where {product.program} puts one. Name "
+            "it with `array`. `longhaul inspect` lists what the file holds"
+        )
+    array = (product and product.object) or files.open(ref)
+    shape = array.shape
+    if len(shape) < 2 or not (math.prod(shape[:-2]) == 1 or (product and product.has_slices)):
+        raise UnfitError(f"{files.describe(ref)} is {describe(shape)}. Name a single image")
+    return array, product
+
+
+def _upright(values: NDArray[Any], product: Product | None) -> NDArray[Any]:
+    is_upside_down = product and product.is_upside_down
+    return np.ascontiguousarray(values[..., ::-1, :]) if is_upside_down else values
+
+
+def _require_signal(values: NDArray[Any], ref: ArrayRef, files: Files) -> None:
+    if not (np.isfinite(values).all() and values.any()):
+        raise UnfitError(f"{files.describe(ref)} is all zero, or holds NaN. Name another array")
