@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import Member
+from longhaul.formats.products import product_refs
 from longhaul.prepare.members import MemberSamples, Row
 from longhaul.prepare.samples import (
     IDENTITY,
@@ -189,7 +190,8 @@ class Preparation:
     def _members(self, steps: Sequence[Step]) -> list[Member]:
         """Those that are read as arrays, and not as one sample's own."""
         files = self.context.files
-        whole = [files.find(ref) for step in steps for ref in step.arrays()]
+        refs = [ref for step in steps for ref in step.arrays()]
+        whole = [files.find(each) for ref in refs for each in product_refs(ref, files)]
         return members_read(self.fields, files) + whole
 
     def _adding(self, read: Maker, index: int, step: AddingStep) -> Maker:
