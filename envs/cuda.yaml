@@ -14,6 +14,7 @@ dependencies:
   - pydantic>=2.9,<3
   - pyyaml=6
   - requests>=2.32,<3
+  - scikit-image>=0.24,<1
   - scipy>=1.15,<2
   - threadpoolctl=3
   - tifffile>=2024.8.30

@@ -34,7 +34,7 @@ def read_probe(ref: ArrayRef, files: Files) -> NDArray[np.complex64]:
     """(modes, rows, columns). Of a probe that varies along the scan (OPR), the main part."""
     array, product = _probe(ref, files)
     values = _upright(array.read_all(), product)
-    modes = values.reshape(-1, *(1, *values.shape)[-3:])[0].astype(np.complex64)
+    modes = np.array(values.reshape(-1, *(1, *values.shape)[-3:])[0], np.complex64)
     _require_signal(modes, ref, files)
     return modes
 
