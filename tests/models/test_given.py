@@ -12,7 +12,7 @@ import scipy.io
 from longhaul.cli import inspect
 from longhaul.cli.inspecting.sources import members_at
 from longhaul.errors import LonghaulError
-from longhaul.formats.members import ArrayRef, Files
+from longhaul.formats.members import ArrayRef, Files, single_member
 from longhaul.formats.opening import LeftToTheJob
 from longhaul.formats.scans import read_scan
 from longhaul.formats.spans import Span
@@ -21,7 +21,7 @@ from longhaul.prepare.fields import ArrayField
 from longhaul.prepare.geometry import Geometry, Scale
 from longhaul.prepare.positions import position_refs, read_positions
 from longhaul.prepare.step import UnfitError
-from tests.beamline import DETECTOR, ENERGY_J, cxi, files_at, write_hdf5, write_matlab_73
+from tests.beamline import DETECTOR, ENERGY_J, cxi, write_hdf5, write_matlab_73
 
 REF = ArrayRef(file="scan")
 PIXEL_M, CENTRE_M = 8e-9, np.array([3.3e-7, -1.7e-7])
@@ -100,6 +100,11 @@ def pynx(path, probe, image):
     }
     with h5py.File(write_hdf5(path, items), "a") as file:
         file.create_virtual_dataset("entry_2/result_1/data", layout)
+
+
+def files_at(path):
+    """With no search for links, which takes a process of its own."""
+    return Files("d", {"scan": single_member(path, "", {})})
 
 
 def positions_in(files, **settings):
