@@ -17,10 +17,12 @@ from longhaul.durable import file_digest
 from longhaul.errors import LonghaulError
 from longhaul.models import model_module
 from longhaul.models.own.network import OwnNetwork
+from longhaul.models.ptychonn.network import PtychoNN, from_version_1
 from longhaul.models.settings import ModelSettings
 from longhaul.own.finding import find
 from longhaul.own.running import running_from
 from longhaul.own.settings import OwnCode, split
+from longhaul.prepare.detector import Detector
 from longhaul.prepare.origin import Origin
 from longhaul.prepare.samples import FRAMES
 from longhaul.prepare.step import UnfitError, describe
@@ -76,29 +78,45 @@ class TrainedModel:
         if isinstance(network, OwnNetwork) and len(network.inputs) > 1:
             raise LonghaulError(f"The model takes {' and '.join(network.inputs)}. Use network().")
         takes_frames = network.fields[0] == FRAMES
-        shape = (takes_frames and self.origin.raw_frame_shape) or self.shapes[network.fields[0]]
-        if frames.shape[1:] != shape or not len(frames):
-            raise LonghaulError(
-                f"The model was trained on samples of {describe(shape)}, and these are "
-                f"{describe(frames.shape)}. Pass a stack of such samples."
-            )
+        shape = self.origin.raw_frame_shape if takes_frames else self.shapes[network.fields[0]]
+        if takes_frames and not (shape or self.origin.frame_steps):
+            shape = self.shapes[FRAMES]
+        if frames.shape[1:] != (shape or frames.shape[-2:]) or not len(frames):
+            raise _misshapen(shape, frames)
         recipe = Recipe.model_validate({"prepare": self.origin.frame_steps if takes_frames else ()})
         steps = [self._permitted(step) for step in recipe.frame_steps]
-        batch_size = self.settings.INFER().batch_size
+        batch_size, detector = self.settings.INFER().batch_size, takes_frames and self.detector
         for start in range(0, len(frames), batch_size):
-            batch = frames[start : start + batch_size]
+            batch, valid = frames[start : start + batch_size], None
+            if detector:
+                batch, valid = detector.screened(batch)
             for step, root in steps:
                 try:
                     with running_from(root, keep=True):
-                        batch = step.apply(batch)
+                        if valid is None:
+                            batch = step.apply(batch)
+                        else:
+                            batch, valid = step.apply_to_frames(batch, valid)
                 except UnfitError as error:
                     raise LonghaulError(f"The model's {step.step} step: {error}.") from None
+            if not shape and batch.shape[1:] != self.shapes[FRAMES]:
+                raise _misshapen(self.shapes[FRAMES], batch)
             kind = np.complex64 if batch.dtype.kind == "c" else np.float32
-            output = network(torch.from_numpy(batch.astype(kind)))
-            if isinstance(network, OwnNetwork):
-                output = network.outputs_of(output, len(batch)).values()
-            outputs.append(output)
+            inputs = torch.from_numpy(batch.astype(kind))
+            if isinstance(network, PtychoNN) and valid is not None:
+                outputs.append(network.predicted(inputs, torch.from_numpy(valid)))
+            elif isinstance(network, OwnNetwork):
+                outputs.append(tuple(network.outputs_of(network(inputs), len(batch)).values()))
+            else:
+                outputs.append(network(inputs))
         return tuple(torch.cat(pieces).numpy() for pieces in zip(*outputs, strict=True))
+
+    @property
+    def detector(self) -> Detector | None:
+        """What tells the missing pixels in raw frames, if it was trained on a scan."""
+        if self.origin.detector:
+            return self.origin.detector.at_any_flux()
+        return Detector() if self.settings.name == "ptychonn" else None
 
     def built(self) -> Model:
         """As the trainer had it, so a user's module is still wrapped."""
@@ -120,6 +138,13 @@ class TrainedModel:
         if edited := [str(p) for p in found.files.values() if file_digest(p) not in digests]:
             warnings.warn(f"{edited[0]} has changed since the model was trained.", stacklevel=2)
         return settings.planned_as(found.reference, {}), found.root
+
+
+def _misshapen(shape: tuple[int, ...], given: NDArray[Any]) -> LonghaulError:
+    return LonghaulError(
+        f"The model was trained on samples of {describe(shape)}, and these are "
+        f"{describe(given.shape)}. Pass a stack of such samples."
+    )
 
 
 def restored(settings: ModelSettings, model: TrainedModel) -> Model:
@@ -159,6 +184,10 @@ def load_model(path: str | Path, code: str | Sequence[str] = ()) -> TrainedModel
     with suppress(AttributeError, KeyError, TypeError, ValueError):
         if stored.get("format") == f"longhaul-{FILE_KIND}":
             record = unstamp(stored, FILE_KIND, FILE_VERSION, path)
+            if stored["format_version"] == 1 and record["model"]["name"] == "ptychonn":
+                record["model"], record["weights"] = from_version_1(
+                    record["model"], record["weights"]
+                )
             settings = ModelChoice.model_validate({"model": record["model"]}).model
             shapes = {name: tuple(shape) for name, shape in record["shapes"].items()}
             weights, origin = record["weights"], Origin.model_validate(record["origin"])

@@ -9,12 +9,15 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
 from longhaul.config.fields import fields_fault, has_lengths, with_scale
 from longhaul.config.limits import MOST_STEPS
 from longhaul.config.run import RunStages
+from longhaul.config.step_order import order_fault, with_implied_reconstruct
 from longhaul.config.success import DatasetSuccess, FileSuccess
 from longhaul.fetch.settings import MOST_CONNECTIONS, Source
 from longhaul.models.autophasenn.simulation import SimulatedCrystals
@@ -29,14 +32,11 @@ from longhaul.prepare.geometry import Geometry
 from longhaul.prepare.images import Bin, Cast, Crop, FftShift, Resize, Threshold
 from longhaul.prepare.own_step import OwnStep
 from longhaul.prepare.samples import (
+    ADDED,
     FRAMES,
-    IDENTITY,
     IMAGE,
     LABEL,
-    LABELLED,
     LABELS,
-    MEMBER,
-    SYNTHETIC,
     FieldSource,
     MembersField,
     RasterField,
@@ -147,6 +147,29 @@ class Recipe(Settings):
         return tuple(takewhile(lambda step: not isinstance(step, Reconstruct), self.prepare))
 
     @property
+    def from_probe(self) -> Synthesise | None:
+        """The step that makes all samples to train on, where there are no labels."""
+        return next((s for s in self.prepare if isinstance(s, Synthesise) and s.probe), None)
+
+    @property
+    def has_given_labels(self) -> bool:
+        is_cut = any(isinstance(step, Patches) and step.image for step in self.prepare)
+        return is_cut or LABELS in self.fields
+
+    @property
+    def measured_steps(self) -> tuple[FieldStep, ...]:
+        """Those that leave the frames as a probe would give them, and not yet fit for a network."""
+        if self.reconstruct or self.from_probe:
+            before = takewhile(lambda s: not isinstance(s, Reconstruct | Synthesise), self.prepare)
+            return steps_on(FRAMES, tuple(before))
+        steps = [step for step in self.frame_steps if not step.varies_by_epoch]
+        while steps and not (
+            isinstance(steps[-1], Crop | FftShift) or getattr(steps[-1], "above", None)
+        ):
+            steps.pop()
+        return tuple(steps)
+
+    @property
     def frame_steps(self) -> tuple[FieldStep, ...]:
         return steps_on(FRAMES, self.prepare)
 
@@ -184,6 +207,13 @@ class DatasetSettings(Recipe):
     def scaled_fields(self) -> dict[str, FieldSource]:
         before = self.steps_before_reconstruct if self.reconstruct else None
         return with_scale(self.fields, self.geometry, before)
+
+    @field_validator("prepare")
+    @classmethod
+    def _with_a_probe_for_given_labels(
+        cls, steps: tuple[AnyStep, ...], info: ValidationInfo
+    ) -> tuple[Step, ...]:
+        return with_implied_reconstruct(steps, has_labels=LABELS in info.data.get("fields", ()))
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -227,7 +257,7 @@ class DatasetSettings(Recipe):
             raise ValueError(
                 "has fields with members, but reconstruct needs one array of positions"
             )
-        if taken := {IDENTITY, LABELLED, MEMBER, SYNTHETIC} & set(self.fields):
+        if taken := set(ADDED) & set(self.fields):
             raise ValueError(f"has a field {taken.pop()}, a name that longhaul uses. Rename it")
         return self
 
@@ -266,36 +296,3 @@ class DatasetSettings(Recipe):
                     "size. State it, as geometry.pixel_size_m"
                 )
         return self
-
-
-def order_fault(stored: tuple[Step, ...], while_loading: tuple[Step, ...] = ()) -> str | None:
-    for step in stored:
-        if step.varies_by_epoch:
-            return (
-                f"has fresh noise in its {step.step} step, but stored samples cannot change. Move "
-                "the step to an experiment's while_loading"
-            )
-    steps = (*stored, *while_loading)
-    faults = (_step_fault(step, steps[:index]) for index, step in enumerate(steps))
-    return next(filter(None, faults), None)
-
-
-def _step_fault(step: Step, before: tuple[Step, ...]) -> str | None:
-    reconstructs = [n for n, earlier in enumerate(before) if isinstance(earlier, Reconstruct)]
-    if isinstance(step, Reconstruct) and reconstructs:
-        return "has two reconstruct steps. Keep one"
-    if step.tasks() and not reconstructs:
-        return f"has a {step.step} step with no reconstruct step before it. Add one"
-    is_cut = any(isinstance(earlier, Patches) for earlier in before)
-    if is_cut and isinstance(step, Bin | Resize) and step.field == LABELS:
-        return (
-            f"has a {step.step} step on labels that were cut in the pixels of the positions, so "
-            "they would not stitch. Set the size of the patches instead"
-        )
-    if isinstance(step, Synthesise):
-        between = before[reconstructs[0] + 1 :]
-        if not between or not all(
-            isinstance(s, Patches | Synthesise) and s.tasks() for s in between
-        ):
-            return "must list reconstruct, patches and synthesise next to each other, in that order"
-    return None

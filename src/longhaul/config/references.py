@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from functools import partial
 
-from longhaul.config.dataset import order_fault
 from longhaul.config.limits import MOST_ANCESTORS
 from longhaul.config.messages import Complaint, Faults, no_dataset, suggestion
 from longhaul.config.run_references import broken_run_references
 from longhaul.config.settings import Config, ExperimentSettings
+from longhaul.config.step_order import order_fault
 from longhaul.prepare.joining import geometry_conflict
 
 
@@ -38,7 +38,7 @@ def _in_data(config: Config, name: str, experiment: ExperimentSettings) -> Fault
         if fault := order_fault((*data.prepare, *experiment.prepare), experiment.while_loading):
             yield ("experiments", name), f"{fault}."
         for key, given in (("fields", data.fields or data.python), ("split", data.split)):
-            if not given and not data.reference:
+            if not (given or data.reference or data.from_probe):
                 location = ("datasets", dataset, key)
                 yield location, f"is missing, and experiments.{name} trains on it. Add it."
     if conflict := geometry_conflict({each: data.geometry for each, data in known.items()}):

@@ -23,6 +23,8 @@ from longhaul.training.model import Model
 log = logging.getLogger(__name__)
 
 PREDICTIONS, METRICS, FIGURE = "predictions.h5", "metrics.json", "reconstruction.png"
+# What a task leaves to look at, when its picture does not explain the measurement.
+REJECTED = "rejected.png"
 
 Infer = TypeVar("Infer", bound=InferSettings)
 
@@ -73,11 +75,11 @@ class Request(Generic[Infer]):
                 # After a failed write, whatever else goes wrong follows from that.
                 output.check()
 
-    def outputs(self, inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def outputs(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """The network's, on its device."""
         precision = self.settings.computes_in
         with autocast(self.device, precision):
-            found: tuple[torch.Tensor, ...] = self.network(inputs.to(self.device))
+            found: tuple[torch.Tensor, ...] = self.network(*(x.to(self.device) for x in inputs))
         if precision == "fp16" and not all(each.isfinite().all() for each in found):
             raise LonghaulError(
                 f"experiments.{self.experiment}.infer.precision is fp16, which the samples of "

@@ -25,6 +25,21 @@ WORK_PER_SAVE = 20
 PART_BYTES = 16 * 2**20
 
 Arrays = Mapping[str, NDArray[Any]]
+# Gives the arrays of that name, which it makes only if no earlier attempt has.
+Remembered = Callable[[str, Callable[[], Arrays]], Arrays]
+
+
+def remembered_in(folder: Path, guard: Callable[[], None]) -> Remembered:
+    """`folder` must be tied to all that decides the arrays, but their names."""
+
+    def remembered(name: str, make: Callable[[], Arrays]) -> Arrays:
+        path = folder / f"{name}.npz"
+        arrays: Arrays | None = load_arrays(path, "sweep", VERSION)
+        if arrays is None:
+            save_arrays(path, "sweep", VERSION, arrays := make(), guard)
+        return arrays
+
+    return remembered
 
 
 class Sweeps:
@@ -42,6 +57,12 @@ class Sweeps:
         spans = {(sweep, span.start): span for sweep in folder.glob("*") for span in _spans(sweep)}
         self._kept = sum(map(len, spans.values()))
         pace.begin(self._kept, "samples")
+        self.remembered = remembered_in(folder / "remembered", guard)
+
+    def stop_if_told(self) -> None:
+        """For long work within a step, or outside any sweep."""
+        if self._pace.must_stop():
+            raise Paused
 
     def compute(
         self, name: str, count: int, batch_size: int, make: Callable[[slice], Arrays]
@@ -66,7 +87,13 @@ class Sweeps:
         return Computed(folder, fill, self._pace)
 
     def accumulate(
-        self, name: str, count: int, batch_size: int, totals: Arrays, add: Callable[[slice], None]
+        self,
+        name: str,
+        count: int,
+        batch_size: int,
+        totals: Arrays,
+        add: Callable[[slice], None],
+        unit: str = "samples",
     ) -> None:
         """Have `add(rows)` add each batch to `totals` in place. They are saved and restored."""
         folder, done = self._folder / name, 0
@@ -82,7 +109,7 @@ class Sweeps:
             save_arrays(_path(folder, range(span.stop)), "sweep", VERSION, totals, self._guard)
             _path(folder, range(span.start)).unlink(missing_ok=True)
 
-        self._go(name, count, _gaps([range(done)], count), batch_size, add, save)
+        self._go(name, count, _gaps([range(done)], count), batch_size, add, save, unit)
 
     def write_files(
         self, name: str, count: int, batch_size: int, write_missing: Callable[[slice], None]
@@ -99,12 +126,13 @@ class Sweeps:
         batch_size: int,
         step: Callable[[slice], bool | None],
         save: Callable[[range], None],
+        unit: str = "samples",
     ) -> None:
         """Step through the gaps. `step` says if it is full, and `save` gets the unsaved rows."""
         steps, saves = Durations(), Durations()
         done = count - sum(map(len, gaps))
         if done:
-            log.info("Resuming %s after %s of %s samples.", name, f"{done:,}", f"{count:,}")
+            log.info("Resuming %s after %s of %s %s.", name, f"{done:,}", f"{count:,}", unit)
 
         def keep(span: range) -> None:
             if span:
@@ -113,7 +141,7 @@ class Sweeps:
                 self._kept += len(span)
                 self._pace.kept(self._kept)
 
-        with Progress(f"{self._label}: {name}", count, "samples", done) as bar:
+        with Progress(f"{self._label}: {name}", count, unit, done) as bar:
             for gap in gaps:
                 saved, saved_at_s = gap.start, time.monotonic()
                 for start in gap[::batch_size]:

@@ -20,12 +20,18 @@ from longhaul.plan.sources import SourceTasks, name_of, plan_reference, plan_sou
 from longhaul.plan.success import gated
 from longhaul.plan.task import LocalFile, Task
 from longhaul.prepare.origin import WHILE_LOADING
-from longhaul.prepare.samples import FRAMES, LABELS, POSITIONS
-from longhaul.prepare.step import FieldStep
+from longhaul.prepare.samples import FRAMES, LABELS, POSITIONS, is_scan
+from longhaul.prepare.splits import RandomSplit, Split
+from longhaul.prepare.step import AddingStep, FieldStep
 from longhaul.schema import decisive
 from longhaul.store.folders import Store
 
 DEFAULT_GZIP_LEVEL = 4
+# No experiment's name has a dot.
+LABELS_SUFFIX = ".labels"
+# The scope of a stage's version, for a detector's frames with their positions.
+SCAN = "scan"
+SPLIT_OF_SYNTHETIC = RandomSplit(by="random", val=0.04, test=0)
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class DatasetTasks:
     settings: DatasetSettings
     store: Store
     digests: Path
+    results: Path
     use: Use | None = None
     variant: Variant = field(default_factory=Variant)
     # Shared with the copy that each experiment makes, so that a folder is listed only once.
@@ -139,14 +146,31 @@ class DatasetTasks:
     @cached_property
     def reconstruction(self) -> Task | None:
         """What the labels are cut from."""
-        step = self.settings.reconstruct
-        return self._reconstruct(self.name, step) if step else None
+        step, split = self.settings.reconstruct, self.settings.split
+        if not step:
+            return None
+        held_out = split if split and step.reaches_test_of(split) else None
+        shown_in = (self.results / (self.name + LABELS_SUFFIX), ".")
+        return self._reconstruct(self.name, step, held_out, shown_in)
 
     @cached_property
     def reference(self) -> Task | None:
-        """What a prediction is scored against."""
+        """What a prediction is scored against, unless that is labels that were given."""
         step = self.settings.reconstruct
-        return self._reconstruct(f"{self.name}.whole", step.of_whole_scan()) if step else None
+        if not step or (step.image and self.settings.has_given_labels):
+            return None
+        return self._reconstruct(f"{self.name}.whole", step.of_whole_scan())
+
+    def as_measured(self, steps: tuple[FieldStep, ...]) -> Task | None:
+        """Its frames after only those steps, if the samples' have been through more."""
+        if steps == self.whole_recipe.frame_steps:
+            return None
+        needed = {FRAMES, POSITIONS, *(field for step in steps for field in step.reads)}
+        fields = {name: each for name, each in self.settings.fields.items() if name in needed}
+        update = {"fields": fields if needed == {FRAMES, POSITIONS} else self.settings.fields}
+        lean = self.settings.model_copy(update=update | {"prepare": steps, "split": None})
+        task = replace(self, settings=lean, use=None, variant=Variant(), first=[])._prepared
+        return replace(task, name=f"{self.name}.frames") if steps or lean.fields else task
 
     @cached_property
     def prepare(self) -> Task:
@@ -156,7 +180,9 @@ class DatasetTasks:
     def _prepared(self) -> Task:
         own, later = self.settings.prepare, self.variant.prepare
         name = f"{self.name}.{self.variant.name}" if later else self.name
-        if samples := self._imported or self._from_python():
+        if self.settings.from_probe:
+            shared = self._from_probe()
+        elif samples := self._imported or self._from_python():
             shared = self._from_shards(self.name, samples, own, later)
         elif own:
             shared = self._from_files(self.name, own)
@@ -174,10 +200,11 @@ class DatasetTasks:
         if shards["compression"] == "gzip":
             shards.setdefault("level", DEFAULT_GZIP_LEVEL)
         while_loading = TaskCode(f"experiments.{variant.name}").keyed(variant.while_loading)
+        split = self.settings.split or (SPLIT_OF_SYNTHETIC if self.settings.from_probe else None)
         task = Task(
             "shard",
             f"{self.name}.{variant.name}" if variant.steps else self.name,
-            decisive({"split": self.settings.split, WHILE_LOADING: while_loading or None}),
+            decisive({"split": split, WHILE_LOADING: while_loading or None}),
             {"samples": self.prepare},
             layout={"shards": shards},
             options={"dataset": self.name, "trains": bool(self.use and self.use.training)},
@@ -200,7 +227,9 @@ class DatasetTasks:
 
     def for_inference(self) -> "DatasetTasks":
         """The dataset less what only training needs: a split, and labels for each frame."""
-        steps = tuple(step for step in self.settings.prepare if not step.tasks())
+        steps = tuple(
+            s for s in self.settings.prepare if not (s.tasks() or isinstance(s, AddingStep))
+        )
         if steps != self.settings.prepare:
             steps = tuple(s for s in steps if not (isinstance(s, FieldStep) and LABELS in s.reads))
         lean = self.settings.model_copy(update={"prepare": steps, "split": None})
@@ -237,6 +266,12 @@ class DatasetTasks:
             inputs[RECONSTRUCTION] = self.labels_from
         return self._prepare(name, recipe, inputs, self._survey)
 
+    def _from_probe(self) -> Task:
+        """No measured frame is in it, so its scan need not exist yet."""
+        steps = tuple(step for step in self.settings.prepare if not isinstance(step, Reconstruct))
+        recipe = Recipe(prepare=steps)
+        return self._prepare(self.name, recipe, self._files_for(recipe), self._survey)
+
     def _from_python(self) -> Task | None:
         if not self.settings.python:
             return None
@@ -267,10 +302,18 @@ class DatasetTasks:
             options=self._options(survey),
             resources=Resources(threads=self.settings.workers),
             check=self.check,
+            scope=SCAN if is_scan(recipe.fields) else "",
         )
 
-    def _reconstruct(self, name: str, step: Reconstruct) -> Task:
-        before, needed = self.settings.steps_before_reconstruct, {FRAMES, POSITIONS}
+    def _reconstruct(
+        self,
+        name: str,
+        step: Reconstruct,
+        held_out: Split | None = None,
+        shown_in: tuple[Path, str] | None = None,
+    ) -> Task:
+        before = self.settings.steps_before_reconstruct
+        needed = {FRAMES, POSITIONS, *[LABELS] * (step.image == LABELS)}
         recipe = Recipe(
             fields={n: each for n, each in self.settings.scaled_fields.items() if n in needed},
             prepare=(
@@ -282,11 +325,13 @@ class DatasetTasks:
         task = Task(
             "reconstruct",
             name,
-            decisive(code.keyed(recipe)),
+            decisive(code.keyed(recipe)) | decisive({"split": held_out}),
             inputs,
             code=code.copies,
-            options=self._options(self._survey),
+            options=self._options(self._survey) | {"device": step.device},
+            resources=Resources(gpus=1) if step.device == "cuda" else Resources(),
             check=self.check,
+            shown_in=shown_in,
         )
         return self.gated(task, "reconstruct")
 
@@ -294,12 +339,15 @@ class DatasetTasks:
         return {FILE_ROLE + file: self._readable(file) for file in recipe.files_read()}
 
     def _readable(self, file: str) -> Task | LocalFile:
-        return self.sources[file].unpacked if file in self.sources else self.run.task(file)
+        return self._source(file).unpacked if file in self.settings.files else self.run.task(file)
 
     @cached_property
     def _survey(self) -> Survey:
         split, geometry = self.settings.split, self.settings.geometry
-        return Survey(**dict(self.whole_recipe), split=split, use=self.use, geometry=geometry)
+        recipe: dict[str, Any] = dict(self.whole_recipe)
+        if self.settings.from_probe:
+            recipe["fields"] = {}
+        return Survey(**recipe, split=split, use=self.use, geometry=geometry)
 
     @cached_property
     def _surveyed_as(self) -> list[str]:
@@ -314,6 +362,8 @@ class DatasetTasks:
     @cached_property
     def _read(self) -> dict[str, Task | LocalFile]:
         """Its files, and those of its own stages that the recipe reads."""
+        if (step := self.settings.from_probe) and step.probe:
+            return {step.probe.file: self._readable(step.probe.file)}
         stages = [name for name in self.run.names if name in self.whole_recipe.files_read()]
         return {file: self._readable(file) for file in (*self.sources, *stages)}
 
@@ -325,7 +375,7 @@ class DatasetTasks:
                     yield file, members_of(source.listing) if source.listing else single
                 continue
             # A list's members are too many to look at in a dry run.
-            if file in self.sources and self.settings.files[file].list:
+            if file in self.settings.files and self.settings.files[file].list:
                 continue
             folder = self.store.folder(source.stage, source.name, source.key)
             if receipt := folder.finished():

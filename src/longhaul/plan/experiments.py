@@ -11,7 +11,8 @@ from longhaul.config.placeholders import OF_INFERENCE, OF_TRAINING, SHARDS
 from longhaul.config.run_references import with_stages_of
 from longhaul.config.settings import ExperimentSettings
 from longhaul.config.survey import Use
-from longhaul.models.ptychonn.steps import RECONSTRUCTION, REFERENCE
+from longhaul.models.ptychonn.settings import PtychoNNSettings
+from longhaul.models.ptychonn.steps import MEASURED, RECONSTRUCTION, REFERENCE
 from longhaul.own.keying import TaskCode
 from longhaul.plan.datasets import DatasetTasks, Variant
 from longhaul.plan.joining import plan_join
@@ -59,7 +60,13 @@ class ExperimentTasks:
 
     @property
     def places(self) -> list[str]:
-        return [*self._trained_on, *dict.fromkeys(self.settings.infer.datasets)]
+        # A model that learns from a probe alone may have no scan of its own.
+        own = (
+            p
+            for p, data in self._trained_on.items()
+            if data.settings.fields or not data.settings.from_probe
+        )
+        return [*own, *dict.fromkeys(self.settings.infer.datasets)]
 
     def infer(self, place: str) -> Task:
         if place not in self._inferences:
@@ -96,15 +103,23 @@ class ExperimentTasks:
         name = self.name if place == OWN else f"{self.name}.{place}"
         # The warnings depend on it, and the model's identity leaves it out.
         geometries = {} if place == OWN else {"geometry_in_training": self._own.settings.geometry}
-        if place in self._trained_on:
-            data = self._trained_on[place]
+        data = self._trained_on.get(place) or self._further(place)
+        # A further scan that has no steps of its own takes the training's.
+        has_steps = place in self._trained_on or self.datasets[place].settings.prepare
+        measured_steps = (data if has_steps else self._own).whole_recipe.measured_steps
+        if place in self._trained_on and not data.settings.from_probe:
             shared = data.shared
             inputs = {"samples": shared.shard}
             if labels := shared.labels_from:
                 inputs[RECONSTRUCTION] = labels
         else:
-            data = self._further(place)
+            if place in self._trained_on:
+                data = self._as_unseen(data)
             inputs, shared = {"samples": data.prepare}, data
+        if isinstance(self.settings.model, PtychoNNSettings) and (
+            measured := data.as_measured(measured_steps)
+        ):
+            inputs[MEASURED] = measured
         if shared.reference:
             inputs[REFERENCE] = shared.reference
         task = Task(
@@ -158,6 +173,17 @@ class ExperimentTasks:
 
     def _further(self, name: str) -> DatasetTasks:
         return replace(self.completed(name), use=self._use(training=False)).for_inference()
+
+    def _as_unseen(self, data: DatasetTasks) -> DatasetTasks:
+        """The scan of a dataset that gave only its probe to the training."""
+        settings = data.settings.model_copy(update={"prepare": data.whole_recipe.prepare})
+        use = self._use(training=False)
+        return replace(data, settings=settings, use=use, variant=Variant()).for_inference()
+
+    @property
+    def labels(self) -> list[Task]:
+        """The reconstructions that it learns from."""
+        return [task for data in self._trained_on.values() if (task := data.shared.labels_from)]
 
     def _use(self, *, training: bool) -> Use:
         return Use(

@@ -93,6 +93,15 @@ class Jobs:
         why = f"copy this config's results to {folder}"
         return self.errand("show", name, why, options, (*needs, *after))
 
+    def show_if_made(self, name: str, task: Task) -> list[str]:
+        """For a task that is worth showing, and not worth making for that alone."""
+        assert task.shown_in
+        folder, is_coming = task.shown_in[0], self._is_to_be_made(task)
+        is_stored = self._store.folder(task.stage, task.name, task.key).finished()
+        if not (is_coming or is_stored or (folder / INDEX).exists()):
+            return []
+        return [self.show(name, folder, [task] * is_coming, [task])]
+
     def errand(
         self, stage: str, name: str, why: str, options: dict[str, Any], needs: Sequence[str]
     ) -> str:

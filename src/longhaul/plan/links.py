@@ -5,6 +5,7 @@ from pathlib import PurePath
 
 from longhaul.config.messages import suggestion
 from longhaul.errors import LonghaulError
+from longhaul.plan.datasets import LABELS_SUFFIX
 from longhaul.plan.targets import EXPORT_SUFFIX, Plan
 
 # These need no inference.
@@ -22,6 +23,8 @@ def needed_for(plan: Plan, name: str) -> list[str]:
         return plan.run(folder)
     if folder.endswith(EXPORT_SUFFIX) and folder.removesuffix(EXPORT_SUFFIX) in plan.datasets:
         return plan.export(folder.removesuffix(EXPORT_SUFFIX))
+    if folder.endswith(LABELS_SUFFIX) and folder.removesuffix(LABELS_SUFFIX) in plan.datasets:
+        return plan.labels(folder.removesuffix(LABELS_SUFFIX))
     if not rest and "." in folder:
         return plan.report()
     known = plan.experiments.keys() | plan.runs.keys()

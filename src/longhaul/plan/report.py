@@ -74,7 +74,7 @@ class ReportPlan:
         """By place."""
         results: dict[str, list[Task]] = {OWN: []}
         if tasks := self._experiments.get(name):
-            results = {place: [tasks.infer(place)] for place in tasks.places}
+            results |= {place: [tasks.infer(place)] for place in tasks.places}
             results[OWN].insert(0, tasks.train)
         results[OWN] += self._runs[name].tasks.values() if name in self._runs else ()
         return results

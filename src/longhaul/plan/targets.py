@@ -33,7 +33,7 @@ class Plan:
         self._results = Path(config.results).expanduser()
         self.jobs = Jobs(store, state, config.resources, dry_run=dry_run)
         self.datasets = {
-            name: DatasetTasks(name, settings, store, state / DIGESTS)
+            name: DatasetTasks(name, settings, store, state / DIGESTS, self._results)
             for name, settings in config.datasets.items()
         }
         self.experiments: dict[str, ExperimentTasks] = {}
@@ -61,19 +61,28 @@ class Plan:
         return self._need(tasks.unpacked for tasks in self.datasets[dataset].all_sources)
 
     def prepare(self, dataset: str) -> list[str]:
-        return self._need([self._with_fields(dataset).prepare])
+        tasks = self._with_fields(dataset)
+        return self._need([tasks.prepare]) + self._labels([tasks.labels_from])
+
+    def labels(self, dataset: str) -> list[str]:
+        task = self._with_fields(dataset).reconstruction
+        return self._need([task] if task else []) + self._labels([task])
 
     def shard(self, dataset: str) -> list[str]:
-        return self._need([self._with_fields(dataset).shard])
+        tasks = self._with_fields(dataset)
+        return self._need([tasks.shard]) + self._labels([tasks.labels_from])
 
     def export(self, dataset: str) -> list[str]:
         folder = self._results / (dataset + EXPORT_SUFFIX)
-        export = self._with_fields(dataset).export(folder)
-        return [self.jobs.show(f"{dataset}@export", folder, [export], [export])]
+        tasks = self._with_fields(dataset)
+        export = tasks.export(folder)
+        shown = self.jobs.show(f"{dataset}@export", folder, [export], [export])
+        return [shown, *self._labels([tasks.labels_from])]
 
     def train(self, experiment: str) -> list[str]:
         tasks, shown = self.experiments[experiment], self._shown(experiment)
-        return [self.jobs.show(f"{experiment}@model", tasks.results, [tasks.train], shown)]
+        model = self.jobs.show(f"{experiment}@model", tasks.results, [tasks.train], shown)
+        return [model, *self._labels(tasks.labels)]
 
     def infer(self, experiment: str) -> list[str]:
         tasks = self.experiments[experiment]
@@ -91,7 +100,8 @@ class Plan:
                 )
                 for task in pending
             ]
-        return [self.jobs.show(f"{experiment}@all", tasks.results, needed, shown, after)]
+        results = self.jobs.show(f"{experiment}@all", tasks.results, needed, shown, after)
+        return [results, *self._labels(tasks.labels)]
 
     def run(self, name: str) -> list[str]:
         """The own stages of the dataset and of the experiment or sweep that have this name."""
@@ -121,6 +131,12 @@ class Plan:
 
     def _need(self, sources: Iterable[Task | LocalFile]) -> list[str]:
         return [file for source in sources for file in self.jobs.ready(source)]
+
+    def _labels(self, tasks: Iterable[Task | None]) -> list[str]:
+        """Each is shown as soon as it is made, to be looked at before the training."""
+        return [
+            f for task in tasks if task for f in self.jobs.show_if_made(f"{task.name}@labels", task)
+        ]
 
     def _runs(self, name: str) -> RunList:
         settings = self._config.experiments[name]

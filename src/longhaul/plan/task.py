@@ -20,7 +20,7 @@ STAGE_VERSIONS = {
     "download": 1,
     "simulate": 1,
     "decompress": 1,
-    "reconstruct": 1,
+    "reconstruct": 2,
     "prepare": 4,
     "shard": 3,
     "join": 1,
@@ -32,7 +32,11 @@ STAGE_VERSIONS = {
 }
 # Where only some of a stage's tasks come out otherwise, only those run again. A scope is a model's
 # name, or a kind of dataset. To raise a whole stage, take a number above all of its rows here.
-SCOPED_VERSIONS: dict[tuple[str, str], int] = {}
+SCOPED_VERSIONS: dict[tuple[str, str], int] = {
+    ("prepare", "scan"): 5,
+    ("train", "ptychonn"): 3,
+    ("infer", "ptychonn"): 2,
+}
 ONE_THREAD = Resources(threads=1)
 
 

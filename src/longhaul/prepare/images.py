@@ -11,8 +11,26 @@ from longhaul.prepare.samples import VOLUMES, Shape
 from longhaul.prepare.step import FieldStep, UnfitError, describe
 from longhaul.schema import Pair
 
+# A pixel that is made from several is valid if this share of it is. It is then scaled up to all.
+LEAST_VALID_SHARE = 0.9
+
 
 class ImageStep(FieldStep):
+    """Each is linear, so what it makes of a mask shows how much of each new pixel was measured."""
+
+    def apply_to_frames(
+        self, frames: NDArray[Any], valid: NDArray[np.bool_]
+    ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        frames = self.apply(frames)
+        if valid.all():
+            return frames, np.ones(frames.shape, bool)
+        missing = self.apply(~valid)
+        if missing.dtype == bool:
+            return frames, ~missing
+        shares = 1 - missing / self.apply(np.ones_like(valid[:1]))
+        valid = shares >= LEAST_VALID_SHARE
+        return np.divide(frames, shares, out=np.zeros_like(frames), where=valid), valid
+
     def image_after(self, rows: int, columns: int) -> tuple[int, int]:
         return rows, columns
 
@@ -130,6 +148,12 @@ class Threshold(FieldStep):
     def apply(self, values: NDArray[Any]) -> NDArray[Any]:
         level, (low, high) = np.abs(values) if values.dtype.kind == "c" else values, self._limits()
         return np.where((level < low) | (level > high), values.dtype.type(0), values)
+
+    def apply_to_frames(
+        self, frames: NDArray[Any], valid: NDArray[np.bool_]
+    ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """What is too high to be a count is missing. What is too low is no photon."""
+        return self.apply(frames), valid if self.above is None else valid & (frames <= self.above)
 
     def _limits(self) -> tuple[float, float]:
         return (

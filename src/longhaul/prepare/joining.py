@@ -17,7 +17,8 @@ STARTS = "starts"
 
 def joined_origin(origins: Sequence[Origin]) -> Origin:
     """What a model carries that is trained on all of these."""
-    return origins[0]
+    probes = tuple(dict.fromkeys(probe for each in origins for probe in each.probes or ()))
+    return origins[0].model_copy(update={"probes": probes or None})
 
 
 def geometry_conflict(geometries: Mapping[str, Geometry]) -> str | None:

@@ -13,7 +13,7 @@ from longhaul.formats.members import Files
 from longhaul.hashing import hashed
 from longhaul.prepare.origin import Origin
 from longhaul.prepare.parts import transformed
-from longhaul.prepare.samples import IDENTITY, VOLUMES, Batch
+from longhaul.prepare.samples import FRAMES, IDENTITY, VALID, VOLUMES, Batch
 from longhaul.prepare.step import Context, Step, chain, copies_made, shapes_after
 from longhaul.shards import Dataset, Field
 from longhaul.shards.dataset import Folder
@@ -44,6 +44,7 @@ class SteppedDataset(Dataset):
         self._varies = split == "train" and any(step.varies_by_epoch for step in steps)
         self._copies = copies_made(steps)
         self._changed = {field for step in steps for field in step.writes}
+        self._changed |= {VALID} if FRAMES in self._changed else set()
         self._indices = with_copies(self._indices, self._copies)
         shapes_after(steps, {n: field.shape for n, field in self.fields.items()}, self._files)
         example = self._make(np.zeros(1, np.int64))

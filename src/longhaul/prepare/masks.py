@@ -1,7 +1,8 @@
-"""A detector's bad pixels, which are set to zero as frames are read."""
+"""The masks that a config or a file states for a detector's bad pixels."""
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -60,10 +61,17 @@ def masks_of(
     return list(masks.values())
 
 
+def bad_in(masks: list[DetectorMask], start: int, stop: int) -> NDArray[np.bool_] | None:
+    """What any of the masks marks in those images, if there are masks."""
+    marked = [mask.bad(start, stop) for mask in masks]
+    return reduce(np.logical_or, marked) if marked else None
+
+
 def cleared(values: NDArray[Any], masks: list[DetectorMask], start: int) -> NDArray[Any]:
     """`values` are the samples from `start` on. Each is an image, or several."""
     images = values.reshape(-1, *values.shape[-2:])
     first = start * (len(images) // len(values))
-    for mask in masks:
-        images = np.where(mask.bad(first, first + len(images)), np.zeros((), images.dtype), images)
-    return images.reshape(values.shape)
+    bad = bad_in(masks, first, first + len(images))
+    return (
+        values if bad is None else np.where(bad, images.dtype.type(0), images).reshape(values.shape)
+    )

@@ -4,12 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from longhaul.prepare.detector import Detector
 from longhaul.prepare.geometry import Geometry
+from longhaul.prepare.packed import PackedArray
 from longhaul.prepare.samples import FRAMES
 from longhaul.prepare.step import Step, copies_made, describe, steps_on
 from longhaul.schema import Settings, decisive
 
 GEOMETRY_TOLERANCE = 0.01
+# Scans whose fluxes differ by less are not scaled to each other.
+FLUX_TOLERANCE = 0.1
 # Beside an origin, in a manifest's attributes: the steps that a reader has yet to run.
 WHILE_LOADING = "while_loading"
 
@@ -22,6 +26,11 @@ class Origin(Settings):
     geometry: Geometry = Geometry()
     # By which the positions became pixels, if they were lengths.
     measured_geometry: Geometry | None = None
+    # Of a scan:
+    detector: Detector | None = None
+    probes: tuple[PackedArray, ...] | None = None  # each (modes, rows, columns), if any is known
+    axes: tuple[str, str] | None = None  # as the field of its positions states them
+    orientation: tuple[int, int] | None = None  # if a reconstruction has corrected those
 
     @classmethod
     def of(cls, attributes: Mapping[str, Any]) -> "Origin":
@@ -48,7 +57,14 @@ class Origin(Settings):
 
     @property
     def pixel_size_m(self) -> float | None:
-        return self.known_geometry.object_pixel_m(self.raw_frame_shape)
+        geometry, shape = self.known_geometry, self.raw_frame_shape
+        return geometry.object_pixel_m(shape) if len(shape) > 1 else geometry.pixel_size_m
+
+    def gain_to(self, other: "Origin") -> float:
+        """What brings these frames to the other scan's flux."""
+        ours, theirs = (each.detector.counts if each.detector else 0 for each in (self, other))
+        gain = theirs / ours if ours and theirs else 1.0
+        return gain if abs(gain - 1) > FLUX_TOLERANCE else 1.0
 
     def assuming(self, trained: "Origin") -> "Origin":
         """This origin, taking a model's geometry wherever it states none itself."""
@@ -63,7 +79,7 @@ class Origin(Settings):
     def differences(self, trained: "Origin") -> list[str]:
         """In words, how these samples differ from those that a model was trained on."""
         found = []
-        if self.raw_frame_shape != trained.raw_frame_shape:
+        if self.raw_frame_shape != (trained.raw_frame_shape or self.raw_frame_shape):
             found.append(
                 f"its geometry differs: raw frames are {describe(self.raw_frame_shape)}, and "
                 f"were {describe(trained.raw_frame_shape)} in training"

@@ -14,8 +14,7 @@ from longhaul.own import running
 from longhaul.own.seeding import seed_of, seeded
 from longhaul.own.settings import Named
 from longhaul.own.values import as_numbers, require_alike
-from longhaul.prepare.own_step import RESERVED
-from longhaul.prepare.samples import IDENTITY, POSITIONS, SYNTHETIC, Batch
+from longhaul.prepare.samples import ADDED, IDENTITY, POSITIONS, SYNTHETIC, Batch
 from longhaul.schema import NAME_PATTERN
 
 # The fields of a sample that is a pair, as torch's datasets give them.
@@ -107,14 +106,10 @@ class OwnSamples:
             )
         fields = given if isinstance(given, Mapping) else {INPUT: given}
         for name in fields:
-            if (
-                not isinstance(name, str)
-                or not re.fullmatch(NAME_PATTERN, name)
-                or name in RESERVED
-            ):
+            if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name) or name in ADDED:
                 raise LonghaulError(
                     f"{self._name}: a field cannot be named {name!r}. Use letters, digits, _ and "
-                    f"-, and none of {', '.join(RESERVED)}."
+                    f"-, and none of {', '.join(ADDED)}."
                 )
         return fields
 

@@ -13,20 +13,10 @@ from longhaul.own import running
 from longhaul.own.seeding import seed_of, seeded, with_draws
 from longhaul.own.settings import Fields, OwnCode, Reference, split
 from longhaul.own.values import as_numbers, in_words, require_alike
-from longhaul.prepare.samples import (
-    FRAMES,
-    IDENTITY,
-    LABELLED,
-    MEMBER,
-    POSITIONS,
-    SYNTHETIC,
-    Batch,
-    Shapes,
-)
+from longhaul.prepare.samples import ADDED, FRAMES, IDENTITY, POSITIONS, VALID, Batch, Shapes
 from longhaul.prepare.step import Context, FieldStep, Transform, UnfitError, require
 
 RNG = "rng"
-RESERVED = (IDENTITY, LABELLED, MEMBER, SYNTHETIC)
 
 Values = list[NDArray[Any]]
 
@@ -57,7 +47,7 @@ class OwnStep(OwnCode, FieldStep):
     def shapes_after(self, shapes: Shapes, files: Files) -> Shapes:
         """Only running it would tell."""
         require(shapes, *self.reads)
-        if taken := set(self.writes).intersection(RESERVED):
+        if taken := set(self.writes).intersection(ADDED):
             raise UnfitError(f"it would change {min(taken)}, which longhaul keeps. Set `into`")
         return shapes | dict.fromkeys(self.writes)
 
@@ -65,10 +55,19 @@ class OwnStep(OwnCode, FieldStep):
         return lambda batch: running.once(self, partial(_Function, self)).on_batch(context, batch)
 
     def apply(self, values: NDArray[Any]) -> NDArray[Any]:
+        return self._alone({self.field[0]: values})[self.field[0]]
+
+    def apply_to_frames(
+        self, frames: NDArray[Any], valid: NDArray[np.bool_]
+    ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        batch = self._alone({FRAMES: frames, VALID: valid})
+        return batch[FRAMES], batch[VALID]
+
+    def _alone(self, batch: Batch) -> Batch:
         if len({*self.reads, *self.writes}) > 1:
             raise UnfitError("it needs other fields too. Prepare the samples, and use network()")
-        batch = {self.field[0]: values, IDENTITY: np.arange(len(values), dtype=np.uint64)}
-        return self.bind(Context(Files("", {}), {}))(batch)[self.field[0]]
+        identities = np.arange(len(batch[self.field[0]]), dtype=np.uint64)
+        return self.bind(Context(Files("", {}), {}))(batch | {IDENTITY: identities})
 
 
 class _Function:
@@ -79,6 +78,24 @@ class _Function:
         self._takes_rng = running.takes(self._function, RNG) and RNG not in step.params
 
     def on_batch(self, context: Context, batch: Batch) -> Batch:
+        made = self._on_samples(context, batch)
+        if VALID not in batch or FRAMES not in self._step.writes:
+            return made
+        valid, frames = np.ones(made[FRAMES].shape, bool), batch[FRAMES]
+        if not batch[VALID].all():
+            # Only running it again, with other values in the missing pixels, shows where they go.
+            filled = np.where(batch[VALID], frames, frames.max(axis=(-2, -1), keepdims=True))
+            reached = self._on_samples(context, batch | {FRAMES: filled})[FRAMES] != made[FRAMES]
+            for row, (missing, before) in enumerate(zip(reached, batch[VALID], strict=True)):
+                # One that divides by a frame's sum lets them reach everywhere, and one that clears
+                # them nowhere.
+                if 0 < missing.mean() <= 0.5:
+                    valid[row] = ~missing
+                else:
+                    valid[row] = before if before.shape == missing.shape else before.any()
+        return made | {VALID: valid}
+
+    def _on_samples(self, context: Context, batch: Batch) -> Batch:
         step, rows = self._step, []
         for row, identity in enumerate(batch[IDENTITY].tolist()):
             # Synthetic samples share an identity, and differ in their positions.

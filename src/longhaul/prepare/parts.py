@@ -116,9 +116,8 @@ class Preparation:
     task_digests: Mapping[str, str]  # of the earlier tasks' outputs, by role
     version: int
 
-    def parts(self, samples_each: int) -> list[Part]:
+    def parts(self, samples: Samples, samples_each: int) -> list[Part]:
         """The measured samples' parts, then those of each step that adds samples."""
-        samples = Samples(self.fields, self.context.files)
         # An upsampled volume is many times its raw size.
         batch_size = 1 if VOLUMES & set(self.fields) else samples_per_batch(samples.bytes_each)
 
@@ -126,8 +125,10 @@ class Preparation:
             return samples.read(start, stop) | {IDENTITY: np.arange(start, stop, dtype=np.uint64)}
 
         measured, copies = self._finishing(read, 0, synthetic=False), copies_made(self.steps)
+        # It is found from files that a part need not check, so the part's key names it.
+        detector = {"detector": decisive(samples.detector)} if samples.detector else {}
         parts = cut_into_parts(
-            self._recipe(None), measured, samples.count, samples_each, batch_size, copies
+            self._recipe(None) | detector, measured, samples.count, samples_each, batch_size, copies
         )
         parts = self._with_reads(parts, samples.count, copies)
         for index, step in enumerate(self.steps):
@@ -135,6 +136,16 @@ class Preparation:
                 recipe, added = self._recipe(index), self._adding(read, index, step)
                 parts += cut_into_parts(recipe, added, step.count, samples_each, batch_size)
         return parts
+
+    def made_up_parts(self, samples_each: int) -> list[Part]:
+        """Where there are no fields, and the first step makes all the samples."""
+        step = self.steps[0]
+        assert isinstance(step, AddingStep)
+        with blaming(self.context.files, step):
+            make = step.bind_maker(self.context, None)
+        batch_size = samples_per_batch(sum(values.nbytes for values in make(0, 1).values()))
+        finished = self._finishing(make, 1, synthetic=True)
+        return cut_into_parts(self._recipe(0), finished, step.count, samples_each, batch_size)
 
     def member_parts(
         self, samples: MemberSamples, samples_each: int, left_out: Container[int]

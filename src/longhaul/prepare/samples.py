@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import Files, Member
 from longhaul.formats.npy import LoadedArray
+from longhaul.prepare.detector import LEAST_FRAMES, Detector
 from longhaul.prepare.fields import ArrayField as ArrayField
 from longhaul.prepare.fields import FieldSource as FieldSource
 from longhaul.prepare.fields import MembersField as MembersField
@@ -17,9 +19,10 @@ from longhaul.prepare.fields import RasterField as RasterField
 from longhaul.prepare.fields import RunLengthField as RunLengthField
 from longhaul.prepare.fields import is_stacked, mask_of
 from longhaul.prepare.geometry import Geometry
-from longhaul.prepare.masks import cleared, masks_of
+from longhaul.prepare.masks import bad_in, cleared, masks_of
 from longhaul.prepare.positions import position_refs, read_positions
 from longhaul.prepare.stacks import Stack, images_among, open_stack
+from longhaul.prepare.stray_positions import MOST_STRAY_SHARE, apart_from_the_rest, never_written
 
 # Field name → values, with samples on the first axis.
 Batch = dict[str, NDArray[Any]]
@@ -46,10 +49,26 @@ MOST_CHANNELS_LAST = 4
 # Fields that preparation adds: whether a sample has a label, and whether a step made it up.
 LABELLED = "labelled"
 SYNTHETIC = "synthetic"
+# Those that it adds to a scan: which pixels of a frame measured something, how many of the raw
+# frame's did not, and whether none did.
+VALID = "valid_pixels"
+MISSING_COUNT = "missing_pixels"
+BLANK = "blank_frame"
+# Where a reconstruction has corrected the positions, these are the file's. Splits go by them.
+STATED_POSITIONS = "stated_positions"
 # A sample's number, or a hash of its member's name. It decides its noise, and a random split.
 IDENTITY = "identity"
+ADDED = (IDENTITY, LABELLED, MEMBER, SYNTHETIC, VALID, MISSING_COUNT, BLANK, STATED_POSITIONS)
 
 MAX_SCAN_PIXELS = 2**28
+# A detector's faults are found in this many runs of frames, spread over the scan.
+SAMPLED_RUNS, RUN_FRAMES, SAMPLED_BYTES = 64, 4, 2**24
+FRAMES_LOOKED_AT = 4
+
+
+def is_scan(fields: Mapping[str, FieldSource]) -> bool:
+    """Whether the frames are a detector's, and so may have missing pixels."""
+    return is_stacked(fields) and {FRAMES, POSITIONS} <= fields.keys()
 
 
 def members_read(fields: Mapping[str, FieldSource], files: Files) -> list[Member]:
@@ -91,24 +110,55 @@ class Samples:
         self.shapes: dict[str, tuple[int, ...]] = {
             name: self._arrays[name].shape[axes:] for name, axes in self._axes.items()
         } | dict.fromkeys(self._rasters, (2,))
+        self._scan = stacks[FRAMES].scan if FRAMES in stacks else None
+        self._is_screened = (
+            is_scan(fields)
+            and FRAMES in stacks
+            and len(self.shapes[FRAMES]) == 2
+            and self._arrays[FRAMES].dtype.kind in "iuf"
+        )
 
     @property
     def bytes_each(self) -> int:
         return sum(math.prod(self.shapes[n]) * a.dtype.itemsize for n, a in self._arrays.items())
 
+    @cached_property
+    def detector(self) -> Detector | None:
+        """Of a scan. It reads some of the frames."""
+        if not self._is_screened:
+            return None
+        most = max(SAMPLED_BYTES // self.bytes_each, 2 * LEAST_FRAMES) // RUN_FRAMES
+        runs = np.random.default_rng(self.count).permutation(-(-self.count // RUN_FRAMES))
+        starts = (np.sort(runs[: min(most, SAMPLED_RUNS)]) * RUN_FRAMES).tolist()
+        frames = [self._stored(FRAMES, at, min(at + RUN_FRAMES, self.count)) for at in starts]
+        masked = bad_in([mask for mask in self._masks[FRAMES] if mask.is_one_image], 0, 1)
+        saturation = self._scan.saturation if self._scan else None
+        sample = np.concatenate(frames)
+        return Detector.measured(sample, None if masked is None else masked[0], saturation)
+
     def masked_pixels(self) -> dict[str, int]:
         """In the first image of each field that has a mask."""
-        bad = {n: [mask.bad() for mask in masks] for n, masks in self._masks.items() if masks}
-        return {name: int(np.any(each, axis=0).sum()) for name, each in bad.items()}
+        bad = {name: bad_in(masks, 0, 1) for name, masks in self._masks.items()}
+        return {name: int(each.sum()) for name, each in bad.items() if each is not None}
 
     def read(self, start: int, stop: int) -> Batch:
-        return {name: self._read_field(name, start, stop) for name in sorted(self.shapes)}
+        names = sorted(self.shapes.keys() - ({FRAMES, POSITIONS} if self._is_screened else set()))
+        batch = {name: self._read_field(name, start, stop) for name in names}
+        if self._is_screened:
+            frames, valid = self._screened(start, stop)
+            batch |= {FRAMES: frames, POSITIONS: self._placed[0][start:stop]} | validity_fields(
+                valid
+            )
+            for row in np.flatnonzero(self._placed[1][start:stop] & ~batch[BLANK]):
+                raise self._stray(start + int(row))
+        return batch
 
     def positions(self) -> NDArray[np.float64] | None:
         """All positions, as (samples, 2), if the dataset has them."""
         if POSITIONS not in self.shapes:
             return None
-        positions = self._read_field(POSITIONS, 0, self.count)
+        screened = self._is_screened
+        positions = self._placed[0] if screened else self._read_field(POSITIONS, 0, self.count)
         rows, columns = np.ptp(positions, axis=0)
         if (self.count > 1 and max(rows, columns) < 1) or rows * columns > MAX_SCAN_PIXELS:
             raise LonghaulError(
@@ -117,11 +167,50 @@ class Samples:
             )
         return positions
 
-    def _read_field(self, name: str, start: int, stop: int) -> NDArray[Any]:
+    @cached_property
+    def _placed(self) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+        """A scan's positions, and those of blank frames that had to be moved onto it."""
+        positions = self._stored(POSITIONS, 0, self.count)
+        unwritten = never_written(positions)
+        moved = unwritten & self._look_blank(np.flatnonzero(unwritten))
+        apart = np.zeros(self.count, bool)
+        apart[~moved] = apart_from_the_rest(positions[~moved], max(self.shapes[FRAMES]))
+        if not (apart | moved).all() and self._look_blank(np.flatnonzero(apart)):
+            moved |= apart
+        elif (
+            apart.sum() <= max(MOST_STRAY_SHARE * self.count, 1) or not np.isfinite(positions).all()
+        ):
+            rows = np.flatnonzero(apart).tolist()
+            raise self._stray(next((n for n in rows if not self._look_blank([n])), rows[0]))
+        return np.where(moved[:, np.newaxis], positions[np.argmin(moved)], positions), moved
+
+    def _look_blank(self, rows: Any) -> bool:
+        """By the first and the last few. `read` holds each one to it."""
+        some = {*rows[:FRAMES_LOOKED_AT], *rows[-FRAMES_LOOKED_AT:]}
+        return not any(self._screened(int(row), int(row) + 1)[1].any() for row in some)
+
+    def _stray(self, row: int) -> LonghaulError:
+        down, across = self._stored(POSITIONS, int(row), int(row) + 1)[0]
+        return LonghaulError(
+            f"{self._where}.{POSITIONS}: the position of frame {row}, counted from 0, is "
+            f"({down:g}, {across:g}) in pixels, which is nowhere near the rest of the scan. "
+            "Correct it in the file, or remove it with its frame."
+        )
+
+    def _screened(self, start: int, stop: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        assert self.detector
+        for_each = [mask for mask in self._masks[FRAMES] if not mask.is_one_image]
+        frames = self._stored(FRAMES, start, stop)
+        return self.detector.screened(frames, bad_in(for_each, start, stop))
+
+    def _stored(self, name: str, start: int, stop: int) -> NDArray[Any]:
         if name in self._rasters:
             places = np.stack(np.unravel_index(np.arange(start, stop), self.grid), axis=1)
             return places * float(self._rasters[name].raster_step_px)
-        values = self._arrays[name].read(self._axes[name], start, stop)
+        return self._arrays[name].read(self._axes[name], start, stop)
+
+    def _read_field(self, name: str, start: int, stop: int) -> NDArray[Any]:
+        values = self._stored(name, start, stop)
         if self._masks.get(name):
             values = cleared(values, self._masks[name], start)
         if values.dtype.kind in "fc" and not np.isfinite(values).all():
@@ -163,6 +252,12 @@ class Samples:
                 f"height, width), but they come as a grid of {grid}. Name an array of positions."
             )
         return grid
+
+
+def validity_fields(valid: NDArray[np.bool_]) -> Batch:
+    """For raw frames (n, rows, columns) with those valid pixels."""
+    missing = np.array([each.size - np.count_nonzero(each) for each in valid], np.int32)
+    return {VALID: valid, MISSING_COUNT: missing, BLANK: missing == valid[0].size}
 
 
 def fractions(positions: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -25,6 +25,7 @@ class Population:
     count: int
     positions: NDArray[np.float64] | None = None  # (count, 2)
     identities: NDArray[np.uint64] | None = None  # (count,); by default the samples' numbers
+    blank: Mask | None = None  # (count,): frames that measured nothing, and are in no split
 
     @property
     def measured(self) -> Mask:
@@ -95,8 +96,9 @@ class RegionSplit(Settings):
             raise UnfitError("a split by region needs the field positions. Add it")
         axis = 0 if self.axis == "rows" else 1
         measured, place = population.measured, population.positions[:, axis]
-        # Synthetic samples lie within the measured ones, so they do not move the boundaries.
-        share = fractions(population.positions)[:, axis]
+        # Synthetic samples do not move the boundaries.
+        place = place.clip(place[measured].min(), place[measured].max())
+        share = fractions(place)
         cut = round(1 - self.test, 9)
         val_start = round(cut * (1 - self.val), 9)
         masks = {"train": share < val_start}
@@ -146,6 +148,13 @@ def split_masks(dataset: str, split: Split, population: Population) -> dict[str,
     except UnfitError as error:
         raise LonghaulError(f"datasets.{dataset}.split: {error}.") from None
     for name, mask in masks.items():
+        if mask.any() and population.blank is not None:
+            mask &= ~population.blank
+            if not mask.any():
+                raise LonghaulError(
+                    f"datasets.{dataset}.split leaves {name} empty: all of its frames are blank, "
+                    "as when a scan was aborted. Give it a larger share, or move it."
+                )
         if not mask.any():
             raise LonghaulError(
                 f"datasets.{dataset}.split leaves {name} empty: none of the "
@@ -153,6 +162,11 @@ def split_masks(dataset: str, split: Split, population: Population) -> dict[str,
                 "smaller gap."
             )
     return masks
+
+
+def learnt_from(masks: dict[str, Mask]) -> Mask:
+    """The samples that may help to make labels."""
+    return np.asarray(masks["train"] | masks.get("val", False))
 
 
 def require_labels(dataset: str, masks: dict[str, Mask], labelled: Mask) -> None:

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from pydantic import PositiveInt
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import ArrayRef, Files
-from longhaul.prepare.samples import FRAMES, Batch, Shape, Shapes
+from longhaul.prepare.samples import FRAMES, VALID, Batch, Shape, Shapes
 from longhaul.schema import Name, Settings
 
 Transform = Callable[[Batch], Batch]
@@ -93,6 +94,12 @@ class FieldStep(Step):
     def apply(self, values: NDArray[Any]) -> NDArray[Any]:
         raise NotImplementedError
 
+    def apply_to_frames(
+        self, frames: NDArray[Any], valid: NDArray[np.bool_]
+    ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """For a scan's frames, which are 0 at their missing pixels: both, after the step."""
+        return self.apply(frames), valid
+
     def shape_after(self, shape: Shape) -> Shape:
         return shape
 
@@ -101,7 +108,13 @@ class FieldStep(Step):
         return shapes | {self.field: self.shape_after(shapes[self.field])}
 
     def bind(self, context: Context) -> Transform:
-        return lambda batch: batch | {self.field: self.apply(batch[self.field])}
+        def run(batch: Batch) -> Batch:
+            if self.field != FRAMES or VALID not in batch:
+                return batch | {self.field: self.apply(batch[self.field])}
+            frames, valid = self.apply_to_frames(batch[FRAMES], batch[VALID])
+            return batch | {FRAMES: frames, VALID: valid}
+
+        return run
 
 
 class AddingStep(Step):
@@ -109,8 +122,8 @@ class AddingStep(Step):
 
     count: PositiveInt
 
-    def bind_maker(self, context: Context, example: Batch) -> Maker:
-        """What makes the new samples, with the fields, shapes and dtypes of `example`."""
+    def bind_maker(self, context: Context, example: Batch | None) -> Maker:
+        """What makes the new samples, with the fields, shapes and dtypes of any `example`."""
         raise NotImplementedError
 
 
@@ -150,6 +163,7 @@ def shapes_after(steps: Sequence[Step], shapes: Shapes, files: Files) -> Shapes:
                     "list of the dataset that has the files"
                 )
             shapes = step.shapes_after(shapes, files)
+        shapes = shapes | ({VALID: shapes[FRAMES]} if {VALID, FRAMES} <= shapes.keys() else {})
     return shapes
 
 

@@ -1,4 +1,4 @@
-"""A figure that sets a model's images beside a reference's."""
+"""Figures of a scan: a model's images beside a reference's, and labels beside their probe."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import hsv_to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
@@ -52,6 +54,43 @@ def draw_comparison(
     elif caption:
         figure.supxlabel(caption)
     figure.savefig(path, format="png", dpi=110, bbox_inches="tight", metadata={"Software": None})
+
+
+def draw_labels(
+    path: Path,
+    images: Mapping[str, NDArray[Any]],
+    probe: NDArray[Any],
+    mean_frame: NDArray[Any],
+    caption: str,
+) -> None:
+    """`probe` is (modes, rows, columns). The mean frame has NaN at its missing pixels."""
+    figure = Figure(figsize=(12, 8))
+    figure.subplots_adjust(0.02, 0.06, 0.96, 0.95, 0.15, 0.15)
+    grid = figure.add_gridspec(2, 6, height_ratios=(3, 2))
+    for place, (quantity, image) in enumerate(images.items()):
+        panel, (colours, label) = (
+            figure.add_subplot(grid[0, 3 * place : 3 * place + 3]),
+            STYLES[quantity],
+        )
+        low, high = np.nanpercentile(image, (0.5, 99.5))
+        figure.colorbar(panel.imshow(image, cmap=colours, vmin=low, vmax=high), label=label)
+        panel.set(title=f"Labels: {quantity}", xticks=[], yticks=[])
+    light = np.square(np.abs(probe))
+    modes = f", {len(probe)} modes" * (len(probe) > 1)
+    share = f" ({light[0].sum() / (light.sum() or 1):.0%} of the light)" * (len(probe) > 1)
+    hues = (np.angle(probe[0]) / (2 * np.pi) % 1, np.ones(light[0].shape), np.sqrt(light[0]))
+    lower = {
+        f"Probe: amplitude{modes}": np.sqrt(light.sum(axis=0)),
+        f"Its phase as hue{share}": hsv_to_rgb(np.dstack(hues) / (1, 1, hues[2].max() or 1)),
+        "Mean frame (log), missing pixels in cyan": np.log1p(mean_frame),
+    }
+    colour_map = colormaps["inferno"].with_extremes(bad="cyan")
+    for place, (title, image) in enumerate(lower.items()):
+        panel = figure.add_subplot(grid[1, 2 * place : 2 * place + 2])
+        panel.imshow(image, cmap=colour_map, interpolation="nearest")
+        panel.set(title=title, xticks=[], yticks=[])
+    figure.supxlabel(caption)
+    figure.savefig(path, format="png", dpi=90, metadata={"Software": None})
 
 
 def _outline(panel: Axes, mask: NDArray[np.bool_]) -> None:

@@ -1,8 +1,13 @@
 """Run a trained model over a dataset."""
 
+import shutil
+
+from longhaul import durable
 from longhaul.config.survey import Use
 from longhaul.importing import imported
 from longhaul.models import model_module
+from longhaul.models.ptychonn.reconstruction import FIGURE
+from longhaul.models.ptychonn.steps import RECONSTRUCTION
 from longhaul.models.request import Request
 from longhaul.models.sweeps import Sweeps
 from longhaul.prepare.origin import Origin
@@ -45,6 +50,11 @@ def _infer(job: Job) -> Outcome:
         guard=job.guard,
     )
     paths = model_module(use.model.name, "inference", imported).infer(request)
+    if RECONSTRUCTION in request.tasks:
+        # Beside the results, so that the report has it.
+        paths.append(job.folder.path / FIGURE)
+        with durable.replacing(paths[-1], job.guard) as aside:
+            shutil.copyfile(request.tasks[RECONSTRUCTION] / FIGURE, aside)
     rounding = describe_device(device, use.infer.computes_in)
     rounding |= {"batch_size": options["batch_size"]}
     return Outcome(dict.fromkeys(paths), rounding=rounding)

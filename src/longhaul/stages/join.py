@@ -1,6 +1,6 @@
 """Join several datasets' shards into one set to train on.
 
-A shard is linked, unless it has a field that the others lack or a narrower type than theirs.
+A shard is linked, unless it has a field that the others lack, a narrower type or another flux.
 """
 
 import logging
@@ -20,7 +20,8 @@ from longhaul.prepare.geometry import Geometry
 from longhaul.prepare.joining import STARTS, geometry_conflict, joined_origin, shared_fields
 from longhaul.prepare.origin import WHILE_LOADING, Origin
 from longhaul.prepare.parts import Part, samples_per_batch
-from longhaul.prepare.samples import Batch
+from longhaul.prepare.resampling import working_dtype
+from longhaul.prepare.samples import FRAMES, Batch
 from longhaul.prepare.step import UnfitError
 from longhaul.schema import checksum
 from longhaul.shards import Dataset, Field, Shard
@@ -56,7 +57,11 @@ def run(job: Job) -> Outcome:
     joined = {split: np.concatenate(each) for split, each in pieces.items()}
     left = {WHILE_LOADING: job.settings[WHILE_LOADING]} if WHILE_LOADING in job.settings else {}
     attributes = joined_origin(list(origins.values())).attributes | left
-    outputs = index_shards(job, _shards(job, datasets, fields), attributes, joined)
+    first, is_matched = next(iter(origins.values())), job.settings.get("match_flux")
+    gains = {name: each.gain_to(first) if is_matched else 1.0 for name, each in origins.items()}
+    if any(gain != 1 for gain in gains.values()):
+        fields[FRAMES] = Field(working_dtype(fields[FRAMES].dtype), fields[FRAMES].shape)
+    outputs = index_shards(job, _shards(job, datasets, fields, gains), attributes, joined)
     counts = {split: len(indices) for split, indices in joined.items()}
     log.info("%s", ", ".join(f"{split}: {n:,} samples" for split, n in counts.items()))
     digest = checksum([_samples_digest(source) for source in inputs.values()])
@@ -106,7 +111,9 @@ def _check_bit_depth(job: Job, datasets: Mapping[str, Dataset]) -> None:
             )
 
 
-def _shards(job: Job, datasets: Mapping[str, Dataset], fields: dict[str, Field]) -> list[Shard]:
+def _shards(
+    job: Job, datasets: Mapping[str, Dataset], fields: dict[str, Field], gains: Mapping[str, float]
+) -> list[Shard]:
     """In the datasets' order. Those that are rewritten are compressed as the first dataset's."""
     layout = ShardSettings.model_validate(job.settings["shards"][0]["shards"])
     compression = None if layout.compression == "none" else layout.compression
@@ -115,16 +122,16 @@ def _shards(job: Job, datasets: Mapping[str, Dataset], fields: dict[str, Field])
     is_dense = all(field.kind == "dense" for field in fields.values())
     size = samples_per_batch(sum(f.sample_bytes for f in fields.values())) if is_dense else 1
     found: list[Shard | Part] = []
-    for samples in datasets.values():
-        read = partial(_read_as, samples, fields)
+    for name, samples in datasets.items():
+        read = partial(_read_as, samples, fields, gains[name])
         for shard, path, start in zip(
             samples.shards, samples.files, samples.shard_starts.tolist(), strict=False
         ):
-            if samples.fields == fields:
+            if samples.fields == fields and gains[name] == 1:
                 found.append(linked := replace(shard, file=f"linked-{len(found):05d}.h5"))
                 durable.link_or_copy(path, job.folder.path / linked.file)
             elif shard.samples:
-                key = checksum(["join", recipe, shard.sha256])
+                key = checksum(["join", recipe, gains[name], shard.sha256])
                 part = Part(key, start, start + shard.samples, size, read)
                 found.append(part if is_dense else replace(part, fields=fields))
     parts = [each for each in found if isinstance(each, Part)]
@@ -132,7 +139,9 @@ def _shards(job: Job, datasets: Mapping[str, Dataset], fields: dict[str, Field])
     return [next(written) if isinstance(each, Part) else each for each in found]
 
 
-def _read_as(samples: Dataset, fields: Mapping[str, Field], start: int, stop: int) -> Batch:
+def _read_as(
+    samples: Dataset, fields: Mapping[str, Field], gain: float, start: int, stop: int
+) -> Batch:
     batch: dict[str, Any] = dict(samples.read(slice(start, stop), list(fields)))
     for name, field in fields.items():
         if samples.fields[name] == field:
@@ -141,4 +150,4 @@ def _read_as(samples: Dataset, fields: Mapping[str, Field], start: int, stop: in
             batch[name] = batch[name].astype(field.dtype)
         else:
             batch[name] = [batch[name][row].astype(field.dtype) for row in range(stop - start)]
-    return batch
+    return batch if gain == 1 else batch | {FRAMES: batch[FRAMES] * gain}

@@ -10,10 +10,16 @@ from longhaul.config.dataset import Recipe
 from longhaul.config.survey import Survey
 from longhaul.fetch.settings import SINGLE_MEMBER
 from longhaul.formats.members import FILE_ROLE, MEMBERS_FOLDER
+from longhaul.models.ptychonn.given import read_probe
+from longhaul.models.ptychonn.orientations import AS_STATED
+from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
+from longhaul.models.ptychonn.steps import RECONSTRUCTION, Synthesise
 from longhaul.own.settings import Named
+from longhaul.prepare.images import Cast, FftShift, Threshold
 from longhaul.prepare.loading import with_copies
 from longhaul.prepare.origin import Origin
 from longhaul.prepare.own_dataset import OwnSamples
+from longhaul.prepare.packed import PackedArray
 from longhaul.prepare.parts import (
     Part,
     Preparation,
@@ -21,9 +27,9 @@ from longhaul.prepare.parts import (
     parts_of_shards,
     samples_per_batch,
 )
-from longhaul.prepare.samples import FRAMES, Samples, Shapes
+from longhaul.prepare.samples import BLANK, FRAMES, MISSING_COUNT, POSITIONS, Samples, Shapes
 from longhaul.prepare.segmentation import member_samples
-from longhaul.prepare.step import Context, copies_made
+from longhaul.prepare.step import Context, blaming, copies_made
 from longhaul.schema import decisive
 from longhaul.shards import Dataset
 from longhaul.stages.extending import extending, note_growth
@@ -59,10 +65,58 @@ def _prepare(job: Job) -> Outcome:
     preparation = Preparation(recipe.fields, recipe.prepare, context, digests, version)
     if recipe.is_by_members:
         return _from_members(job, preparation, recipe.allow_missing or 0, samples_each)
+    if step := recipe.from_probe:
+        return _from_probe(job, preparation, step, samples_each)
     samples = Samples(recipe.fields, context.files)
-    shape = samples.shapes.get(FRAMES, ())
-    origin = Origin(grid=samples.grid, raw_frame_shape=shape, measured_geometry=samples.geometry)
-    return _write(job, preparation.parts(samples_each), origin.after(recipe.prepare))
+    origin = Origin(
+        grid=samples.grid,
+        raw_frame_shape=samples.shapes.get(FRAMES, ()),
+        measured_geometry=samples.geometry,
+        detector=samples.detector,
+        axes=getattr(recipe.fields.get(POSITIONS), "axes", None) if samples.detector else None,
+    )
+    if RECONSTRUCTION in context.tasks:
+        found = Reconstruction.load(context.tasks[RECONSTRUCTION] / FILE)
+        corrected = None if found.orientation == AS_STATED else found.orientation
+        probes = (PackedArray.of(found.probe),)
+        origin = origin.model_copy(update={"probes": probes, "orientation": corrected})
+    outcome = _write(job, preparation.parts(samples, samples_each), origin.after(recipe.prepare))
+    return _with_what_is_missing(job, outcome, samples.count) if samples.detector else outcome
+
+
+def _with_what_is_missing(job: Job, outcome: Outcome, measured: int) -> Outcome:
+    samples = Dataset(job.folder.path)
+    known = samples.read(slice(measured), [MISSING_COUNT, BLANK])
+    pixels, frames = (
+        int(known[MISSING_COUNT][~known[BLANK]].sum(dtype=int)),
+        int(known[BLANK].sum()),
+    )
+    if pixels or frames:
+        log.warning(
+            "datasets.%s: %s blank frames, and %s pixels of the others, are left out as missing.",
+            job.options["dataset"],
+            f"{frames:,}",
+            f"{pixels:,}",
+        )
+    return replace(
+        outcome, facts=outcome.facts | {"missing_pixels": pixels, "blank_frames": frames}
+    )
+
+
+def _from_probe(job: Job, whole: Preparation, step: Synthesise, samples_each: int) -> Outcome:
+    """The steps before this one are for the measured frames that the model will meet."""
+    assert step.probe
+    place, files = whole.steps.index(step), whole.context.files
+    parts = replace(whole, steps=whole.steps[place:]).made_up_parts(samples_each)
+    with blaming(files, step):
+        probe = read_probe(step.probe, files)
+    keeps_size = all(isinstance(each, FftShift | Threshold | Cast) for each in whole.steps[:place])
+    origin = Origin(
+        grid=(step.count,),
+        raw_frame_shape=probe.shape[1:] if keeps_size else (),
+        probes=(PackedArray.of(probe),),
+    )
+    return _write(job, parts, origin.after(whole.steps))
 
 
 def _from_members(job: Job, preparation: Preparation, allowed: int, samples_each: int) -> Outcome:

@@ -6,55 +6,148 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from longhaul.config.dataset import Recipe
+from longhaul import durable
 from longhaul.config.survey import Survey
+from longhaul.errors import LonghaulError
+from longhaul.formats.members import Files
 from longhaul.models.ptychonn import pie
-from longhaul.models.ptychonn.ambiguities import normalised
-from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
-from longhaul.models.ptychonn.steps import read_image
-from longhaul.pacing import Durations, Pace, Paused
+from longhaul.models.ptychonn.canvas import Canvas, nearest
+from longhaul.models.ptychonn.diffraction import Frames, Indices, magnitudes_of
+from longhaul.models.ptychonn.given import read_object, read_probe, require_same_pixels
+from longhaul.models.ptychonn.labelling import Labelling, Verdict
+from longhaul.models.ptychonn.orientations import in_words
+from longhaul.models.ptychonn.probes import Probe, shifted
+from longhaul.models.ptychonn.reconstruction import FIGURE, FILE
+from longhaul.models.ptychonn.search import Search
+from longhaul.models.ptychonn.steps import Reconstruct
+from longhaul.models.ptychonn.stitching import Picture, Stitcher
+from longhaul.models.request import REJECTED
+from longhaul.models.sweeps import remembered_in
+from longhaul.pacing import Durations, Paused
 from longhaul.prepare.parts import samples_per_batch
-from longhaul.prepare.samples import FRAMES, IDENTITY, Samples
-from longhaul.prepare.step import Context, Transform, blaming, chain
+from longhaul.prepare.samples import FRAMES, IDENTITY, LABELS, VALID, Batch, Samples
+from longhaul.prepare.step import Context, Transform, UnfitError, blaming, chain
 from longhaul.progress import Progress
+from longhaul.report.figure import draw_labels
 from longhaul.stages.job import Job, Outcome
 from longhaul.stages.own_code import own_code
 from longhaul.store.arrays import load_arrays, save_arrays
+from longhaul.training.devices import describe_device, open_device
 
 log = logging.getLogger(__name__)
 
-KIND, VERSION = "reconstruction-checkpoint", 1
+KIND, VERSION = "reconstruction-checkpoint", 2
 CHECKPOINT_EVERY_S = 2.0
 
 
 def run(job: Job) -> Outcome:
-    recipe, files = Recipe.model_validate(job.settings), job.files()
+    recipe, files = Survey.model_validate(job.settings), job.files()
     Survey.model_validate(job.options["survey"]).run(files)
+    assert recipe.reconstruct is not None
+    step, key = recipe.reconstruct, f"datasets.{files.dataset}.prepare: reconstruct.device"
+    device = open_device("", job.options["device"], 0, job.threads, asked_by=key)
+    checkpoint = job.folder.work / f"{job.inputs_digest}.npz"
+    state = _restore(checkpoint)
+    job.pace.begin(len(state.errors) if state else 0, "passes")
+    with blaming(files, step):
+        with own_code(job):
+            labelling = _labelling(job, recipe, files, device)
+        state = _solve(job, labelling, state or labelling.first_estimate(), checkpoint)
+        verdict = labelling.verdict(state)
+    found, figure = verdict.found, job.folder.path / (REJECTED if verdict.fault else FIGURE)
+    with durable.replacing(figure, job.guard) as aside:
+        _draw(aside, verdict, labelling)
+    if verdict.fault:
+        raise LonghaulError(
+            f"datasets.{files.dataset}.prepare, step reconstruct: {verdict.fault}. Look at "
+            f"{figure}. To accept it, set the step's max_misfit above {verdict.misfit:.2f}."
+        )
+    found.save(job.folder.path / FILE, job.guard)
+    moved = found.positions - state.first_positions
+    facts = {
+        "frames": len(found.frames),
+        "error": float(found.errors[-1]),
+        "misfit": verdict.misfit,
+        "positions_taken_as": in_words(found.orientation),
+        "positions_moved_px": float(np.sqrt(np.mean(moved**2))),
+    }
+    log.info("%d frames; the misfit is %.3f.", len(found.frames), verdict.misfit)
+    outputs = dict.fromkeys((job.folder.path / FILE, figure))
+    return Outcome(outputs, facts, describe_device(device, "float32"))
+
+
+def _labelling(job: Job, recipe: Survey, files: Files, device: torch.device) -> Labelling:
     samples, step = Samples(recipe.fields, files), recipe.reconstruct
     positions = samples.positions()
     assert step is not None
     assert positions is not None
-    checkpoint = job.folder.work / f"{job.inputs_digest}.npz"
-    state = _restore(checkpoint)
-    done = len(state.errors) if state else 0
-    job.pace.begin(done, "passes")
-    with own_code(job), blaming(files, step):
-        chosen, transform = step.chooses(positions), chain(recipe.prepare, Context(files, {}))
-        magnitudes = _magnitudes(samples, transform, chosen, job.pace)
-        if state is None:
-            pie.check_frames(magnitudes)
-            state = pie.first_guess(magnitudes, positions[chosen], read_image(step.probe, files))
 
-    def stop_if_told(needed_s: float = 0.0) -> None:
-        if job.pace.must_stop(needed_s):
+    def stop_if_told() -> None:
+        if job.pace.must_stop():
             raise Paused
 
-    passes = pie.refine(state, magnitudes, step.passes, step.seed, stop_if_told)
+    transform = chain(recipe.prepare, Context(files, {}))
+    chosen = recipe.reconstructed(files.dataset, samples, positions)
+    magnitudes, numbers, labels = None, list[int](), None
+    for start in range(0, samples.count, at_once := samples_per_batch(samples.bytes_each)):
+        stop_if_told()
+        rows = start + np.flatnonzero(chosen[start : start + at_once])
+        batch, rows = _lit_frames(samples, transform, rows) if len(rows) else ({}, rows)
+        if not len(rows):
+            continue
+        if magnitudes is None:
+            magnitudes = torch.empty((int(chosen.sum()), *batch[FRAMES].shape[1:]))
+        magnitudes[len(numbers) :][: len(rows)] = magnitudes_of(batch[FRAMES], batch.get(VALID))
+        numbers += rows.tolist()
+        if step.image == LABELS:
+            size = batch[LABELS].shape[1:]
+            labels = labels or Stitcher(Canvas.around(positions[chosen], size), size)
+            labels.add(np.abs(batch[LABELS]), np.angle(batch[LABELS]), positions[rows])
+    if magnitudes is None or magnitudes[: len(numbers)].max() <= 0:
+        raise UnfitError("the frames hold no counts. Check the member, and any threshold")
+    frames, stated = Frames.held(magnitudes[: len(numbers)], device), positions[numbers]
+    probe, image = _given(step, files, samples)
+    image = (labels.averaged().image, labels.canvas) if labels else image
+    remembered = remembered_in(job.folder.work / job.inputs_digest, job.guard)
+    search = Search.of(frames, stated, stop_if_told, remembered)
+    return Labelling(step, frames, np.array(numbers), stated, search, probe, image)
+
+
+def _lit_frames(samples: Samples, transform: Transform, rows: Indices) -> tuple[Batch, Indices]:
+    """Those of the rows that are not blank, after the steps."""
+    start, stop = int(rows[0]), int(rows[-1]) + 1
+    batch = transform(
+        samples.read(start, stop) | {IDENTITY: np.arange(start, stop, dtype=np.uint64)}
+    )
+    if batch[FRAMES].dtype.kind == "c":
+        raise UnfitError("the frames are complex. Name the counts that the detector measured")
+    if VALID in batch:
+        rows = rows[batch[VALID][rows - start].any(axis=(1, 2))]
+    return {name: values[rows - start] for name, values in batch.items()}, rows
+
+
+def _given(
+    step: Reconstruct, files: Files, samples: Samples
+) -> tuple[Probe | None, tuple[NDArray[Any], Canvas] | None]:
+    probe = read_probe(step.probe, files) if step.probe else None
+    if step.image is None or isinstance(step.image, str):
+        return probe, None
+    given = read_object(step.image, files)
+    require_same_pixels(step.image, files, samples.geometry)
+    # The object goes to whole pixels, and takes the probe with it.
+    top, left = nearest(np.array(given.origin)).tolist()
+    probe = None if probe is None else shifted(probe, np.subtract((top, left), given.origin))
+    return probe, (given.values.astype(np.complex64), Canvas((top, left), given.values.shape[:2]))
+
+
+def _solve(job: Job, labelling: Labelling, state: pie.Estimate, checkpoint: Path) -> pie.Estimate:
+    done, passes = len(state.errors), labelling.passes(state)
     durations, saves, saved_at_s = Durations(), Durations(), time.monotonic()
 
-    def save(state: Reconstruction) -> None:
+    def save() -> None:
         nonlocal done, saved_at_s
         if len(state.errors) > done:
             with saves.timing():
@@ -62,25 +155,25 @@ def run(job: Job) -> Outcome:
             done, saved_at_s = len(state.errors), time.monotonic()
             job.pace.kept(done)
 
-    with Progress(f"reconstruct {files.dataset}", step.passes, "passes", done) as bar:
+    title = f"reconstruct {job.options['dataset']}"
+    with Progress(title, labelling.judged_after, "passes", done) as bar:
         try:
-            for _ in range(done, step.passes):
-                stop_if_told(durations.slowest_s + saves.slowest_s)
+            while len(state.errors) < labelling.judged_after:
+                if job.pace.must_stop(durations.slowest_s + saves.slowest_s):
+                    raise Paused
                 with durations.timing():
                     state = next(passes)
                 bar.advance()
                 if time.monotonic() - saved_at_s >= CHECKPOINT_EVERY_S:
-                    save(state)
+                    save()
         except Paused:
-            save(state)
+            save()
             raise
-    normalised(state).save(job.folder.path / FILE, job.guard)
-    first, last = state.errors[[0, -1]].tolist()
-    log.info("%d frames; the error fell from %.4f to %.4f.", len(magnitudes), first, last)
-    return Outcome({job.folder.path / FILE: None}, {"frames": len(magnitudes), "error": last})
+    save()
+    return state
 
 
-def _restore(checkpoint: Path) -> Reconstruction | None:
+def _restore(checkpoint: Path) -> pie.Estimate | None:
     if not checkpoint.exists():
         return None
     arrays = load_arrays(checkpoint, KIND, VERSION)
@@ -88,25 +181,19 @@ def _restore(checkpoint: Path) -> Reconstruction | None:
         log.warning("%s is damaged, so the reconstruction starts again.", checkpoint)
         return None
     log.info("Resuming after pass %d.", len(arrays["errors"]))
-    return Reconstruction(**arrays)
+    return pie.Estimate(**arrays)
 
 
-def _magnitudes(
-    samples: Samples, transform: Transform, chosen: NDArray[np.bool_], pace: Pace
-) -> NDArray[np.float32]:
-    def frames_of(start: int, stop: int) -> NDArray[Any]:
-        identities = np.arange(start, stop, dtype=np.uint64)
-        return transform(samples.read(start, stop) | {IDENTITY: identities})[FRAMES]
-
-    shape = frames_of(0, 1).shape[1:]
-    magnitudes, filled = np.empty((int(chosen.sum()), *shape), np.float32), 0
-    at_once = samples_per_batch(samples.bytes_each)
-    for start in range(0, samples.count, at_once):
-        if pace.must_stop():
-            raise Paused
-        wanted = chosen[start : start + at_once]
-        if wanted.any():
-            frames = frames_of(start, start + len(wanted))[wanted]
-            magnitudes[filled : filled + len(frames)] = pie.magnitudes_of(frames)
-            filled += len(frames)
-    return magnitudes
+def _draw(path: Path, verdict: Verdict, labelling: Labelling) -> None:
+    found = verdict.found
+    size = tuple(max(side // 3, 1) for side in found.frame_shape)
+    canvas = Canvas.around(found.positions, size)
+    picture = Picture.of(
+        canvas.take(found.image, found.canvas), canvas.covered(found.positions, size)
+    )
+    mean = np.where(found.valid, np.fft.fftshift(labelling.search.mean), np.nan)
+    caption = (
+        f"{'Rejected: ' * bool(verdict.fault)}{len(found.frames):,} frames, with the positions as "
+        f"{in_words(found.orientation)}. Misfit {verdict.misfit:.3f}"
+    )
+    draw_labels(path, vars(picture), found.probe, mean, caption)

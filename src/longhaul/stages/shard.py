@@ -12,7 +12,7 @@ from longhaul.config.dataset import ShardSettings
 from longhaul.errors import LonghaulError
 from longhaul.prepare.origin import WHILE_LOADING, Origin
 from longhaul.prepare.parts import Part, cut_into_parts, samples_per_batch
-from longhaul.prepare.samples import IDENTITY, LABELLED, POSITIONS
+from longhaul.prepare.samples import BLANK, IDENTITY, LABELLED, POSITIONS, STATED_POSITIONS
 from longhaul.prepare.splits import Mask, Population, Split, require_labels, split_masks
 from longhaul.schema import checksum
 from longhaul.shards import Dataset, Shard
@@ -56,11 +56,10 @@ def _splits(job: Job, samples: Dataset) -> dict[str, NDArray[np.int64]]:
     origin = Origin.of(samples.attributes)
     # The copies of a sample are too alike to lie in different splits.
     originals = slice(None, None, origin.copies)
-    known = samples.read(
-        originals, [f for f in (IDENTITY, POSITIONS, LABELLED) if f in samples.fields]
-    )
-    identities = known[IDENTITY]
-    population = Population(origin.grid, len(identities), known.get(POSITIONS), identities)
+    wanted = (IDENTITY, POSITIONS, STATED_POSITIONS, LABELLED, BLANK)
+    known = samples.read(originals, [field for field in wanted if field in samples.fields])
+    identities, positions = known[IDENTITY], known.get(STATED_POSITIONS, known.get(POSITIONS))
+    population = Population(origin.grid, len(identities), positions, identities, known.get(BLANK))
     masks = split_masks(dataset, split, population)
     if LABELLED in known:
         require_labels(dataset, masks, known[LABELLED])
@@ -73,13 +72,6 @@ def _splits(job: Job, samples: Dataset) -> dict[str, NDArray[np.int64]]:
 def _with_labels(dataset: str, name: str, mask: Mask, labelled: Mask) -> Mask:
     """A sample has a label just when its frame went into the reconstruction."""
     if name == "test":
-        if seen := int((mask & labelled).sum()):
-            log.warning(
-                "datasets.%s.split: %d test frames helped to make the labels, so scores will "
-                "flatter the model. Narrow the rows of the reconstruct step.",
-                dataset,
-                seen,
-            )
         return mask
     if lost := int((mask & ~labelled).sum()):
         log.warning(

@@ -20,16 +20,20 @@ BF16_FLAGS = {"avx512_bf16", "amx_bf16"}
 
 
 def open_device(
-    experiment: str, wanted: str, gpus: int, threads: int, local_rank: int = 0
+    experiment: str, wanted: str, gpus: int, threads: int, local_rank: int = 0, asked_by: str = ""
 ) -> torch.device:
-    """Choose the device, and set this process up to compute on it."""
-    device = _choose_device(experiment, wanted, gpus, local_rank)
+    """Choose the device, and set this process up to compute on it.
+
+    `asked_by` names the setting behind `wanted`, if that is not the experiment's.
+    """
+    key = f"experiments.{experiment}.{'resources.gpus' if gpus else 'train.device'}"
+    device = _choose_device(asked_by or key, wanted, gpus, local_rank)
     _make_repeatable(threads)
     _keep_freed_memory()
     return device
 
 
-def _choose_device(experiment: str, wanted: str, gpus: int, local_rank: int) -> torch.device:
+def _choose_device(key: str, wanted: str, gpus: int, local_rank: int) -> torch.device:
     """CUDA where there is one. A GPU that was asked for is never replaced by the CPU."""
     if wanted == "cpu":
         return torch.device("cpu")
@@ -37,10 +41,8 @@ def _choose_device(experiment: str, wanted: str, gpus: int, local_rank: int) -> 
     if fault is None:
         return torch.device("cuda", torch.cuda.current_device())
     if wanted == "cuda" or gpus:
-        key = "resources.gpus" if gpus else "train.device"
         raise LonghaulError(
-            f"experiments.{experiment}.{key} asks for a GPU, but {fault}. Or remove that "
-            "setting, to run on the CPU."
+            f"{key} asks for a GPU, but {fault}. Or remove that setting, to run on the CPU."
         )
     return torch.device("cpu")
 

@@ -9,7 +9,7 @@ from longhaul.loader.transforms import Transform
 from longhaul.shards import Dataset
 
 # Of a model.pt.
-FILE_KIND, FILE_VERSION = "model", 1
+FILE_KIND, FILE_VERSION = "model", 2
 
 Weights = dict[str, torch.Tensor]
 

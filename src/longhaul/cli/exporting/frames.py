@@ -7,9 +7,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from longhaul.prepare.images import Bin, Cast, Crop, FftShift, Resize, Threshold
+from longhaul.prepare.detector import MARKERS, Detector
+from longhaul.prepare.images import LEAST_VALID_SHARE, Bin, Cast, Crop, FftShift, Resize, Threshold
 from longhaul.prepare.resampling import resize
 from longhaul.prepare.step import FieldStep
+
+LARGEST = float(np.finfo(np.float32).max)
 
 
 def can_trace(step: FieldStep) -> bool:
@@ -18,15 +21,50 @@ def can_trace(step: FieldStep) -> bool:
     return isinstance(step, Crop | Bin | Resize | FftShift | Threshold)
 
 
-def traceable(steps: Sequence[FieldStep], shape: tuple[int, ...]) -> nn.Sequential:
-    """What those steps do to a stack of frames, each of that shape."""
-    layers = nn.Sequential()
-    frames = np.zeros((1, *shape), np.float32)
-    for step in steps:
-        after = step.apply(frames)
-        layers.append(_layer(step, frames.shape[1:], frames.dtype))
-        frames = after
-    return layers
+class FrameSteps(nn.Module):
+    """From a stack of raw frames, each of that shape, to prepared ones and their valid pixels."""
+
+    def __init__(
+        self, steps: Sequence[FieldStep], shape: tuple[int, ...], detector: Detector | None
+    ) -> None:
+        super().__init__()
+        self.screen = detector and _Screened(detector, shape)
+        self.layers = nn.ModuleList()
+        frames = np.zeros((1, *shape), np.float32)
+        for step in steps:
+            after = step.apply(frames)
+            self.layers.append(_layer(step, frames.shape[1:], frames.dtype))
+            frames = after
+
+    def forward(self, frames: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        frames, valid = self.screen(frames) if self.screen else (frames, None)
+        for layer in self.layers:
+            before, frames = frames, layer(frames)
+            if valid is not None and isinstance(layer, _Thresholded):
+                valid = valid & (before <= layer.high)
+            elif valid is not None and not isinstance(layer, _Rounded):
+                shares = 1 - layer((~valid).float()) / layer(torch.ones(1, *valid.shape[1:]))
+                valid = shares >= LEAST_VALID_SHARE
+                frames = (frames / shares.clamp(min=LEAST_VALID_SHARE)).masked_fill(~valid, 0)
+        return frames, valid
+
+
+class _Screened(nn.Module):
+    """As `Detector.screened`."""
+
+    def __init__(self, detector: Detector, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.good = nn.Buffer(torch.from_numpy(detector.valid(np.zeros((1, *shape)))))
+        self.lowest = 0.0 if detector.marks_by_sign else -LARGEST
+        self.saturation = min(detector.saturation or LARGEST, LARGEST)
+
+    def forward(self, frames: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        # NaN passes no comparison.
+        valid = self.good & (frames >= self.lowest) & (frames < self.saturation)
+        for first, last in MARKERS:
+            valid = valid & ((frames < float(first)) | (frames > float(last)))
+        valid = valid & (frames.masked_fill(~valid, 0).amax((-2, -1), keepdim=True) > 0)
+        return frames.masked_fill(~valid, 0), valid
 
 
 def _layer(step: FieldStep, shape: tuple[int, ...], dtype: np.dtype[Any]) -> nn.Module:

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from longhaul.cli.exporting.frames import can_trace, traceable
+from longhaul.cli.exporting.frames import FrameSteps, can_trace
 from longhaul.cli.exporting.images import Segmenting
 from longhaul.config.dataset import Recipe
 from longhaul.errors import LonghaulError
 from longhaul.models.own.losses import named_outputs
 from longhaul.models.own.network import OwnNetwork
+from longhaul.models.ptychonn.network import PtychoNN
 from longhaul.models.unet.network import CLASSES, CONFIDENCE, UNet
 from longhaul.prepare.images import Cast
 from longhaul.prepare.samples import FRAMES, IMAGE
@@ -51,7 +52,7 @@ def graph_of(model: TrainedModel) -> Graph:
             inputs[FRAMES], steps[FRAMES] = raw_shape, frame_steps
     notes += [_prepared(name) for name in fields if name != FRAMES]
     chain = nn.ModuleList(steps.values())
-    takes_raw_frames = isinstance(steps.get(FRAMES), nn.Sequential)
+    takes_raw_frames = isinstance(steps.get(FRAMES), FrameSteps)
     if not isinstance(network, OwnNetwork):
         module = _Chained(chain, network, ("output_0", "output_1"))
         return Graph(module, inputs, ("amplitude", "phase"), takes_raw_frames, (), notes)
@@ -79,7 +80,13 @@ class _Chained(nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         # Copies, since a module may change what it is given.
-        prepared = [self.steps[n](values).clone() for n, values in enumerate(inputs)]
+        prepared, valid = [], None
+        for steps, values in zip(self.steps, inputs, strict=True):
+            if isinstance(steps, FrameSteps):
+                values, valid = steps(values)
+            prepared.append(values.clone())
+        if isinstance(self.network, PtychoNN) and valid is not None:
+            return self.network.predicted(prepared[0], valid)
         outputs = named_outputs(self.network(*prepared), "The model")
         kept = [outputs[name] for name in self.kept]
         return tuple(torch.view_as_real(each) if each.is_complex() else each for each in kept)
@@ -92,13 +99,18 @@ def _frame_steps(model: TrainedModel, shape: tuple[int, ...]) -> tuple[nn.Module
     if left and isinstance(left[-1], Cast):
         raise LonghaulError("It takes complex frames, and a graph's inputs are real. Use predict.")
     listed = ", ".join(step.step for step in steps)
+    if steps and not model.origin.raw_frame_shape:
+        return None, (
+            "It takes PREPARED frames, since it learnt from a probe alone and the size of a raw "
+            f"one is not known. Run all the steps first: {listed}."
+        )
     if left:
         return None, (
             f"It takes PREPARED frames, not raw ones: the step {left[-1].step} cannot go into a "
             f"graph. Run all the steps first: {listed}."
         )
     note = f"It takes raw frames, and runs: {listed}." if steps else "It takes raw frames."
-    return traceable(steps, shape), note
+    return FrameSteps(steps, shape, model.detector), note
 
 
 def _of_unet(network: UNet, shape: tuple[int | None, ...]) -> Graph:

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
+from longhaul.models.ptychonn.angles import is_concentrated
+from longhaul.models.ptychonn.probes import Probe, beam_centre
 from longhaul.models.ptychonn.reconstruction import Reconstruction
 
 AMPLITUDE_PERCENTILE = 99.9
@@ -15,20 +17,41 @@ Image = NDArray[Any]
 Mask = NDArray[np.bool_]
 
 
-def normalised(found: Reconstruction) -> Reconstruction:
+def normalised(found: Reconstruction, first_probe: Probe) -> Reconstruction:
     """The same frames' explanation, in the range of the network's outputs.
 
     Where it was scanned the object gets no mean phase and no ramp, and an amplitude of about 1
     at most. The probe takes up the difference.
     """
-    scanned = found.canvas.covered(found.positions, tuple(n // 4 for n in found.probe.shape))
-    slope, offset = _phase_plane(found.image, scanned)
-    factor = np.exp(1j * offset) * np.percentile(np.abs(found.image[scanned]), AMPLITUDE_PERCENTILE)
+    scanned = found.canvas.covered(found.positions, tuple(n // 4 for n in found.frame_shape))
+    slope, offset = _plane_to_remove(found.image, scanned, found.probe, first_probe)
+    brightest = np.percentile(np.abs(found.image[scanned]), AMPLITUDE_PERCENTILE)
+    factor = np.exp(1j * offset) * (brightest or 1)
     return replace(
         found,
         image=(found.image / (factor * _ramp(found.image.shape, slope))).astype(np.complex64),
-        probe=(found.probe * factor * _ramp(found.probe.shape, slope)).astype(np.complex64),
+        probe=(found.probe * factor * _ramp(found.frame_shape, slope)).astype(np.complex64),
     )
+
+
+def in_terms_of(
+    image: Image, probe: Probe, first: Image, first_probe: Probe, region: Mask
+) -> Image:
+    """An image that was refined from `first`, with that one's scale, constant phase and ramp."""
+    slope, offset = _plane_to_remove(image * first.conj(), region, probe, first_probe)
+    scale = np.abs(first[region]).mean() / (np.abs(image[region]).mean() or 1)
+    return np.asarray(image * scale / (np.exp(1j * offset) * _ramp(image.shape, slope)))
+
+
+def _plane_to_remove(
+    image: Image, region: Mask, probe: Probe, first_probe: Probe
+) -> tuple[NDArray[np.float64], float]:
+    """The phase's own. A phase of many radians has none, and leaves the beam where it began."""
+    slope, offset = _phase_plane(image, region)
+    if is_concentrated((image / _ramp(image.shape, slope))[region]):
+        return slope, offset
+    slope = np.nan_to_num(2 * np.pi * (beam_centre(first_probe) - beam_centre(probe)))
+    return slope, float(np.angle((image / _ramp(image.shape, slope))[region].sum()))
 
 
 def aligned(moving: Image, fixed: Image, region: Mask) -> Image:

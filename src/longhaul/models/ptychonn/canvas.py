@@ -1,4 +1,4 @@
-"""Images placed in a scan's coordinates: cutting patches from them, and stitching patches up.
+"""Images placed in a scan's coordinates, and the patches that lie in them.
 
 A position is (row, column), rounded to the nearest pixel. It lies under pixel size // 2 of its
 patch, which is where a centred Fourier transform has its origin.
@@ -17,10 +17,14 @@ Size = tuple[int, ...]
 Patches = TypeVar("Patches", NDArray[Any], "torch.Tensor")
 
 
+def nearest(positions: NDArray[np.float64]) -> NDArray[np.int64]:
+    # Not np.round, whose ties go to even and would space half-pixel rasters unevenly.
+    return np.floor(positions + 0.5).astype(np.int64)
+
+
 def _corners(positions: NDArray[np.float64], size: Size) -> NDArray[np.int64]:
     """The position (n, 2) of each patch's pixel [0, 0]."""
-    # Not np.round, whose ties go to even and would space half-pixel rasters unevenly.
-    return np.asarray(np.floor(positions + 0.5).astype(np.int64) - np.array(size) // 2)
+    return np.asarray(nearest(positions) - np.array(size) // 2)
 
 
 def central(patches: Patches, size: Size) -> Patches:
@@ -58,37 +62,12 @@ class Canvas:
             mask[tuple(slice(max(w.start, 0), max(w.stop, 0)) for w in window)] = True
         return mask
 
-    def take(self, image: NDArray[Any], lying_on: "Canvas") -> NDArray[Any]:
-        """This canvas's part of an image that lies on another; zero where that has none."""
-        taken = np.zeros(self.shape, image.dtype)
+    def take(self, image: NDArray[Any], lying_on: "Canvas", fill: float = 0) -> NDArray[Any]:
+        """This canvas's part of an image that lies on another; `fill` where that has none."""
+        taken = np.full(self.shape, fill, image.dtype)
         low = np.maximum(self.origin, lying_on.origin)
         high = np.minimum(np.add(self.origin, self.shape), np.add(lying_on.origin, lying_on.shape))
         high = np.maximum(high, low)
         here = tuple(map(slice, low - self.origin, high - self.origin))
         taken[here] = image[tuple(map(slice, low - lying_on.origin, high - lying_on.origin))]
         return taken
-
-
-class Stitcher:
-    """Averages the central `size` pixels of patches, each at its position."""
-
-    def __init__(self, canvas: Canvas, size: Size) -> None:
-        self._canvas, self._size = canvas, size
-        self._sums = np.zeros(canvas.shape)
-        self._counts = np.zeros(canvas.shape, np.int32)
-
-    def totals(self, prefix: str) -> dict[str, NDArray[Any]]:
-        """All of its state, as arrays that `add` changes in place."""
-        return {f"{prefix}_sums": self._sums, f"{prefix}_counts": self._counts}
-
-    def add(self, patches: NDArray[Any], positions: NDArray[np.float64]) -> None:
-        """Real patches (n, rows, columns) at positions (n, 2)."""
-        windows = self._canvas.windows(positions, self._size)
-        for centre, window in zip(central(patches, self._size), windows, strict=True):
-            self._sums[window] += centre
-            self._counts[window] += 1
-
-    def image(self) -> NDArray[np.float32]:
-        """NaN where no patch lies."""
-        counts = np.where(self._counts > 0, self._counts, np.nan)
-        return (self._sums / counts).astype(np.float32)

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from longhaul.formats.arrays import Array
 from longhaul.formats.members import ArrayRef, Files
 from longhaul.formats.products import Product, open_product
-from longhaul.prepare.geometry import SAME_WITHIN
+from longhaul.prepare.geometry import SAME_WITHIN, Geometry
+from longhaul.prepare.origin import GEOMETRY_TOLERANCE
 from longhaul.prepare.step import UnfitError, describe
 
 # A longer stack is frames, or has its axes in another order.
@@ -54,6 +55,17 @@ def read_object(ref: ArrayRef, files: Files) -> PlacedImage:
         return PlacedImage(values)
     is_square = math.isclose(*product.pixel_m, rel_tol=SAME_WITHIN)
     return PlacedImage(values, product.origin, product.pixel_m[0] if is_square else None)
+
+
+def require_same_pixels(image: ArrayRef, files: Files, positions: Geometry | None) -> None:
+    """`positions` is the geometry by which those became pixels, if they were lengths."""
+    product, theirs = _object(image, files)[1], positions and positions.pixel_size_m
+    for ours in (product and theirs and product.pixel_m) or ():
+        if theirs and not math.isclose(ours, theirs, rel_tol=GEOMETRY_TOLERANCE):
+            raise UnfitError(
+                f"the image has pixels of {ours:g} m, and the positions are in pixels of "
+                f"{theirs:g} m. Take the positions from the image's file, or correct the geometry"
+            )
 
 
 def _probe(ref: ArrayRef, files: Files) -> tuple[Array, Product | None]:

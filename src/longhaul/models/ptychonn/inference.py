@@ -1,6 +1,7 @@
 """From a trained network and a scan to predictions, scores and pictures."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,85 +10,151 @@ from numpy.typing import NDArray
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
-from longhaul.models.ptychonn.canvas import Canvas, Size
+from longhaul.models.ptychonn.angles import Mask
+from longhaul.models.ptychonn.canvas import Size
+from longhaul.models.ptychonn.checking import Check
+from longhaul.models.ptychonn.diffraction import Frames, is_in_corners, magnitudes_of
 from longhaul.models.ptychonn.likeness import likeness
+from longhaul.models.ptychonn.orientations import AS_STATED, Orientation, in_words, oriented
 from longhaul.models.ptychonn.prediction import (
     OUTPUTS,
+    Layout,
+    frames_and_valid,
     predict,
     stitched_labels,
     stitched_predictions,
 )
 from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
-from longhaul.models.ptychonn.scoring import Picture, reference_picture, scores
+from longhaul.models.ptychonn.scoring import reference_picture, scores, with_constant_of
+from longhaul.models.ptychonn.search import Search, mean_frame
 from longhaul.models.ptychonn.settings import ScanInference
-from longhaul.models.ptychonn.steps import RECONSTRUCTION, REFERENCE
-from longhaul.models.request import FIGURE, METRICS, PREDICTIONS, Request
-from longhaul.prepare.samples import FRAMES, LABELS, POSITIONS
+from longhaul.models.ptychonn.steps import MEASURED, RECONSTRUCTION, REFERENCE
+from longhaul.models.ptychonn.stitching import Picture
+from longhaul.models.request import FIGURE, METRICS, PREDICTIONS, REJECTED, Request
+from longhaul.models.sweeps import Computed
+from longhaul.prepare.samples import BLANK, FRAMES, LABELS, MISSING_COUNT, POSITIONS
 from longhaul.prepare.step import describe
 from longhaul.report.figure import draw_comparison
 from longhaul.report.tiff import write_tiff
+from longhaul.shards import Dataset
 from longhaul.store.versions import stamp
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 
 
 def infer(request: Request[ScanInference]) -> list[Path]:
     """Write the results into the request's folder, and return their paths."""
-    size = _stitch_size(request)
-    positions = request.samples.read(slice(request.origin.measured), [POSITIONS])[POSITIONS]
-    canvas = Canvas.around(positions, size)
-    held_out = _held_out(request)
-    region = canvas.covered(positions[held_out], size)
-    labels = _reconstruction(request, RECONSTRUCTION)
-    reference_name, reference = _reference(request, labels, positions, canvas, size)
-    like = likeness(request, positions[held_out], labels)
-    gain = 1 / like.flux_ratio if request.settings.match_flux and like.flux_ratio else 1.0
+    labels, whole = (_reconstruction(request, role) for role in (RECONSTRUCTION, REFERENCE))
+    orientation = _orientation(request, whole)
+    layout, left_out = _layout(request, orientation)
+    reference_name, reference = _reference(request, labels, whole, layout)
+    like = likeness(request)
+    predicted = predict(request, like.gain)
+    found = stitched_predictions(request, predicted, layout)
+    check = _check(request, found, layout)
     pixel_size_m = request.origin.assuming(request.trained_on).pixel_size_m
-    predicted = predict(request, gain)
-    found = stitched_predictions(request, predicted, positions, held_out, size)
+    if fault := check.fault():
+        raise _rejection(request, check, fault, like.doubts, pixel_size_m)
+
+    window = check.frames.shape
+    region = _held_out_pixels(request, labels, layout, window)
+    doubts, metrics = [*like.doubts, *_said_of_axes(orientation)], dict[str, Any]()
+    refined = check.refinement.picture if check.refinement else None
+    if reference:
+        reference = with_constant_of(found, reference, ~region if request.splits else region)
+        metrics = scores(found, reference, region)
+        if request.splits is not None:
+            metrics["far_from_training"] = {"beyond_px": window[0] // 2} | metrics
+        if refined:
+            metrics["refined"] = scores(refined, reference, region)
+        if layout.held_out.any() and not region.any():
+            doubts.append(
+                "every pixel lies in the window of a frame that trained, so there are no scores "
+                "(hold out a wider part of the scan, with a split by region)"
+            )
+    metrics |= left_out | {
+        "image": "refined" if check.kept else "network",
+        "misfit": {
+            "network": check.misfit,
+            "refined": check.refinement and check.refinement.misfit,
+            "passes": check.refinement.passes if check.refinement else 0,
+            "frames": check.judges,
+        },
+        "reference": reference_name,
+        "frames": len(layout.positions),
+        "held_out_frames": int(layout.held_out.sum()),
+        "flux_ratio": like.flux_ratio,
+        "pixel_size_m": pixel_size_m,
+        "warnings": request.warned(doubts),
+    }
 
     names = (PREDICTIONS, METRICS, FIGURE, "amplitude.tif", "phase.tif")
     predictions, metrics_file, figure, *tiffs = paths = [request.folder / name for name in names]
-    with request.hdf5(predictions) as file:
-        for rows, piece in predicted.pieces():
-            for name in OUTPUTS:
-                shape = (len(positions), *piece[name].shape[1:])
-                file.require_dataset(name, shape, np.float32)[rows] = piece[name]
-        file.attrs.update(stamp("predictions", VERSION) | {"origin_px": canvas.origin})
-        file.attrs.update({"pixel_size_m": pixel_size_m} if pixel_size_m else {})
-        file.update({"positions": positions, "held_out": held_out, "stitched/held_out": region})
-        for group, picture in (("stitched", found), ("reference", reference)):
-            if picture:
-                file.update({f"{group}/{name}": image for name, image in vars(picture).items()})
-
-    metrics = _metrics(request, labels, found, reference, region, canvas) if reference else {}
-    metrics |= {
-        "reference": reference_name,
-        "frames": len(positions),
-        "held_out_frames": int(held_out.sum()),
-        "flux_ratio": like.flux_ratio,
-        "pixel_size_m": pixel_size_m,
-        "warnings": like.warnings,
-    }
+    pictures = {"stitched": found, "refined": refined, "reference": reference}
+    _store(request, predictions, predicted, layout, region, pictures, pixel_size_m)
     durable.write_json(metrics_file, metrics | stamp("metrics", VERSION), request.guard)
-
-    columns = {"PtychoNN": vars(found)}
+    columns = _columns(check, with_refined=bool(check.kept))
     if reference and reference_name:
         columns[reference_name.capitalize()] = vars(reference)
-    correlation = metrics.get("phase_correlation")
-    caption = f"Held-out phase correlation {correlation:.3f}" if correlation is not None else ""
-    if like.leaked_frames:
-        caption += f" (but {like.leaked_frames} of its frames made labels)"
-    log.info("%s", caption or "Nothing to score against: no labels, or no held-out frames.")
+    caption = _caption(metrics)
+    log.info("%s", caption or "Nothing to score against: no labels, or no held-out pixels.")
+    log.info(
+        "The %s picture is kept, with a misfit of %.3f.",
+        metrics["image"],
+        (check.kept or check).misfit,
+    )
     with durable.replacing(figure, request.guard) as aside:
         outline = region if request.splits is not None else None
         draw_comparison(aside, columns, caption, outline, pixel_size_m)
-    for path, image in zip(tiffs, (found.amplitude, found.phase), strict=True):
+    best = check.kept.picture if check.kept else found
+    for path, image in zip(tiffs, (best.amplitude, best.phase), strict=True):
         with durable.replacing(path, request.guard) as aside:
             write_tiff(aside, image, pixel_size_m)
     return paths
+
+
+def _reconstruction(request: Request[ScanInference], role: str) -> Reconstruction | None:
+    return Reconstruction.load(request.tasks[role] / FILE) if role in request.tasks else None
+
+
+def _orientation(request: Request[ScanInference], whole: Reconstruction | None) -> Orientation:
+    """Of the picture, against the stated axes. What held in training holds for the same axes."""
+    if request.splits is not None or request.origin.orientation:
+        return request.origin.orientation or AS_STATED
+    if whole:
+        return whole.orientation
+    is_stated_alike = request.origin.axes == request.trained_on.axes
+    return (request.trained_on.orientation if is_stated_alike else None) or AS_STATED
+
+
+def _said_of_axes(orientation: Orientation) -> list[str]:
+    said = f"its positions are taken as {in_words(orientation)}, which alone fits such frames"
+    return [said] * (orientation != AS_STATED)
+
+
+def _layout(
+    request: Request[ScanInference], orientation: Orientation
+) -> tuple[Layout, dict[str, int]]:
+    """With how much was left out. Held out is the test split, or all of a scan that is new."""
+    samples, count = request.samples, request.origin.measured
+    known = samples.read(
+        slice(count), [f for f in (POSITIONS, BLANK, MISSING_COUNT) if f in samples.fields]
+    )
+    lit = ~known.get(BLANK, np.zeros(count, bool))
+    if not lit.any():
+        raise LonghaulError(
+            f"datasets.{request.dataset} has only blank frames. Check its field frames."
+        )
+    held_out = np.full(count, request.splits is None)
+    if request.splits and "test" in request.splits:
+        held_out[request.splits["test"].indices] = True
+    # Preparing has corrected them already, where it cut labels.
+    positions = oriented(known[POSITIONS], AS_STATED if request.origin.orientation else orientation)
+    missing = known.get(MISSING_COUNT, np.zeros(count))[lit].sum(dtype=np.int64)
+    left_out = {"missing_pixels": int(missing), "blank_frames": int((~lit).sum())}
+    return Layout(positions, lit, held_out & lit, _stitch_size(request)), left_out
 
 
 def _stitch_size(request: Request[ScanInference]) -> Size:
@@ -103,51 +170,108 @@ def _stitch_size(request: Request[ScanInference]) -> Size:
     return (stitch_px, stitch_px) if stitch_px else tuple(n // 2 for n in frame)
 
 
-def _held_out(request: Request[ScanInference]) -> NDArray[np.bool_]:
-    """The test split; or every frame, of a scan that the model has never seen."""
-    mask = np.full(request.origin.measured, request.splits is None)
-    if request.splits and "test" in request.splits:
-        mask[request.splits["test"].indices] = True
-    return mask
-
-
-def _reconstruction(request: Request[ScanInference], role: str) -> Reconstruction | None:
-    return Reconstruction.load(request.tasks[role] / FILE) if role in request.tasks else None
-
-
 def _reference(
     request: Request[ScanInference],
     labels: Reconstruction | None,
-    positions: NDArray[np.float64],
-    canvas: Canvas,
-    size: Size,
+    whole: Reconstruction | None,
+    layout: Layout,
 ) -> tuple[str, Picture] | tuple[None, None]:
-    if whole := _reconstruction(request, REFERENCE):
-        return "iterative reconstruction", reference_picture(whole, labels, canvas, size)
+    if whole:
+        picture = reference_picture(whole, labels, layout.canvas, layout.size)
+        return "iterative reconstruction", picture
     if LABELS in request.samples.fields:
-        return "labels", stitched_labels(request, positions, size)
+        return "labels", stitched_labels(request, layout)
     return None, None
 
 
-def _metrics(
-    request: Request[ScanInference],
-    labels: Reconstruction | None,
-    found: Picture,
-    reference: Picture,
-    region: NDArray[np.bool_],
-    canvas: Canvas,
-) -> dict[str, Any]:
-    metrics = scores(found, reference, region)
-    if request.splits is None:
-        return metrics
-    # The probe is wider than most gaps, so also score what no training frame could have lit.
-    lit = labels.probe.shape if labels else request.samples.fields[FRAMES].shape
-    seen = [labels.positions] if labels else []
+def _check(request: Request[ScanInference], found: Picture, layout: Layout) -> Check:
+    """On the frames as they were before any step that only suits them to the network."""
+    samples = Dataset(request.tasks[MEASURED]) if MEASURED in request.tasks else request.samples
+    rows, columns = samples.fields[FRAMES].shape
+    frames = Frames(
+        lambda numbers: magnitudes_of(*frames_and_valid(samples, numbers)),
+        np.flatnonzero(layout.lit),
+        (rows, columns),
+        request.device,
+    )
+    if is_in_corners(mean_frame(frames)[0]):
+        # A network that learnt from given labels had no need of centred frames.
+        shifted = frames.read
+        frames = replace(frames, read=lambda n: shifted(n).roll((rows // 2, columns // 2), (1, 2)))
+    stored = request.origin.probes or request.trained_on.probes or ()
+    probes = [each.unpacked() for each in stored if each.shape[1:] == frames.shape]
+    positions, sweeps = layout.positions[layout.lit], request.sweeps
+    search = Search.of(frames, positions, sweeps.stop_if_told, sweeps.remembered)
+    return Check(request.settings, frames, positions, found, layout.canvas, probes, search, sweeps)
+
+
+def _held_out_pixels(
+    request: Request[ScanInference], labels: Reconstruction | None, layout: Layout, window: Size
+) -> Mask:
+    """Those under the held-out frames, and in the window of no frame that was learnt from."""
+    seen = [labels.positions] if labels and request.splits else []
     seen += [
         split.read(slice(None), [POSITIONS])[POSITIONS]
-        for name, split in request.splits.items()
+        for name, split in (request.splits or {}).items()
         if name != "test"
     ]
-    near = canvas.covered(np.concatenate(seen), tuple(n + 1 for n in lit))
-    far = {"beyond_px": lit[0] // 2} | scores(found, reference, region & ~near)
-    return metrics | {"far_from_training": far}
+    near = layout.canvas.covered(
+        np.concatenate([np.zeros((0, 2)), *seen]), tuple(n + 1 for n in window)
+    )
+    return np.asarray(layout.under(layout.held_out) & ~near)
+
+
+def _store(
+    request: Request[ScanInference],
+    path: Path,
+    predicted: Computed,
+    layout: Layout,
+    region: Mask,
+    pictures: dict[str, Picture | None],
+    pixel_size_m: float | None,
+) -> None:
+    with request.hdf5(path) as file:
+        for rows, piece in predicted.pieces():
+            for name in OUTPUTS:
+                shape = (len(layout.positions), *piece[name].shape[1:])
+                file.require_dataset(name, shape, np.float32)[rows] = piece[name]
+        file.attrs.update(stamp("predictions", VERSION) | {"origin_px": layout.canvas.origin})
+        file.attrs.update({"pixel_size_m": pixel_size_m} if pixel_size_m else {})
+        file.update({"positions": layout.positions, "held_out": layout.held_out})
+        file["stitched/held_out"] = region
+        for group, picture in pictures.items():
+            if picture:
+                file.update({f"{group}/{name}": image for name, image in vars(picture).items()})
+
+
+def _columns(check: Check, *, with_refined: bool) -> dict[str, dict[str, NDArray[Any]]]:
+    columns = {f"PtychoNN (misfit {check.misfit:.2f})": vars(check.picture)}
+    if with_refined and check.refinement:
+        columns[f"Refined (misfit {check.refinement.misfit:.2f})"] = vars(check.refinement.picture)
+    return columns
+
+
+def _caption(metrics: dict[str, Any]) -> str:
+    if (correlation := metrics.get("phase_correlation")) is None:
+        return ""
+    refined = metrics["refined"]["phase_correlation"] if metrics["image"] == "refined" else None
+    return f"Held-out phase correlation {correlation:.3f}" + (
+        f", and {refined:.3f} refined" if refined is not None else ""
+    )
+
+
+def _rejection(
+    request: Request[ScanInference],
+    check: Check,
+    fault: str,
+    doubts: list[str],
+    pixel_size_m: float | None,
+) -> LonghaulError:
+    path = request.folder / REJECTED
+    with durable.replacing(path, request.guard) as aside:
+        draw_comparison(aside, _columns(check, with_refined=True), "Rejected", None, pixel_size_m)
+    also = "".join(f" Also, {doubt}." for doubt in doubts)
+    return LonghaulError(
+        f"experiments.{request.experiment}, on datasets.{request.dataset}: {fault}.{also} Look at "
+        f"{path}. To accept it, set infer.max_misfit above {(check.kept or check).misfit:.2f}."
+    )

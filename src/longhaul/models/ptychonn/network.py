@@ -1,11 +1,12 @@
-"""The network in its two designs, and its loss."""
+"""The network, in its two designs."""
 
-import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from longhaul.errors import LonghaulError
@@ -13,15 +14,15 @@ from longhaul.loader.order import shuffled_order
 from longhaul.models.own.losses import UsersLoss
 from longhaul.models.ptychonn.canvas import central
 from longhaul.models.ptychonn.layers import DoubledConv, Residual
+from longhaul.models.ptychonn.loss import phase_error, wrapped
 from longhaul.models.ptychonn.settings import FRAME_MULTIPLE, PtychoNNSettings
-from longhaul.prepare.samples import FRAMES, LABELS, SYNTHETIC
+from longhaul.prepare.samples import FRAMES, LABELS, VALID
 from longhaul.shards import Dataset
-from longhaul.training.model import Model
-
-log = logging.getLogger(__name__)
+from longhaul.training.model import Model, Weights
 
 CALIBRATION_BATCH = 256
 CALIBRATION_SAMPLES = 16384
+TINY = 1e-12
 
 MIXING_PER_WIDTH = 8
 MIXING_BLOCKS = 2
@@ -30,39 +31,60 @@ STEM_START, BRANCH_START, HEAD_START = 0.4, 0.2, 0.1
 
 
 class PtychoNN(Model):
-    fields = (FRAMES, LABELS)
+    # Of the training frames, each (rows, columns) and over valid pixels alone:
+    seen: torch.Tensor  # 1 where any had one. The weights know nothing of the other pixels.
+    shares: torch.Tensor  # of the counts, in the mean frame
+    root_mean: torch.Tensor  # the mean of their square roots
+    root_spread: torch.Tensor  # the standard deviation about it, over all pixels
+    flux: torch.Tensor  # the sum of the mean frame
+    # What outputs are relative to: the labels' mean phase, and their amplitude if that is above 1.
+    phase_offset: torch.Tensor
+    amplitude_scale: torch.Tensor
 
-    root_mean: torch.Tensor  # (rows, columns): the mean of the training frames' square roots
-    root_spread: torch.Tensor  # their standard deviation about it, over all pixels
-    flux: torch.Tensor  # the mean sum of a measured training frame
-
-    def __init__(self, settings: PtychoNNSettings, frame_shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, settings: PtychoNNSettings, frame_shape: tuple[int, ...], *, has_masks: bool = False
+    ) -> None:
         super().__init__()
-        self._standardise = settings.input == "standardised"
+        self.fields = (FRAMES, LABELS, VALID) if has_masks else (FRAMES, LABELS)
+        self._input, self._is_relative = settings.input, settings.phase == "relative"
         self._own_loss = settings.loss and UsersLoss(settings.loss, (LABELS,))
         self.separable = not settings.loss
-        self.register_buffer("root_mean", torch.zeros(frame_shape))
-        self.register_buffer("root_spread", torch.ones(()))
-        self.register_buffer("flux", torch.ones(()))
+        for name, values in _uncalibrated(frame_shape).items():
+            self.register_buffer(name, values)
         self._add_layers(settings, *(n // FRAME_MULTIPLE for n in frame_shape))
         # Convolutions run about twice as fast in this layout.
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, frames: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Frames (n, rows, columns) to amplitude in (0, 1) and phase in (-π, π)."""
-        frames = frames.float()
-        if self._standardise:
-            frames = (frames.clamp(min=0).sqrt() - self.root_mean) / self.root_spread
-        amplitude, phase = self._logits(frames[..., None].permute(0, 3, 1, 2))
-        return amplitude.float().sigmoid(), math.pi * phase.float().tanh()
+    def forward(
+        self, frames: torch.Tensor, valid: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Frames (n, rows, columns) to amplitude and phase. A missing pixel counts as its mean."""
+        frames, gain = frames.float(), torch.ones_like(self.amplitude_scale)
+        weights = self.seen if valid is None else self.seen * valid
+        if self._input == "normalised":
+            flux = self._flux_of(frames, weights)
+            frames, gain = frames / flux, 2 * flux.sqrt()
+        if self._input == "counts":
+            frames = frames * weights + self.flux * self.shares * (1 - weights)
+        else:
+            frames = (frames.clamp(min=0).sqrt() - self.root_mean) * (weights / self.root_spread)
+        amplitude, phase = (x.float() for x in self._logits(frames[..., None].permute(0, 3, 1, 2)))
+        phase = math.pi * (phase if self._is_relative else phase.tanh())
+        amplitude = amplitude.sigmoid() * (gain * self.amplitude_scale)
+        return amplitude, wrapped(phase + self.phase_offset)
+
+    def predicted(self, frames: torch.Tensor, valid: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """As `forward`, with NaN for a frame that has no valid pixel."""
+        is_blank = valid.float().sum((-2, -1), keepdim=True) == 0
+        return tuple(each.masked_fill(is_blank, math.nan) for each in self(frames, valid))
 
     def loss(self, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        amplitude, phase = self(batch[FRAMES])
+        amplitude, phase = self(batch[FRAMES], batch.get(VALID))
         labels = central(batch[LABELS], phase.shape[1:]).to(torch.complex64)
         if self._own_loss:
             return self._own_loss((amplitude, phase), labels)
-        amplitude_error = nn.functional.l1_loss(amplitude, labels.abs())
-        return amplitude_error + nn.functional.l1_loss(phase, labels.angle())
+        amplitude_error = nn.functional.l1_loss(amplitude, labels.abs()) / self.amplitude_scale
+        return amplitude_error + phase_error(phase, labels.angle(), relative=self._is_relative)
 
     def calibrate(self, train: Dataset) -> None:
         if train.fields[LABELS].dtype.kind != "c" or train.fields[FRAMES].dtype.kind == "c":
@@ -71,27 +93,46 @@ class PtychoNN(Model):
                 f"they are {train.fields[FRAMES].dtype} and {train.fields[LABELS].dtype}. Check "
                 "the dataset's fields."
             )
-        some = train.read(slice(None, None, len(train) // CALIBRATION_BATCH + 1), [LABELS])
-        if (typical := np.percentile(np.abs(some[LABELS]), 90)) > 1.05:
-            log.warning(
-                "The labels' amplitude reaches %.3g, and ptychonn gives at most 1. Scale them.",
-                typical,
-            )
-        roots, counts, fluxes, measured = np.zeros(self.root_mean.shape), 0.0, [], []
+        some = train.read(slice(None, None, len(train) // CALIBRATION_BATCH + 1), [LABELS])[LABELS]
+        self.phase_offset.fill_(float(np.angle(some.sum(dtype=np.complex128))))
+        bright = float(np.percentile(np.abs(some), 99))
+        self.amplitude_scale.fill_(1.0 if 0.5 < bright < 1.05 or not bright else bright)
+        seen, counts, roots, squares = np.zeros((4, *self.root_mean.shape))
         chosen = np.sort(shuffled_order(len(train), 0, 0)[:CALIBRATION_SAMPLES])
-        for start in range(0, len(chosen), CALIBRATION_BATCH):
-            batch = train.read(chosen[start : start + CALIBRATION_BATCH], (FRAMES, SYNTHETIC))
-            frames = batch[FRAMES].astype(np.float64).clip(min=0)
-            roots += np.sqrt(frames).sum(axis=0)
-            counts += frames.sum()
-            fluxes.append(frames.sum(axis=(1, 2)))
-            measured.append(~batch[SYNTHETIC])
-        mean = roots / len(chosen)
-        variance = counts / (len(chosen) * mean.size) - np.mean(mean**2)
+        for frames, valid in self._batches(train, chosen):
+            seen += valid.sum(axis=0)
+            counts += frames.sum(axis=0, dtype=np.float64)
+        self.seen.copy_(torch.from_numpy(seen > 0))
+        mean_frame = counts / seen.clip(min=1)
+        self.flux.fill_(mean_frame.sum())
+        self.shares.copy_(torch.from_numpy(mean_frame / max(mean_frame.sum(), TINY)))
+        for frames, valid in self._batches(train, chosen):
+            if self._input == "normalised":
+                expected = (valid * mean_frame).sum(axis=(1, 2), keepdims=True)
+                frames *= expected / frames.sum(axis=(1, 2), keepdims=True).clip(min=TINY)
+            roots += np.sqrt(frames).sum(axis=0, dtype=np.float64)
+            squares += frames.sum(axis=0, dtype=np.float64)
+        mean = roots / seen.clip(min=1)
+        variance = (squares - seen * mean**2).sum() / max(seen.sum(), 1)
         self.root_mean.copy_(torch.from_numpy(mean))
         self.root_spread.fill_(math.sqrt(max(variance, 1e-12)))
-        flux, is_measured = np.concatenate(fluxes), np.concatenate(measured)
-        self.flux.fill_(flux[is_measured].mean() if is_measured.any() else flux.mean())
+
+    def _flux_of(self, frames: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """(n, 1, 1): each frame's counts over the mean frame's, in the pixels that both have."""
+        counts, expected = (
+            (each * weights).sum((-2, -1), keepdim=True).clamp(min=TINY)
+            for each in (frames.clamp(min=0), self.flux * self.shares)
+        )
+        return counts / expected
+
+    def _batches(
+        self, train: Dataset, chosen: NDArray[np.int64]
+    ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.bool_]]]:
+        names = [name for name in self.fields if name != LABELS]
+        for start in range(0, len(chosen), CALIBRATION_BATCH):
+            batch = train.read(chosen[start : start + CALIBRATION_BATCH], names)
+            valid = batch.get(VALID, np.ones(batch[FRAMES].shape, bool))
+            yield batch[FRAMES].astype(np.float32).clip(min=0) * valid, valid
 
     def _add_layers(self, settings: PtychoNNSettings, rows: int, columns: int) -> None:
         """For a grid of that size, of which each cell stands for 8×8 pixels of a frame."""
@@ -162,6 +203,26 @@ class FastPtychoNN(PtychoNN):
         return both[:, 0], both[:, 1]
 
 
+def _uncalibrated(frame_shape: tuple[int, ...]) -> Weights:
+    return {
+        "seen": torch.ones(frame_shape),
+        "shares": torch.ones(frame_shape) / math.prod(frame_shape),
+        "flux": torch.ones(()),
+        "root_mean": torch.zeros(frame_shape),
+        "root_spread": torch.ones(()),
+        "phase_offset": torch.zeros(()),
+        "amplitude_scale": torch.ones(()),
+    }
+
+
+def from_version_1(model: dict[str, Any], weights: Weights) -> tuple[dict[str, Any], Weights]:
+    """The settings and weights of a model's file of that format, to predict just as it did."""
+    weights = _uncalibrated(tuple(weights["root_mean"].shape)) | weights
+    shares = weights["root_mean"].square()
+    weights["shares"] = shares / shares.sum().clamp(min=TINY)
+    return model | {"phase": "absolute"}, weights
+
+
 def _pair(first: nn.Conv2d) -> list[nn.Module]:
     second = nn.Conv2d(first.out_channels, first.out_channels, 3, padding=1)
     return [first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True)]
@@ -187,4 +248,4 @@ def _start_by_he(layer: nn.Conv2d) -> None:
 
 def build(settings: PtychoNNSettings, shapes: Mapping[str, tuple[int, ...]]) -> PtychoNN:
     design = FastPtychoNN if settings.design == "fast" else PublishedPtychoNN
-    return design(settings, shapes[FRAMES])
+    return design(settings, shapes[FRAMES], has_masks=VALID in shapes)

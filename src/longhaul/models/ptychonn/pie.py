@@ -1,94 +1,306 @@
-"""Iterative reconstruction by rPIE, of the ePIE family (Maiden, Johnson and Li, 2017)."""
+"""Iterative reconstruction by rPIE (Maiden, Johnson and Li, 2017), in batches of frames.
+
+A probe's modes add as intensities (Thibault and Menzel, 2013). The object is cut at whole pixels,
+and the probe is moved by the fraction that is left.
+"""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
-from scipy import fft
 
-from longhaul.models.ptychonn.canvas import Canvas
-from longhaul.models.ptychonn.reconstruction import Reconstruction
-from longhaul.prepare.step import UnfitError
+from longhaul.models.ptychonn.canvas import Canvas, nearest
+from longhaul.models.ptychonn.diffraction import (
+    Frames,
+    Indices,
+    far_field,
+    filled,
+    near_field,
+    over_modes,
+    phase_ramps,
+    power,
+    validity,
+)
+from longhaul.models.ptychonn.probes import with_counts
 
-# The probe is held until the object has some structure to explain the frames with.
-PROBE_FROM_PASS = 2
-# (regularisation, object step, probe step). The last passes take small steps, so that the
-# result does not keep the noise of whichever frames came last.
-SEARCHING = (0.25, 1.0, 0.5)
-SETTLING = (1.0, 0.5, 0.1)
-SETTLING_SHARE = 0.25
-# With counting noise, no live pixel repeats itself this often.
-STUCK_AFTER_FRAMES = 8
+# A batch is one step, so a pass over a short scan takes small ones. The largest stay in the cache.
+STEPS_A_PASS = 32
+BATCH_PIXELS = 2**18
+LEAST_BATCH_LIMIT = 8
+# How far a position may be moved: in one pass, and as a share of a frame's side in all.
+MOST_STEP_PX = 0.7
+MOST_SHIFT_SHARE = 0.25
+# A frame with this many times the median misfit may lie further off than small steps can lead it.
+LOST_MISFIT = 3.0
+MOST_LOST_SHARE = 0.04
+RESEAT_OFFSETS_PX = np.indices((9, 9)).reshape(2, -1).T * 2.0 - 8
 
 
-def magnitudes_of(frames: NDArray[np.generic]) -> NDArray[np.float32]:
-    """√counts of centred frames (n, rows, columns), with the zero frequency in the corner."""
-    return np.asarray(fft.ifftshift(np.sqrt(frames.astype(np.float32).clip(min=0)), axes=(1, 2)))
+@dataclass(frozen=True)
+class Steps:
+    """How far one pass moves each unknown. 0 holds it."""
+
+    image: float = 1.0
+    probe: float = 0.0
+    positions: float = 0.0
+    regularisation: float = 0.25  # rPIE's α
+    # Without it, a slow change of phase across the scan takes hundreds of passes to appear.
+    momentum: float = 0.0
+    reseats: bool = False  # whether frames that fit far worse than the rest try other places
 
 
-def check_frames(magnitudes: NDArray[np.float32]) -> None:
-    """Refuse frames that would reconstruct to nonsense, with a low error."""
-    mean = magnitudes.mean(axis=0)
-    middle = tuple(slice(n // 4, n - n // 4) for n in mean.shape)
-    if not mean.any():
-        raise UnfitError("the frames hold no counts. Check the member, and any threshold")
-    brightest = magnitudes.reshape(len(magnitudes), -1)[:, mean.argmax()]
-    if len(brightest) > STUCK_AFTER_FRAMES and np.ptp(brightest) == 0:
-        raise UnfitError(
-            f"the brightest pixel reads {brightest[0] ** 2:.6g} in every frame, so it is masked or "
-            "saturated. Clear such pixels first, with a threshold step that has `above`"
+STARTING = Steps()
+SEARCHING = Steps(probe=0.3, momentum=0.7)
+# Small steps, so that the result does not keep the noise of whichever frames came last.
+SETTLING = Steps(0.5, 0.1, 1.0, 1.0)
+# As shares of the passes. Positions that moved sooner would take up the errors of the rest.
+POSITIONS_FROM, SETTLING_FROM = 0.2, 0.75
+POSITION_STEP = 2.0
+RESEAT_EVERY = 6
+
+
+def scheduled(number: int, passes: int, *, refine_positions: bool = True) -> Steps:
+    if number >= passes * SETTLING_FROM:
+        return replace(SETTLING, positions=SETTLING.positions * refine_positions)
+    if number < 2:
+        # The probe is held until the object has some structure to explain the frames with.
+        return replace(STARTING, probe=SEARCHING.probe * number)
+    if not refine_positions or number < passes * POSITIONS_FROM:
+        return SEARCHING
+    return replace(SEARCHING, positions=POSITION_STEP, reseats=number % RESEAT_EVERY == 0)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """All that a reconstruction has found so far. Passes can resume from any."""
+
+    image: NDArray[np.complex64]  # on `canvas`
+    probe: NDArray[np.complex64]  # (modes, rows, columns), centred
+    positions: NDArray[np.float64]  # (n, 2)
+    first_positions: NDArray[np.float64]
+    errors: NDArray[np.float64]  # for each pass, Σ(|Ψ| − √I)² / ΣI
+    velocity: NDArray[np.complex64]  # what the last pass added to the image
+
+    @classmethod
+    def clear(cls, positions: NDArray[np.float64], probe: NDArray[Any]) -> Self:
+        """With an object that does nothing to the beam."""
+        image = np.ones(canvas_for(positions, probe.shape[1:]).shape, np.complex64)
+        return cls(image, probe.astype(np.complex64), positions, positions, np.zeros(0), 0 * image)
+
+    @property
+    def canvas(self) -> Canvas:
+        return canvas_for(self.first_positions, self.probe.shape[1:])
+
+    def showing(self, image: NDArray[Any], lying_on: Canvas) -> Self:
+        """With that image as its object. Where that has NaN, or ends, its nearest value serves."""
+        values = self.canvas.take(image.astype(np.complex64), lying_on, np.nan)
+        gaps = ~np.isfinite(values)
+        return self if gaps.all() else replace(self, image=filled(values, gaps))
+
+    def with_counts(self, counts: float) -> Self:
+        """With its probe scaled, so that a frame holds about that many."""
+        transmission = float(np.mean(np.square(np.abs(self.image)))) or 1.0
+        return replace(self, probe=with_counts(self.probe, counts / transmission))
+
+
+def canvas_for(positions: NDArray[np.float64], frame: tuple[int, ...]) -> Canvas:
+    """With room for the positions to be refined in."""
+    return Canvas.around(positions, tuple(n + 2 * (int(n * MOST_SHIFT_SHARE) + 1) for n in frame))
+
+
+def batch_size(count: int, frame: tuple[int, ...]) -> int:
+    most = max(BATCH_PIXELS // (frame[0] * frame[1]), LEAST_BATCH_LIMIT)
+    return min(max(count // STEPS_A_PASS, 1), most)
+
+
+class Solver:
+    """An estimate on its frames' device.
+
+    `known` marks pixels of the object that are given, and stay. `between` is called before each
+    batch, and may raise to stop the work.
+    """
+
+    def __init__(
+        self,
+        start: Estimate,
+        frames: Frames,
+        between: Callable[[], None] = lambda: None,
+        known: NDArray[np.bool_] | None = None,
+    ) -> None:
+        self._start, self._frames, self._between = start, frames, between
+        self._canvas, self._errors = start.canvas, list(start.errors)
+        self._image = torch.tensor(start.image, device=frames.device)
+        self._probe = torch.tensor(start.probe, device=frames.device)
+        self._velocity = torch.tensor(start.velocity, device=frames.device)
+        self._positions = start.positions.copy()
+        self._most_shift = np.floor(np.array(frames.shape) * MOST_SHIFT_SHARE)
+        self._free = None if known is None else torch.tensor(~known, device=frames.device).float()
+        self._light = torch.zeros(self._image.shape, device=frames.device)
+
+    def estimate(self) -> Estimate:
+        image, probe, velocity = (
+            each.cpu().numpy().copy() for each in (self._image, self._probe, self._velocity)
         )
-    if mean[middle].sum() > fft.fftshift(mean)[middle].sum():
-        raise UnfitError(
-            "the beam is in the frames' corners, and must be in their centre. Add an fftshift "
-            "step before this one, or remove the one that is there"
-        )
+        first, errors = self._start.first_positions, np.array(self._errors)
+        return Estimate(image, probe, self._positions.copy(), first, errors, velocity)
+
+    def modelled(self, rows: Indices) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """The measured magnitudes of those frames, and the estimate's, a batch at a time."""
+        for batch in self._batches(rows, BATCH_PIXELS):
+            yield self._frames[batch], self._magnitudes_at(self._positions[batch])
+
+    def run_pass(self, steps: Steps, seed: int, rows: Indices | None = None) -> float:
+        """Fit those frames, or all, once each. The order depends on the seed and the pass."""
+        rows = np.arange(len(self._frames)) if rows is None else rows
+        order = np.random.default_rng([seed, len(self._errors)]).permutation(rows)
+        before = self._image.clone()
+        self._image.add_(self._velocity, alpha=steps.momentum)
+        misfits, counts = self._fit(order, steps)
+        self._velocity = self._image - before
+        if steps.positions:
+            # Frames cannot tell a shift of the whole scan, so it stays where it was said to be.
+            shifts = self._positions[order] - self._start.first_positions[order]
+            self._place(order, self._positions[order] - np.median(shifts, axis=0))
+        if steps.reseats:
+            worst = np.argsort(-misfits, kind="stable")[: int(MOST_LOST_SHARE * len(order))]
+            for row in order[worst[misfits[worst] > LOST_MISFIT * np.median(misfits)]]:
+                self._reseat(row)
+        self._errors.append(float(misfits.sum()) / (counts or 1))
+        return float(self._errors[-1])
+
+    def match_flux(self) -> None:
+        """Scale the probe, so that the valid pixels hold as many counts as were measured."""
+        measured, modelled = 0.0, 0.0
+        for ours, theirs in self.modelled(np.arange(len(self._frames))):
+            measured += float(ours.clamp(min=0).square().sum())
+            modelled += float((theirs * validity(ours)).square().sum())
+        self._probe *= (measured / (modelled or 1)) ** 0.5
+
+    def locate(self, rows: Indices, step: float) -> None:
+        """Refine the positions of frames that are to have no say in the object or the probe."""
+        self._fit(rows, Steps(image=0, positions=step))
+
+    def _fit(self, order: Indices, steps: Steps) -> tuple[NDArray[np.float64], float]:
+        """Gives each frame's Σ(|Ψ| − √I)² before its step, and ΣI of them all."""
+        misfits, counts, pulls = [], [], []
+        for batch in self._batches(order, len(order)):
+            measured = self._frames[batch]
+            windows, ramps, probes = self._lit(self._positions[batch])
+            patches = self._patches(windows)
+            spectra = far_field(patches * probes)
+            modulus = over_modes(power(spectra)).sqrt_()
+            misfit = _misfit(measured, modulus)
+            misfits.append(torch.linalg.vector_norm(misfit, dim=(1, 2)))
+            counts.append(torch.linalg.vector_norm(measured.clamp_(min=0)))
+            changes = near_field(spectra.mul_(misfit.div_(modulus.add_(1e-9))[:, None]))
+            gradients, light = over_modes(changes * probes.conj()), over_modes(power(probes))
+            if steps.positions:
+                pulls.append(_pull_on_positions(patches[:, 0], gradients, light))
+            if steps.probe:
+                self._move_probe(patches, changes, ramps, steps.probe)
+            if steps.image:
+                self._move_image(windows, gradients, light, steps)
+        if pulls:
+            self._move_positions(order, torch.cat(pulls).cpu().numpy(), steps.positions)
+        total = float(torch.stack(counts).double().square().sum())
+        return torch.cat(misfits).double().square().cpu().numpy(), total
+
+    def _reseat(self, row: int) -> None:
+        offsets = RESEAT_OFFSETS_PX[(np.abs(RESEAT_OFFSETS_PX) <= self._most_shift).all(axis=1)]
+        places = np.vstack([self._positions[row], self._start.first_positions[row] + offsets])
+        measured = self._frames[np.array([row])]
+        misfits = [
+            torch.linalg.vector_norm(
+                _misfit(measured, self._magnitudes_at(places[some])), dim=(1, 2)
+            )
+            for some in self._batches(np.arange(len(places)), BATCH_PIXELS)
+        ]
+        self._positions[row] = places[int(torch.cat(misfits).argmin())]
+
+    def _magnitudes_at(self, positions: NDArray[np.float64]) -> torch.Tensor:
+        windows, _, probes = self._lit(positions)
+        return over_modes(power(far_field(self._patches(windows) * probes))).sqrt_()
+
+    def _batches(self, rows: Indices, count: int) -> Iterator[Indices]:
+        size = batch_size(count, self._frames.shape)
+        for start in range(0, len(rows), size):
+            self._between()
+            yield rows[start : start + size]
+
+    def _lit(
+        self, positions: NDArray[np.float64]
+    ) -> tuple[list[tuple[slice, slice]], torch.Tensor | None, torch.Tensor]:
+        """Each frame's window, the ramp that moves its probe, and that (n, modes, rows, columns)."""
+        windows = self._canvas.windows(positions, self._frames.shape)
+        fractions = positions - nearest(positions)
+        if not fractions.any():
+            return windows, None, self._probe[None]
+        ramps = phase_ramps(fractions, self._probe)
+        return windows, ramps, near_field(ramps * far_field(self._probe))
+
+    def _patches(self, windows: list[tuple[slice, slice]]) -> torch.Tensor:
+        return torch.stack([self._image[window] for window in windows])[:, None]
+
+    def _move_image(
+        self,
+        windows: list[tuple[slice, slice]],
+        gradients: torch.Tensor,
+        light: torch.Tensor,
+        steps: Steps,
+    ) -> None:
+        # Where frames of one batch overlap, they share the step by the light that each brings.
+        views = [self._light[window] for window in windows]
+        for view, each in zip(views, light.expand(len(views), -1, -1), strict=True):
+            view.add_(each)
+        shared, alpha = torch.stack(views), steps.regularisation
+        for view in views:
+            view.zero_()
+        weights = torch.maximum(shared, shared * (1 - alpha) + alpha * light[0].max()).reciprocal_()
+        if self._free is not None:
+            weights *= torch.stack([self._free[window] for window in windows])
+        for window, change in zip(windows, gradients.mul_(weights), strict=True):
+            self._image[window].add_(change, alpha=steps.image)
+
+    def _move_probe(
+        self, patches: torch.Tensor, changes: torch.Tensor, ramps: torch.Tensor | None, step: float
+    ) -> None:
+        # Every frame shares the probe, so half of them serve as well as all, in half the time.
+        some = slice(-(-len(patches) // 2))
+        patches, ramps = patches[some], None if ramps is None else ramps[some]
+        gradients = changes[some].mul_(patches.conj())
+        if ramps is None:
+            gradient = gradients.sum(0)
+        else:
+            gradient = near_field(far_field(gradients).mul_(ramps.conj()).sum(0))
+        self._probe += gradient * (step / power(patches).sum(0).max())
+
+    def _move_positions(self, rows: Indices, pulls: NDArray[np.float32], step: float) -> None:
+        # A frame that lights no edge says little of where it lay.
+        stiffness = pulls[:, 2:].astype(np.float64) + 0.1 * pulls[:, 2].mean() + 1e-30
+        moves = np.nan_to_num(step * pulls[:, :2] / stiffness).clip(-MOST_STEP_PX, MOST_STEP_PX)
+        self._place(rows, self._positions[rows] + moves)
+
+    def _place(self, rows: Indices, positions: NDArray[np.float64]) -> None:
+        first = self._start.first_positions[rows]
+        self._positions[rows] = positions.clip(first - self._most_shift, first + self._most_shift)
 
 
-def first_guess(
-    magnitudes: NDArray[np.float32], positions: NDArray[np.float64], probe: NDArray[np.generic]
-) -> Reconstruction:
-    """A clear object, and the probe scaled to the mean counts."""
-    guess = probe.astype(np.complex64)
-    scale = np.sqrt(_counts(magnitudes) / len(magnitudes) / np.sum(np.abs(guess) ** 2))
-    image = np.ones(Canvas.around(positions, probe.shape).shape, np.complex64)
-    return Reconstruction(image, (guess * scale).astype(np.complex64), positions, np.zeros(0))
+def _misfit(measured: torch.Tensor, modelled: torch.Tensor) -> torch.Tensor:
+    """0 at a missing pixel, which so keeps the estimate's own value and is in no sum."""
+    return (measured - modelled).mul_(validity(measured))
 
 
-def refine(
-    state: Reconstruction,
-    magnitudes: NDArray[np.float32],
-    passes: int,
-    seed: int,
-    between_frames: Callable[[], None] = lambda: None,
-) -> Iterator[Reconstruction]:
-    """Yield the state after each pass that `state` still lacks. Any of them can be resumed."""
-    windows = state.canvas.windows(state.positions, state.probe.shape)
-    counts = _counts(magnitudes)
-    for number in range(len(state.errors), passes):
-        settling = number >= passes * (1 - SETTLING_SHARE)
-        alpha, object_step, probe_step = SETTLING if settling else SEARCHING
-        image, probe, error = state.image.copy(), state.probe.copy(), 0.0
-        for frame in np.random.default_rng([seed, number]).permutation(len(windows)):
-            between_frames()
-            patch = image[windows[frame]]
-            far_field = fft.fft2(patch * probe, norm="ortho", overwrite_x=True)
-            modulus = np.abs(far_field)
-            misfit = magnitudes[frame] - modulus
-            error += float(np.square(misfit).sum())
-            far_field *= misfit / (modulus + np.float32(1e-9))
-            change = fft.ifft2(far_field, norm="ortho", overwrite_x=True)
-            light = np.square(np.abs(probe))
-            weight = object_step / ((1 - alpha) * light + alpha * light.max())
-            object_change = probe.conj() * change * weight
-            if number >= PROBE_FROM_PASS:
-                probe += patch.conj() * change * (probe_step / np.abs(patch).max() ** 2)
-            patch += object_change
-        state = Reconstruction(
-            image, probe, state.positions, np.append(state.errors, error / counts)
-        )
-        yield state
-
-
-def _counts(magnitudes: NDArray[np.float32]) -> float:
-    return sum(float(np.square(frame).sum()) for frame in magnitudes)
+def _pull_on_positions(
+    patches: torch.Tensor, gradients: torch.Tensor, light: torch.Tensor
+) -> torch.Tensor:
+    """(n, 3): how the misfit falls down and across, and its curvature. Half the pixels suffice."""
+    down = patches[:, 2::2, 1:-1] - patches[:, :-2:2, 1:-1]
+    across = patches[:, 1:-1:2, 2:] - patches[:, 1:-1:2, :-2]
+    inner = (slice(None), slice(1, -1, 2), slice(1, -1))
+    towards = gradients[inner].conj().resolve_conj()
+    falls = [(slope * towards).sum((1, 2)).real / 2 for slope in (down, across)]
+    curvature = ((power(down) + power(across)) * light[inner]).sum((1, 2)) / 8
+    return torch.stack([*falls, curvature], 1)

@@ -1,19 +1,47 @@
 """Running the network over a scan, and stitching what it gives."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from longhaul.models.ptychonn.angles import Mask
 from longhaul.models.ptychonn.canvas import Canvas, Size
-from longhaul.models.ptychonn.scoring import Picture, PictureStitcher
 from longhaul.models.ptychonn.settings import ScanInference
+from longhaul.models.ptychonn.stitching import Picture, Stitcher
 from longhaul.models.request import Request
 from longhaul.models.sweeps import Arrays, Computed
-from longhaul.prepare.samples import FRAMES, LABELS
+from longhaul.prepare.samples import FRAMES, LABELS, VALID
+from longhaul.shards import Dataset
 
 OUTPUTS = ("amplitude", "phase")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a scan's measured frames lie in its picture."""
+
+    positions: NDArray[np.float64]  # (n, 2)
+    lit: Mask  # (n,): those that are not blank
+    held_out: Mask  # (n,)
+    size: Size  # of what is stitched of each
+
+    @cached_property
+    def canvas(self) -> Canvas:
+        return Canvas.around(self.positions[self.lit], self.size)
+
+    def under(self, frames: Mask) -> Mask:
+        return self.canvas.covered(self.positions[frames], self.size)
+
+
+def frames_and_valid(
+    samples: Dataset, rows: slice | NDArray[np.int64]
+) -> tuple[NDArray[np.generic], Mask]:
+    batch = samples.read(rows, [name for name in (FRAMES, VALID) if name in samples.fields])
+    return batch[FRAMES], batch[VALID] if VALID in batch else np.ones(batch[FRAMES].shape, bool)
 
 
 def accumulate(
@@ -25,47 +53,44 @@ def accumulate(
 
 
 def predict(request: Request[ScanInference], gain: float) -> Computed:
-    """Each measured frame's amplitude and phase."""
+    """Each measured frame's amplitude and phase. A blank one's are NaN."""
 
     @torch.inference_mode()
     def make(rows: slice) -> Arrays:
-        frames = torch.from_numpy(request.samples.read(rows, [FRAMES])[FRAMES])
-        outputs = request.outputs(frames.to(request.device).float() * gain)
-        return {name: out.cpu().numpy() for name, out in zip(OUTPUTS, outputs, strict=True)}
+        frames, valid = frames_and_valid(request.samples, rows)
+        scaled = torch.from_numpy(frames).to(request.device).float() * gain
+        outputs = [each.cpu().numpy() for each in request.outputs(scaled, torch.from_numpy(valid))]
+        for each in outputs:
+            each[~valid.any(axis=(1, 2))] = np.nan
+        return dict(zip(OUTPUTS, outputs, strict=True))
 
     count, size = request.origin.measured, request.settings.batch_size
     return request.sweeps.compute("predictions", count, size, make)
 
 
 def stitched_predictions(
-    request: Request[ScanInference],
-    predicted: Computed,
-    positions: NDArray[np.float64],
-    held_out: NDArray[np.bool_],
-    size: Size,
+    request: Request[ScanInference], predicted: Computed, layout: Layout
 ) -> Picture:
-    """Under the held-out frames the picture comes from those alone: it is what gets scored."""
-    canvas = Canvas.around(positions, size)
-    everything, unseen = PictureStitcher(canvas, size), PictureStitcher(canvas, size)
+    """Under the held-out frames the picture comes from those alone."""
+    unseen, others = (Stitcher(layout.canvas, layout.size) for _ in range(2))
 
     def add(rows: slice) -> None:
-        batch, some = predicted.read(rows), held_out[rows]
-        amplitude, phase = (batch[name] for name in OUTPUTS)
-        everything.add(amplitude, phase, positions[rows])
-        unseen.add(amplitude[some], phase[some], positions[rows][some])
+        amplitude, phase = map(predicted.read(rows).__getitem__, OUTPUTS)
+        is_known, is_unseen = np.isfinite(phase).all(axis=(1, 2)), layout.held_out[rows]
+        for stitcher, some in ((unseen, is_known & is_unseen), (others, is_known & ~is_unseen)):
+            stitcher.add(amplitude[some], phase[some], layout.positions[rows][some])
 
-    accumulate(request, "stitching", everything.totals("all") | unseen.totals("unseen"), add)
-    return unseen.picture().where(canvas.covered(positions[held_out], size), everything.picture())
+    accumulate(request, "stitching", {"unseen": unseen.sums, "others": others.sums}, add)
+    np.copyto(unseen.sums, others.sums, where=unseen.sums[0] == 0)
+    return unseen.picture(keeps_ramp=request.splits is not None)
 
 
-def stitched_labels(
-    request: Request[ScanInference], positions: NDArray[np.float64], size: Size
-) -> Picture:
-    stitcher = PictureStitcher(Canvas.around(positions, size), size)
+def stitched_labels(request: Request[ScanInference], layout: Layout) -> Picture:
+    stitcher = Stitcher(layout.canvas, layout.size)
 
     def add(rows: slice) -> None:
-        labels = request.samples.read(rows, [LABELS])[LABELS]
-        stitcher.add(np.abs(labels), np.angle(labels), positions[rows])
+        labels = request.samples.read(rows, [LABELS])[LABELS][layout.lit[rows]]
+        stitcher.add(np.abs(labels), np.angle(labels), layout.positions[rows][layout.lit[rows]])
 
-    accumulate(request, "labels", stitcher.totals("all"), add)
-    return stitcher.picture()
+    accumulate(request, "labels", {"labels": stitcher.sums}, add)
+    return stitcher.averaged()

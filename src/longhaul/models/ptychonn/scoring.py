@@ -1,43 +1,17 @@
-"""Comparing a stitched image with a reference."""
+"""Comparing a picture with a reference."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longhaul.models.ptychonn.ambiguities import aligned
-from longhaul.models.ptychonn.canvas import Canvas, Size, Stitcher
+from longhaul.models.ptychonn.angles import Mask, wrapped
+from longhaul.models.ptychonn.canvas import Canvas, Size
 from longhaul.models.ptychonn.reconstruction import Reconstruction
+from longhaul.models.ptychonn.stitching import Picture
 
-
-@dataclass(frozen=True)
-class Picture:
-    """Both (rows, columns), with NaN where nothing is known."""
-
-    amplitude: NDArray[np.float32]
-    phase: NDArray[np.float32]
-
-    def where(self, mask: NDArray[np.bool_], other: "Picture") -> "Picture":
-        """This picture under the mask, and the other elsewhere."""
-        return Picture(
-            np.where(mask, self.amplitude, other.amplitude), np.where(mask, self.phase, other.phase)
-        )
-
-
-class PictureStitcher:
-    def __init__(self, canvas: Canvas, size: Size) -> None:
-        self._amplitude, self._phase = Stitcher(canvas, size), Stitcher(canvas, size)
-
-    def totals(self, prefix: str) -> dict[str, NDArray[Any]]:
-        return self._amplitude.totals(f"{prefix}_amplitude") | self._phase.totals(f"{prefix}_phase")
-
-    def add(self, amplitude: NDArray[Any], phase: NDArray[Any], positions: NDArray[Any]) -> None:
-        self._amplitude.add(amplitude, positions)
-        self._phase.add(phase, positions)
-
-    def picture(self) -> Picture:
-        return Picture(self._amplitude.image(), self._phase.image())
+SCORES = ("phase_mse", "amplitude_mse", "phase_correlation", "phase_variance")
 
 
 def reference_image(
@@ -56,22 +30,33 @@ def reference_image(
 def reference_picture(
     whole: Reconstruction, labels: Reconstruction | None, canvas: Canvas, size: Size
 ) -> Picture:
-    image = reference_image(whole, labels, size)
-    image = np.where(
-        canvas.covered(whole.positions, size), canvas.take(image, whole.canvas), np.nan
-    )
-    return Picture(np.abs(image).astype(np.float32), np.angle(image).astype(np.float32))
+    image = canvas.take(reference_image(whole, labels, size), whole.canvas, np.nan)
+    return Picture.of(image, canvas.covered(whole.positions, size))
 
 
-def scores(found: Picture, reference: Picture, region: NDArray[np.bool_]) -> dict[str, Any]:
+def with_constant_of(found: Picture, reference: Picture, region: Mask) -> Picture:
+    """The reference, with its constant phase fitted to the picture's on the region.
+
+    No frame shows that constant. The region is to hold no pixel that is scored, if it can.
+    """
+    apart = (found.phase - reference.phase)[region & found.known & reference.known]
+    if not apart.size:
+        return reference
+    constant = np.angle(np.exp(1j * apart).sum(dtype=np.complex128))
+    constant += 2 * np.pi * np.round((np.median(apart) - constant) / (2 * np.pi))
+    return Picture(reference.amplitude, reference.phase + np.float32(constant))
+
+
+def scores(found: Picture, reference: Picture, region: Mask) -> dict[str, Any]:
     """Errors over the region's pixels. A figure that has no meaning there is None."""
+    region = region & found.known & reference.known
     if not region.any():
-        return {"pixels": 0}
+        return dict.fromkeys(SCORES) | {"pixels": 0}
     phase, true_phase = (picture.phase[region].astype(np.float64) for picture in (found, reference))
     varies = np.ptp(phase) > 0 and np.ptp(true_phase) > 0
     amplitude_errors = found.amplitude[region].astype(np.float64) - reference.amplitude[region]
     return {
-        "phase_mse": float(np.mean((phase - true_phase) ** 2)),
+        "phase_mse": float(np.mean(wrapped(phase - true_phase) ** 2)),
         "amplitude_mse": float(np.mean(amplitude_errors**2)),
         "phase_correlation": float(np.corrcoef(phase, true_phase)[0, 1]) if varies else None,
         "phase_variance": float(true_phase.var()),

@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from longhaul.models.settings import InferSettings, MixedInference, ModelSettings
 from longhaul.own.settings import Named
@@ -15,7 +15,9 @@ FRAME_MULTIPLE = 8
 
 class ScanInference(MixedInference):
     stitch_px: PositiveInt | None = None
-    match_flux: bool = False
+    match_flux: bool = True
+    refine: bool = True
+    max_misfit: PositiveFloat | None = None
 
 
 class PtychoNNSettings(ModelSettings):
@@ -24,9 +26,10 @@ class PtychoNNSettings(ModelSettings):
 
     name: Literal["ptychonn"]
     width: PositiveInt = 32
-    # The paper's are `published`, `counts` and `torch`; these defaults learn far sooner.
+    # The paper's are `published`, `counts`, `absolute` and `torch`; these learn far sooner.
     design: Literal["fast", "published"] = "fast"
-    input: Literal["standardised", "counts"] = "standardised"
+    input: Literal["normalised", "standardised", "counts"] = "normalised"
+    phase: Literal["relative", "absolute"] = "relative"
     init: Literal["he", "torch"] = "he"
     loss: Named | None = None
 

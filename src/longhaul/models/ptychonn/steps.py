@@ -1,16 +1,44 @@
 """Preparation steps for ptychography: labels from a reconstruction, and frames from labels."""
 
-import math
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
 
 from longhaul.formats.members import ArrayRef, Files
-from longhaul.models.ptychonn.canvas import Canvas, central
+from longhaul.models.ptychonn.canvas import Canvas
+from longhaul.models.ptychonn.given import (
+    MOST_MODES,
+    object_shape,
+    probe_shape,
+    read_object,
+    read_probe,
+)
+from longhaul.models.ptychonn.orientations import oriented
 from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
-from longhaul.prepare.samples import FRAMES, LABELLED, LABELS, POSITIONS, Batch, Shapes, fractions
+from longhaul.prepare.samples import (
+    FRAMES,
+    IDENTITY,
+    LABELLED,
+    LABELS,
+    POSITIONS,
+    STATED_POSITIONS,
+    Batch,
+    Shapes,
+    fractions,
+)
+from longhaul.prepare.splits import RegionSplit, Split
 from longhaul.prepare.step import (
     AddingStep,
     Context,
@@ -21,11 +49,13 @@ from longhaul.prepare.step import (
     describe,
     require,
 )
-from longhaul.schema import Pair
+from longhaul.schema import Effect, Pair
 
 # The roles of two tasks: a dataset's reconstruct step, and the same step on the whole scan.
 RECONSTRUCTION = "reconstruction"
 REFERENCE = "reference"
+# And of the scan's frames as a probe would give them, where the network takes them otherwise.
+MEASURED = "measured"
 WHOLE = (0.0, 1.0)
 
 
@@ -37,6 +67,27 @@ def _ascending(span: tuple[float, float]) -> tuple[float, float]:
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Span = Annotated[tuple[Share, Share], AfterValidator(_ascending)]
+GivenObject = Annotated[
+    Annotated[ArrayRef, Tag("<array>")] | Annotated[Literal["labels"], Tag("<labels>")],
+    Discriminator(lambda value: "<labels>" if isinstance(value, str) else "<array>"),
+]
+
+
+def _as_range(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else (value, value)
+
+
+def _in_order(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] > ends[1]:
+        raise ValueError("must be [lowest, highest]")
+    return ends
+
+
+Photons = Annotated[float, Field(ge=1, le=1e12)]
+PhotonRange = Annotated[
+    tuple[Photons, Photons], BeforeValidator(_as_range), AfterValidator(_in_order)
+]
+Range = Annotated[tuple[float, float], BeforeValidator(_as_range), AfterValidator(_in_order)]
 
 
 class Reconstruct(Step):
@@ -46,14 +97,33 @@ class Reconstruct(Step):
     """
 
     step: Literal["reconstruct"] = "reconstruct"
-    probe: ArrayRef
+    probe: ArrayRef | None = None
+    image: GivenObject | None = None  # an object that is known, so that only the probe is fitted
+    modes: Annotated[int, Field(ge=1, le=MOST_MODES)] | None = None
     rows: Span = WHOLE
     columns: Span = WHOLE
     passes: PositiveInt = 40
     seed: NonNegativeInt = 0
+    refine_positions: bool = True
+    max_misfit: PositiveFloat | None = None
+    engine: Literal["longhaul", "cdtools"] = "longhaul"
+    device: Annotated[Literal["auto", "cpu", "cuda"], Effect.ROUNDING] = "auto"
+
+    @model_validator(mode="after")
+    def _engine_has_work(self) -> Self:
+        if self.image and self.engine != "longhaul":
+            raise ValueError(f"has an image, which leaves {self.engine} nothing to do. Remove one")
+        return self
 
     def of_whole_scan(self) -> Self:
         return self.model_copy(update={"rows": WHOLE, "columns": WHOLE})
+
+    def reaches_test_of(self, split: Split) -> bool:
+        """Whether its rows and columns may hold frames that the split holds out."""
+        if isinstance(split, RegionSplit) and split.test:
+            span = self.rows if split.axis == "rows" else self.columns
+            return span[1] > round(1 - split.test, 9)
+        return bool(split.test)
 
     def chooses(self, positions: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Which of the whole scan's positions (n, 2) it uses."""
@@ -65,11 +135,15 @@ class Reconstruct(Step):
         return np.asarray(chosen)
 
     def arrays(self) -> tuple[ArrayRef, ...]:
-        return (self.probe,)
+        return tuple(ref for ref in (self.probe, self.image) if isinstance(ref, ArrayRef))
 
     def shapes_after(self, shapes: Shapes, files: Files) -> Shapes:
-        require(shapes, FRAMES, POSITIONS)
-        probe, frame = _image_shape(self.probe, files), shapes[FRAMES]
+        require(shapes, FRAMES, POSITIONS, *[LABELS] * (self.image == LABELS))
+        if isinstance(self.image, ArrayRef):
+            object_shape(self.image, files)
+        probe, frame = self.probe and probe_shape(self.probe, files), shapes[FRAMES]
+        if frame and len(frame) != 2:
+            raise UnfitError(f"a frame is {describe(frame)}, and no image. Check `sample_axes`")
         if probe and frame and probe != frame:
             raise UnfitError(
                 f"the probe is {describe(probe)}, but the frames are {describe(frame)} at this "
@@ -94,29 +168,35 @@ class Patches(Step):
     def shapes_after(self, shapes: Shapes, files: Files) -> Shapes:
         require(shapes, POSITIONS)
         if self.image:
-            _image_shape(self.image, files)
+            object_shape(self.image, files)
         return shapes | {LABELS: self.size}
 
-    def check_within(self, reconstruct: Reconstruct, files: Files) -> None:
-        probe = _image_shape(reconstruct.probe, files)
-        if probe and (self.size[0] > probe[0] or self.size[1] > probe[1]):
+    def check_within(self, frame: tuple[int, ...] | None) -> None:
+        """`frame` is the size of those that are reconstructed."""
+        if frame and (self.size[0] > frame[0] or self.size[1] > frame[1]):
             raise UnfitError(
-                f"{describe(self.size)} is larger than the probe's {describe(probe)}. Lower it"
+                f"{describe(self.size)} is larger than the probe's {describe(frame)}. Lower it"
             )
 
     def bind(self, context: Context) -> Transform:
         if self.image:
-            image = read_image(self.image, context.files)
-            canvas = Canvas((0, 0), (image.shape[0], image.shape[1]))
-            return lambda batch: batch | {LABELS: self._cut(image, canvas, batch[POSITIONS])}
+            given = read_object(self.image, context.files)
+            image, canvas = given.values, Canvas((0, 0), given.values.shape[:2])
+            return lambda batch: (
+                batch | {LABELS: self._cut(image, canvas, batch[POSITIONS] - given.origin)}
+            )
         found = Reconstruction.load(context.tasks[RECONSTRUCTION] / FILE)
-        low, high, canvas = found.positions.min(axis=0), found.positions.max(axis=0), found.canvas
 
         def cut(batch: Batch) -> Batch:
-            labelled = ((batch[POSITIONS] >= low) & (batch[POSITIONS] <= high)).all(axis=1)
+            numbers = batch[IDENTITY].astype(np.int64)
+            places = np.searchsorted(found.frames, numbers).clip(max=len(found.frames) - 1)
+            labelled = found.frames[places] == numbers
+            positions = oriented(batch[POSITIONS], found.orientation)
+            positions[labelled] = found.positions[places[labelled]]
             labels = np.zeros((len(labelled), *self.size), np.complex64)
-            labels[labelled] = self._cut(found.image, canvas, batch[POSITIONS][labelled])
-            return batch | {LABELS: labels, LABELLED: labelled}
+            labels[labelled] = self._cut(found.image, found.canvas, positions[labelled])
+            corrected = {POSITIONS: positions, STATED_POSITIONS: batch[POSITIONS]}
+            return batch | corrected | {LABELS: labels, LABELLED: labelled}
 
         return cut
 
@@ -133,53 +213,48 @@ class Patches(Step):
 
 
 class Synthesise(AddingStep):
-    """Simulate more frames from the reconstruction, at random places, angles and handedness."""
+    """Simulate frames: from the labels at random places and angles, or from random objects.
+
+    Where there are labels, the config moves `probe` to a reconstruct step. So one that still has
+    a `probe` works from that alone.
+    """
 
     step: Literal["synthesise"] = "synthesise"
     seed: NonNegativeInt = 0
+    probe: ArrayRef | None = None
+    size: Pair | None = None  # of the labels, where no patches step decides it
+    photons: PhotonRange | None = None
+    defocus_px: Range | None = None
+
+    def arrays(self) -> tuple[ArrayRef, ...]:
+        return (self.probe,) if self.probe else ()
 
     def tasks(self) -> tuple[str, ...]:
-        return (RECONSTRUCTION,)
+        return () if self.probe else (RECONSTRUCTION,)
 
-    def bind_maker(self, context: Context, example: Batch) -> Maker:
+    def shapes_after(self, shapes: Shapes, files: Files) -> Shapes:
+        if not self.probe:
+            return shapes
+        frame, measured = probe_shape(self.probe, files), shapes.get(FRAMES)
+        if frame and measured and frame != measured:
+            raise UnfitError(
+                f"the probe is {describe(frame)}, but the frames are {describe(measured)} at this "
+                "point. Move the step to where they agree"
+            )
+        if frame and self.size and (self.size[0] > frame[0] or self.size[1] > frame[1]):
+            raise UnfitError(
+                f"its size, {describe(self.size)}, is above the probe's {describe(frame)}. Lower it"
+            )
+        size = self.size or (frame and tuple(side // 2 for side in frame))
+        return shapes | {FRAMES: frame, POSITIONS: (2,), LABELS: size}
+
+    def bind_maker(self, context: Context, example: Batch | None) -> Maker:
         # Here, because planning imports this module and needs no SciPy.
-        from longhaul.models.ptychonn.synthesis import Turner, counted
+        from longhaul.models.ptychonn import synthesis
 
+        if self.probe:
+            probe = read_probe(self.probe, context.files)
+            return synthesis.from_probe(probe, self.size, self.photons, self.defocus_px, self.seed)
+        assert example is not None
         found = Reconstruction.load(context.tasks[RECONSTRUCTION] / FILE)
-        turner = Turner(found.image, found.probe.shape)
-        low, high, origin = found.positions.min(0), found.positions.max(0), found.canvas.origin
-        size = example[LABELS].shape[1:]
-        count_dtype = example[FRAMES].dtype
-        saturation = np.iinfo(count_dtype).max if count_dtype.kind in "iu" else None
-
-        def make(start: int, stop: int) -> Batch:
-            batch = {n: np.zeros((stop - start, *v.shape[1:]), v.dtype) for n, v in example.items()}
-            for row, number in enumerate(range(start, stop)):
-                random = np.random.default_rng([self.seed, number])
-                position = random.uniform(low, high)
-                angle, hand = random.uniform(0, 2 * np.pi), 2 * int(random.integers(2)) - 1
-                patch = turner.patch(position - origin, angle, hand)
-                counts = counted(patch, found.probe, random)
-                # In float32, the largest value of a wide type would round up, and so wrap.
-                batch[FRAMES][row] = counts.astype(float).clip(0, saturation)
-                batch[LABELS][row] = central(patch, size)
-                batch[POSITIONS][row], batch[LABELLED][row] = position, True
-            return batch
-
-        return make
-
-
-def read_image(ref: ArrayRef, files: Files) -> NDArray[Any]:
-    values = files.open(ref).read_all()
-    if not (np.isfinite(values).all() and values.any()):
-        raise UnfitError(f"{files.describe(ref)} is all zero, or holds NaN. Name another array")
-    return values.reshape(values.shape[-2:])
-
-
-def _image_shape(ref: ArrayRef, files: Files) -> tuple[int, ...] | None:
-    if ref.file not in files.members:
-        return None
-    shape = files.open(ref).shape
-    if len(shape) < 2 or math.prod(shape[:-2]) != 1:
-        raise UnfitError(f"{files.describe(ref)} is {describe(shape)}. Name a single image")
-    return shape[-2:]
+        return synthesis.from_labels(found, example, self.photons, self.defocus_px, self.seed)

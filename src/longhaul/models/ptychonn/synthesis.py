@@ -1,61 +1,137 @@
-"""More frames from a reconstruction: patches of it, turned at random and lit by its probe."""
+"""Simulated frames to train on: patches of an object, turned at random and lit by a probe."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import fft
 
+from longhaul.models.ptychonn.canvas import Size, central
+from longhaul.models.ptychonn.dead_leaves import dead_leaves
+from longhaul.models.ptychonn.orientations import as_stated
+from longhaul.models.ptychonn.probes import Probe, brightness, widened, with_counts
+from longhaul.models.ptychonn.reconstruction import Reconstruction
+from longhaul.models.ptychonn.turning import Turner
 from longhaul.prepare.noise import poisson
+from longhaul.prepare.samples import (
+    FRAMES,
+    IDENTITY,
+    LABELLED,
+    LABELS,
+    POSITIONS,
+    STATED_POSITIONS,
+    VALID,
+    Batch,
+    validity_fields,
+)
+from longhaul.prepare.step import Maker
+
+Range = tuple[float, float]
+
+# For a probe alone: the photons in it, and its change of width as a share of a frame's side.
+PHOTONS, DEFOCUS_SHARE = (1e5, 1e7), 0.1
+DEFOCUS_STEPS = 17
+# Each random object is this many frames wide, and gives this many of them.
+OBJECT_FRAMES, SAMPLES_AN_OBJECT = 3, 64
 
 
-class Turner:
-    """Cuts turned patches of one size from a complex image, which is mirrored at its edges.
+class Beam:
+    """A probe, over a range of flux and of defocus. Frames are scaled back to its own flux."""
 
-    It gives what SciPy's `affine_transform` does at order 1, several times as fast.
-    """
-
-    def __init__(self, image: NDArray[Any], size: tuple[int, ...]) -> None:
-        self._margin = math.ceil(math.hypot(*size) / 2) + 2
-        padded = np.pad(image.astype(np.complex64), self._margin, "symmetric")
-        self._values, self._width = padded.ravel(), padded.shape[1]
-        rows, columns = (np.arange(n, dtype=np.float32) - n // 2 for n in size)
-        self._rows, self._columns = rows[:, np.newaxis], columns
-
-    def patch(self, centre: NDArray[Any], angle: float, hand: int) -> NDArray[np.complex64]:
-        """About `centre` (row, column), which is inside the image. A `hand` of -1 mirrors it."""
-        cos, sin = math.cos(angle), math.sin(angle)
-        # Float32 holds only the distance from the centre's pixel, however large the image is.
-        (top, down), (left, across) = (divmod(float(at) + self._margin, 1) for at in centre)
-        downs = (down + cos * self._rows) - sin * hand * self._columns
-        acrosses = (across + sin * self._rows) + cos * hand * self._columns
-        rows, columns = np.floor(downs), np.floor(acrosses)
-        downs -= rows
-        acrosses -= columns
-        places = rows.astype(np.intp) * self._width
-        places += columns.astype(np.intp)
-        places += int(top) * self._width + int(left)
-        upper, lower = (
-            _between(self._values[at:].take(places), self._values[at + 1 :].take(places), acrosses)
-            for at in (0, self._width)
+    def __init__(self, probe: Probe, photons: Range | None, defocus_px: Range | None) -> None:
+        self._counts, self._photons = brightness(probe).sum(), photons
+        self._probes = (
+            widened(probe, np.linspace(*defocus_px, DEFOCUS_STEPS)) if defocus_px else [probe]
         )
-        return _between(upper, lower, downs)
+
+    def frame(
+        self, patch: NDArray[np.complex64], random: np.random.Generator
+    ) -> NDArray[np.float32]:
+        probe = self._probes[random.integers(len(self._probes))]
+        if not self._photons:
+            return counted(patch, probe, random)
+        gain = math.exp(random.uniform(*np.log(self._photons))) / float(self._counts)
+        return counted(patch, probe * math.sqrt(gain), random) / gain
 
 
-def _between(
-    low: NDArray[np.complex64], high: NDArray[np.complex64], share: NDArray[Any]
+def from_labels(
+    found: Reconstruction,
+    example: Batch,
+    photons: Range | None,
+    defocus_px: Range | None,
+    seed: int,
+) -> Maker:
+    """With the fields of `example`, and the pixels that the scan's detector lacks."""
+    turner, beam = Turner(found.image, found.frame_shape), Beam(found.probe, photons, defocus_px)
+    low, high, origin = found.positions.min(0), found.positions.max(0), found.canvas.origin
+    size, count_dtype = example[LABELS].shape[1:], example[FRAMES].dtype
+
+    def make(start: int, stop: int) -> Batch:
+        batch = {n: np.zeros((stop - start, *v.shape[1:]), v.dtype) for n, v in example.items()}
+        positions = batch[POSITIONS]
+        for row, number in enumerate(range(start, stop)):
+            random = np.random.default_rng([seed, number])
+            positions[row] = random.uniform(low, high)
+            patch = _turned(turner, positions[row] - origin, random)
+            counts = beam.frame(patch, random) * found.valid
+            if count_dtype.kind in "iu":
+                # In float32, the largest value of a wide type would round up, and so wrap.
+                counts = np.rint(counts, dtype=float).clip(0, np.iinfo(count_dtype).max)
+            batch[FRAMES][row], batch[LABELS][row] = counts, central(patch, size)
+        known = {
+            LABELLED: np.ones(stop - start, bool),
+            STATED_POSITIONS: as_stated(positions, found.orientation),
+            VALID: np.repeat(found.valid[np.newaxis], stop - start, axis=0),
+        }
+        return batch | {name: values for name, values in known.items() if name in batch}
+
+    return make
+
+
+def from_probe(
+    probe: Probe, size: Size | None, photons: Range | None, defocus_px: Range | None, seed: int
+) -> Maker:
+    """On random objects. The samples have no place, so their positions are 0."""
+    frame, photons = probe.shape[1:], photons or PHOTONS
+    size, side = size or tuple(n // 2 for n in frame), OBJECT_FRAMES * max(frame)
+    defocus_px = defocus_px or (-DEFOCUS_SHARE * min(frame), DEFOCUS_SHARE * min(frame))
+    beam = Beam(with_counts(probe, math.sqrt(math.prod(photons))), photons, defocus_px)
+
+    @lru_cache(maxsize=1)
+    def turner(number: int) -> Turner:
+        return Turner(
+            dead_leaves(side, max(frame), np.random.default_rng([seed, number, 1])), frame
+        )
+
+    def make(start: int, stop: int) -> Batch:
+        frames = np.empty((stop - start, *frame), np.float32)
+        labels = np.empty((stop - start, *size), np.complex64)
+        for row, number in enumerate(range(start, stop)):
+            random = np.random.default_rng([seed, number])
+            patch = _turned(turner(number // SAMPLES_AN_OBJECT), random.uniform(0, side, 2), random)
+            frames[row], labels[row] = beam.frame(patch, random), central(patch, size)
+        return validity_fields(np.ones(frames.shape, bool)) | {
+            FRAMES: frames,
+            LABELS: labels,
+            POSITIONS: np.zeros((stop - start, 2)),
+            IDENTITY: np.arange(start, stop, dtype=np.uint64),
+        }
+
+    return make
+
+
+def _turned(
+    turner: Turner, centre: NDArray[Any], random: np.random.Generator
 ) -> NDArray[np.complex64]:
-    high -= low
-    high *= share
-    high += low
-    return high
+    return turner.patch(centre, random.uniform(0, 2 * np.pi), 2 * int(random.integers(2)) - 1)
 
 
 def counted(
-    patch: NDArray[np.complex64], probe: NDArray[np.complex64], random: np.random.Generator
+    patch: NDArray[np.complex64], probe: Probe, random: np.random.Generator
 ) -> NDArray[np.float32]:
     """A centred frame of photon counts."""
     far_field = fft.fft2(patch * probe, norm="ortho", overwrite_x=True)
-    intensity = np.square(far_field.real) + np.square(far_field.imag)
+    intensity = (np.square(far_field.real) + np.square(far_field.imag)).sum(axis=0)
     return poisson(fft.fftshift(intensity), random)

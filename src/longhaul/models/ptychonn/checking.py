@@ -1,0 +1,172 @@
+"""Holding the network's picture to the scan's own frames, and refining it by them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longhaul.models.ptychonn import diagnosis, pie
+from longhaul.models.ptychonn.ambiguities import in_terms_of
+from longhaul.models.ptychonn.canvas import Canvas
+from longhaul.models.ptychonn.diffraction import Frames
+from longhaul.models.ptychonn.fit import held_out, misfit
+from longhaul.models.ptychonn.orientations import AS_STATED, ORIENTATIONS
+from longhaul.models.ptychonn.probes import Probe
+from longhaul.models.ptychonn.search import Search
+from longhaul.models.ptychonn.settings import ScanInference
+from longhaul.models.ptychonn.stitching import Picture
+from longhaul.models.sweeps import Sweeps
+
+MAX_MISFIT = 0.5
+MOST_PASSES = 40
+FIRST_STEPS = pie.Steps(image=0.7, regularisation=0.5)
+LATER_STEPS = replace(FIRST_STEPS, probe=0.2, positions=pie.POSITION_STEP, momentum=0.6)
+# A misfit is better if it is this share of another, less this much. Refining ends when so many
+# passes have brought no such gain.
+BETTER_FACTOR, BETTER_MARGIN = 0.95, 0.002
+PATIENCE = 3
+OPPOSITE_CORRELATION = -0.2
+
+
+@dataclass(frozen=True)
+class Refinement:
+    picture: Picture
+    misfit: float
+    passes: int
+    estimate: pie.Estimate
+
+
+@dataclass(frozen=True)
+class Check:
+    """The frames that judge both pictures have no part in the refinement."""
+
+    settings: ScanInference
+    frames: Frames  # those that are not blank
+    positions: NDArray[np.float64]
+    picture: Picture  # the network's
+    canvas: Canvas
+    probes: list[Probe]  # from training. With none, one is found from the frames
+    search: Search
+    sweeps: Sweeps
+
+    @cached_property
+    def misfit(self) -> float:
+        """Of the network's picture."""
+        return self._judged(self._solver(self._start))
+
+    @property
+    def judges(self) -> int:
+        return len(self._rows[1])
+
+    @cached_property
+    def refinement(self) -> Refinement | None:
+        """The best of a few passes. A scan that can spare no frames to judge them gets none."""
+        if not self.settings.refine or self.judges == len(self.frames):
+            return None
+        state, misfits = _arrays_of(self._start), np.full(MOST_PASSES, np.inf)
+        best = {f"best_{name}": values.copy() for name, values in state.items()}
+
+        def run_pass(numbers: slice) -> None:
+            number = numbers.start
+            if _has_settled(misfits[:number]):
+                return
+            solver = self._solver(replace(self._start, errors=np.zeros(number), **state))
+            reseats = number % pie.RESEAT_EVERY == pie.RESEAT_EVERY - 1
+            steps = replace(LATER_STEPS, reseats=reseats) if number else FIRST_STEPS
+            solver.run_pass(steps, 0, self._rows[0])
+            if steps.positions:
+                solver.locate(self._rows[1], steps.positions)
+            misfits[number] = self._judged(solver)
+            for name, values in _arrays_of(solver.estimate()).items():
+                state[name][...] = values
+                if misfits.argmin() == number:
+                    best[f"best_{name}"][...] = values
+
+        totals = state | best | {"misfits": misfits}
+        self.sweeps.accumulate("refinement", MOST_PASSES, 1, totals, run_pass, "passes")
+        estimate = replace(self._start, **{name: best[f"best_{name}"] for name in state})
+        known, image = self.picture.known, self.canvas.take(estimate.image, estimate.canvas)
+        image = in_terms_of(image, estimate.probe, self.picture.image, self._start.probe, known)
+        picture = Picture.of(np.nan_to_num(image), known)
+        return Refinement(picture, float(misfits.min()), int(misfits.argmin()) + 1, estimate)
+
+    @property
+    def kept(self) -> Refinement | None:
+        """The refinement, if it is the better picture."""
+        found = self.refinement
+        return found if found and _is_better(found.misfit, self.misfit) else None
+
+    def fault(self) -> str | None:
+        """Why neither picture is to be trusted."""
+        limit, kept = self.settings.max_misfit or MAX_MISFIT, self.kept
+        if self.misfit <= limit:
+            return None
+        if kept and kept.misfit <= limit:
+            # Whoever has set a threshold has looked at the picture.
+            return None if self.settings.max_misfit else self._fault_of_a_new_picture(kept)
+        refined = f" ({self.refinement.misfit:.2f} refined)" if self.refinement else ""
+        return (
+            f"the picture does not explain the frames: the misfit is {self.misfit:.2f}{refined}, "
+            f"and the limit is {limit:g}. {self._cause()}"
+        )
+
+    @cached_property
+    def _rows(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        return held_out(self.positions)
+
+    @cached_property
+    def _start(self) -> pie.Estimate:
+        search = self.search.starting_from(self.picture.image, self.canvas)
+        probe = search.fitted_to_image(self.probes or [search.without_probe().probe])
+        return pie.Estimate.clear(self.positions, probe).showing(self.picture.image, self.canvas)
+
+    def _solver(self, start: pie.Estimate) -> pie.Solver:
+        return pie.Solver(start, self.frames, self.search.between)
+
+    def _judged(self, solver: pie.Solver) -> float:
+        return misfit(solver.modelled(self._rows[1]))
+
+    def _fault_of_a_new_picture(self, kept: Refinement) -> str | None:
+        """One that owes little to the network has had none of the checks that labels get."""
+        known = self.picture.known
+        ours, theirs = (
+            x.phase[known] - x.phase[known].mean() for x in (kept.picture, self.picture)
+        )
+        if ours @ theirs < OPPOSITE_CORRELATION * np.linalg.norm(ours) * np.linalg.norm(theirs):
+            return (
+                "the frames show the opposite phase to the network's. The sample lay on the other "
+                "side of focus than in training, or the labels follow another convention"
+            )
+        return diagnosis.about_scale(self.search.at(kept.estimate.positions), kept.estimate.probe)
+
+    def _cause(self) -> str:
+        if not self.probes:
+            return f"Likely causes: a model that has learnt too little; {diagnosis.CAUSES}"
+        misfits = {
+            each: min(self.search.with_probe(probe, each).misfit for probe in self.probes)
+            for each in ORIENTATIONS
+        }
+        if (leaders := diagnosis.leaders(misfits)) != [AS_STATED]:
+            return f"Cause: {diagnosis.about_axes(leaders, has_probe=True)}"
+        if misfits[AS_STATED] < MAX_MISFIT / 2:
+            return (
+                "The probe and the positions fit, so the model has not learnt such a sample. Train "
+                "it for longer, or on more" + ", or set infer.refine" * (not self.settings.refine)
+            )
+        return f"Likely causes: {diagnosis.CAUSES}"
+
+
+def _arrays_of(estimate: pie.Estimate) -> dict[str, Any]:
+    names = ("image", "probe", "positions", "velocity")
+    return {name: getattr(estimate, name).copy() for name in names}
+
+
+def _is_better(new: float, old: float) -> bool:
+    return new < BETTER_FACTOR * old - BETTER_MARGIN
+
+
+def _has_settled(misfits: NDArray[np.float64]) -> bool:
+    before, lately = misfits[:-PATIENCE], misfits[-PATIENCE:]
+    return len(before) > 0 and not _is_better(lately.min(), before.min())

@@ -1,0 +1,73 @@
+"""What short trials say of a scan's axes and scale, in words that name the cure."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from longhaul.models.ptychonn.orientations import (
+    AS_STATED,
+    REVERSED,
+    Orientation,
+    in_words,
+    reversal,
+)
+from longhaul.models.ptychonn.probes import Probe, refocused
+from longhaul.models.ptychonn.search import Search
+
+# Trials whose misfits are within this factor and this much of each other cannot be told apart.
+TIE_FACTOR, TIE_MARGIN = 1.25, 0.02
+# A trial that leaves more than this unexplained has found nothing.
+HOPELESS = 0.75
+SCALES = (0.7, 0.85, 1.18, 1.4)
+# Another scale has to leave this share of the misfit or less, and to gain this much.
+BETTER_SCALE_FACTOR, BETTER_SCALE_MARGIN = 0.6, 0.005
+
+CAUSES = (
+    "a near-field scan; a wrong geometry, or a wrong `unit` or `axes` of the positions; a wrong "
+    "probe or focus; faulty pixels that no `mask` covers; too few counts, or too little overlap"
+)
+
+
+def leaders(misfits: Mapping[Orientation, float]) -> list[Orientation]:
+    """The orientations that may be right. That is the stated one, unless it is clearly not."""
+    best = min(misfits.values())
+    tied = [each for each in misfits if misfits[each] <= TIE_FACTOR * best + TIE_MARGIN]
+    return [AS_STATED] if AS_STATED in tied or best > HOPELESS else tied
+
+
+def about_axes(found: list[Orientation], *, has_probe: bool) -> str:
+    """For leaders that are not the stated orientation."""
+    if found == [REVERSED]:
+        return (
+            "the frames fit the probe only with both of the scan's axes reversed. Either the "
+            "sample lay on the other side of focus from that probe, or both signs in the "
+            "positions' `axes` are wrong"
+        )
+    if not has_probe:
+        found = [each for one in found for each in (one, reversal(one))]
+    undecided = (
+        ", which frames cannot tell apart. If the phase then has the wrong sign, take the other"
+    )
+    return (
+        "the frames do not fit the positions as the (row, column) that they are stated to be. Set "
+        f"the positions' `axes` to give {' or '.join(map(in_words, found))}"
+        + undecided
+        * (len(found) > 1)
+    )
+
+
+def about_scale(search: Search, probe: Probe) -> str | None:
+    """Positions of the wrong scale nearly fit, with a defocus and a picture of the wrong scale."""
+    scales = (1.0, *SCALES)
+    trials = {
+        scale: replace(search, positions=search.positions * scale).cross_validated(each)
+        for scale, each in zip(scales, refocused(probe, scales), strict=True)
+    }
+    stated = trials[1.0]
+    best = min(trials, key=lambda scale: sum(trials[scale]))
+    pairs = zip(trials[best], stated, strict=True)
+    if any(new > BETTER_SCALE_FACTOR * old - BETTER_SCALE_MARGIN for new, old in pairs):
+        return None
+    return (
+        f"the frames fit far better with the positions {best:g} times as far apart. Check the "
+        "geometry and the positions' `unit`, and that this is no near-field scan"
+    )

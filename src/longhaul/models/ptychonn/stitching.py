@@ -1,0 +1,109 @@
+"""From each frame's patch to one picture of the scan."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from longhaul.models.ptychonn.angles import Mask, integrated, is_concentrated, unwrapped, wrapped
+from longhaul.models.ptychonn.canvas import Canvas, Size, central
+
+# Averaged phases are the less noisy. The integral of their slopes takes over between these
+# differences from them, as a root mean square.
+AGREEING_RAD = (0.1, 0.3)
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Both (rows, columns), with NaN where nothing is known. The phase is unwrapped."""
+
+    amplitude: NDArray[np.float32]
+    phase: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, image: NDArray[Any], known: Mask) -> Self:
+        image = np.where(known, image, np.nan)
+        return cls(np.abs(image).astype(np.float32), unwrapped(image))
+
+    @property
+    def known(self) -> Mask:
+        return np.isfinite(self.phase)
+
+    @property
+    def image(self) -> NDArray[np.complex64]:
+        return np.asarray(self.amplitude * np.exp(1j * self.phase), np.complex64)
+
+
+class Stitcher:
+    """Sums the central `size` pixels of patches, each at its position."""
+
+    def __init__(self, canvas: Canvas, size: Size) -> None:
+        self.canvas, self._size = canvas, size
+        # Amplitude + i × count; then, as unit vectors, the phase and its steps down and across.
+        self.sums = np.zeros((4, *canvas.shape), np.complex64)
+
+    def add(self, amplitude: NDArray[Any], phase: NDArray[Any], positions: NDArray[Any]) -> None:
+        """Patches (n, rows, columns) at positions (n, 2)."""
+        terms = np.zeros((len(positions), 4, *self._size), np.complex64)
+        terms[:, 0] = central(amplitude, self._size) + np.complex64(1j)
+        phase, units = central(phase, self._size), terms[:, 1]
+        units.real, units.imag = np.cos(phase), np.sin(phase)
+        terms[:, 2, :-1] = units[:, 1:] * units[:, :-1].conj()
+        terms[:, 3, :, :-1] = units[:, :, 1:] * units[:, :, :-1].conj()
+        for each, window in zip(terms, self.canvas.windows(positions, self._size), strict=True):
+            self.sums[:, *window] += each
+
+    def averaged(self) -> Picture:
+        """For patches that agree in their phases, as labels do."""
+        totals, units = self.sums[:2]
+        counts = np.where(totals.imag > 0, totals.imag, np.nan)
+        return Picture(totals.real / counts, unwrapped(np.where(totals.imag > 0, units, np.nan)))
+
+    def picture(self, *, keeps_ramp: bool) -> Picture:
+        """For predicted patches, whose mean phases are guesses: no frame shows that.
+
+        Where the guesses are wrong, as on a sample of many radians, the slopes still are right.
+        A ramp may be a beam that has drifted on the detector, so a flat sample can lose it.
+        """
+        mean = self.averaged()
+        known, averaged = mean.known, np.nan_to_num(mean.phase)
+        down, across = (
+            # Patches that only touch give no slope across their border.
+            np.where(sums != 0, np.angle(sums), wrapped(np.diff(averaged, axis=axis, append=0)))
+            for axis, sums in enumerate(self.sums[2:])
+        )
+        phase = integrated(down, across, known)
+        islands, count = ndimage.label(known)
+        if not keeps_ramp:
+            level = phase - _ramp_in(phase - averaged, islands)
+            phase = (
+                level if is_concentrated(np.exp(1j * _less_means(level, islands)[known])) else phase
+            )
+        # Each island takes its constant from the guesses.
+        phase = _less_means(phase, islands)
+        towards = np.exp(1j * (averaged - phase))
+        sums = (
+            np.bincount(islands.ravel(), x.ravel(), count + 1) for x in (towards.imag, towards.real)
+        )
+        centre = averaged[known].mean()
+        phase += centre + wrapped(np.arctan2(*sums) - centre)[islands]
+        apart = (phase - averaged)[known]
+        weight = np.interp(max(apart.std(), np.abs(apart).max() / 6), AGREEING_RAD, (0, 1))
+        return Picture(
+            mean.amplitude, (mean.phase + weight * (phase - averaged)).astype(np.float32)
+        )
+
+
+def _less_means(values: NDArray[Any], islands: NDArray[Any]) -> NDArray[np.float64]:
+    sizes = np.bincount(islands.ravel()).clip(min=1)
+    return np.asarray(values - (np.bincount(islands.ravel(), values.ravel()) / sizes)[islands])
+
+
+def _ramp_in(phase: NDArray[Any], islands: NDArray[Any]) -> NDArray[np.float64]:
+    """The one that best fits all islands, each with a constant of its own."""
+    grid = np.indices(phase.shape)
+    places = np.stack([_less_means(grid[axis], islands) for axis in (0, 1)], axis=-1)
+    slopes = np.linalg.lstsq(places[islands > 0], phase[islands > 0], rcond=None)[0]
+    return np.asarray(places @ slopes)
