@@ -6,7 +6,7 @@ from longhaul.formats.units import METRES
 from longhaul.prepare.fields import ArrayField, FieldSource, MembersField, is_stacked, mask_of
 from longhaul.prepare.geometry import Geometry, Scale
 from longhaul.prepare.images import Bin, Crop, Resize
-from longhaul.prepare.samples import FRAMES, IMAGE, LABEL, POSITIONS
+from longhaul.prepare.samples import FRAMES, IMAGE, LABEL, POSITIONS, VOLUMES
 from longhaul.prepare.step import Step, steps_on
 from longhaul.schema import decisive
 
@@ -25,6 +25,17 @@ def fields_fault(fields: Mapping[str, FieldSource]) -> str | None:
         can_stack = is_joinable and name not in (IMAGE, LABEL, POSITIONS)
         if has_stacks and not (can_stack or is_stacked({name: field})):
             return "has fields with members, and fields without. Give members to all"
+    return None
+
+
+def grid_fault(geometry: Geometry, steps: Sequence[Step]) -> str | None:
+    """A crystal's voxel follows from the detector's pixel, and from the bins of `centre` alone."""
+    for step in steps if geometry.rocking_step_deg else ():
+        if step.step in ("bin", "resize", "upsample", "oversample") and VOLUMES & {*step.writes}:
+            return (
+                f"has the geometry of a rocking curve, and a {step.step} step that would make its "
+                "voxel sizes wrong. Remove the step: centre bins a volume"
+            )
     return None
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from longhaul.config.dataset import DatasetSettings, Recipe
+from longhaul.config.fields import grid_fault
 from longhaul.errors import LonghaulError
 from longhaul.models.settings import ModelSettings
 from longhaul.prepare.fields import ArrayField, FieldSource, MembersField, RasterField, mask_of
@@ -34,7 +35,15 @@ def completed(
         fields[POSITIONS] = ours.model_copy(update={"scale": scale})
     inputs = [field for choice in model.inputs for field in choice if field in fields]
     inputs += [field for field in model.truths if field in fields]
-    steps = scan.prepare or model.further_steps(_steps_on(inputs, trained_on.prepare))
+    steps = model.further_steps(scan.prepare or _steps_on(inputs, trained_on.prepare))
+    for step in steps:
+        if absent := {ref.file for ref in step.arrays()} - set(scan.readable):
+            raise LonghaulError(
+                f"datasets.{name} has no file {min(absent)}, which the training set's {step.step} "
+                "step reads. Add one, or give it a prepare list of its own."
+            )
+    if fault := grid_fault(scan.geometry, steps):
+        raise LonghaulError(f"datasets.{name} {fault}.")
     return scan.model_copy(update={"fields": fields, "prepare": steps})
 
 

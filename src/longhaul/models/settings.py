@@ -40,9 +40,9 @@ class ModelSettings(Settings):
 
     name: str  # of its folder
 
-    def further_steps(self, inherited: tuple[Step, ...]) -> tuple[Step, ...]:
-        """For a further dataset that has none, from the training's steps on its inputs."""
-        return inherited
+    def further_steps(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
+        """For a further dataset, from its own steps, or else the training's on its inputs."""
+        return steps
 
     def check(self, shapes: Shapes, *, training: bool) -> None:
         """Raise `UnfitError` if the model cannot take such samples."""

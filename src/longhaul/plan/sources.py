@@ -8,7 +8,7 @@ from typing import Any
 from longhaul.config.dataset import FileSettings
 from longhaul.errors import LonghaulError
 from longhaul.fetch.addresses import file_name, file_path, origin
-from longhaul.fetch.lists.reading import read_list
+from longhaul.fetch.lists.reading import is_numbered, numbered, read_list
 from longhaul.fetch.reference import INDEX, index_address
 from longhaul.fetch.settings import Source
 from longhaul.fetch.stand_ins import HEAD_BYTES, refuse_stand_in
@@ -53,6 +53,9 @@ def _plan_source(
     if source.list:
         files = _plan_list(name, label, source, digests, allow_missing)
         return SourceTasks(files, files)
+    if source.url and is_numbered(source.url[0]):
+        files = _plan_numbered(name, label, source, allow_missing)
+        return SourceTasks(files, files)
     if folder := _local_folder(label, source, digests):
         return SourceTasks(folder, folder)
     fetched = _fetched(name, label, source, digests)
@@ -91,6 +94,22 @@ def _plan_list(
     settings = decisive({"limit": source.limit, "allow_missing": allow_missing})
     options = _options(label, source) | {"connections": source.connections}
     return Task("download", name, settings, {"list": listing}, options=options, check=check)
+
+
+def _plan_numbered(name: str, label: str, source: FileSettings, allow_missing: int | None) -> Task:
+    url, *mirrors = source.url or ()
+    if mirrors or source.pins or source.size is not None:
+        raise LonghaulError(
+            f"{label}.url names a range of files, which takes no mirror, checksum or size. Set "
+            "those to null."
+        )
+
+    def check() -> None:
+        numbered(url, f"{label}.url")
+
+    settings = decisive({"addresses": checksum(url), "allow_missing": allow_missing})
+    options = _options(label, source) | {"connections": source.connections}
+    return Task("download", name, settings, options=options, check=check)
 
 
 def _fetched(name: str, label: str, source: Source, digests: Path) -> Task | LocalFile:

@@ -36,6 +36,7 @@ SCOPED_VERSIONS: dict[tuple[str, str], int] = {
     ("prepare", "scan"): 5,
     ("train", "ptychonn"): 3,
     ("infer", "ptychonn"): 2,
+    ("infer", "autophasenn"): 2,
 }
 ONE_THREAD = Resources(threads=1)
 

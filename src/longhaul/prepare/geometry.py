@@ -1,9 +1,9 @@
 """The instrument's geometry, as far as the user or the file has stated it."""
 
 import math
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.units import HC_KEV_M
@@ -11,6 +11,11 @@ from longhaul.schema import Settings
 
 # A file may hold a value in single precision.
 SAME_WITHIN = 1e-4
+# In degrees. The detector must lie so far out of the plane of the beam and the rocking axis.
+LEAST_ANGLE_DEG = 0.1
+
+Angle = Annotated[float, Field(ge=-180, le=180)]
+Direction = Literal["x", "-x", "y", "-y"]
 
 
 class Geometry(Settings):
@@ -18,10 +23,37 @@ class Geometry(Settings):
     energy_kev: PositiveFloat | None = None
     distance_m: PositiveFloat | None = None  # from the sample to the detector
     detector_pixel_m: PositiveFloat | None = None  # of the frames as they are in the file
+    # Of a rocking curve. The beam runs along z, y is up, and x completes a right-handed set.
+    delta_deg: Angle | None = None  # of the detector, towards x
+    gamma_deg: Angle | None = None  # and then towards y
+    rocking_step_deg: Angle | None = None
+    rocking_axis: Direction | None = None
+    # Where a frame's row and column numbers rise, with the detector in the direct beam.
+    detector_axes: tuple[Direction, Direction] | None = None
+
+    @model_validator(mode="after")
+    def _rocking_curve_is_whole(self) -> Self:
+        angles = ("delta_deg", "gamma_deg", "rocking_step_deg")
+        if not (self.stated.keys() & angles or self.rocking_axis or self.detector_axes):
+            return self
+        needed = (*angles, "energy_kev", "distance_m", "detector_pixel_m")
+        if lacking := [name for name in needed if name not in self.stated]:
+            raise ValueError(f"is of a rocking curve, and lacks {', '.join(lacking)}. Add that")
+        if self.detector_axes and len({name[-1] for name in self.detector_axes}) < 2:
+            raise ValueError("has detector_axes along one line. Name x and y, as in [-y, x]")
+        delta, gamma, step = (math.radians(self.stated[name]) for name in angles)
+        is_about_x = (self.rocking_axis or "y").endswith("x")
+        sweep = math.sin(gamma) if is_about_x else math.sin(delta) * math.cos(gamma)
+        if not step or abs(sweep) < math.radians(LEAST_ANGLE_DEG):
+            raise ValueError(
+                "has a rocking that does not move the Bragg peak through the detector. Check "
+                "rocking_step_deg and rocking_axis against delta_deg and gamma_deg"
+            )
+        return self
 
     @property
     def stated(self) -> dict[str, float]:
-        return self.model_dump(exclude_none=True)
+        return self.model_dump(exclude_none=True, exclude={"rocking_axis", "detector_axes"})
 
     def object_pixel_m(self, raw_frame_shape: tuple[int, ...]) -> float | None:
         """As stated, or else as the far field of square frames implies: λ·z / (n·p)."""

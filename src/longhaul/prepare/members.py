@@ -15,6 +15,7 @@ from longhaul.formats.members import Files, Member
 from longhaul.prepare.crops import CropIndex
 from longhaul.prepare.samples import (
     IDENTITY,
+    INTENSITY,
     POSITIONS,
     VOLUMES,
     Batch,
@@ -99,7 +100,8 @@ class MemberSamples:
         batch: Batch = {IDENTITY: np.array([row.identity], np.uint64)}
         for name, where, array in self._open(row):
             values = array.read_all().reshape(1, *_sample_shape(name, array))
-            if values.dtype.kind in "fc" and not np.isfinite(values).all():
+            # In a measured volume, those are missing data.
+            if name != INTENSITY and values.dtype.kind in "fc" and not np.isfinite(values).all():
                 raise LonghaulError(f"{where} holds NaN or infinity. Replace those values.")
             batch[name] = values.astype(np.float64) if name == POSITIONS else values
         return batch

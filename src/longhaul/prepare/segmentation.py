@@ -13,6 +13,7 @@ from longhaul.formats.opening import PICTURES
 from longhaul.formats.run_lengths import Runs, painted, read_run_lengths
 from longhaul.prepare.members import MemberSamples, Row
 from longhaul.prepare.pairing import keyed, masks_of, stem
+from longhaul.prepare.rocking_curves import RockingCurves, are_rocking_curves
 from longhaul.prepare.samples import (
     IDENTITY,
     IMAGE,
@@ -37,6 +38,8 @@ LUMA = (0.299, 0.587, 0.114)
 
 
 def member_samples(fields: Mapping[str, FieldSource], files: Files) -> MemberSamples:
+    if are_rocking_curves(fields, files):
+        return RockingCurves(fields, files)
     image = fields.get(IMAGE)
     are_whole_images = isinstance(image, MembersField) and not image.crops
     return (ImageSamples if are_whole_images else MemberSamples)(fields, files)

@@ -1,6 +1,6 @@
 """A figure of central slices through crystals, and of how their refinement went."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from numpy.typing import NDArray
 
 PANEL_INCHES = 1.6
 CURVES_INCHES = 2.6
+SECTIONS_INCHES = 2.7
 PLANES = ("yx", "zx", "zy")
 # Phase means nothing where there is no crystal.
 VISIBLE_AMPLITUDE = 0.2
@@ -23,14 +24,28 @@ MAGNITUDE_DECADES = 3
 @dataclass(frozen=True)
 class Row:
     crystal: NDArray[Any] | None  # complex (z, y, x)
-    magnitude: NDArray[Any]
+    magnitude: NDArray[Any]  # NaN where it was not measured
+
+
+@dataclass(frozen=True)
+class Section:
+    """A quantity in planes through the crystal, each named by its axes to the right and up."""
+
+    label: str
+    planes: Mapping[str, NDArray[Any]]  # NaN outside the crystal
+    reach_nm: float  # from the middle to each edge
 
 
 def draw_slices(
-    path: Path, rows: Mapping[str, Row], curves: Mapping[str, NDArray[Any]], caption: str
+    path: Path,
+    rows: Mapping[str, Row],
+    sections: Sequence[Section],
+    curves: Mapping[str, NDArray[Any]],
+    caption: str,
 ) -> None:
     """`curves` are χ² by (volume, iteration). The last row that has a quantity sets its scale."""
-    heights = [PANEL_INCHES * len(rows) + 1] + [CURVES_INCHES] * bool(curves)
+    heights = [PANEL_INCHES * len(rows) + 1] + [SECTIONS_INCHES] * bool(sections)
+    heights += [CURVES_INCHES] * bool(curves)
     figure = Figure(figsize=(PANEL_INCHES * 7 + 0.6, sum(heights) + 0.4), layout="constrained")
     figure.suptitle(caption)
     parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
@@ -47,7 +62,7 @@ def draw_slices(
         for n, each in amplitudes.items()
     }
     magnitudes = {n: row.magnitude for n, row in enumerate(rows.values())}
-    last, peak = max(crystals), float(magnitudes[len(rows) - 1].max())
+    last, peak = max(crystals), float(np.nanmax(magnitudes[len(rows) - 1]))
     reach = max(float(np.percentile(np.abs(phases[last].compressed()), 99)), LEAST_PHASE_RAD)
     floor = peak / 10**MAGNITUDE_DECADES
     magnitudes = {n: each.clip(min=floor) for n, each in magnitudes.items()}
@@ -64,9 +79,24 @@ def draw_slices(
                 panel.set(title=PLANES[axis] * (n == 0), frame_on=True)
         aspect = 10 * panels.shape[1]
         parts[0].colorbar(drawn, ax=panels, label=label, location="bottom", aspect=aspect, pad=0.02)
+    if sections:
+        _draw_sections(parts[1], sections)
     if curves:
-        _draw_curves(parts[1].subplots(), curves)
+        _draw_curves(parts[-1].subplots(), curves)
     figure.savefig(path, format="png", dpi=100, metadata={"Software": None})
+
+
+def _draw_sections(part: SubFigure, sections: Sequence[Section]) -> None:
+    grid = part.subplots(1, 3 * len(sections), sharex=True, sharey=True).reshape(-1, 3)
+    for panels, section in zip(grid, sections, strict=True):
+        values = np.abs([*section.planes.values()])
+        reach = float(np.percentile([0, *values[np.isfinite(values)]], 99)) or 1
+        scale, extent = Normalize(-reach, reach), (-section.reach_nm, section.reach_nm) * 2
+        for panel, (axes, plane) in zip(panels, section.planes.items(), strict=True):
+            drawn = panel.imshow(plane, "coolwarm", scale, origin="lower", extent=extent)
+            panel.set(xlabel=f"{axes[0]} (nm)", ylabel=f"{axes[1]} (nm)")
+        label = f"{section.label} along the Bragg vector"
+        part.colorbar(drawn, ax=panels, label=label, location="bottom", aspect=30, pad=0.02)
 
 
 def _draw_curves(panel: Axes, curves: Mapping[str, NDArray[Any]]) -> None:

@@ -9,7 +9,7 @@ from longhaul.store.receipt import read_receipt
 
 
 def run(job: Job) -> Outcome:
-    if "list" in job.inputs:
+    if "list" in job.inputs or "addresses" in job.settings:
         return download_list.run(job)
     if "git" in job.settings:
         return download_git.run(job)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from longhaul.errors import LonghaulError
 from longhaul.fetch.lists.download import Asking, ListDownload
 from longhaul.fetch.lists.packs import Pack
-from longhaul.fetch.lists.reading import read_list
+from longhaul.fetch.lists.reading import numbered, read_list
 from longhaul.fetch.settings import SINGLE_MEMBER, Source
 from longhaul.fetch.tokens import read_token
 from longhaul.stages.first_download import FirstDownload
@@ -24,8 +24,11 @@ AT_THE_HOST = "fetching another list: lists take turns at a host"
 
 def run(job: Job) -> Outcome:
     source, label = Source.model_validate(job.options["source"]), job.options["label"]
-    path = job.inputs["list"].members()[SINGLE_MEMBER].path
-    files, repeats = read_list(path, job.settings.get("limit"), f"{label}: {path}")
+    if "list" in job.inputs:
+        path = job.inputs["list"].members()[SINGLE_MEMBER].path
+        files, repeats = read_list(path, job.settings.get("limit"), f"{label}: {path}")
+    else:
+        files, repeats = numbered((source.url or ())[0], f"{label}.url"), 0
     if repeats:
         log.warning("%s: %d lines repeat an earlier address, and are left out.", label, repeats)
     first_url = source.url[0] if source.url else files[0].url

@@ -24,6 +24,9 @@ _PLAIN = re.compile(r"https?://([a-z0-9.-]+)(?::[0-9]{1,4})?/[\w./%~+=-]*", re.A
 _COLUMNS = ("url", "urls", "uri", "address", "addresses", "link", "links", "href")
 _EMPTY_ROW = re.compile(r"""[\s,;|"']*""")
 _COMMENT = re.compile(r"(^|\s)#.*")
+_NUMBERED = re.compile(
+    r"(https?://[^/?#]+/[^?#]*?)\{([0-9]{1,9})\.\.([0-9]{1,9})\}(.*)", re.IGNORECASE
+)
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 
 
@@ -44,6 +47,24 @@ def read_list(path: Path, limit: int | None, where: str) -> tuple[list[Listed], 
     if not found:
         raise LonghaulError(f"{where} lists no address. Put one on each line.")
     return list(found.values()), repeats
+
+
+def is_numbered(url: str) -> bool:
+    """Whether its path has a range, as in frame_{000..200}.tif."""
+    return bool(_NUMBERED.fullmatch(url))
+
+
+def numbered(url: str, where: str) -> list[Listed]:
+    """An address for each number of its range, written with at least the digits of the first."""
+    found = _NUMBERED.fullmatch(url)
+    assert found
+    before, first, last, after = found.groups()
+    numbers = range(int(first), int(last) + 1)
+    if not 0 < len(numbers) <= MOST_LINES or is_numbered(before + after):
+        raise LonghaulError(
+            f"{where} needs one range, of 1 to {MOST_LINES:,} rising numbers. Correct it."
+        )
+    return [_listed(f"{before}{number:0{len(first)}}{after}", where) for number in numbers]
 
 
 def _text(path: Path, where: str) -> str:

@@ -1,7 +1,8 @@
 """From a trained network and diffraction volumes to crystals, scores and a figure."""
 
 import logging
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longhaul import durable
+from longhaul.errors import LonghaulError
+from longhaul.models.autophasenn.calibrated import Calibrated
+from longhaul.models.autophasenn.lattice import Lattice
 from longhaul.models.autophasenn.network import AutoPhaseNN
 from longhaul.models.autophasenn.recipes import centred, magnitude_of
 from longhaul.models.autophasenn.scoring import ERRORS, aligned, race
-from longhaul.models.autophasenn.settings import CrystalInference
+from longhaul.models.autophasenn.settings import CrystalInference, Refinement
 from longhaul.models.autophasenn.solving import CRYSTAL, Solver
+from longhaul.models.autophasenn.steps import BINNING, BLANK_FRAMES, MISSING_PIXELS
 from longhaul.models.request import FIGURE, METRICS, PREDICTIONS, Request
 from longhaul.models.sweeps import Computed
 from longhaul.report.slices import Row, draw_slices
@@ -24,7 +29,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 NETWORK, REFINED, RANDOM_START = "network", "refined", "random_start"
-GAIN_TOLERANCE = 2.0
+REJECTED = "rejected.png"
 PEAK_TOLERANCE = 1 / 16  # of the volume's side
 OVERHANG_TOLERANCE = 0.05
 
@@ -38,39 +43,134 @@ def infer(request: Request[CrystalInference]) -> list[Path]:
     split, samples = request.to_score[0]
     solver = Solver(request, request.network, samples)
     solutions = {NETWORK: solver.predicted()}
-    constant, scaled = solver.constant_chi2() if len(solver.volumes) > 1 else (None, None)
-    if refine := request.settings.refine:
+    refine = request.settings.refine or (Refinement() if solver.is_measured else None)
+    if refine and refine.volumes != 0:
         solutions[REFINED] = solver.refined(refine, solutions[NETWORK])
         if refine.random_start:
             solutions[RANDOM_START] = solver.refined(refine, None)
+    scores = {name: _scores(solution) for name, solution in solutions.items()}
+    final = REFINED if REFINED in solutions else NETWORK
+    if solver.is_measured:
+        _require_fit(solver, solutions, scores, final)
+    has_constant = len(samples) > 1 and scores[NETWORK]["valid_share"].min() == 1
+    constant, scaled = solver.constant_chi2() if has_constant else (None, None)
 
     names = (PREDICTIONS, METRICS, FIGURE)
     predictions, metrics_file, figure = paths = [request.folder / name for name in names]
+    centring = {}
+    if BINNING in samples.fields:
+        centring = samples.read(slice(None), [BINNING, BLANK_FRAMES, MISSING_PIXELS])
     with request.hdf5(predictions) as file:
         file.attrs.update(stamp("crystal-predictions", VERSION))
-        file["index"] = solver.volumes.indices
-        scores = {
-            name: _copy(solution, file if name == NETWORK else file.create_group(name))
-            for name, solution in solutions.items()
-        }
+        file.update({"index": samples.indices} | centring)
+        for name, solution in solutions.items():
+            group = file if name == NETWORK else file.create_group(name)
+            _copy(solution, group)
+            if name == final and _has_lattice(solver):
+                paths += _calibrate(solver, solution, group)
 
+    # Of the volumes that have every solution, the one on which the network's χ² is the median.
+    count = min(map(len, solutions.values()))
+    row = int(np.argsort(scores[NETWORK]["chi2"][:count], kind="stable")[count // 2])
     warnings = request.warned(_doubts(solver, split, scores))
     metrics = _means(scores[NETWORK]) | {"constant_chi2": constant, "scaled_constant_chi2": scaled}
     metrics |= {name: _means(scores[name]) for name in scores if name != NETWORK}
-    curves = {name: each["chi2_by_iteration"] for name, each in scores.items() if name != NETWORK}
-    if RANDOM_START in curves:
-        metrics["iterations"] = race(curves[REFINED], curves[RANDOM_START])
+    if RANDOM_START in scores:
+        curves = (scores[name]["chi2_by_iteration"][:count] for name in (REFINED, RANDOM_START))
+        metrics["iterations"] = race(*curves)
+    if centring:
+        metrics |= {name: int(centring[name].sum()) for name in (BLANK_FRAMES, MISSING_PIXELS)}
+        shown = {"index": int(samples.indices[row]), BINNING: centring[BINNING][row].tolist()}
+        calibrated = _calibrated(solver, solutions[final], row)
+        metrics["crystal"] = shown | (calibrated.figures if calibrated else {})
     metrics |= {"split": split, "warnings": warnings}
     durable.write_json(metrics_file, metrics | stamp("crystal-metrics", VERSION), request.guard)
     log.info("Mean χ² %.4f, over %d volumes (%s).", metrics["chi2"], metrics["volumes"], split)
 
     with durable.replacing(figure, request.guard) as aside:
-        _draw(aside, solver, solutions, scores, curves)
+        note = f": the median of {count}, by the network's χ²" * (count > 1)
+        _draw(aside, solver, solutions, scores, row, note)
     return paths
 
 
-def _copy(solution: Computed, group: h5py.Group) -> dict[str, NDArray[Any]]:
-    """Store the solution, and return all of it but the crystals."""
+def _scores(solution: Computed) -> dict[str, NDArray[Any]]:
+    """All of it but the crystals."""
+    pieces = [{n: v for n, v in piece.items() if n != CRYSTAL} for _, piece in solution.pieces()]
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+def _require_fit(
+    solver: Solver, solutions: Mapping[str, Computed], scores: Scores, final: str
+) -> None:
+    request, misfits = solver.request, np.nan_to_num(scores[final]["chi2"], nan=np.inf)
+    limit, worst = request.settings.max_misfit, int(misfits.argmax())
+    if misfits[worst] <= limit:
+        return
+    picture = request.folder / REJECTED
+    with durable.replacing(picture, request.guard) as aside:
+        _draw(aside, solver, solutions, scores, worst, ": rejected")
+    causes = _signs(solver, {name: each[worst] for name, each in scores[NETWORK].items()})
+    if final == NETWORK:
+        causes.append("it was not refined (set infer.refine: true)")
+    causes += [
+        "too few photons, or a background",
+        "frames out of order, or a crystal that moved",
+        "a second crystal in the beam, or too little coherence",
+        "bad pixels that nothing marks (add a flat_field step)",
+        "strain that takes more iterations (raise infer.refine.cycles)",
+    ]
+    others = f" So do {more} more." if (more := int((misfits > limit).sum()) - 1) else ""
+    raise LonghaulError(
+        f"datasets.{request.dataset}: the crystal of sample {solver.volumes.indices[worst]} does "
+        f"not fit its magnitudes: its χ² of {misfits[worst]:.3g} exceeds {limit:g}.{others} Likely "
+        f"causes: {'; '.join(causes)}. Look at {picture}. To accept it, raise "
+        f"experiments.{request.experiment}.infer.max_misfit."
+    )
+
+
+def _signs(solver: Solver, scores: Mapping[str, Any]) -> list[str]:
+    """The faults that one volume shows."""
+    found = []
+    if scores["peak_offset_px"] > PEAK_TOLERANCE * solver.network.settings.size:
+        found.append("the Bragg peak is far from the middle (a centre step moves it there)")
+    if scores["overhang"] > OVERHANG_TOLERANCE:
+        found.append(
+            "the crystal seems wider than half the box (a fringe must span two voxels: measure "
+            "in finer steps, lower the centre step's bin, or upsample a complex volume)"
+        )
+    return found
+
+
+def _has_lattice(solver: Solver) -> bool:
+    return solver.is_measured and bool(solver.request.origin.geometry.rocking_step_deg)
+
+
+def _calibrated(solver: Solver, solution: Computed, row: int) -> Calibrated | None:
+    if not _has_lattice(solver):
+        return None
+    volumes, shape = solver.volumes, (solver.network.settings.size,) * 3
+    bins = volumes.read([row], [BINNING])[BINNING][0] if BINNING in volumes.fields else np.ones(3)
+    lattice = Lattice.of(solver.request.origin.geometry, bins, shape)
+    return Calibrated(solution.read(slice(row, row + 1))[CRYSTAL][0], lattice)
+
+
+def _calibrate(solver: Solver, solution: Computed, group: h5py.Group) -> Sequence[Path]:
+    """Store each crystal's displacement and strain, and return its file for ParaView."""
+    request, paths = solver.request, []
+    for rows, _ in solution.pieces():
+        for row in range(rows.start, rows.stop):
+            calibrated = _calibrated(solver, solution, row)
+            assert calibrated
+            for name, values in calibrated.arrays.items():
+                shape = (len(solution), *values.shape)
+                group.require_dataset(name, shape, values.dtype)[row] = values
+            number = f"_{solver.volumes.indices[row]}" * (len(solver.volumes) > 1)
+            paths.append(request.folder / f"crystal{number}.vts")
+            calibrated.write(paths[-1], request.guard)
+    return paths
+
+
+def _copy(solution: Computed, group: h5py.Group) -> None:
     for rows, piece in solution.pieces():
         arrays = {name: values for name, values in piece.items() if name != CRYSTAL}
         amplitude = np.abs(piece[CRYSTAL])
@@ -80,7 +180,6 @@ def _copy(solution: Computed, group: h5py.Group) -> dict[str, NDArray[Any]]:
         for name, values in arrays.items():
             shape = (len(solution), *values.shape[1:])
             group.require_dataset(name, shape, values.dtype)[rows] = values
-    return {name: group[name][:] for name in piece if name != CRYSTAL}
 
 
 def _means(scores: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
@@ -89,31 +188,14 @@ def _means(scores: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
 
 
 def _doubts(solver: Solver, split: str, scores: Scores) -> list[str]:
-    settings, found = solver.network.settings, []
+    found, network = [], scores[NETWORK]
     if split in ("val", "train"):
         found.append(f"it has no test split, so the scores are on {split}, and flatter the model")
-    gain = float(np.median(scores[NETWORK]["gain"]))
-    if (
-        split == "all"
-        and settings.scale == "none"
-        and not 1 / GAIN_TOLERANCE < gain < GAIN_TOLERANCE
-    ):
-        found.append(
-            f"its magnitudes are {gain:.3g} times the predicted ones (for volumes in other units "
-            "than those of training, train with model.scale: energy)"
-        )
-    if astray := int((scores[NETWORK]["peak_offset_px"] > PEAK_TOLERANCE * settings.size).sum()):
-        found.append(
-            f"in {astray} of {len(solver.volumes)} volumes the Bragg peak is far from the middle "
-            "(a centre step moves it there)"
-        )
-    if wide := int((scores[NETWORK]["overhang"] > OVERHANG_TOLERANCE).sum()):
-        found.append(
-            f"in {wide} of {len(solver.volumes)} volumes the crystal seems wider than half the "
-            "box (a fringe must span two voxels: upsample a complex volume, or clear hot pixels "
-            "with a threshold step)"
-        )
-    return found
+    rows = (
+        {name: each[row] for name, each in network.items()} for row in range(len(solver.volumes))
+    )
+    signs = Counter(sign for row in rows for sign in _signs(solver, row))
+    return found + [f"in {n} of {len(solver.volumes)} volumes {sign}" for sign, n in signs.items()]
 
 
 def _draw(
@@ -121,11 +203,9 @@ def _draw(
     solver: Solver,
     solutions: Mapping[str, Computed],
     scores: Scores,
-    curves: Mapping[str, NDArray[Any]],
+    row: int,
+    note: str,
 ) -> None:
-    """Of the volumes that have every solution, the one on which the network's χ² is the median."""
-    count = min(map(len, solutions.values()))
-    row = int(np.argsort(scores[NETWORK]["chi2"][:count], kind="stable")[count // 2])
     (measured,), truth = solver.magnitudes(slice(row, row + 1)), solver.truth(row)
     crystals = {
         name: solutions[name].read(slice(row, row + 1))[CRYSTAL][0]
@@ -142,10 +222,11 @@ def _draw(
         for name, crystal in crystals.items()
     }
     if truth is None:
-        rows["Measured"] = Row(None, measured)
+        rows["Measured"] = Row(None, np.where(solver.valid(row), measured, np.nan))
     else:
         rows["Truth"] = Row(centred(guide, box), measured)
     labels = {REFINED: "from the prediction", RANDOM_START: "from a random start"}
-    caption = f"Sample {solver.volumes.indices[row]}"
-    caption += f": the median of {count}, by the network's χ²" * (count > 1)
-    draw_slices(path, rows, {labels[name]: values for name, values in curves.items()}, caption)
+    curves = {labels[name]: scores[name]["chi2_by_iteration"] for name in labels if name in scores}
+    calibrated = _calibrated(solver, solutions[[*crystals][-1]], row)
+    sections = calibrated.sections() if calibrated else []
+    draw_slices(path, rows, sections, curves, f"Sample {solver.volumes.indices[row]}{note}")

@@ -11,6 +11,7 @@ from longhaul.models.autophasenn.layers import DoubledOutput, Doubling, Mixing
 from longhaul.models.autophasenn.physics import FarField
 from longhaul.models.autophasenn.recipes import peaks_in_corners
 from longhaul.models.autophasenn.settings import SIZE_MULTIPLE, AutoPhaseNNSettings
+from longhaul.models.autophasenn.steps import VALID
 from longhaul.models.own.losses import UsersLoss
 from longhaul.prepare.samples import MAGNITUDE, OBJECT
 from longhaul.shards import Dataset
@@ -37,7 +38,9 @@ class AutoPhaseNN(Model):
     def __init__(self, settings: AutoPhaseNNSettings) -> None:
         super().__init__()
         self.settings = settings
-        self.fields = (MAGNITUDE, OBJECT) if settings.loss == "supervised" else (MAGNITUDE,)
+        self.fields: tuple[str, ...] = (
+            (MAGNITUDE, OBJECT) if settings.loss == "supervised" else (MAGNITUDE,)
+        )
         self._own_loss = None
         if not isinstance(settings.loss, str):
             self._own_loss, self.separable = UsersLoss(settings.loss, (MAGNITUDE,)), False
@@ -61,7 +64,10 @@ class AutoPhaseNN(Model):
         measured = batch[MAGNITUDE].float()
         amplitude, phase = self(measured)
         with torch.autocast(measured.device.type, enabled=False):
-            found, measured = self._scaled(self.physics(amplitude, phase)), self._scaled(measured)
+            found = self.physics(amplitude, phase)
+            if VALID in batch:
+                found, measured = found * batch[VALID], measured * batch[VALID]
+            found, measured = self._scaled(found), self._scaled(measured)
             if self._own_loss:
                 return self._own_loss(found, measured)
             if self.settings.error == "l1":
@@ -213,4 +219,7 @@ def _with_unit_power(volumes: torch.Tensor) -> torch.Tensor:
 
 
 def build(settings: AutoPhaseNNSettings, shapes: Mapping[str, tuple[int, ...]]) -> AutoPhaseNN:
-    return (CompactAutoPhaseNN if settings.design == "compact" else AutoPhaseNN)(settings)
+    network = (CompactAutoPhaseNN if settings.design == "compact" else AutoPhaseNN)(settings)
+    if shapes.get(VALID) == (settings.size,) * 3:
+        network.fields += (VALID,)
+    return network

@@ -14,13 +14,19 @@ Crystal = NDArray[np.complex64]
 
 
 def refine(
-    start: Crystal, magnitude: NDArray[np.float32], settings: Refinement
+    start: Crystal,
+    magnitude: NDArray[np.float32],
+    settings: Refinement,
+    valid: NDArray[np.bool_] | None = None,
 ) -> tuple[Crystal, NDArray[np.float64]]:
     """The crystal, and its χ² at the start and after each iteration.
 
     The first support is where `start` is not zero. `magnitude` has its zero frequency centred.
+    Where it is not `valid`, the crystal's own far field is kept, and no misfit is counted.
     """
     measured = fft.ifftshift(magnitude)
+    missing = np.nonzero(fft.ifftshift(~valid)) if valid is not None else (slice(0),)
+    measured[missing] = 0
     energy = float(np.square(measured).sum(dtype=np.float64))
     # Where the crystal lies changes no magnitude, so it goes in the corner.
     box = tuple(slice(n) for n in start.shape)
@@ -31,16 +37,20 @@ def refine(
     def far_field() -> tuple[Crystal, NDArray[np.float32]]:
         wave = _padded_fft(crystal, measured.shape)
         modulus = np.abs(wave)
-        chi2.append(float(np.square(modulus - measured).sum()) / energy)
+        misfit = modulus - measured
+        misfit[missing] = 0
+        chi2.append(float(np.square(misfit).sum()) / energy)
         return wave, modulus
 
     cycle = [True] * settings.hio + [False] * settings.er
     for number, is_hio in enumerate([False] * settings.er + cycle * settings.cycles, 1):
         wave, modulus = far_field()
+        unmeasured = wave[missing]
         if is_hio and guess is not None:
             wave = fft.fftn(guess)
             modulus = np.abs(wave)
         wave *= measured / np.maximum(modulus, np.float32(1e-12))
+        wave[missing] = unmeasured
         fitted = fft.ifftn(wave, overwrite_x=True) if is_hio else _cropped_ifft(wave, start.shape)
         if settings.shrink_every and number % settings.shrink_every == 0:
             amplitude = np.abs(fitted[box])

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from longhaul.models.autophasenn.steps import Centre, Upsample
+from longhaul.models.autophasenn.steps import Centre
 from longhaul.models.settings import InferSettings, MixedInference, ModelSettings
 from longhaul.own.settings import BuiltIn, EitherLoss, OwnLoss
 from longhaul.prepare.samples import DIFFRACTION, INTENSITY, MAGNITUDE, OBJECT, Shapes
@@ -28,19 +28,21 @@ class Refinement(Settings):
     shrink_every: NonNegativeInt = 5
     blur_px: PositiveFloat = 1.0
     threshold: Share = 0.15
-    volumes: PositiveInt | None = None
+    volumes: NonNegativeInt | None = None
     random_start: bool = False
 
 
 class CrystalInference(MixedInference):
     batch_size: Annotated[PositiveInt, Effect.ROUNDING] = 4
     refine: Refinement | None = None
+    # The largest χ² of a crystal whose truth is not known.
+    max_misfit: PositiveFloat = 0.05
 
     @model_validator(mode="before")
     @classmethod
     def _refine_is_also_a_switch(cls, given: Any) -> Any:
         if isinstance(given, dict) and isinstance(given.get("refine"), bool):
-            return given | {"refine": {} if given["refine"] else None}
+            return given | {"refine": {} if given["refine"] else {"volumes": 0}}
         return given
 
 
@@ -61,9 +63,12 @@ class AutoPhaseNNSettings(ModelSettings):
     loss: Annotated[Annotated[LossName, BuiltIn] | OwnLoss, EitherLoss] = "unsupervised"
     error: Literal["l1", "chi2"] = "l1"
 
-    def further_steps(self, inherited: tuple[Step, ...]) -> tuple[Step, ...]:
-        is_sized = any(isinstance(step, Upsample | Centre) for step in inherited)
-        return inherited if is_sized else (*inherited, Centre(size=(self.size,) * 3))
+    def further_steps(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
+        is_sized = any(
+            isinstance(step, Centre) or MAGNITUDE in {*step.writes} - {*step.reads}
+            for step in steps
+        )
+        return steps if is_sized else (*steps, Centre(size=(self.size,) * 3))
 
     def check(self, shapes: Shapes, *, training: bool) -> None:
         if MAGNITUDE not in shapes:

@@ -19,12 +19,17 @@ from longhaul.models.autophasenn.scoring import (
     peak_offset_px,
 )
 from longhaul.models.autophasenn.settings import CrystalInference, Refinement
+from longhaul.models.autophasenn.steps import VALID
 from longhaul.models.request import Request
 from longhaul.models.sweeps import Arrays, Computed
 from longhaul.prepare.samples import MAGNITUDE, OBJECT
 from longhaul.shards import Dataset
 
 CRYSTAL = "crystal"
+# Strain lowers a peak, and so makes a crystal's density seem higher by up to about these factors.
+STRAIN_FACTORS = (1.0, 1.6, 2.5)
+
+Scored = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -35,15 +40,33 @@ class Solver:
     network: AutoPhaseNN
     volumes: Dataset
 
+    @property
+    def is_measured(self) -> bool:
+        """With no truth to compare them with, its crystals are judged by their misfit."""
+        return OBJECT not in self.volumes.fields
+
+    @property
+    def has_unknown_units(self) -> bool:
+        """Whether the network needs those of its training, which these volumes need not have."""
+        is_further = self.request.splits is None
+        return self.network.settings.scale == "none" and self.is_measured and is_further
+
     def predicted(self) -> Computed:
+        def scored(rows: slice, inputs: NDArray[Any], measured: NDArray[Any]) -> list[Scored]:
+            amplitude, phase = self.request.outputs(torch.from_numpy(inputs))
+            found = self.network.physics(amplitude, phase).cpu().numpy()
+            crystals = torch.polar(amplitude, phase).cpu().numpy()
+            return [*map(self._scored, range(rows.start, rows.stop), crystals, found, measured)]
+
         @torch.inference_mode()
         def make(rows: slice) -> Arrays:
             magnitudes = self.magnitudes(rows)
-            amplitude, phase = self.request.outputs(torch.from_numpy(magnitudes))
-            found = self.network.physics(amplitude, phase).cpu().numpy()
-            crystals = torch.polar(amplitude, phase).cpu().numpy()
-            each = map(self._scored, range(rows.start, rows.stop), crystals, found, magnitudes)
-            return _stacked(list(each))
+            tried = [scored(rows, magnitudes, magnitudes)]
+            if self.has_unknown_units:
+                unit = np.stack([volume / np.float32(_density(volume)) for volume in magnitudes])
+                tried += [scored(rows, unit * factor, magnitudes) for factor in STRAIN_FACTORS]
+            each = zip(*tried, strict=True)
+            return _stacked([min(found, key=lambda scores: scores["chi2"]) for found in each])
 
         count, size = len(self.volumes), self.request.settings.batch_size
         return self.request.sweeps.compute("predictions", count, size, make)
@@ -58,11 +81,13 @@ class Solver:
             if not start.any():
                 start = random_start(magnitude, np.random.default_rng(rows.start))
             start = start * (np.abs(start) >= self.network.settings.support * np.abs(start).max())
-            crystal, history = refine(start, magnitude, settings)
+            crystal, history = refine(start, magnitude, settings, self.valid(rows.start))
             scores = {"chi2": history[-1], "chi2_by_iteration": history}
             return _stacked([{CRYSTAL: crystal} | scores | self._errors(rows.start, crystal)])
 
-        count = min(len(self.volumes), settings.volumes or len(self.volumes))
+        count = len(self.volumes)
+        if settings.volumes and not (predicted and self.is_measured):
+            count = min(count, settings.volumes)
         name = "refinement" if predicted else "random_start"
         return self.request.sweeps.compute(name, count, 1, make)
 
@@ -105,6 +130,12 @@ class Solver:
                 )
         return np.asarray(values, np.float32)
 
+    def valid(self, row: int) -> NDArray[np.bool_]:
+        shape = self.volumes.fields[MAGNITUDE].shape
+        if VALID not in self.volumes.fields or self.volumes.fields[VALID].shape != shape:
+            return np.ones(shape, bool)
+        return np.asarray(self.volumes.read([row], [VALID])[VALID][0], bool)
+
     def truth(self, row: int) -> NDArray[Any] | None:
         if OBJECT not in self.volumes.fields:
             return None
@@ -113,13 +144,16 @@ class Solver:
 
     def _scored(
         self, row: int, crystal: Crystal, found: NDArray[Any], measured: NDArray[Any]
-    ) -> dict[str, Any]:
-        gain = best_gain(found, measured)
+    ) -> Scored:
+        valid = self.valid(row)
+        gain = best_gain(found[valid], measured[valid])
         # A network that learnt from scaled magnitudes does not know their size.
-        used = np.float32(1 if self.network.settings.scale == "none" else gain)
+        knows_size = self.network.settings.scale == "none" and not self.has_unknown_units
+        used = np.float32(1 if knows_size else gain)
         return {
             CRYSTAL: crystal * used,
-            "chi2": chi2(found * used, measured),
+            "chi2": chi2(found[valid] * used, measured[valid]),
+            "valid_share": valid.mean(),
             "gain": gain,
             "peak_offset_px": peak_offset_px(measured),
             "overhang": overhang(measured),
@@ -136,5 +170,10 @@ class Solver:
         return errors(aligned(crystal, truth), truth)
 
 
-def _stacked(volumes: list[dict[str, Any]]) -> Arrays:
+def _density(magnitude: NDArray[Any]) -> float:
+    """The amplitude of the unstrained crystal that has this peak and this energy."""
+    return float(np.square(magnitude, dtype=np.float64).mean() / magnitude.max())
+
+
+def _stacked(volumes: list[Scored]) -> Arrays:
     return {name: np.stack([each[name] for each in volumes]) for name in volumes[0]}

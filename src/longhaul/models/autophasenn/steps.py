@@ -1,14 +1,21 @@
-"""Preparation steps for Bragg diffraction volumes: the upsampling recipes, and centring."""
+"""Preparation steps for Bragg diffraction volumes: the upsampling recipes, and a measurement's."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
-from longhaul.formats.members import Files
-from longhaul.models.autophasenn import recipes
+from longhaul.formats.members import ArrayRef, Files
+from longhaul.models.autophasenn import binning, detector, recipes
 from longhaul.prepare.noise import poisson
 from longhaul.prepare.samples import (
     DIFFRACTION,
@@ -26,6 +33,10 @@ PUBLISHED_RATIOS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 2, 2), (2, 1
 LARGEST_MAGNITUDE = 1e18
 # A further dataset that names no field takes the training's, and with it the upsampling.
 IF_MEASURED = f"on a measured volume, and call that {INTENSITY} or {MAGNITUDE} under `fields`"
+# Fields that `centre` adds: which voxels of the magnitude were measured; how many (frames, rows,
+# columns) went into each; and how many frames, and pixels of the other frames, were left out.
+VALID, BINNING = "valid", "binning"
+BLANK_FRAMES, MISSING_PIXELS = "blank_frames", "missing_pixels"
 
 
 def _thrice(value: Any) -> Any:
@@ -208,12 +219,96 @@ class Oversample(Upsample):
         return self.ratios
 
 
+class FlatField(Step):
+    """Correct each frame of an intensity by the detector's dark and white fields."""
+
+    step: Literal["flat_field"] = "flat_field"
+    dark: ArrayRef | None = None
+    white: ArrayRef | None = None
+    # The detector's (row, column) of a frame's first pixel, if the frames are only a part of it.
+    corner: tuple[NonNegativeInt, NonNegativeInt] | None = None
+
+    @model_validator(mode="after")
+    def _has_a_field(self) -> Self:
+        if not self.arrays():
+            raise ValueError("needs dark, white or both, as in dark: {file: dark}")
+        return self
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (INTENSITY,)
+
+    def arrays(self) -> tuple[ArrayRef, ...]:
+        return tuple(ref for ref in (self.dark, self.white) if ref)
+
+    def shapes_after(self, shapes: Shapes, files: Files) -> Shapes:
+        require(shapes, INTENSITY)
+        if (shape := shapes[INTENSITY]) is not None:
+            _require_volume(INTENSITY, shape)
+            for ref in (ref for ref in self.arrays() if ref.file in files.members):
+                self._window(ref, files.open(ref).shape, shape)
+        return shapes
+
+    def bind(self, context: Context) -> Transform:
+        images = {ref: context.files.open(ref).read_all() for ref in self.arrays()}
+
+        def under(ref: ArrayRef, shape: tuple[int, ...]) -> NDArray[Any]:
+            return images[ref][self._window(ref, images[ref].shape, shape)].reshape(shape[-2:])
+
+        def corrected(raw: NDArray[Any]) -> NDArray[np.float32]:
+            _require_counts(raw)
+            counts = detector.measured_counts(raw)
+            if self.dark:
+                offset = detector.dark_offset(under(self.dark, raw.shape))
+                counts = (counts - _mostly_good(self.dark, offset)).clip(min=0)
+            if self.white:
+                counts /= _mostly_good(self.white, detector.response(under(self.white, raw.shape)))
+            return counts
+
+        return lambda batch: batch | {INTENSITY: _stacked([*map(corrected, batch[INTENSITY])])}
+
+    def _window(
+        self, ref: ArrayRef, field: tuple[int, ...], volume: tuple[int, ...]
+    ) -> tuple[Any, ...]:
+        sizes = f"the file {ref.file} is {describe(field)}, and a frame is {describe(volume[-2:])}"
+        if len(field) < 2 or set(field[:-2]) - {1}:
+            raise UnfitError(f"{sizes}. Save one image, such as the mean of several")
+        starts = self.corner or (0, 0)
+        if np.greater(stops := np.add(starts, volume[-2:]), field[-2:]).any():
+            raise UnfitError(f"{sizes}, from {list(starts)} on. Check the file, and `corner`")
+        if self.corner is None and field[-2:] != volume[-2:]:
+            raise UnfitError(
+                f"{sizes}. Say where on the detector the frames start, as in corner: [0, 0]"
+            )
+        return ..., *map(slice, starts, stops)
+
+
+def _mostly_good(ref: ArrayRef, correction: NDArray[np.float32]) -> NDArray[np.float32]:
+    if (share := np.isnan(correction).mean()) > 0.5:
+        raise UnfitError(
+            f"the file {ref.file} marks {share:.0%} of the pixels as bad. Check that dark and "
+            "white are not swapped"
+        )
+    return correction
+
+
+def _thrice_unless_auto(value: Any) -> Any:
+    return (0, 0, 0) if value == "auto" else _thrice(value)
+
+
 class Centre(Step):
-    """Crop or pad a measured volume to `size` about its Bragg peak, and give its magnitude."""
+    """Bin and crop a measured volume to `size` about its Bragg peak, and give its magnitude.
+
+    Where nothing was measured, the magnitude is only a guess for the network to start from.
+    """
 
     step: Literal["centre"] = "centre"
     size: Triple = (64, 64, 64)
     about: recipes.About = "brightest"
+    # Along an axis that has 0, it is found from the fringes.
+    bin: Annotated[
+        tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt], BeforeValidator(_thrice_unless_auto)
+    ] = (0, 0, 0)
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -221,45 +316,72 @@ class Centre(Step):
 
     @property
     def writes(self) -> tuple[str, ...]:
-        return (MAGNITUDE,)
+        return MAGNITUDE, VALID, BINNING, BLANK_FRAMES, MISSING_PIXELS
 
     def shapes_after(self, shapes: Shapes, files: Files) -> Shapes:
         field = self._field(shapes)
         if (shape := shapes[field]) is not None:
-            _require_volume(field, shape)
-        return {name: each for name, each in shapes.items() if name != field} | {
-            MAGNITUDE: self.size
-        }
+            self._check(field, shape)
+        made = zip(self.writes, (self.size, self.size, (3,), (), ()), strict=True)
+        return {name: each for name, each in shapes.items() if name != field} | dict(made)
 
     def bind(self, context: Context) -> Transform:
         def centre(batch: Batch) -> Batch:
             field = self._field(batch)
-            _require_volume(field, batch[field].shape[1:])
-            boxes = [self._magnitude(field, volume) for volume in batch[field]]
+            self._check(field, batch[field].shape[1:])
+            samples = ({n: v[row] for n, v in batch.items()} for row in range(len(batch[field])))
+            boxes = [self._box(field, sample) for sample in samples]
             kept = {name: values for name, values in batch.items() if name != field}
-            return kept | {MAGNITUDE: _stacked(boxes)}
+            return kept | {name: np.stack([box[name] for box in boxes]) for name in self.writes}
 
         return centre
 
-    def _magnitude(self, field: str, volume: NDArray[Any]) -> NDArray[np.float32]:
-        if field == INTENSITY and volume.dtype.kind == "c":
-            raise UnfitError(f"{field} is complex, as no counts are. Call the field {DIFFRACTION}")
-        # Detectors mark their gaps and dead pixels with negative counts.
-        is_signed = field == DIFFRACTION or volume.dtype.kind == "c"
-        level = np.abs(volume) if is_signed else volume.clip(min=0)
-        if not 0 < (largest := float(level.max())) < LARGEST_MAGNITUDE:
+    def _check(self, field: str, shape: tuple[int, ...]) -> None:
+        _require_volume(field, shape)
+        if np.greater(self.bin, shape).any():
+            raise UnfitError(f"a bin of {describe(self.bin)} exceeds {describe(shape)}. Lower it")
+
+    def _box(self, field: str, sample: Batch) -> dict[str, Any]:
+        intensity = self._intensity(field, sample[field])
+        missing = np.isnan(intensity).reshape(len(intensity), -1)
+        blank = missing.all(axis=1)
+        counts = {BLANK_FRAMES: blank.sum(), MISSING_PIXELS: missing[~blank].sum()}
+        # It may have been centred before.
+        if BINNING in sample and sample[VALID].shape == intensity.shape:
+            intensity[~sample[VALID]], counts = np.nan, {name: sample[name] for name in counts}
+        peak = binning.peak_of(intensity, self.about)
+        found: tuple[int, ...] = (1, 1, 1)
+        # A known crystal lies on the grid of the volume as it is.
+        if not all(self.bin) and OBJECT not in sample:
+            found = binning.binning_for(intensity, peak, self.size)
+        factors = tuple(stated or own for stated, own in zip(self.bin, found, strict=True))
+        box = binning.binned(intensity, peak, factors, self.size)
+        return counts | {
+            MAGNITUDE: np.sqrt(binning.bridged(box)),
+            VALID: ~np.isnan(box),
+            BINNING: np.multiply(factors, sample.get(BINNING, 1)),
+        }
+
+    def _intensity(self, field: str, volume: NDArray[Any]) -> NDArray[np.float32]:
+        if field == INTENSITY:
+            _require_counts(volume)
+            level, power = detector.measured_counts(volume), 1
+        else:
+            is_signed = field == DIFFRACTION or volume.dtype.kind == "c"
+            level, power = detector.without_gaps(np.abs(volume) if is_signed else volume), 2
+        largest = float(np.nan_to_num(np.fmax.reduce(level, axis=None)))
+        if not 1 / LARGEST_MAGNITUDE < largest < LARGEST_MAGNITUDE:
             raise UnfitError(
-                f"the largest value of {field} is {largest:.3g}, which is no Bragg peak. Check "
-                "the volume"
+                f"the largest valid value of {field} is {largest:.3g}, which is no Bragg peak. "
+                "Check the volume"
             )
-        level = level.astype(np.float32)
-        magnitude = np.sqrt(level, out=level) if field == INTENSITY else level
-        if recipes.peaks_in_corners(magnitude):
+        level **= power
+        if recipes.peaks_in_corners(np.sqrt(np.fmax(level, 0))):
             raise UnfitError(
                 f"{field} has its zero frequency in the corner. Put the step "
                 f"fftshift: {{field: {field}}} before this one"
             )
-        return recipes.centred(magnitude, self.size, self.about)
+        return level
 
     def _field(self, fields: Shapes | Batch) -> str:
         found = [name for name in self.reads if name in fields]
@@ -271,11 +393,17 @@ class Centre(Step):
         return found[0]
 
 
+def _require_counts(volume: NDArray[Any]) -> None:
+    _require_volume(INTENSITY, volume.shape)
+    if volume.dtype.kind == "c":
+        raise UnfitError(f"{INTENSITY} is complex, as no counts are. Call the field {DIFFRACTION}")
+
+
 def _require_volume(field: str, shape: tuple[int, ...]) -> None:
     if len(shape) != 3:
         raise UnfitError(
-            f"a sample of {field} is {describe(shape)}, not a volume. Save a scan's frames as "
-            "one stack, or check `sample_axes`"
+            f"a sample of {field} is {describe(shape)}, not a volume. Name a scan's frames "
+            f"as the `members` of {INTENSITY}, or check `sample_axes`"
         )
 
 

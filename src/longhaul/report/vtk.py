@@ -1,0 +1,46 @@
+"""A volume on a slanted grid, as the XML structured grid (.vts) that ParaView opens."""
+
+import base64
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element, ElementTree, SubElement
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def write_structured_grid(
+    path: Path,
+    points: NDArray[Any],
+    scalars: Mapping[str, NDArray[Any]],
+    vectors: Mapping[str, NDArray[Any]],
+) -> None:
+    """`points` is (a, b, c, 3), and each of `scalars` (a, b, c). `vectors` are of the whole."""
+    # VTK's first index runs fastest.
+    extent = " ".join(f"0 {side - 1}" for side in points.shape[2::-1])
+    root = Element(
+        "VTKFile",
+        type="StructuredGrid",
+        version="1.0",
+        byte_order="LittleEndian",
+        header_type="UInt64",
+    )
+    grid = SubElement(root, "StructuredGrid", WholeExtent=extent)
+    of_the_whole = SubElement(grid, "FieldData")
+    for name, vector in vectors.items():
+        _add_array(of_the_whole, name, vector, 3)
+    piece = SubElement(grid, "Piece", Extent=extent)
+    at_points = SubElement(piece, "PointData", Scalars=next(iter(scalars)))
+    for name, values in scalars.items():
+        _add_array(at_points, name, values, 1)
+    _add_array(SubElement(piece, "Points"), "Points", points, 3)
+    ElementTree(root).write(path, "utf-8", xml_declaration=True)
+
+
+def _add_array(parent: Element, name: str, values: NDArray[Any], components: int) -> None:
+    content = np.asarray(values, "<f4").tobytes()
+    counts = {"NumberOfComponents": components, "NumberOfTuples": values.size // components}
+    attributes = {key: str(count) for key, count in counts.items()}
+    array = SubElement(parent, "DataArray", attributes, type="Float32", Name=name, format="binary")
+    array.text = base64.b64encode(len(content).to_bytes(8, "little") + content).decode()
