@@ -14,14 +14,14 @@ from pydantic import (
     model_validator,
 )
 
-from longhaul.config.fields import fields_fault, has_lengths, with_scale
+from longhaul.config.fields import fields_fault, grid_fault, has_lengths, with_scale
 from longhaul.config.limits import MOST_STEPS
 from longhaul.config.run import RunStages
 from longhaul.config.step_order import order_fault, with_implied_reconstruct
 from longhaul.config.success import DatasetSuccess, FileSuccess
 from longhaul.fetch.settings import MOST_CONNECTIONS, Source
 from longhaul.models.autophasenn.simulation import SimulatedCrystals
-from longhaul.models.autophasenn.steps import Centre, Oversample, Upsample
+from longhaul.models.autophasenn.steps import Centre, FlatField, Oversample, Upsample
 from longhaul.models.ptychonn.simulation import SimulatedScan
 from longhaul.models.ptychonn.steps import Patches, Reconstruct, Synthesise
 from longhaul.models.unet.simulation import SimulatedCells
@@ -67,7 +67,7 @@ _Alone = (
 )
 SampleStep = Annotated[_Alone | OwnStep, ByName("step"), BeforeValidator(_name_the_step)]
 AnyStep = Annotated[
-    _Alone | Patches | Reconstruct | Synthesise | OwnStep,
+    _Alone | FlatField | Patches | Reconstruct | Synthesise | OwnStep,
     ByName("step"),
     BeforeValidator(_name_the_step),
 ]
@@ -281,7 +281,7 @@ class DatasetSettings(Recipe):
 
     @model_validator(mode="after")
     def _steps_are_in_order(self) -> Self:
-        if fault := order_fault(self.prepare):
+        if fault := order_fault(self.prepare) or grid_fault(self.geometry, self.prepare):
             raise ValueError(fault)
         return self
 

@@ -211,6 +211,10 @@ class Samples:
 
     def _read_field(self, name: str, start: int, stop: int) -> NDArray[Any]:
         values = self._stored(name, start, stop)
+        if name == INTENSITY:
+            # In a measured volume, NaN is missing data.
+            good = cleared(np.ones(values.shape, bool), self._masks[name], start)
+            return values if good.all() else np.where(good, values, np.float32(np.nan))
         if self._masks.get(name):
             values = cleared(values, self._masks[name], start)
         if values.dtype.kind in "fc" and not np.isfinite(values).all():
