@@ -109,6 +109,7 @@ def scenarios(_):
 
 def main():
     shipped = (default, crystals.autophasenn, siemens_star, published)
+    shipped += (crystals.measured_crystal,)
     shipped += (segmentation.unet, segmentation.membrane, first_run.fresh_clone)
     met = []
     for run, scratch in picked(

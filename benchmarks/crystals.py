@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tarfile
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from benchmarks.measuring import KEPT, measured, report
 from longhaul.config.load import load_config
 from longhaul.models.autophasenn.simulation import SimulatedCrystals
 from tests import volumes
+from tests.project import REAL_DATA
+from tests.server import Server
 
 MEASURED = 200
 
@@ -35,6 +38,33 @@ def autophasenn(project):
     return met
 
 
+def measured_crystal(project):
+    """The example, from its own addresses on loopback."""
+    name, bragg = "measured_crystal", REAL_DATA / "bragg"
+    file = f"config/examples/{name}.yaml"
+    sources = load_config([project.folder / file]).datasets[name].files
+    with Server() as server, tarfile.open(bragg / "Staff20-1a_S0054.tar.xz") as archive:
+        for member in filter(tarfile.TarInfo.isfile, archive):
+            server.serve(member.name.rpartition("/")[2], archive.extractfile(member).read())
+        for path in bragg.glob("*.tif"):
+            server.serve(path.name, path.read_bytes())
+        over = {
+            f"datasets.{name}.files.{key}.url": server.url(source.url[0].rpartition("/")[2])
+            for key, source in sources.items()
+        }
+        seconds, peak = measured(project, f"infer_{name}", files=[file], over=over)
+    shutil.copytree(project.results / name, KEPT / name, dirs_exist_ok=True)
+    metrics = project.metrics(f"{name}/{name}")
+    report("metrics", json.dumps(metrics))
+    report("stages", {f"{r['stage']} {r['name']}": r["run"]["seconds"] for r in project.receipts()})
+    report("peak memory", f"{peak / 1e6:.0f} MB")
+    refined = metrics["refined"]["chi2"]
+    return [
+        report("seconds", f"{seconds:.0f}", "under 300", seconds < 300),
+        report("χ², refined", f"{refined:.4f}", "0.025 or less", refined <= 0.025),
+    ]
+
+
 def fine_tuned(project):
     """Larger crystals than those of training, as photon counts with the peak off the middle."""
     source, random = (
@@ -48,6 +78,7 @@ def fine_tuned(project):
     model = (
         load_config([project.folder / "config" / "config.yaml"]).experiments["autophasenn"].model
     )
+    network_alone = {"datasets": ["unseen"], "refine": False, "max_misfit": 1}
     over = {
         f"datasets.{name}": {
             "files": {"scans": {"path": f"{name}.npz"}},
@@ -58,12 +89,12 @@ def fine_tuned(project):
         "datasets.tuning.prepare": ["centre"],
         "datasets.tuning.split": {"by": "random", "test": 0},
         "experiments.ptychonn": None,
-        "experiments.autophasenn.infer.datasets": ["unseen"],
+        "experiments.autophasenn.infer": network_alone,
         "experiments.tuned": {
             "dataset": "tuning",
             "model": model.model_dump(),
             "train": {"init_from": "autophasenn", "epochs": 5, "batch_size": 8, "lr": 2e-4},
-            "infer": {"datasets": ["unseen"]},
+            "infer": network_alone,
         },
         "experiments.tuned.train.schedule": "one_cycle",
     }

@@ -43,4 +43,7 @@ experiments:
     dataset: measured_crystal_training
     model: {name: autophasenn, design: compact, width: 8, down: stride, scale: energy, error: chi2}
     train: {epochs: 3, batch_size: 8, lr: 1.5e-3, seed: 0, schedule: one_cycle}
-    infer: {datasets: [measured_crystal]}
+    infer:
+      datasets: [measured_crystal]
+      # `volumes` spares the simulated crystals. Every measured one is refined.
+      refine: {cycles: 8, average: 5, volumes: 1}

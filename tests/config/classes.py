@@ -154,7 +154,7 @@ def steps(group, stages):
         *step("threshold", {"below": 1}, field | {"below": 2, "above": 9}),
         *step("cast", {"dtype": "uint8"}, field | {"dtype": "int8"}),
         *step("classes", {"values": [0, 1]}, field | {"values": [1, 0]}),
-        *step("centre", {}, {"size": 48, "about": "mass"}),
+        *step("centre", {}, {"size": 48, "about": "mass", "bin": 2}),
         *step(
             "upsample",
             {"crop": 24},
@@ -192,6 +192,13 @@ def steps_with_labels():
             [patches | {"image": {"file": "f"}}],
             {f"image.{key}": value for key, value in array.items()},
         ),
+        *step(
+            PREPARE_ON,
+            "flat_field",
+            [{"step": "flat_field", "dark": {"file": "f"}, "white": {"file": "f"}}],
+            {f"{image}.{key}": value for image in ("dark", "white") for key, value in array.items()}
+            | {"corner": [1, 2]},
+        ),
         *decides(PREPARE_ON, "scan", f"{DATASET}.prepare[](synthesise)", {"count": 9, "seed": 1}),
     ]
 
@@ -202,6 +209,10 @@ def samples():
 
     loading = f"{EXPERIMENT}.while_loading[]"
     geometry = {"pixel_size_m": 1e-8, "energy_kev": 8, "distance_m": 2, "detector_pixel_m": 1e-4}
+    rocking = {"delta_deg": 30, "gamma_deg": 10, "rocking_step_deg": 0.01}
+    rocked = {f"{DATASET}.geometry": geometry | rocking}
+    rocking = {key: 2 * value for key, value in rocking.items()}
+    rocking |= {"rocking_axis": "x", "detector_axes": ["x", "y"]}
     lengths = {f"{DATASET}.fields.positions.unit": "um"}
     shards = {"compression": "gzip", "samples_per_shard": 5}
     gzip = {f"{DATASET}.shards.compression": "gzip"}
@@ -216,6 +227,7 @@ def samples():
         *split("random", {}, {"val": 0.2, "test": 0.2, "seed": 1}),
         *decides(f"export {TRAIN_ON}", "scan", f"{DATASET}.geometry", geometry),
         *decides(RECONSTRUCT_ON, "scan", f"{DATASET}.geometry", geometry, lengths),
+        *decides(f"export {TRAIN_ON}", "scan", f"{DATASET}.geometry", rocking, rocked),
         *cases(LAYOUT, MODELS, DATASET, {"samples_per_part": 3}, "prepare shard export"),
         *cases(LAYOUT, MODELS, f"{DATASET}.shards", shards, "shard export"),
         *cases(LAYOUT, MODELS, f"{DATASET}.shards", {"level": 1}, "shard export", gzip),
@@ -275,11 +287,15 @@ def inference():
         ]
 
     refine = {"er": 3, "hio": 3, "cycles": 2, "beta": 0.5, "shrink_every": 2, "blur_px": 2}
-    refine |= {"threshold": 0.3, "volumes": 1, "random_start": False}
+    refine |= {"threshold": 0.3, "volumes": 1, "random_start": False, "average": 1, "starts": 2}
     refine = {f"refine.{key}": value for key, value in refine.items()}
     return [
         *infer("scan", "ptychonn", {"stitch_px": 4, "match_flux": True, "precision": "bf16"}),
-        *infer("crystals", "autophasenn", refine | {"precision": "bf16"}),
+        *infer(
+            "crystals",
+            "autophasenn",
+            refine | {"precision": "bf16", "max_misfit": 1, "max_difference": 1},
+        ),
         *infer("cells", "unet", {"overlap": 0.5}),
         *infer("own", "own", {}),
     ]

@@ -191,4 +191,5 @@ def test_a_password_in_a_bad_address_stays_out_of_the_message(load):
 @pytest.mark.parametrize("example", sorted((REPOSITORY / "config" / "examples").glob("*.yaml")))
 def test_an_example_names_its_dataset_and_experiment_after_its_file(example):
     config = load_config([REPOSITORY / "config" / "config.yaml", example])
-    assert config.experiments[example.stem].dataset == example.stem
+    experiment = config.experiments[example.stem]
+    assert example.stem in (experiment.dataset, *experiment.infer.datasets)

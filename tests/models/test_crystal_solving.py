@@ -130,7 +130,7 @@ def test_shrink_wrap_finds_most_crystals_from_a_random_start():
 
 def test_refine_may_be_a_switch():
     assert CrystalInference(refine=True) == CrystalInference(refine={})
-    assert CrystalInference(refine=False) == CrystalInference()
+    assert CrystalInference(refine=False) == CrystalInference(refine={"volumes": 0})
 
 
 def test_the_race_counts_to_the_first_time_that_the_goal_is_met():
@@ -200,17 +200,44 @@ def test_no_constant_does_better_than_the_two_that_are_reported(unbroken, fields
 
 
 @patch("longhaul.models.autophasenn.inference._draw", lambda path, *_: path.touch())
-def test_other_units_a_peak_in_the_corner_and_too_few_voxels_a_fringe_are_warned_of(
-    tmp_path, fields
-):
+def test_a_peak_in_the_corner_and_too_few_voxels_a_fringe_are_named_as_causes(tmp_path, fields):
     magnitudes = fields["magnitude"][:3].copy()
     magnitudes[1] = ifftshift(magnitudes[1])
     magnitudes[2] = volumes.padded(np.abs(crystals(diameter=(0.7, 0.7)).volume(0)), 32)
-    counts = 100 * np.random.default_rng(0).poisson(magnitudes)
-    units, corner, wide = inferred(tmp_path, {"magnitude": counts})[0]["warnings"]
+    counts = {"magnitude": 100 * np.random.default_rng(0).poisson(magnitudes)}
+    with pytest.raises(
+        LonghaulError, match=r"sample 1 does not fit.*2 more.*far from.*not refined"
+    ):
+        inferred(tmp_path, counts, refine=False)
+    corner, wide = inferred(tmp_path, counts, refine=False, max_misfit=9)[0]["warnings"]
     assert "in 1 of 3 volumes the crystal seems wider than half the box" in wide
-    assert "model.scale: energy" in units
     assert "in 1 of 3 volumes the Bragg peak is far from the middle" in corner
+
+
+@patch("longhaul.models.autophasenn.inference._draw", lambda path, *_: path.touch())
+def test_mere_noise_is_no_crystal_though_one_voxel_fits_it(tmp_path):
+    noise = np.sqrt(np.random.default_rng(0).poisson(50, (1, 32, 32, 32)))
+    with pytest.raises(LonghaulError, match="does not fit its magnitudes"):
+        inferred(tmp_path, {"magnitude": noise}, refine={"starts": 1})
+
+
+@patch("longhaul.models.autophasenn.inference._draw", lambda path, *_: path.touch())
+def test_a_good_fit_that_no_other_start_finds_is_refused(tmp_path, fields):
+    # So few voxels are fitted by many crystals.
+    valid = np.random.default_rng(0).random((1, 32, 32, 32)) < 0.03
+    few = {"magnitude": fields["magnitude"][:1], "valid": valid}
+    with pytest.raises(LonghaulError, match=r"no other start found it.*infer.max_difference"):
+        inferred(tmp_path, few, refine={"starts": 2})
+    metrics, _ = inferred(tmp_path, few, refine={"starts": 2}, max_difference=9)
+    assert metrics["misfit"] < 0.03 < 0.15 < metrics["difference"]
+
+
+@patch("longhaul.models.autophasenn.inference._draw", lambda path, *_: path.touch())
+def test_every_measured_volume_is_refined_whatever_its_units(tmp_path, fields):
+    magnitudes = fields["magnitude"][:1] * np.float32([1e3, 1e6]).reshape(2, 1, 1, 1)
+    metrics, _ = inferred(tmp_path, {"magnitude": magnitudes}, refine={"volumes": 1, "cycles": 1})
+    assert (metrics["refined"]["volumes"], metrics["warnings"]) == (2, [])
+    assert metrics["misfit"] < 0.02 < metrics["chi2"] < 0.5
 
 
 @pytest.mark.parametrize("spoil", [np.zeros_like, np.negative, ifftshift])

@@ -11,7 +11,7 @@ import yaml
 
 from longhaul.errors import LonghaulError
 from longhaul.models.autophasenn.simulation import SimulatedCrystals
-from longhaul.plan.task import STAGE_VERSIONS
+from longhaul.plan.task import stage_version
 from longhaul.shards import Dataset
 from longhaul.trained import load_model
 from tests import volumes
@@ -23,10 +23,10 @@ from tests.workflow.test_stage_versions import weighted
 FIGURES = {
     ("simulate", 1): [2.46904, -0.596272],
     ("train", 2): [0.183771, 0.166],
-    ("infer", 1): [0.199847, 0.104941, 0.325816, 0.00860393],
+    ("infer", 2): [0.199847, 0.104941, 0.325816, 0.00860393],
 }
 # Version of infer → the χ² with which refinement ends.
-REFINED = {1: 0.00314264}
+REFINED = {2: 0.00314264}
 
 
 def miniature(scan):
@@ -141,7 +141,11 @@ def test_each_stage_still_gives_the_output_of_its_version(project):
     }
     for stage, found in figures.items():
         # Loose enough for another processor's rounding.
-        assert found == pytest.approx(FIGURES[stage, STAGE_VERSIONS[stage]], rel=5e-3), stage
+        assert found == pytest.approx(
+            FIGURES[stage, stage_version(stage, "autophasenn")], rel=5e-3
+        ), stage
     # Hybrid input-output amplifies rounding: instruction sets differ by 2e-5 at iteration 15, and
     # by 1e-2 at the end.
-    assert metrics["refined"]["chi2"] == pytest.approx(REFINED[STAGE_VERSIONS["infer"]], rel=5e-2)
+    assert metrics["refined"]["chi2"] == pytest.approx(
+        REFINED[stage_version("infer", "autophasenn")], rel=5e-2
+    )

@@ -13,6 +13,7 @@ import yaml
 
 from longhaul.cli.inspecting.items import MOST_ITEMS, Item, items_in
 from longhaul.cli.inspecting.products import product_lines
+from longhaul.cli.inspecting.rocking import advice, steps_for
 from longhaul.cli.inspecting.sources import is_single, is_too_large, members_at, skimmed
 from longhaul.cli.inspecting.suggestion import FILE, labelling, suggest, tried
 from longhaul.errors import LonghaulError
@@ -136,7 +137,10 @@ def _source(path: Path, members: Mapping[str, Member]) -> Iterator[str]:
     dataset: dict[str, Any] = {"files": {FILE: {"path": str(path)}}, "fields": found.fields}
     if found.probe:
         dataset |= labelling(found, files)
+    if found.is_rocking_curve:
+        dataset["prepare"] = steps_for(items, FILE)
     yield from _config(path, dataset)
+    yield from (f"# {line}" for line in advice() if found.is_rocking_curve)
     try:
         yield from (f"# {line}" for line in tried(found.fields, files))
     except LonghaulError as error:

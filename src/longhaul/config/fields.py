@@ -33,7 +33,7 @@ def grid_fault(geometry: Geometry, steps: Sequence[Step]) -> str | None:
     for step in steps if geometry.rocking_step_deg else ():
         if step.step in ("bin", "resize", "upsample", "oversample") and VOLUMES & {*step.writes}:
             return (
-                f"has the geometry of a rocking curve, and a {step.step} step that would make its "
+                f"has the geometry of a rocking curve, and its {step.step} step would make its "
                 "voxel sizes wrong. Remove the step: centre bins a volume"
             )
     return None

@@ -104,7 +104,10 @@ def _as_seen(named: Mapping[str, Named]) -> dict[str, Any]:
         if isinstance(source, Task) and source.layout:
             layouts[role] = source.layout
         # A folder's or a list's files go by names of their own.
-        is_many = "list" in source.inputs if isinstance(source, Task) else source.listing
+        if isinstance(source, Task):
+            is_many = "list" in source.inputs or "addresses" in source.settings
+        else:
+            is_many = bool(source.listing)
         if seen_as.get("name") and not is_many:
             names[role] = seen_as["name"]
     return {"layout_of": layouts, "name_of": names}

@@ -52,7 +52,8 @@ class Geometry(Settings):
         return self
 
     @property
-    def stated(self) -> dict[str, float]:
+    def stated(self) -> dict[str, Any]:
+        """Its numbers."""
         return self.model_dump(exclude_none=True, exclude={"rocking_axis", "detector_axes"})
 
     def object_pixel_m(self, raw_frame_shape: tuple[int, ...]) -> float | None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 PANEL_INCHES = 1.6
 CURVES_INCHES = 2.6
 SECTIONS_INCHES = 2.7
-PLANES = ("yx", "zx", "zy")
+PLANES = ("row, column", "frame, column", "frame, row")
 # Phase means nothing where there is no crystal.
 VISIBLE_AMPLITUDE = 0.2
 LEAST_PHASE_RAD = 0.2

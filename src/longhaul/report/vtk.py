@@ -17,7 +17,10 @@ def write_structured_grid(
     vectors: Mapping[str, NDArray[Any]],
 ) -> None:
     """`points` is (a, b, c, 3), and each of `scalars` (a, b, c). `vectors` are of the whole."""
-    # VTK's first index runs fastest.
+    # VTK's first index runs fastest. Its cells must be right-handed, or their volume is negative.
+    edges = points[(0, 0, 1), (0, 1, 0), (1, 0, 0)] - points[0, 0, 0]
+    if np.linalg.det(edges) < 0:
+        points, scalars = points[::-1], {name: values[::-1] for name, values in scalars.items()}
     extent = " ".join(f"0 {side - 1}" for side in points.shape[2::-1])
     root = Element(
         "VTKFile",

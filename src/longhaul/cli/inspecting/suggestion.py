@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from longhaul.cli.inspecting.items import Item
+from longhaul.cli.inspecting.rocking import is_rocking_curve
 from longhaul.config.dataset import Recipe
 from longhaul.errors import LonghaulError
 from longhaul.formats.contents import CROPS, RUNS, TABLE, Entry
@@ -37,6 +38,7 @@ Source = dict[str, Any]
 class Suggestion:
     fields: dict[str, Source] = field(default_factory=dict)
     probe: Source | None = None
+    is_rocking_curve: bool = False
 
 
 def suggest(items: list[Item], files: Files) -> Suggestion:
@@ -45,6 +47,10 @@ def suggest(items: list[Item], files: Files) -> Suggestion:
             found.probe = _probe(items, files, found.fields)
             return found
     found = Suggestion(_stack(items, files) or _images(items, files))
+    if found.fields.keys() in ({FRAMES}, {IMAGE}):
+        (source,) = found.fields.values()
+        if is_rocking_curve(source, files):
+            return Suggestion({INTENSITY: source}, is_rocking_curve=True)
     if FRAMES in found.fields:
         found.probe = _probe(items, files, found.fields)
     return found

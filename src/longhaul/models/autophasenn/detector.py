@@ -29,7 +29,7 @@ def without_gaps(raw: NDArray[Any]) -> Volume:
         values = raw.astype(np.float32)
     values[~(np.isfinite(values) & (values >= 0))] = np.nan
     lit = values > 0
-    pixels = lit.any(axis=0)
+    pixels = np.asarray(lit.any(axis=0))
     values[~lit.any(axis=(1, 2))] = np.nan
     values[:, ~pixels.any(axis=1)] = np.nan
     values[:, :, ~pixels.any(axis=0)] = np.nan
@@ -65,6 +65,8 @@ def _clear_hot_pixels(counts: Volume) -> None:
 
 def dark_offset(dark: NDArray[Any]) -> Volume:
     """What to subtract from each pixel, or NaN for a bad one."""
+    if np.isin(dark, (0, 1)).all():  # a mask
+        return np.where(dark, np.float32(np.nan), np.float32(0))
     dark = np.where(np.isfinite(dark) & (dark >= 0), dark, np.inf).astype(np.float32)
     level = np.median(dark)
     if level <= MOST_DARK_COUNTS:

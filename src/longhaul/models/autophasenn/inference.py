@@ -17,7 +17,7 @@ from longhaul.models.autophasenn.lattice import Lattice
 from longhaul.models.autophasenn.network import AutoPhaseNN
 from longhaul.models.autophasenn.recipes import centred, magnitude_of
 from longhaul.models.autophasenn.scoring import ERRORS, aligned, race
-from longhaul.models.autophasenn.settings import CrystalInference, Refinement
+from longhaul.models.autophasenn.settings import MAX_MISFIT, CrystalInference, Refinement
 from longhaul.models.autophasenn.solving import CRYSTAL, Solver
 from longhaul.models.autophasenn.steps import BINNING, BLANK_FRAMES, MISSING_PIXELS
 from longhaul.models.request import FIGURE, METRICS, PREDICTIONS, Request
@@ -73,11 +73,18 @@ def infer(request: Request[CrystalInference]) -> list[Path]:
     count = min(map(len, solutions.values()))
     row = int(np.argsort(scores[NETWORK]["chi2"][:count], kind="stable")[count // 2])
     warnings = request.warned(_doubts(solver, split, scores))
-    metrics = _means(scores[NETWORK]) | {"constant_chi2": constant, "scaled_constant_chi2": scaled}
+    metrics: dict[str, Any] = _means(scores[NETWORK]) | {
+        "constant_chi2": constant,
+        "scaled_constant_chi2": scaled,
+    }
     metrics |= {name: _means(scores[name]) for name in scores if name != NETWORK}
     if RANDOM_START in scores:
         curves = (scores[name]["chi2_by_iteration"][:count] for name in (REFINED, RANDOM_START))
         metrics["iterations"] = race(*curves)
+    if solver.is_measured:
+        metrics["misfit"] = float(scores[final]["misfit"].max())
+        differences = scores[final].get("difference", np.full(1, np.nan))
+        metrics["difference"] = None if np.isnan(differences).any() else float(differences.max())
     if centring:
         metrics |= {name: int(centring[name].sum()) for name in (BLANK_FRAMES, MISSING_PIXELS)}
         shown = {"index": int(samples.indices[row]), BINNING: centring[BINNING][row].tolist()}
@@ -102,9 +109,16 @@ def _scores(solution: Computed) -> dict[str, NDArray[Any]]:
 def _require_fit(
     solver: Solver, solutions: Mapping[str, Computed], scores: Scores, final: str
 ) -> None:
-    request, misfits = solver.request, np.nan_to_num(scores[final]["chi2"], nan=np.inf)
-    limit, worst = request.settings.max_misfit, int(misfits.argmax())
-    if misfits[worst] <= limit:
+    request, settings = solver.request, solver.request.settings
+    key, values = "max_misfit", np.nan_to_num(scores[final]["misfit"], nan=np.inf)
+    fault = "does not fit its magnitudes: its misfit"
+    if values.max() <= settings.max_misfit and "difference" in scores[final]:
+        # Of a crystal that only a raised limit lets pass, no two solutions will agree.
+        fits = values <= MAX_MISFIT
+        key, values = "max_difference", np.nan_to_num(scores[final]["difference"]) * fits
+        fault = "fits its magnitudes, but no other start found it again: their least difference"
+    limit, worst = getattr(settings, key), int(values.argmax())
+    if values[worst] <= limit:
         return
     picture = request.folder / REJECTED
     with durable.replacing(picture, request.guard) as aside:
@@ -117,14 +131,14 @@ def _require_fit(
         "frames out of order, or a crystal that moved",
         "a second crystal in the beam, or too little coherence",
         "bad pixels that nothing marks (add a flat_field step)",
-        "strain that takes more iterations (raise infer.refine.cycles)",
+        "strain that takes a longer search (raise infer.refine.starts, or lower its threshold)",
     ]
-    others = f" So do {more} more." if (more := int((misfits > limit).sum()) - 1) else ""
+    others = f" So does that of {more} more." if (more := int((values > limit).sum()) - 1) else ""
     raise LonghaulError(
-        f"datasets.{request.dataset}: the crystal of sample {solver.volumes.indices[worst]} does "
-        f"not fit its magnitudes: its χ² of {misfits[worst]:.3g} exceeds {limit:g}.{others} Likely "
-        f"causes: {'; '.join(causes)}. Look at {picture}. To accept it, raise "
-        f"experiments.{request.experiment}.infer.max_misfit."
+        f"datasets.{request.dataset}: the crystal of sample {solver.volumes.indices[worst]} "
+        f"{fault} of {values[worst]:.3g} exceeds {limit:g}.{others} Likely causes: "
+        f"{'; '.join(causes)}. Look at {picture}. To accept it, raise "
+        f"experiments.{request.experiment}.infer.{key}."
     )
 
 

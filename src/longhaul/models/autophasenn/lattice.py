@@ -71,7 +71,8 @@ class Lattice:
         flat *= np.exp(-1j * np.angle(flat.sum()))
         slopes = np.array([_slope(flat, axis) for axis in range(3)])
         mean_slope = slopes[:, inside].mean(axis=1)
-        phase = unwrap_phase(np.ma.masked_array(np.angle(flat), ~inside), rng=0).filled(0)
+        wrapped = np.ma.masked_array(np.angle(flat), ~inside)
+        phase = unwrap_phase(wrapped, rng=0).filled(0)  # type: ignore[no-untyped-call]
         phase -= np.tensordot(mean_slope, indices, 1)
         # The crystal is its density times exp(-i Q·u).
         m_per_rad = -self.spacing_m / (2 * np.pi)

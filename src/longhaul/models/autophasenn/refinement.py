@@ -4,13 +4,25 @@ After Fienup (Appl. Opt. 21, 2758, 1982) and Marchesini et al. (Phys. Rev. B 68,
 A crystal is a cube of half the magnitude's side, as the network gives it.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
+from longhaul.models.autophasenn.scoring import aligned, errors
 from longhaul.models.autophasenn.settings import Refinement
 
 Crystal = NDArray[np.complex64]
+
+# Two solutions whose object error is below this are the same crystal.
+SAME_WITHIN = 0.02
+# A further start is a ball of this share of the box, with random phases. It first goes through one
+# long run of hybrid input-output, which gets past strain at which short ones stagnate.
+BALL_DIAMETER, SEARCH_HIO = 0.75, 120
+# Meanwhile its support stays loose, since a tight one eats into a strained crystal. The blur is a
+# share of the box.
+SEARCH_BLUR, SEARCH_THRESHOLD = 1 / 16, 0.1
 
 
 def refine(
@@ -43,7 +55,9 @@ def refine(
         return wave, modulus
 
     cycle = [True] * settings.hio + [False] * settings.er
-    for number, is_hio in enumerate([False] * settings.er + cycle * settings.cycles, 1):
+    schedule, total = [False] * settings.er + cycle * settings.cycles, np.zeros_like(start)
+    averaged = [len(schedule) - n * len(cycle) for n in range(settings.average or 0)]
+    for number, is_hio in enumerate(schedule + [False] * settings.er * bool(averaged), 1):
         wave, modulus = far_field()
         unmeasured = wave[missing]
         if is_hio and guess is not None:
@@ -53,9 +67,7 @@ def refine(
         wave[missing] = unmeasured
         fitted = fft.ifftn(wave, overwrite_x=True) if is_hio else _cropped_ifft(wave, start.shape)
         if settings.shrink_every and number % settings.shrink_every == 0:
-            amplitude = np.abs(fitted[box])
-            blurred = ndimage.gaussian_filter(amplitude, settings.blur_px, mode="constant")
-            support = blurred >= settings.threshold * blurred.max()
+            support = _shrunk(fitted[box], settings)
         if is_hio:
             if guess is None:
                 guess = np.zeros_like(fitted)
@@ -65,8 +77,47 @@ def refine(
         else:
             guess = None
         crystal = fitted[box] * support
+        if number in averaged:
+            total += aligned(crystal, total) if total.any() else crystal
+            if number == len(schedule):
+                crystal = total / np.float32(len(averaged))
+                support = _shrunk(crystal, settings) if settings.shrink_every else support
     far_field()
     return crystal, np.array(chi2)
+
+
+def best_of_starts(
+    first: Crystal,
+    first_chi2: float,
+    magnitude: NDArray[np.float32],
+    settings: Refinement,
+    valid: NDArray[np.bool_],
+) -> tuple[Crystal, float, float]:
+    """Solve again from random starts, until the solution of least χ² has been found twice.
+
+    One start may stagnate, at a χ² that looks good, on a mixture of the crystal and its twin.
+    Returns that solution, its χ², and its object error against the nearest of the others.
+    """
+    found, difference = [(first_chi2, first)], math.nan
+    places = np.indices(first.shape) / (len(first) - 1) - 0.5
+    ball = np.linalg.norm(places, axis=0) < BALL_DIAMETER / 2
+    blur_px = SEARCH_BLUR * len(first)
+    search = Refinement(hio=SEARCH_HIO, cycles=1, blur_px=blur_px, threshold=SEARCH_THRESHOLD)
+    for seed in range(1, settings.starts):
+        start = random_start(magnitude, np.random.default_rng([seed, 1]))
+        start, _ = refine(start * ball, magnitude, search, valid)
+        crystal, history = refine(start, magnitude, settings, valid)
+        found = sorted([*found, (float(history[-1]), crystal)], key=lambda each: each[0])
+        best, *others = (each for _, each in found)
+        difference = min(errors(aligned(each, best), best)["object_error"] for each in others)
+        if difference < SAME_WITHIN:
+            break
+    return found[0][1], found[0][0], difference
+
+
+def _shrunk(crystal: Crystal, settings: Refinement) -> NDArray[np.bool_]:
+    blurred = ndimage.gaussian_filter(np.abs(crystal), settings.blur_px, mode="constant")
+    return np.asarray(blurred >= settings.threshold * blurred.max())
 
 
 def random_start(magnitude: NDArray[np.float32], random: np.random.Generator) -> Crystal:

@@ -21,6 +21,15 @@ def chi2(found: NDArray[Any], measured: NDArray[Any]) -> float:
     return _energy(found - measured) / _energy(measured)
 
 
+def misfit(chi2: float, measured: NDArray[Any]) -> float:
+    """χ² over that of the best flat magnitude, which a single voxel would give.
+
+    For a Bragg peak that is nearly χ² itself. For mere noise it is about 1, however low χ² is.
+    """
+    flat = float(measured.var(dtype=np.float64)) * measured.size / _energy(measured)
+    return chi2 / max(flat, 1e-12) if flat else 1.0
+
+
 def best_gain(found: NDArray[Any], measured: NDArray[Any]) -> float:
     """The factor on `found` that gives the lowest χ²."""
     energy = _energy(found)

@@ -1,6 +1,6 @@
 """AutoPhaseNN's settings, and the samples that it can take."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -13,13 +13,17 @@ from longhaul.schema import Effect, Settings
 
 # The encoder ends at this fraction of the volume's side.
 SIZE_MULTIPLE = 16
+MAX_MISFIT = 0.03
 
 Share = Annotated[float, Field(gt=0, lt=1)]
 LossName = Literal["unsupervised", "supervised"]
 
 
 class Refinement(Settings):
-    """`er` iterations, and then `cycles` times `hio` and `er`."""
+    """`er` iterations, and then `cycles` times `hio` and `er`.
+
+    With `average`, the crystals that end so many of the last cycles are averaged, and `er` follow.
+    """
 
     er: PositiveInt = 10
     hio: NonNegativeInt = 20
@@ -28,15 +32,25 @@ class Refinement(Settings):
     shrink_every: NonNegativeInt = 5
     blur_px: PositiveFloat = 1.0
     threshold: Share = 0.15
+    average: PositiveInt | None = None
+    starts: PositiveInt = 8  # at most, for a crystal whose truth is not known
     volumes: NonNegativeInt | None = None
     random_start: bool = False
+
+    @model_validator(mode="after")
+    def _has_cycles_to_average(self) -> Self:
+        if self.average and self.average > self.cycles:
+            raise ValueError(f"would average {self.average} of {self.cycles} cycles. Raise cycles")
+        return self
 
 
 class CrystalInference(MixedInference):
     batch_size: Annotated[PositiveInt, Effect.ROUNDING] = 4
     refine: Refinement | None = None
-    # The largest χ² of a crystal whose truth is not known.
-    max_misfit: PositiveFloat = 0.05
+    # Where a crystal's truth is not known: its largest misfit to the magnitudes, and its largest
+    # object error against the nearest solution from another start.
+    max_misfit: PositiveFloat = MAX_MISFIT
+    max_difference: PositiveFloat = 0.15
 
     @model_validator(mode="before")
     @classmethod

@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
 from longhaul.models.autophasenn.network import AutoPhaseNN
-from longhaul.models.autophasenn.refinement import Crystal, random_start, refine
+from longhaul.models.autophasenn.refinement import Crystal, best_of_starts, random_start, refine
 from longhaul.models.autophasenn.scoring import (
     aligned,
     best_gain,
     chi2,
     errors,
+    misfit,
     overhang,
     peak_offset_px,
 )
@@ -81,8 +82,13 @@ class Solver:
             if not start.any():
                 start = random_start(magnitude, np.random.default_rng(rows.start))
             start = start * (np.abs(start) >= self.network.settings.support * np.abs(start).max())
-            crystal, history = refine(start, magnitude, settings, self.valid(rows.start))
+            valid = self.valid(rows.start)
+            crystal, history = refine(start, magnitude, settings, valid)
             scores = {"chi2": history[-1], "chi2_by_iteration": history}
+            if predicted and self.is_measured:
+                best = best_of_starts(crystal, history[-1], magnitude, settings, valid)
+                crystal, scores["chi2"], scores["difference"] = best
+            scores["misfit"] = misfit(scores["chi2"], magnitude[valid])
             return _stacked([{CRYSTAL: crystal} | scores | self._errors(rows.start, crystal)])
 
         count = len(self.volumes)
@@ -150,9 +156,11 @@ class Solver:
         # A network that learnt from scaled magnitudes does not know their size.
         knows_size = self.network.settings.scale == "none" and not self.has_unknown_units
         used = np.float32(1 if knows_size else gain)
+        error = chi2(found[valid] * used, measured[valid])
         return {
             CRYSTAL: crystal * used,
-            "chi2": chi2(found[valid] * used, measured[valid]),
+            "chi2": error,
+            "misfit": misfit(error, measured[valid]),
             "valid_share": valid.mean(),
             "gain": gain,
             "peak_offset_px": peak_offset_px(measured),

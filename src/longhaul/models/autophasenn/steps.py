@@ -253,7 +253,8 @@ class FlatField(Step):
         images = {ref: context.files.open(ref).read_all() for ref in self.arrays()}
 
         def under(ref: ArrayRef, shape: tuple[int, ...]) -> NDArray[Any]:
-            return images[ref][self._window(ref, images[ref].shape, shape)].reshape(shape[-2:])
+            window = self._window(ref, images[ref].shape, shape)
+            return np.reshape(images[ref][window], shape[-2:])
 
         def corrected(raw: NDArray[Any]) -> NDArray[np.float32]:
             _require_counts(raw)
