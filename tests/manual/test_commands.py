@@ -56,6 +56,15 @@ def site(tmp_path_factory, real_data):
     for name, values in examples.items():
         values[f"experiments.{name}"] = {"dataset": name, "train": {"epochs": 1}}
         site.edit(values, f"config/examples/{name}.yaml")
+    bragg = {"scan": "Staff20-1a_S0054.tar.xz", "dark": "dark.tif", "white": "whitefield.tif"}
+    local = {
+        f"datasets.measured_crystal.files.{key}": {
+            "url": None,
+            "path": str(real_data / "bragg" / name),
+        }
+        for key, name in bragg.items()
+    }
+    site.edit(local, "config/examples/measured_crystal.yaml")
     for name, language in (("model.py", "python"), ("mine.yaml", "yaml")):
         (site.folder / name).write_text(blocks("docs/python.md", language)[0])
     tutorial.write_scan(site.folder / "star.cxi", points=4)

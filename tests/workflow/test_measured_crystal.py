@@ -114,7 +114,7 @@ def test_frames_out_of_order_fail_and_leave_a_picture_until_the_limit_is_raised(
     shuffled = np.random.default_rng(0).permutation(volume[70:130, 96:160, 96:160])
     tifffile.imwrite(planned.folder / "pages.tif", shuffled)
     over = {f"{SCAN}.path": str(planned.folder / "pages.tif"), f"datasets.{NAME}.prepare": None}
-    over[f"{INFER}.refine.starts"] = 2
+    over[f"{INFER}.refine.starts"] = 1
     with pytest.raises(LonghaulError, match=f"out of order.*raise {INFER}.max_misfit") as error:
         planned.run("infer", NAME, over)
     picture = Path(re.search(r"Look at (\S+rejected.png)", str(error.value))[1])
