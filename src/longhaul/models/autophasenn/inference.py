@@ -20,7 +20,7 @@ from longhaul.models.autophasenn.scoring import ERRORS, aligned, race
 from longhaul.models.autophasenn.settings import MAX_MISFIT, CrystalInference, Refinement
 from longhaul.models.autophasenn.solving import CRYSTAL, Solver
 from longhaul.models.autophasenn.steps import BINNING, BLANK_FRAMES, MISSING_PIXELS
-from longhaul.models.request import FIGURE, METRICS, PREDICTIONS, Request
+from longhaul.models.request import FIGURE, METRICS, PREDICTIONS, REJECTED, Request
 from longhaul.models.sweeps import Computed
 from longhaul.report.slices import Row, draw_slices
 from longhaul.store.versions import stamp
@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 NETWORK, REFINED, RANDOM_START = "network", "refined", "random_start"
-REJECTED = "rejected.png"
 PEAK_TOLERANCE = 1 / 16  # of the volume's side
 OVERHANG_TOLERANCE = 0.05
 

@@ -159,7 +159,7 @@ class Check:
 
 
 def _arrays_of(estimate: pie.Estimate) -> dict[str, Any]:
-    names = ("image", "probe", "positions", "velocity")
+    names = ("image", "probe", "positions", "image_velocity", "probe_velocity")
     return {name: getattr(estimate, name).copy() for name in names}
 
 

@@ -23,7 +23,7 @@ from longhaul.models.ptychonn.orientations import (
     in_words,
     oriented,
 )
-from longhaul.models.ptychonn.probes import Probe, orthogonal, refocused, with_modes
+from longhaul.models.ptychonn.probes import Probe, orthogonal, with_modes
 from longhaul.models.ptychonn.reconstruction import Reconstruction
 from longhaul.models.ptychonn.search import Search
 from longhaul.models.ptychonn.steps import Reconstruct
@@ -116,9 +116,8 @@ class Labelling:
                 "The frames fit the positions only as %s, so those are taken.",
                 in_words(orientation),
             )
-        for other in refocused(probe, (0.8, 1.25)) if best > REFOCUS_FROM else ():
-            if (trial := search.with_probe(other, orientation).misfit) < 0.8 * best:
-                probe, best = other, trial
+        if best > REFOCUS_FROM:
+            probe = search.refocused(probe, orientation)
         return orientation, probe
 
     def _found_probe(self) -> Probe:

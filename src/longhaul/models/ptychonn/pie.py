@@ -27,12 +27,15 @@ from longhaul.models.ptychonn.diffraction import (
 from longhaul.models.ptychonn.probes import with_counts
 
 # A batch is one step, so a pass over a short scan takes small ones. The largest stay in the cache.
-STEPS_A_PASS = 32
+STEPS_A_PASS = 20
 BATCH_PIXELS = 2**18
 LEAST_BATCH_LIMIT = 8
 # How far a position may be moved: in one pass, and as a share of a frame's side in all.
 MOST_STEP_PX = 0.7
 MOST_SHIFT_SHARE = 0.25
+# Sound positions would creep, by pixels in the end, to take up whatever else the model lacks. So one
+# starts to move only when it is pulled this far, or when this share of the others have.
+LEAST_PULL_PX, MOVED_SHARE = 0.25, 0.3
 # A frame with this many times the median misfit may lie further off than small steps can lead it.
 LOST_MISFIT = 3.0
 MOST_LOST_SHARE = 0.04
@@ -47,7 +50,7 @@ class Steps:
     probe: float = 0.0
     positions: float = 0.0
     regularisation: float = 0.25  # rPIE's α
-    # Without it, a slow change of phase across the scan takes hundreds of passes to appear.
+    # Without it, the defocus and any slow change of phase across the scan take many more passes.
     momentum: float = 0.0
     reseats: bool = False  # whether frames that fit far worse than the rest try other places
 
@@ -82,13 +85,16 @@ class Estimate:
     positions: NDArray[np.float64]  # (n, 2)
     first_positions: NDArray[np.float64]
     errors: NDArray[np.float64]  # for each pass, Σ(|Ψ| − √I)² / ΣI
-    velocity: NDArray[np.complex64]  # what the last pass added to the image
+    # What the last pass added to each.
+    image_velocity: NDArray[np.complex64]
+    probe_velocity: NDArray[np.complex64]
 
     @classmethod
     def clear(cls, positions: NDArray[np.float64], probe: NDArray[Any]) -> Self:
         """With an object that does nothing to the beam."""
         image = np.ones(canvas_for(positions, probe.shape[1:]).shape, np.complex64)
-        return cls(image, probe.astype(np.complex64), positions, positions, np.zeros(0), 0 * image)
+        probe = probe.astype(np.complex64)
+        return cls(image, probe, positions, positions, np.zeros(0), 0 * image, 0 * probe)
 
     @property
     def canvas(self) -> Canvas:
@@ -134,18 +140,18 @@ class Solver:
         self._canvas, self._errors = start.canvas, list(start.errors)
         self._image = torch.tensor(start.image, device=frames.device)
         self._probe = torch.tensor(start.probe, device=frames.device)
-        self._velocity = torch.tensor(start.velocity, device=frames.device)
+        velocities = (start.image_velocity, start.probe_velocity)
+        self._velocities = [torch.tensor(each, device=frames.device) for each in velocities]
         self._positions = start.positions.copy()
         self._most_shift = np.floor(np.array(frames.shape) * MOST_SHIFT_SHARE)
         self._free = None if known is None else torch.tensor(~known, device=frames.device).float()
         self._light = torch.zeros(self._image.shape, device=frames.device)
 
     def estimate(self) -> Estimate:
-        image, probe, velocity = (
-            each.cpu().numpy().copy() for each in (self._image, self._probe, self._velocity)
-        )
+        tensors = (self._image, self._probe, *self._velocities)
+        image, probe, *velocities = (each.cpu().numpy().copy() for each in tensors)
         first, errors = self._start.first_positions, np.array(self._errors)
-        return Estimate(image, probe, self._positions.copy(), first, errors, velocity)
+        return Estimate(image, probe, self._positions.copy(), first, errors, *velocities)
 
     def modelled(self, rows: Indices) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """The measured magnitudes of those frames, and the estimate's, a batch at a time."""
@@ -156,10 +162,11 @@ class Solver:
         """Fit those frames, or all, once each. The order depends on the seed and the pass."""
         rows = np.arange(len(self._frames)) if rows is None else rows
         order = np.random.default_rng([seed, len(self._errors)]).permutation(rows)
-        before = self._image.clone()
-        self._image.add_(self._velocity, alpha=steps.momentum)
+        before = self._image.clone(), self._probe.clone()
+        self._image.add_(self._velocities[0], alpha=steps.momentum)
+        self._probe.add_(self._velocities[1], alpha=steps.momentum)
         misfits, counts = self._fit(order, steps)
-        self._velocity = self._image - before
+        self._velocities = [self._image - before[0], self._probe - before[1]]
         if steps.positions:
             # Frames cannot tell a shift of the whole scan, so it stays where it was said to be.
             shifts = self._positions[order] - self._start.first_positions[order]
@@ -196,7 +203,8 @@ class Solver:
             misfits.append(torch.linalg.vector_norm(misfit, dim=(1, 2)))
             counts.append(torch.linalg.vector_norm(measured.clamp_(min=0)))
             changes = near_field(spectra.mul_(misfit.div_(modulus.add_(1e-9))[:, None]))
-            gradients, light = over_modes(changes * probes.conj()), over_modes(power(probes))
+            # A fraction of a pixel makes no odds to the light, which only weighs the steps.
+            gradients, light = over_modes(changes * probes.conj()), power(self._probe).sum(0)[None]
             if steps.positions:
                 pulls.append(_pull_on_positions(patches[:, 0], gradients, light))
             if steps.probe:
@@ -233,7 +241,7 @@ class Solver:
     def _lit(
         self, positions: NDArray[np.float64]
     ) -> tuple[list[tuple[slice, slice]], torch.Tensor | None, torch.Tensor]:
-        """Each frame's window, the ramp that moves its probe, and that (n, modes, rows, columns)."""
+        """Each frame's window, the ramp that moves its probe, and the probe so moved."""
         windows = self._canvas.windows(positions, self._frames.shape)
         fractions = positions - nearest(positions)
         if not fractions.any():
@@ -253,12 +261,12 @@ class Solver:
     ) -> None:
         # Where frames of one batch overlap, they share the step by the light that each brings.
         views = [self._light[window] for window in windows]
-        for view, each in zip(views, light.expand(len(views), -1, -1), strict=True):
-            view.add_(each)
+        for view in views:
+            view.add_(light[0])
         shared, alpha = torch.stack(views), steps.regularisation
         for view in views:
             view.zero_()
-        weights = torch.maximum(shared, shared * (1 - alpha) + alpha * light[0].max()).reciprocal_()
+        weights = shared.add_(light.max() - light, alpha=alpha).reciprocal_()
         if self._free is not None:
             weights *= torch.stack([self._free[window] for window in windows])
         for window, change in zip(windows, gradients.mul_(weights), strict=True):
@@ -281,7 +289,10 @@ class Solver:
         # A frame that lights no edge says little of where it lay.
         stiffness = pulls[:, 2:].astype(np.float64) + 0.1 * pulls[:, 2].mean() + 1e-30
         moves = np.nan_to_num(step * pulls[:, :2] / stiffness).clip(-MOST_STEP_PX, MOST_STEP_PX)
-        self._place(rows, self._positions[rows] + moves)
+        has_moved = (self._positions != self._start.first_positions).any(axis=1)
+        is_pulled = np.hypot(*moves.T) > LEAST_PULL_PX * step
+        is_free = has_moved[rows] | is_pulled | (has_moved.mean() > MOVED_SHARE)
+        self._place(rows, self._positions[rows] + moves * is_free[:, np.newaxis])
 
     def _place(self, rows: Indices, positions: NDArray[np.float64]) -> None:
         first = self._start.first_positions[rows]
@@ -302,5 +313,5 @@ def _pull_on_positions(
     inner = (slice(None), slice(1, -1, 2), slice(1, -1))
     towards = gradients[inner].conj().resolve_conj()
     falls = [(slope * towards).sum((1, 2)).real / 2 for slope in (down, across)]
-    curvature = ((power(down) + power(across)) * light[inner]).sum((1, 2)) / 8
+    curvature = (power(down) + power(across)).flatten(1) @ light[inner].flatten() / 8
     return torch.stack([*falls, curvature], 1)

@@ -18,13 +18,14 @@ from longhaul.models.sweeps import Arrays, Remembered
 
 SAMPLED_FRAMES, READ_AT_ONCE = 256, 8
 TRIAL_FRAMES = 80
-BRIEF_PASSES, FULL_PASSES = 2, 6
+BRIEF_PASSES, FULL_PASSES = 2, 5
 TRIAL_STEPS = pie.Steps(probe=0.5)
 # Of a defocused probe, as shares of a frame's side. Each is tried on both sides of the focus.
 WIDTHS = (0.1, 0.2, 0.3, 0.42, 0.56, 0.72, 0.92)
 NEARBY = (0.85, 1.0, 1.15)
 # How far a known probe's defocus may have drifted, and what a change to it must gain.
 DRIFTS = (0.8, 0.9, 1.1, 1.25)
+REFOCUS_STEPS = 0.07 * np.arange(1, 7)
 PROBE_PASSES, BETTER_FACTOR = 3, 0.9
 
 
@@ -93,6 +94,19 @@ class Search:
 
     def with_probe(self, probe: Probe, orientation: Orientation = AS_STATED) -> Trial:
         return self._kept(lambda: self._tried(probe, orientation), "probe", probe, orientation)
+
+    def refocused(self, probe: Probe, orientation: Orientation) -> Probe:
+        """Moved along the beam, for as long as its trials get better."""
+        best = self.with_probe(probe, orientation).misfit
+        for factors in (1 + REFOCUS_STEPS, 1 - REFOCUS_STEPS):
+            found = None
+            for other in refocused(probe, factors):
+                if (trial := self.with_probe(other, orientation).misfit) >= BETTER_FACTOR * best:
+                    break
+                found, best = other, trial
+            if found is not None:
+                return found
+        return probe
 
     def without_probe(self, orientation: Orientation = AS_STATED) -> Trial:
         """The mean frame gives the probe's far field but for its phase, which is mostly defocus."""
