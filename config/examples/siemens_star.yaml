@@ -12,7 +12,7 @@ datasets:
     prepare:
       - fftshift
       # The labels come from the first 60% of the rows alone.
-      - reconstruct: {probe: {file: scan, member: probe}, rows: [0, 0.6], passes: 40}
+      - reconstruct: {probe: {file: scan, member: probe}, rows: [0, 0.6], passes: 24}
       - patches: {size: 32}
       # Some 280 measured frames are too few to learn from.
       - synthesise: {count: 8000}

@@ -13,7 +13,7 @@ def with_implied_reconstruct(steps: tuple[Step, ...], *, has_labels: bool) -> tu
     image = first.image if isinstance(first, Patches) else LABELS if has_labels else None
     if not (first and adding and image) or any(isinstance(step, Reconstruct) for step in steps):
         return steps
-    probe, place = next((step.probe for step in adding if step.probe), None), steps.index(first)
+    probe, place = next((ref for step in adding for ref in step.arrays()), None), steps.index(first)
     rest = (s.model_copy(update={"probe": None}) if s in adding else s for s in steps[place:])
     return *steps[:place], Reconstruct.model_validate({"probe": probe, "image": image}), *rest
 
@@ -34,7 +34,7 @@ def _step_fault(step: Step, before: tuple[Step, ...]) -> str | None:
     reconstructs = [n for n, earlier in enumerate(before) if isinstance(earlier, Reconstruct)]
     if isinstance(step, Reconstruct) and reconstructs:
         return "has two reconstruct steps. Keep one"
-    if isinstance(step, Synthesise) and not (step.probe or reconstructs):
+    if isinstance(step, Synthesise) and not (step.arrays() or reconstructs):
         return (
             "has a synthesise step with no reconstruct step before it. Add one, and patches; or "
             "give it a probe, to train on random objects"

@@ -79,7 +79,7 @@ class Survey(Recipe):
                 f"images. Give it the field {IMAGE}, with `members`."
             )
         is_at_hand = bool(self.fields) and all(f in files.members for f in self.field_files())
-        if self.from_probe:
+        if self.from_probe and not self.fields:
             steps = self.prepare[self.prepare.index(self.from_probe) :]
             return self.model_copy(update={"prepare": steps}).run_from({}, files)
         if is_at_hand and self.is_by_members:

@@ -149,7 +149,8 @@ class DatasetTasks:
         step, split = self.settings.reconstruct, self.settings.split
         if not step:
             return None
-        held_out = split if split and step.reaches_test_of(split) else None
+        is_reached = split and not self.settings.from_probe and step.reaches_test_of(split)
+        held_out = split if is_reached else None
         shown_in = (self.results / (self.name + LABELS_SUFFIX), ".")
         return self._reconstruct(self.name, step, held_out, shown_in)
 
@@ -267,10 +268,13 @@ class DatasetTasks:
         return self._prepare(name, recipe, inputs, self._survey)
 
     def _from_probe(self) -> Task:
-        """No measured frame is in it, so its scan need not exist yet."""
+        """No measured frame is in it. With a probe from a file, its scan need not exist yet."""
         steps = tuple(step for step in self.settings.prepare if not isinstance(step, Reconstruct))
         recipe = Recipe(prepare=steps)
-        return self._prepare(self.name, recipe, self._files_for(recipe), self._survey)
+        inputs = self._files_for(recipe)
+        if self.labels_from:
+            inputs[RECONSTRUCTION] = self.labels_from
+        return self._prepare(self.name, recipe, inputs, self._survey)
 
     def _from_python(self) -> Task | None:
         if not self.settings.python:
@@ -345,8 +349,8 @@ class DatasetTasks:
     def _survey(self) -> Survey:
         split, geometry = self.settings.split, self.settings.geometry
         recipe: dict[str, Any] = dict(self.whole_recipe)
-        if self.settings.from_probe:
-            recipe["fields"] = {}
+        if step := self.settings.from_probe:
+            split, recipe["fields"] = None, {} if step.arrays() else recipe["fields"]
         return Survey(**recipe, split=split, use=self.use, geometry=geometry)
 
     @cached_property
@@ -362,8 +366,8 @@ class DatasetTasks:
     @cached_property
     def _read(self) -> dict[str, Task | LocalFile]:
         """Its files, and those of its own stages that the recipe reads."""
-        if (step := self.settings.from_probe) and step.probe:
-            return {step.probe.file: self._readable(step.probe.file)}
+        if (step := self.settings.from_probe) and step.arrays():
+            return {ref.file: self._readable(ref.file) for ref in step.arrays()}
         stages = [name for name in self.run.names if name in self.whole_recipe.files_read()]
         return {file: self._readable(file) for file in (*self.sources, *stages)}
 

@@ -29,7 +29,7 @@ from longhaul.prepare.parts import (
 )
 from longhaul.prepare.samples import BLANK, FRAMES, MISSING_COUNT, POSITIONS, Samples, Shapes
 from longhaul.prepare.segmentation import member_samples
-from longhaul.prepare.step import Context, blaming, copies_made
+from longhaul.prepare.step import Context, copies_made
 from longhaul.schema import decisive
 from longhaul.shards import Dataset
 from longhaul.stages.extending import extending, note_growth
@@ -75,11 +75,7 @@ def _prepare(job: Job) -> Outcome:
         detector=samples.detector,
         axes=getattr(recipe.fields.get(POSITIONS), "axes", None) if samples.detector else None,
     )
-    if RECONSTRUCTION in context.tasks:
-        found = Reconstruction.load(context.tasks[RECONSTRUCTION] / FILE)
-        corrected = None if found.orientation == AS_STATED else found.orientation
-        probes = (PackedArray.of(found.probe),)
-        origin = origin.model_copy(update={"probes": probes, "orientation": corrected})
+    origin = _with_reconstruction(origin, context)
     outcome = _write(job, preparation.parts(samples, samples_each), origin.after(recipe.prepare))
     return _with_what_is_missing(job, outcome, samples.count) if samples.detector else outcome
 
@@ -103,19 +99,28 @@ def _with_what_is_missing(job: Job, outcome: Outcome, measured: int) -> Outcome:
     )
 
 
+def _with_reconstruction(origin: Origin, context: Context) -> Origin:
+    if RECONSTRUCTION not in context.tasks:
+        return origin
+    found = Reconstruction.load(context.tasks[RECONSTRUCTION] / FILE)
+    corrected = None if found.orientation == AS_STATED else found.orientation
+    return origin.model_copy(
+        update={"probes": (PackedArray.of(found.probe),), "orientation": corrected}
+    )
+
+
 def _from_probe(job: Job, whole: Preparation, step: Synthesise, samples_each: int) -> Outcome:
     """The steps before this one are for the measured frames that the model will meet."""
-    assert step.probe
-    place, files = whole.steps.index(step), whole.context.files
+    place, context = whole.steps.index(step), whole.context
     parts = replace(whole, steps=whole.steps[place:]).made_up_parts(samples_each)
-    with blaming(files, step):
-        probe = read_probe(step.probe, files)
-    keeps_size = all(isinstance(each, FftShift | Threshold | Cast) for each in whole.steps[:place])
-    origin = Origin(
-        grid=(step.count,),
-        raw_frame_shape=probe.shape[1:] if keeps_size else (),
-        probes=(PackedArray.of(probe),),
+    given = tuple(PackedArray.of(read_probe(ref, context.files)) for ref in step.arrays())
+    origin = _with_reconstruction(
+        Origin(grid=(step.count,), probes=given, random_objects=True), context
     )
+    if origin.probes and all(
+        isinstance(s, FftShift | Threshold | Cast) for s in whole.steps[:place]
+    ):
+        origin = origin.model_copy(update={"raw_frame_shape": origin.probes[0].shape[1:]})
     return _write(job, parts, origin.after(whole.steps))
 
 

@@ -8,21 +8,28 @@ from numpy.typing import NDArray
 from scipy import fft, ndimage
 
 from longhaul.models.ptychonn.angles import is_concentrated
-from longhaul.models.ptychonn.probes import Probe, beam_centre
+from longhaul.models.ptychonn.probes import Probe, beam_centre, centre_of, likeness, shifted
 from longhaul.models.ptychonn.reconstruction import Reconstruction
 
 AMPLITUDE_PERCENTILE = 99.9
+SAME_PROBE = 0.9
 
 Image = NDArray[Any]
 Mask = NDArray[np.bool_]
 
 
-def normalised(found: Reconstruction, first_probe: Probe) -> Reconstruction:
+def normalised(found: Reconstruction, first_probe: Probe, *, is_given: bool) -> Reconstruction:
     """The same frames' explanation, in the range of the network's outputs.
 
     Where it was scanned the object gets no mean phase and no ramp, and an amplitude of about 1
-    at most. The probe takes up the difference.
+    at most. The probe takes up the difference. Its light is centred in its window, unless it is
+    still the probe that was given.
     """
+    if likeness(found.probe, first_probe) < SAME_PROBE or not is_given:
+        shift = np.nan_to_num(np.array(found.frame_shape) // 2 - centre_of(found.probe))
+        found = replace(
+            found, image=_shifted(found.image, shift), probe=shifted(found.probe, shift)
+        )
     scanned = found.canvas.covered(found.positions, tuple(n // 4 for n in found.frame_shape))
     slope, offset = _plane_to_remove(found.image, scanned, found.probe, first_probe)
     brightest = np.percentile(np.abs(found.image[scanned]), AMPLITUDE_PERCENTILE)
@@ -59,13 +66,13 @@ def aligned(moving: Image, fixed: Image, region: Mask) -> Image:
     # Each fit is a little off until the other is right, so they take turns.
     shift = np.zeros(2)
     for _ in range(2):
-        shifted = _shifted(moving, shift)
-        slope, _ = _phase_plane(fixed * shifted.conj(), region)
-        shift += _shift_between(shifted * _ramp(moving.shape, slope), fixed, region)
-    shifted = _shifted(moving, shift)
-    slope, offset = _phase_plane(fixed * shifted.conj(), region)
-    scale = np.abs(fixed[region]).mean() / np.abs(shifted[region]).mean()
-    fitted = shifted * _ramp(moving.shape, slope) * scale * np.exp(1j * offset)
+        moved = _shifted(moving, shift)
+        slope, _ = _phase_plane(fixed * moved.conj(), region)
+        shift += _shift_between(moved * _ramp(moving.shape, slope), fixed, region)
+    moved = _shifted(moving, shift)
+    slope, offset = _phase_plane(fixed * moved.conj(), region)
+    scale = np.abs(fixed[region]).mean() / np.abs(moved[region]).mean()
+    fitted = moved * _ramp(moving.shape, slope) * scale * np.exp(1j * offset)
     return np.asarray(fitted, np.complex64)
 
 

@@ -22,11 +22,13 @@ from longhaul.models.sweeps import Sweeps
 MAX_MISFIT = 0.5
 MOST_PASSES = 40
 FIRST_STEPS = pie.Steps(image=0.7, regularisation=0.5)
-LATER_STEPS = replace(FIRST_STEPS, probe=0.2, positions=pie.POSITION_STEP, momentum=0.6)
+LATER_STEPS = replace(FIRST_STEPS, probe=0.2, positions=pie.POSITION_STEP, momentum=0.7)
 # A misfit is better if it is this share of another, less this much. Refining ends when so many
 # passes have brought no such gain.
 BETTER_FACTOR, BETTER_MARGIN = 0.95, 0.002
-PATIENCE = 3
+PATIENCE = 5
+# Slow changes of phase go on improving while the misfit hardly moves, so a later pass wins a tie.
+TIE_FACTOR = 1.03
 OPPOSITE_CORRELATION = -0.2
 
 
@@ -81,7 +83,7 @@ class Check:
             misfits[number] = self._judged(solver)
             for name, values in _arrays_of(solver.estimate()).items():
                 state[name][...] = values
-                if misfits.argmin() == number:
+                if _best_of(misfits) == number:
                     best[f"best_{name}"][...] = values
 
         totals = state | best | {"misfits": misfits}
@@ -90,7 +92,8 @@ class Check:
         known, image = self.picture.known, self.canvas.take(estimate.image, estimate.canvas)
         image = in_terms_of(image, estimate.probe, self.picture.image, self._start.probe, known)
         picture = Picture.of(np.nan_to_num(image), known)
-        return Refinement(picture, float(misfits.min()), int(misfits.argmin()) + 1, estimate)
+        number = _best_of(misfits)
+        return Refinement(picture, float(misfits[number]), number + 1, estimate)
 
     @property
     def kept(self) -> Refinement | None:
@@ -161,6 +164,10 @@ class Check:
 def _arrays_of(estimate: pie.Estimate) -> dict[str, Any]:
     names = ("image", "probe", "positions", "image_velocity", "probe_velocity")
     return {name: getattr(estimate, name).copy() for name in names}
+
+
+def _best_of(misfits: NDArray[np.float64]) -> int:
+    return int(np.flatnonzero(misfits <= TIE_FACTOR * misfits.min())[-1])
 
 
 def _is_better(new: float, old: float) -> bool:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 # A leaf's radius, as a share of a frame's side. Each octave of sizes covers about the same area.
-RADII = (0.025, 0.6)
+RADII = (0.012, 0.4)
 COVERINGS = 2.5
 PHASE_RAD = (0.5, 2.0)
 MOST_ABSORPTION = 0.35

@@ -173,7 +173,8 @@ class Labelling:
             np.fft.fftshift(self.search.valid),
             estimate.errors,
         )
-        return found if self.image else normalised(found, first_probe)
+        is_given = self.probe is not None
+        return found if self.image else normalised(found, first_probe, is_given=is_given)
 
     def _fault(self, estimate: pie.Estimate, left: float) -> str | None:
         limit = self.step.max_misfit or MAX_MISFIT

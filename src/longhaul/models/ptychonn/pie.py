@@ -33,8 +33,8 @@ LEAST_BATCH_LIMIT = 8
 # How far a position may be moved: in one pass, and as a share of a frame's side in all.
 MOST_STEP_PX = 0.7
 MOST_SHIFT_SHARE = 0.25
-# Sound positions would creep, by pixels in the end, to take up whatever else the model lacks. So one
-# starts to move only when it is pulled this far, or when this share of the others have.
+# Sound positions would creep, by pixels in the end, to take up whatever else the model lacks. So
+# one starts to move only when it is pulled this far, or when this share of the others have.
 LEAST_PULL_PX, MOVED_SHARE = 0.25, 0.3
 # A frame with this many times the median misfit may lie further off than small steps can lead it.
 LOST_MISFIT = 3.0

@@ -82,7 +82,8 @@ def stitched_predictions(
 
     accumulate(request, "stitching", {"unseen": unseen.sums, "others": others.sums}, add)
     np.copyto(unseen.sums, others.sums, where=unseen.sums[0] == 0)
-    return unseen.picture(keeps_ramp=request.splits is not None)
+    is_trained_on, knows_sample = request.splits is not None, not request.trained_on.random_objects
+    return unseen.picture(keeps_ramp=is_trained_on, knows_sample=knows_sample)
 
 
 def stitched_labels(request: Request[ScanInference], layout: Layout) -> Picture:

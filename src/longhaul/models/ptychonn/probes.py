@@ -32,6 +32,18 @@ def with_counts(probe: NDArray[Any], counts: float) -> Probe:
     return np.asarray(probe * math.sqrt(counts / brightness(probe).sum()), np.complex64)
 
 
+def likeness(probe: Probe, other: Probe) -> float:
+    """Of their first modes: 1 if they differ by no more than a factor."""
+    lengths = float(np.linalg.norm(probe[0]) * np.linalg.norm(other[0]))
+    return float(abs(np.vdot(probe[0], other[0]))) / (lengths or 1)
+
+
+def centre_of(probe: Probe) -> NDArray[np.float64]:
+    """Of its light, as (row, column)."""
+    light = brightness(probe)
+    return np.array([(light * each).sum() / light.sum() for each in np.indices(light.shape)])
+
+
 def beam_centre(probe: NDArray[Any]) -> NDArray[np.float64]:
     """Of its far field, in cycles a pixel."""
     light = brightness(far_field_of(probe))

@@ -67,10 +67,10 @@ def _ascending(span: tuple[float, float]) -> tuple[float, float]:
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Span = Annotated[tuple[Share, Share], AfterValidator(_ascending)]
-GivenObject = Annotated[
-    Annotated[ArrayRef, Tag("<array>")] | Annotated[Literal["labels"], Tag("<labels>")],
-    Discriminator(lambda value: "<labels>" if isinstance(value, str) else "<array>"),
-]
+_Array = Annotated[ArrayRef, Tag("<array>")]
+_ARRAY_OR_WORD = Discriminator(lambda value: "<word>" if isinstance(value, str) else "<array>")
+GivenObject = Annotated[_Array | Annotated[Literal["labels"], Tag("<word>")], _ARRAY_OR_WORD]
+GivenProbe = Annotated[_Array | Annotated[Literal["reconstructed"], Tag("<word>")], _ARRAY_OR_WORD]
 
 
 def _as_range(value: Any) -> Any:
@@ -215,27 +215,28 @@ class Patches(Step):
 class Synthesise(AddingStep):
     """Simulate frames: from the labels at random places and angles, or from random objects.
 
-    Where there are labels, the config moves `probe` to a reconstruct step. So one that still has
+    Where labels are given, the config moves `probe` to a reconstruct step. So one that still has
     a `probe` works from that alone.
     """
 
     step: Literal["synthesise"] = "synthesise"
     seed: NonNegativeInt = 0
-    probe: ArrayRef | None = None
+    probe: GivenProbe | None = None
     size: Pair | None = None  # of the labels, where no patches step decides it
     photons: PhotonRange | None = None
     defocus_px: Range | None = None
 
     def arrays(self) -> tuple[ArrayRef, ...]:
-        return (self.probe,) if self.probe else ()
+        return (self.probe,) if isinstance(self.probe, ArrayRef) else ()
 
     def tasks(self) -> tuple[str, ...]:
-        return () if self.probe else (RECONSTRUCTION,)
+        return () if self.arrays() else (RECONSTRUCTION,)
 
     def shapes_after(self, shapes: Shapes, files: Files) -> Shapes:
         if not self.probe:
             return shapes
-        frame, measured = probe_shape(self.probe, files), shapes.get(FRAMES)
+        measured = shapes.get(FRAMES)
+        frame = probe_shape(self.probe, files) if isinstance(self.probe, ArrayRef) else measured
         if frame and measured and frame != measured:
             raise UnfitError(
                 f"the probe is {describe(frame)}, but the frames are {describe(measured)} at this "
@@ -252,9 +253,12 @@ class Synthesise(AddingStep):
         # Here, because planning imports this module and needs no SciPy.
         from longhaul.models.ptychonn import synthesis
 
-        if self.probe:
-            probe = read_probe(self.probe, context.files)
-            return synthesis.from_probe(probe, self.size, self.photons, self.defocus_px, self.seed)
-        assert example is not None
+        ranges = (self.photons, self.defocus_px, self.seed)
+        if isinstance(self.probe, ArrayRef):
+            return synthesis.from_probe(
+                read_probe(self.probe, context.files), None, self.size, *ranges
+            )
         found = Reconstruction.load(context.tasks[RECONSTRUCTION] / FILE)
-        return synthesis.from_labels(found, example, self.photons, self.defocus_px, self.seed)
+        if example is None:
+            return synthesis.from_probe(found.probe, found.valid, self.size, *ranges)
+        return synthesis.from_labels(found, example, *ranges)

@@ -61,10 +61,11 @@ class Stitcher:
         counts = np.where(totals.imag > 0, totals.imag, np.nan)
         return Picture(totals.real / counts, unwrapped(np.where(totals.imag > 0, units, np.nan)))
 
-    def picture(self, *, keeps_ramp: bool) -> Picture:
+    def picture(self, *, keeps_ramp: bool, knows_sample: bool) -> Picture:
         """For predicted patches, whose mean phases are guesses: no frame shows that.
 
         Where the guesses are wrong, as on a sample of many radians, the slopes still are right.
+        The guesses of a network that knows no such sample are never taken.
         A ramp may be a beam that has drifted on the detector, so a flat sample can lose it.
         """
         mean = self.averaged()
@@ -90,7 +91,8 @@ class Stitcher:
         centre = averaged[known].mean()
         phase += centre + wrapped(np.arctan2(*sums) - centre)[islands]
         apart = (phase - averaged)[known]
-        weight = np.interp(max(apart.std(), np.abs(apart).max() / 6), AGREEING_RAD, (0, 1))
+        spread = max(apart.std(), np.abs(apart).max() / 6) if knows_sample else np.inf
+        weight = np.interp(spread, AGREEING_RAD, (0, 1))
         return Picture(
             mean.amplitude, (mean.phase + weight * (phase - averaged)).astype(np.float32)
         )

@@ -31,10 +31,10 @@ from longhaul.prepare.step import Maker
 Range = tuple[float, float]
 
 # For a probe alone: the photons in it, and its change of width as a share of a frame's side.
-PHOTONS, DEFOCUS_SHARE = (1e5, 1e7), 0.1
+PHOTONS, DEFOCUS_SHARE = (1e5, 1e7), 0.05
 DEFOCUS_STEPS = 17
 # Each random object is this many frames wide, and gives this many of them.
-OBJECT_FRAMES, SAMPLES_AN_OBJECT = 3, 64
+OBJECT_FRAMES, SAMPLES_AN_OBJECT = 3, 128
 
 
 class Beam:
@@ -91,7 +91,12 @@ def from_labels(
 
 
 def from_probe(
-    probe: Probe, size: Size | None, photons: Range | None, defocus_px: Range | None, seed: int
+    probe: Probe,
+    valid: NDArray[np.bool_] | None,
+    size: Size | None,
+    photons: Range | None,
+    defocus_px: Range | None,
+    seed: int,
 ) -> Maker:
     """On random objects. The samples have no place, so their positions are 0."""
     frame, photons = probe.shape[1:], photons or PHOTONS
@@ -112,8 +117,9 @@ def from_probe(
             random = np.random.default_rng([seed, number])
             patch = _turned(turner(number // SAMPLES_AN_OBJECT), random.uniform(0, side, 2), random)
             frames[row], labels[row] = beam.frame(patch, random), central(patch, size)
-        return validity_fields(np.ones(frames.shape, bool)) | {
-            FRAMES: frames,
+        masks = np.ones(frames.shape, bool) & (True if valid is None else valid)
+        return validity_fields(masks) | {
+            FRAMES: frames * masks,
             LABELS: labels,
             POSITIONS: np.zeros((stop - start, 2)),
             IDENTITY: np.arange(start, stop, dtype=np.uint64),
