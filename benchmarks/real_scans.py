@@ -1,5 +1,8 @@
 """Two scans of real objects, each with the recipe of config/examples/siemens_star.yaml."""
 
+import bz2
+import io
+
 import numpy as np
 import yaml
 
@@ -11,6 +14,14 @@ NAME = "siemens_star"
 STAR = REAL_DATA / "ptychography" / "siemens-star-small.npz.bz2"
 RUN_1084 = REAL_DATA / "ptychography" / "Run1084_recon3_postPC.npz"
 PHOTONS = 1e6
+
+
+def measured_star():
+    """Its frames, centred; its positions; and its first guess of the probe."""
+    with np.load(io.BytesIO(bz2.decompress(STAR.read_bytes()))) as scan:
+        frames, positions, probe = (scan[name].squeeze() for name in ("data", "scan", "probe"))
+    frames = np.fft.fftshift(frames, (1, 2))
+    return {"frames": frames, "positions": positions.astype(float), "probe": probe}
 
 
 def _example(path):
@@ -27,7 +38,7 @@ def run_1084(folder):
     """Frames of 64×64 from its object and probe, at every third position, so 363 in all."""
     with np.load(RUN_1084) as real:
         image, probe = real["objectGuess"], real["probeGuess"]
-        positions = np.column_stack([real["ycoords"], real["xcoords"]])[::3]
+        positions = np.column_stack([real["ycoords"], real["xcoords"]])[::3].round()
     probe = probe * np.sqrt(PHOTONS / np.sum(np.abs(probe) ** 2))
     windows = Canvas((0, 0), image.shape).windows(positions, probe.shape)
     random = np.random.default_rng(0)

@@ -30,6 +30,8 @@ datasets:
 experiments:
   ptychonn_published:
     dataset: ptychonn_published
-    model: {name: ptychonn, design: published, width: 32, input: counts, init: torch}
+    model: {name: ptychonn, design: published, width: 32, input: counts, phase: absolute, init: torch}
     train: {epochs: 60, batch_size: 64, lr: 1.0e-3, schedule: cyclic, half_cycle_epochs: 6}
-    infer: {stitch_px: 12}
+    # The paper has no refinement. Its frames are cut and its labels are in pixels of their own, so
+    # no probe need join the two: the misfit is reported, and does not stop the run.
+    infer: {stitch_px: 12, refine: false, max_misfit: 100}

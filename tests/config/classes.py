@@ -183,8 +183,22 @@ def steps_with_labels():
     array = {"file": "g", "member": "a", "array": "a"}
     of_reconstruct = {f"probe.{key}": value for key, value in array.items()}
     of_reconstruct |= {"rows": [0, 0.5], "columns": [0, 0.5], "passes": 2, "seed": 1}
+    of_reconstruct |= {"modes": 2, "refine_positions": False, "max_misfit": 1, "engine": "cdtools"}
+    of_an_image = {f"image.{key}": value for key, value in array.items()} | {"image": "labels"}
+    synthesise = {"step": "synthesise", "count": 8, "probe": {"file": "f"}}
+    of_a_probe = {f"probe.{key}": value for key, value in array.items()} | {"size": 4}
+    on_the_cpu = {"device": "cpu"}
     return [
         *step(RECONSTRUCT_ON, "reconstruct", [reconstruct, patches], of_reconstruct),
+        *step(
+            RECONSTRUCT_ON,
+            "reconstruct",
+            [reconstruct | {"image": {"file": "f"}}, patches],
+            of_an_image,
+        ),
+        *cases(ROUNDING, "scan", f"{DATASET}.prepare[](reconstruct)", on_the_cpu),
+        *step(PREPARE_ON, "synthesise", [synthesise], of_a_probe),
+        *step(RECONSTRUCT_ON, "synthesise", [reconstruct, synthesise], {"probe": "reconstructed"}),
         *step(PREPARE_ON, "patches", [reconstruct, patches], {"size": 4}),
         *step(
             PREPARE_ON,
@@ -199,7 +213,12 @@ def steps_with_labels():
             {f"{image}.{key}": value for image in ("dark", "white") for key, value in array.items()}
             | {"corner": [1, 2]},
         ),
-        *decides(PREPARE_ON, "scan", f"{DATASET}.prepare[](synthesise)", {"count": 9, "seed": 1}),
+        *decides(
+            PREPARE_ON,
+            "scan",
+            f"{DATASET}.prepare[](synthesise)",
+            {"count": 9, "seed": 1, "photons": [9, 99], "defocus_px": 1},
+        ),
     ]
 
 
@@ -247,6 +266,7 @@ def models():
         ]
 
     ptychonn = {"width": 4, "design": "published", "input": "counts", "init": "torch"}
+    ptychonn |= {"phase": "absolute"}
     autophasenn = {"size": 32, "width": 4, "design": "compact", "down": "stride", "error": "chi2"}
     autophasenn |= {"up": "transposed", "support": 0.2, "scale": "peak", "loss": "supervised"}
     unet = {"width": 4, "depth": 2, "image_shape": 64, "num_classes": 3, "loss": "bce"}
@@ -290,7 +310,10 @@ def inference():
     refine |= {"threshold": 0.3, "volumes": 1, "random_start": False, "average": 1, "starts": 2}
     refine = {f"refine.{key}": value for key, value in refine.items()}
     return [
-        *infer("scan", "ptychonn", {"stitch_px": 4, "match_flux": True, "precision": "bf16"}),
+        *infer("scan", "ptychonn", {"stitch_px": 4, "match_flux": False, "precision": "bf16"}),
+        *decides(
+            "infer", "scan", f"{EXPERIMENT}.infer(ptychonn)", {"refine": False, "max_misfit": 7}
+        ),
         *infer(
             "crystals",
             "autophasenn",

@@ -336,8 +336,16 @@ def test_how_a_stage_of_the_users_was_run_is_in_its_receipt(site, group):
     assert changed.bits("run") == site.usual(cases[0].study).bits("run")
 
 
+def test_the_device_of_a_reconstruction_is_in_its_receipt(site):
+    cases = rounding_in("datasets.*.prepare[](reconstruct)")
+    require_recorded(
+        Run(site, config_with("scan", cases), "prepare_d").receipt("reconstruct"), cases
+    )
+
+
 def test_every_rounding_setting_is_among_those_that_are_run():
     groups = [*STAGES_RESOURCES, "experiments.*.resources", "experiments.*.train"]
+    groups += ["datasets.*.prepare[](reconstruct)"]
     run = [case for group in groups for case in rounding_in(group)]
     others = [case for case in CASES if case.effect == ROUNDING and case not in run]
     assert {case.key.rpartition(".")[2] for case in others} == {"batch_size"}

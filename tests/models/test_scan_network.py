@@ -11,7 +11,8 @@ from benchmarks import plain
 from longhaul.errors import LonghaulError
 from longhaul.models.ptychonn.network import build
 from longhaul.models.ptychonn.settings import PtychoNNSettings, ScanInference
-from longhaul.models.ptychonn.synthesis import Turner, counted
+from longhaul.models.ptychonn.synthesis import counted
+from longhaul.models.ptychonn.turning import Turner
 from longhaul.prepare.step import UnfitError
 from longhaul.training.devices import autocast
 from longhaul.training.model import learnt
@@ -38,7 +39,9 @@ def batch(shape=(16, 24)):
 
 @pytest.mark.parametrize("shape", [(8, 8), (16, 24)])
 def test_the_published_design_has_the_outputs_and_gradients_of_the_papers_layers(shape):
-    ours, given = network(shape, design="published", input="counts"), batch(shape)
+    ours, given = network(shape, design="published", input="counts", phase="absolute"), batch(shape)
+    # The paper's loss is ours wherever a phase is off by less than half a turn.
+    given["labels"] = torch.polar(given["labels"].abs(), given["labels"].angle() / 3)
     theirs = plain.PtychoNN(2)
     theirs.load_state_dict(learnt(ours))
     torch.testing.assert_close(ours(given["frames"]), theirs(given["frames"]))
@@ -114,7 +117,7 @@ def test_synthetic_counts_scatter_about_the_centred_far_field():
     random = np.random.default_rng(0)
     patch, probe = (3 * random.random((8, 16), np.float32).view(np.complex64) for _ in range(2))
     mean = np.fft.fftshift(np.abs(np.fft.fft2(patch * probe, norm="ortho")) ** 2)
-    frames = np.array([counted(patch, probe, random) for _ in range(400)])
+    frames = np.array([counted(patch, probe[None], random) for _ in range(400)])
     assert np.abs((frames.mean(0) - mean) / np.sqrt(mean / 400)).max() < 4.5
     assert np.mean(frames.var(0) / mean) == pytest.approx(1, abs=0.05)
 

@@ -25,7 +25,7 @@ from longhaul.formats.columns import read_columns
 from longhaul.formats.contents import RUNS, TABLE, Entry, contents_of
 from longhaul.formats.members import Files, Member
 from longhaul.formats.spans import Span
-from longhaul.prepare.samples import POSITIONS
+from longhaul.prepare.samples import FRAMES, POSITIONS
 from longhaul.prepare.step import describe
 from longhaul.shards import Dataset, cerebras
 from longhaul.shards.format import MANIFEST_NAME, check_file
@@ -104,7 +104,11 @@ def _shards(folder: Path) -> Iterator[str]:
         yield f"Splits: {', '.join(counts)}"
     if samples.attributes:
         yield "Attributes:"
-        yield from _aligned([(name, _flow(value)) for name, value in samples.attributes.items()])
+        shown = {name: _flow(value) for name, value in samples.attributes.items()}
+        # A probe or a mask is pages of base64.
+        yield from _aligned(
+            [(n, re.sub(r"content: [\w+/=]{40,}", "…", v)) for n, v in shown.items()]
+        )
     if (folder / INDEX).is_file():
         yield from _config(folder, {"reference": {"path": str(folder)}})
 
@@ -135,7 +139,8 @@ def _source(path: Path, members: Mapping[str, Member]) -> Iterator[str]:
     if not found.fields or (lines and POSITIONS not in found.fields):
         return
     dataset: dict[str, Any] = {"files": {FILE: {"path": str(path)}}, "fields": found.fields}
-    if found.probe:
+    is_scan = {FRAMES, POSITIONS} <= found.fields.keys()
+    if is_scan:
         dataset |= labelling(found, files)
     if found.is_rocking_curve:
         dataset["prepare"] = steps_for(items, FILE)

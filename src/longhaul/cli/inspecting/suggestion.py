@@ -15,12 +15,15 @@ from longhaul.errors import LonghaulError
 from longhaul.formats.contents import CROPS, RUNS, TABLE, Entry
 from longhaul.formats.members import Files
 from longhaul.formats.units import METRES
+from longhaul.models.ptychonn.given import MOST_MODES
 from longhaul.prepare.samples import (
+    BLANK,
     DIFFRACTION,
     FRAMES,
     IMAGE,
     INTENSITY,
     LABEL,
+    MISSING_COUNT,
     POSITIONS,
     Samples,
 )
@@ -30,6 +33,7 @@ from longhaul.prepare.step import describe
 
 FILE = "data"
 HELD_OUT = 0.25
+FRAMES_LOOKED_AT = 256
 _MASKS = re.compile("label|mask|truth|gt|seg|annot", re.IGNORECASE)
 Source = dict[str, Any]
 
@@ -72,16 +76,34 @@ def tried(fields: dict[str, Source], files: Files) -> list[str]:
         values = (f"{name} {value:.6g}" for name, value in samples.geometry.stated.items())
         lines.append(f"The geometry is {', '.join(values)}.")
     for name, count in samples.masked_pixels().items():
-        lines.append(f"A mask clears {count:,} of the pixels in {name}.")
-    return lines
+        lines.append(f"A mask covers {count:,} of the pixels in {name}.")
+    return lines + _missing(samples)
+
+
+def _missing(samples: Samples) -> list[str]:
+    """As preparing would leave them out, in frames from all over the scan."""
+    if not (detector := samples.detector):
+        return []
+    rows = np.unique(np.linspace(0, samples.count - 1, FRAMES_LOOKED_AT).astype(int)).tolist()
+    batches = [samples.read(row, row + 1) for row in rows]
+    counts = [int(batch[MISSING_COUNT][0]) for batch in batches if not batch[BLANK][0]]
+    always = int(detector.bad.unpacked().sum()) if detector.bad else 0
+    others, blank = sum(counts) - always * len(counts), len(rows) - len(counts)
+    if not (always or others or blank):
+        return []
+    return [
+        f"Left out as missing: {always:,} pixels of every frame; and, of the {len(rows):,} frames "
+        f"that were looked at, {blank:,} blank ones and {others:,} more pixels."
+    ]
 
 
 def labelling(found: Suggestion, files: Files) -> dict[str, Any]:
-    """The steps and the split that make a scan with a probe fit to train on."""
-    steps: list[Any] = [{"reconstruct": {"probe": found.probe, "rows": [0, 1 - HELD_OUT]}}]
+    """The steps and the split that make a scan fit to train on."""
+    probe = {"probe": found.probe} if found.probe else {}
+    steps: list[Any] = [{"reconstruct": probe | {"rows": [0, 1 - HELD_OUT]}}]
     try:
         samples = Samples(Recipe.model_validate({"fields": found.fields}).fields, files)
-        frame = np.abs(samples.read(0, 1)[FRAMES][0].astype(np.float64))
+        frame = np.abs(samples.read(0, min(samples.count, 4))[FRAMES].astype(np.float64)).sum(0)
     except LonghaulError:
         return {"prepare": steps}
     middle = tuple(slice(side // 4, side - side // 4) for side in frame.shape)
@@ -186,7 +208,9 @@ def _images(items: list[Item], files: Files) -> dict[str, Source]:
 def _probe(items: list[Item], files: Files, fields: dict[str, Source]) -> Source | None:
     for item, entry, shape in _arrays([item for item in items if not item.pattern]):
         name = f"{item.names[0]} {entry.name}".lower()
-        is_one_image = len(shape) > 1 and math.prod(shape[:-2]) == 1
+        is_one_image = len(shape) > 1 and math.prod(shape[:-2]) <= (
+            MOST_MODES if _is_complex(entry) else 1
+        )
         if is_one_image and POSITIONS in fields and re.search("probe|illumination", name):
             return _source(item, files, entry)
     return None

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.models.own.figure import Comparison, Example, draw
-from longhaul.models.own.held_out import Cutter, count_labelled, from_reference, lacks_labels
+from longhaul.models.own.held_out import Cutter, from_reference, lacks_labels, unseen_pixels
 from longhaul.models.own.losses import paired
 from longhaul.models.own.network import OwnNetwork
 from longhaul.models.own.scoring import comparable, finite, sample_sums, summary
+from longhaul.models.ptychonn.leakage import NOTHING_HELD_OUT
 from longhaul.models.request import FIGURE, METRICS, PREDICTIONS, Request
 from longhaul.models.settings import InferSettings
 from longhaul.models.sweeps import Arrays, Computed
@@ -44,9 +45,10 @@ def infer(request: Request[InferSettings]) -> list[Path]:
         if not cut:
             split, samples = spare[0]
             lack = "no labels for its held-out frames in the form that was learned"
-    run = _Run(request, request.network, samples, cut)
+    unseen = unseen_pixels(request, samples) if split == "test" else None
+    run = _Run(request, request.network, samples, cut, unseen)
     count, batch_size = len(run.samples), request.settings.batch_size
-    computed = request.sweeps.compute("outputs", count, batch_size, run.on_batch)
+    computed = request.sweeps.compute("samples", count, batch_size, run.on_batch)
 
     names = (PREDICTIONS, METRICS, FIGURE)
     predictions, metrics_file, figure = paths = [request.folder / name for name in names]
@@ -62,11 +64,8 @@ def infer(request: Request[InferSettings]) -> list[Path]:
     doubts = ["some outputs are NaN or infinite"] * (not are_finite)
     if split in ("val", "train"):
         doubts.append(f"it has {lack}, so the scores are on {split}, and flatter the model")
-    if split == "test" and (leaked := count_labelled(run.samples)):
-        doubts.append(
-            f"{leaked} held-out frames helped to make the labels, so the scores flatter the model "
-            "(narrow the rows of the reconstruct step)"
-        )
+    if SUMS + LABELS in kept and not kept[SUMS + LABELS][:, -1].any():
+        doubts.append(NOTHING_HELD_OUT)
     warnings = request.warned(doubts)
     record = scores | {"samples": count, "split": split, "warnings": warnings}
     durable.write_json(metrics_file, record | stamp("metrics", VERSION), request.guard)
@@ -87,8 +86,9 @@ class _Run:
         network: OwnNetwork,
         samples: Dataset,
         cut: Cutter | None,
+        unseen: Cutter | None,
     ) -> None:
-        self._cut = cut
+        self._cut, self._unseen = cut, unseen
         self._request, self._network, self.samples = request, network, samples
         is_scored = all(name in samples.fields for name in network.targets)
         self.targets = network.targets if is_scored else ()
@@ -120,7 +120,10 @@ class _Run:
             arrays[LOSS] = np.full(count, float(network.loss_of(output, targets)))
         compared, others = self._compared(outputs, {n: _as_array(t) for n, t in targets.items()})
         for name, pair in compared.items():
-            arrays[SUMS + name] = sample_sums(pair.found, pair.truth, pair.is_classes)
+            counted = None
+            if self._unseen and name == LABELS:
+                counted = self._unseen(self.samples.read(rows, [POSITIONS])[POSITIONS])
+            arrays[SUMS + name] = sample_sums(pair.found, pair.truth, pair.is_classes, counted)
             if pair.truth[0].size <= FEW_NUMBERS:
                 arrays[NUMBERS + name] = np.stack([pair.found, pair.truth], 1).reshape(count, 2, -1)
         few = {name: each for name, each in others.items() if each[0].size == 1}

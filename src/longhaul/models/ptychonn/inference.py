@@ -14,6 +14,7 @@ from longhaul.models.ptychonn.angles import Mask
 from longhaul.models.ptychonn.canvas import Size
 from longhaul.models.ptychonn.checking import Check
 from longhaul.models.ptychonn.diffraction import Frames, is_in_corners, magnitudes_of
+from longhaul.models.ptychonn.leakage import NOTHING_HELD_OUT, seen_in_training
 from longhaul.models.ptychonn.likeness import likeness
 from longhaul.models.ptychonn.orientations import AS_STATED, Orientation, in_words, oriented
 from longhaul.models.ptychonn.prediction import (
@@ -59,7 +60,9 @@ def infer(request: Request[ScanInference]) -> list[Path]:
         raise _rejection(request, check, fault, like.doubts, pixel_size_m)
 
     window = check.frames.shape
-    region = _held_out_pixels(request, labels, layout, window)
+    region = layout.under(layout.held_out)
+    if request.splits is not None:
+        region &= ~seen_in_training(layout.canvas, request.splits, labels, window)
     doubts, metrics = [*like.doubts, *_said_of_axes(orientation)], dict[str, Any]()
     refined = check.refinement.picture if check.refinement else None
     if reference:
@@ -70,10 +73,7 @@ def infer(request: Request[ScanInference]) -> list[Path]:
         if refined:
             metrics["refined"] = scores(refined, reference, region)
         if layout.held_out.any() and not region.any():
-            doubts.append(
-                "every pixel lies in the window of a frame that trained, so there are no scores "
-                "(hold out a wider part of the scan, with a split by region)"
-            )
+            doubts.append(NOTHING_HELD_OUT)
     metrics |= left_out | {
         "image": "refined" if check.kept else "network",
         "misfit": {
@@ -203,22 +203,6 @@ def _check(request: Request[ScanInference], found: Picture, layout: Layout) -> C
     positions, sweeps = layout.positions[layout.lit], request.sweeps
     search = Search.of(frames, positions, sweeps.stop_if_told, sweeps.remembered)
     return Check(request.settings, frames, positions, found, layout.canvas, probes, search, sweeps)
-
-
-def _held_out_pixels(
-    request: Request[ScanInference], labels: Reconstruction | None, layout: Layout, window: Size
-) -> Mask:
-    """Those under the held-out frames, and in the window of no frame that was learnt from."""
-    seen = [labels.positions] if labels and request.splits else []
-    seen += [
-        split.read(slice(None), [POSITIONS])[POSITIONS]
-        for name, split in (request.splits or {}).items()
-        if name != "test"
-    ]
-    near = layout.canvas.covered(
-        np.concatenate([np.zeros((0, 2)), *seen]), tuple(n + 1 for n in window)
-    )
-    return np.asarray(layout.under(layout.held_out) & ~near)
 
 
 def _store(

@@ -1,0 +1,79 @@
+"""Phase is an angle: in the loss, in stitching and in the scores."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from longhaul.models.ptychonn.angles import unwrapped, wrapped
+from longhaul.models.ptychonn.canvas import Canvas
+from longhaul.models.ptychonn.loss import phase_error
+from longhaul.models.ptychonn.scoring import scores
+from longhaul.models.ptychonn.stitching import Picture, Stitcher
+
+WHOLE = Canvas((-30, -30), (60, 60))
+ROWS, COLUMNS = np.indices(WHOLE.shape) - 30
+BOWL = 8 * np.exp(-(ROWS**2 + COLUMNS**2) / 300)
+GRID = 1.0 * np.indices((12, 12)).reshape(2, -1).T * 4 - 22
+ANGLES = st.floats(-7, 7)
+
+
+def stitched(phase, positions, size, offsets=0):
+    stitcher = Stitcher(Canvas.around(positions, (size, size)), (size, size))
+    patches = np.array([phase[window] for window in WHOLE.windows(positions, (8, 8))])
+    stitcher.add(np.abs(patches), wrapped(patches + offsets), positions)
+    truth = stitcher.canvas.take(phase, WHOLE)
+    return stitcher, np.where(stitcher.canvas.covered(positions, (size, size)), truth, np.nan)
+
+
+@given(
+    st.lists(st.tuples(*[st.floats(-20, 20)] * 2), min_size=1, max_size=30),
+    st.integers(1, 8),
+    ANGLES,
+)
+def test_patches_cut_at_any_positions_stitch_back_to_the_image(places, size, constant):
+    phase = np.random.default_rng(0).random(WHOLE.shape) + constant
+    stitcher, truth = stitched(phase, np.array(places), size)
+    for picture in (stitcher.averaged(), stitcher.picture(keeps_ramp=True, knows_sample=True)):
+        np.testing.assert_allclose(picture.amplitude, np.abs(truth), atol=1e-5)
+        np.testing.assert_allclose(wrapped(picture.phase - truth), 0 * truth, atol=1e-4)
+        assert np.nanmax(picture.phase) - np.nanmin(picture.phase) < 1
+
+
+@given(st.integers(0, 99), st.booleans())
+def test_many_radians_come_back_from_patches_whose_mean_phases_are_lost(seed, keeps_ramp):
+    offsets = np.random.default_rng(seed).uniform(-np.pi, np.pi, (len(GRID), 1, 1))
+    stitcher, truth = stitched(BOWL + 0.1 * ROWS, GRID, 8, offsets)
+    picture = stitcher.picture(keeps_ramp=keeps_ramp, knows_sample=True)
+    assert np.std(picture.phase - truth) < 1e-3
+
+
+def test_a_flat_sample_loses_the_ramp_of_a_beam_that_has_drifted():
+    flat = 0.3 * np.sin(ROWS) * np.cos(COLUMNS)
+    stitcher, truth = stitched(flat, GRID, 8, 0.08 * np.arange(-4, 4))
+    for keeps_ramp, is_flat in ((False, True), (True, False)):
+        picture = stitcher.picture(keeps_ramp=keeps_ramp, knows_sample=True)
+        assert (np.std(picture.phase - truth) < 0.1) == is_flat
+
+
+@given(ANGLES)
+def test_unwrapping_gives_the_phase_back_around_a_hole(constant):
+    phase = np.where(np.hypot(ROWS - 9, COLUMNS) < 4, np.nan, BOWL + constant)
+    apart = unwrapped(np.exp(1j * phase)) - phase
+    assert np.nanstd(apart) < 1e-5
+    assert abs(wrapped(np.nanmean(apart))) < 1e-5
+
+
+@given(ANGLES, st.booleans())
+def test_the_loss_and_the_scores_do_not_depend_on_where_the_phase_wraps(constant, relative):
+    true, noise = np.random.default_rng(0).normal(0, 0.3, (2, 3, 8, 8))
+
+    def figures(turn):
+        pair = [wrapped(each + turn) for each in (true + noise / 3, true)]
+        pictures = (Picture.of(np.exp(1j * each[0]), np.ones((8, 8), bool)) for each in pair)
+        found = scores(*pictures, np.ones((8, 8), bool))
+        return found | {"loss": phase_error(*map(torch.tensor, pair), relative=relative).item()}
+
+    assert figures(constant) == pytest.approx(figures(0), rel=1e-4)
+    assert 0.9 < figures(0)["phase_correlation"] < 0.99
