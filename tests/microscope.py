@@ -88,8 +88,14 @@ def against_truth(found, arrays):
 
 
 def picture(folder, group, image):
-    """A group's phase, and the true object on the same pixels."""
+    """A group's phase, and the true object on the same pixels, less a ramp between them."""
     with h5py.File(folder / "predictions.h5") as file:
         phase, origin = file[f"{group}/phase"][:], tuple(file.attrs["origin_px"])
-    known = np.isfinite(phase)
-    return phase[known], Canvas(origin, phase.shape).take(image, Canvas((0, 0), image.shape))[known]
+    known, truth = (
+        np.isfinite(phase),
+        Canvas(origin, phase.shape).take(image, Canvas((0, 0), image.shape)),
+    )
+    apart = np.exp(1j * phase[known]) * truth[known].conj()
+    places = np.column_stack([np.argwhere(known), np.ones(known.sum())])
+    plane = places @ np.linalg.lstsq(places, np.angle(apart / apart.mean()), rcond=None)[0]
+    return phase[known] - plane, truth[known]

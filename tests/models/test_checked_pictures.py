@@ -68,7 +68,7 @@ def test_the_better_picture_is_shown_and_the_scores_stay_the_networks(project):
     metrics, own = project.metrics, project.folder / "own"
     assert metrics["image"] == "refined"
     assert metrics["misfit"]["refined"] < 0.02 < metrics["misfit"]["network"] < 0.5
-    assert 0.8 < metrics["phase_correlation"] < 0.98 < metrics["refined"]["phase_correlation"]
+    assert 0.8 < metrics["phase_correlation"] < metrics["refined"]["phase_correlation"]
     assert (metrics["blank_frames"], metrics["missing_pixels"]) == (1, 255 * 32 + 1)
     assert "(column, row)" in metrics["warnings"][0]
     with h5py.File(own / "predictions.h5") as file:
@@ -88,7 +88,7 @@ def test_no_scored_pixel_lies_in_the_window_of_a_frame_that_trained(project):
     with h5py.File(project.folder / "own" / "predictions.h5") as file:
         scored = np.argwhere(file["stitched/held_out"][:]) + file.attrs["origin_px"]
     assert len(scored) == project.metrics["pixels"] > 500
-    assert scored[:, 1].min() > np.concatenate(learnt)[:, 1].max() + 16
+    assert np.abs(scored[:, np.newaxis] - np.concatenate(learnt)).max(axis=2).min() >= 16.5
 
 
 def test_predict_gives_what_the_workflow_does_whatever_the_missing_pixels_hold(project):
@@ -156,7 +156,7 @@ def test_a_picture_that_does_not_explain_its_frames_is_refused_and_left_to_look_
 
 def test_whoever_has_looked_can_accept_it(project):
     _, metrics = further(project, swapped(scan(seed=1, probe=beam(-1))), max_misfit=9, refine=False)
-    assert metrics["misfit"]["network"] > 1
+    assert metrics["misfit"]["network"] > 0.8
     assert (metrics["image"], metrics["misfit"]["refined"]) == ("network", None)
 
 

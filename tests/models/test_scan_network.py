@@ -127,7 +127,8 @@ def test_inference_in_half_precision_is_close_and_an_overflow_names_the_cure(tmp
     np.savez(tmp_path / "scan.npz", **arrays)
     np.savez(tmp_path / "hot.npz", **arrays | {"data": 1e12 * arrays["data"]})
     project = Planned(tmp_path, scans.miniature({"path": str(tmp_path / "scan.npz")}))
-    over = {"experiments.star.train.epochs": 1}
+    over = {"experiments.star.train.epochs": 1, "experiments.star.model.input": "standardised"}
+    over["experiments.star.infer"] = {"match_flux": False, "refine": False, "max_misfit": 9}
     found = {}
     for precision in ("float32", "fp16"):
         over["experiments.star.infer.precision"] = precision

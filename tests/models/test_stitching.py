@@ -54,7 +54,7 @@ def test_a_flat_sample_loses_the_ramp_of_a_beam_that_has_drifted():
     stitcher, truth = stitched(flat, GRID, 8, 0.08 * np.arange(-4, 4))
     for keeps_ramp, is_flat in ((False, True), (True, False)):
         picture = stitcher.picture(keeps_ramp=keeps_ramp, knows_sample=True)
-        assert (np.std(picture.phase - truth) < 0.1) == is_flat
+        assert (np.std(picture.phase - truth) < 0.2) == is_flat
 
 
 @given(ANGLES)

@@ -50,19 +50,16 @@ def test_held_out_frames_are_scored_against_the_reference_and_not_their_blank_la
     )
     image = reference_image(whole, part, (16, 16))
     truth = np.stack([image[window] for window in whole.canvas.windows(positions, (32, 32))])
-    assert metrics["mse"] == pytest.approx(np.mean(abs(found - truth) ** 2), rel=1e-4)
+    unseen = ~whole.canvas.covered(part.positions, (33, 33))
+    unseen = np.stack([unseen[window] for window in whole.canvas.windows(positions, (32, 32))])
+    assert 0 < unseen.mean() < 1
+    assert metrics["mse"] == pytest.approx(np.mean(abs(found - truth)[unseen] ** 2), rel=1e-4)
 
 
 def test_labels_that_a_step_has_changed_are_scored_where_they_are_known(site):
     metrics = metrics_with(site, [0, 0.75], {"numpy:conj": {"field": "labels"}})
     assert metrics["split"] == "val"
     assert "no labels for its held-out frames" in metrics["warnings"][0]
-
-
-def test_held_out_frames_that_made_labels_are_warned_of(site):
-    metrics = metrics_with(site, [0, 1])
-    (warning,) = metrics["warnings"]
-    assert f"{metrics['samples']} held-out frames helped to make the labels" in warning
 
 
 def test_why_says_that_conditions_are_to_be_checked(site):

@@ -139,7 +139,7 @@ def test_missing_pixels_follow_the_steps_and_blank_frames_are_in_no_split(tmp_pa
 def test_a_stray_position_is_named(tmp_path, place):
     positions = CLEAN["positions"].copy()
     positions[77] = place
-    with pytest.raises(LonghaulError, match="position of frame 77, .* nowhere near"):
+    with pytest.raises(LonghaulError, match=r"position of frame 77, .* nowhere near"):
         shards(tmp_path, CLEAN | {"positions": positions})
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import ndimage
 
 from longhaul.models.ptychonn import diagnosis, pie
 from longhaul.models.ptychonn.ambiguities import in_terms_of
@@ -28,8 +29,12 @@ LATER_STEPS = replace(FIRST_STEPS, probe=0.2, positions=pie.POSITION_STEP, momen
 BETTER_FACTOR, BETTER_MARGIN = 0.95, 0.002
 PATIENCE = 5
 # Slow changes of phase go on improving while the misfit hardly moves, so a later pass wins a tie.
-TIE_FACTOR = 1.03
+TIE_FACTOR, TIE_MARGIN = 1.03, 0.001
+# And refining goes on while a pass moves them by this much.
+SLOW_CHANGE_RAD = 0.008
 OPPOSITE_CORRELATION = -0.2
+# A picture is too faint if this many times its phase leaves this share of its misfit.
+FAINT_BY, FAINT_FACTOR = 1.5, 0.75
 
 
 @dataclass(frozen=True)
@@ -68,11 +73,12 @@ class Check:
         if not self.settings.refine or self.judges == len(self.frames):
             return None
         state, misfits = _arrays_of(self._start), np.full(MOST_PASSES, np.inf)
+        changes = np.zeros(MOST_PASSES)
         best = {f"best_{name}": values.copy() for name, values in state.items()}
 
         def run_pass(numbers: slice) -> None:
             number = numbers.start
-            if _has_settled(misfits[:number]):
+            if _has_settled(misfits[:number], changes[:number]):
                 return
             solver = self._solver(replace(self._start, errors=np.zeros(number), **state))
             reseats = number % pie.RESEAT_EVERY == pie.RESEAT_EVERY - 1
@@ -81,12 +87,13 @@ class Check:
             if steps.positions:
                 solver.locate(self._rows[1], steps.positions)
             misfits[number] = self._judged(solver)
-            for name, values in _arrays_of(solver.estimate()).items():
+            changes[number] = self._slow_change(after := solver.estimate())
+            for name, values in _arrays_of(after).items():
                 state[name][...] = values
                 if _best_of(misfits) == number:
                     best[f"best_{name}"][...] = values
 
-        totals = state | best | {"misfits": misfits}
+        totals = state | best | {"misfits": misfits, "changes": changes}
         self.sweeps.accumulate("refinement", MOST_PASSES, 1, totals, run_pass, "passes")
         estimate = replace(self._start, **{name: best[f"best_{name}"] for name in state})
         known, image = self.picture.known, self.canvas.take(estimate.image, estimate.canvas)
@@ -101,14 +108,28 @@ class Check:
         found = self.refinement
         return found if found and _is_better(found.misfit, self.misfit) else None
 
-    def fault(self) -> str | None:
-        """Why neither picture is to be trusted."""
+    def fault(self, *, is_new: bool) -> str | None:
+        """Why neither picture is to be trusted. A scan that is new has had no check before."""
         limit, kept = self.settings.max_misfit or MAX_MISFIT, self.kept
-        if self.misfit <= limit:
-            return None
-        if kept and kept.misfit <= limit:
+        best = kept.misfit if kept else self.misfit
+        if best <= limit and self.settings.max_misfit:
             # Whoever has set a threshold has looked at the picture.
-            return None if self.settings.max_misfit else self._fault_of_a_new_picture(kept)
+            return None
+        if best <= limit and kept and self.misfit > limit and self._is_opposite(kept.picture):
+            return (
+                "the frames show the opposite phase to the network's. The sample lay on the other "
+                "side of focus than in training, or the labels follow another convention"
+            )
+        if best <= limit and not kept and is_new and self._is_too_faint():
+            return (
+                "the frames show a far stronger phase than the picture does, so the model has not "
+                "learnt such a sample. Train it on one"
+                + ", or set infer.refine"
+                * (not self.settings.refine)
+            )
+        if best <= limit:
+            estimate = kept.estimate if kept else self._start
+            return diagnosis.about_scale(self.search, estimate, best) if is_new else None
         refined = f" ({self.refinement.misfit:.2f} refined)" if self.refinement else ""
         return (
             f"the picture does not explain the frames: the misfit is {self.misfit:.2f}{refined}, "
@@ -131,18 +152,28 @@ class Check:
     def _judged(self, solver: pie.Solver) -> float:
         return misfit(solver.modelled(self._rows[1]))
 
-    def _fault_of_a_new_picture(self, kept: Refinement) -> str | None:
-        """One that owes little to the network has had none of the checks that labels get."""
+    def _slow_change(self, estimate: pie.Estimate) -> float:
+        """Of the phase in the last pass, as a root mean square, less a plane."""
+        before = estimate.image - estimate.image_velocity
+        turns = self.canvas.take(np.angle(estimate.image * before.conj()), estimate.canvas)
+        cell = max(min(self.frames.shape) // 4, 1)
+        smooth = ndimage.uniform_filter(np.nan_to_num(turns), cell)[::cell, ::cell]
+        known = self.picture.known[::cell, ::cell]
+        places = np.column_stack([np.argwhere(known), np.ones(known.sum())])
+        rest = smooth[known] - places @ np.linalg.lstsq(places, smooth[known], rcond=None)[0]
+        return float(np.linalg.norm(rest) / np.sqrt(max(len(rest), 1)))
+
+    def _is_too_faint(self) -> bool:
+        """A picture with half of the phase leaves only a quarter unexplained."""
+        stronger = replace(self.picture, phase=FAINT_BY * self.picture.phase)
+        found = self._judged(self._solver(self._start.showing(stronger.image, self.canvas)))
+        return found < FAINT_FACTOR * self.misfit
+
+    def _is_opposite(self, other: Picture) -> bool:
         known = self.picture.known
-        ours, theirs = (
-            x.phase[known] - x.phase[known].mean() for x in (kept.picture, self.picture)
-        )
-        if ours @ theirs < OPPOSITE_CORRELATION * np.linalg.norm(ours) * np.linalg.norm(theirs):
-            return (
-                "the frames show the opposite phase to the network's. The sample lay on the other "
-                "side of focus than in training, or the labels follow another convention"
-            )
-        return diagnosis.about_scale(self.search.at(kept.estimate.positions), kept.estimate.probe)
+        ours, theirs = (x.phase[known] - x.phase[known].mean() for x in (other, self.picture))
+        lengths = np.linalg.norm(ours) * np.linalg.norm(theirs)
+        return bool(ours @ theirs < OPPOSITE_CORRELATION * lengths)
 
     def _cause(self) -> str:
         if not self.probes:
@@ -167,13 +198,15 @@ def _arrays_of(estimate: pie.Estimate) -> dict[str, Any]:
 
 
 def _best_of(misfits: NDArray[np.float64]) -> int:
-    return int(np.flatnonzero(misfits <= TIE_FACTOR * misfits.min())[-1])
+    return int(np.flatnonzero(misfits <= TIE_FACTOR * misfits.min() + TIE_MARGIN)[-1])
 
 
 def _is_better(new: float, old: float) -> bool:
     return new < BETTER_FACTOR * old - BETTER_MARGIN
 
 
-def _has_settled(misfits: NDArray[np.float64]) -> bool:
+def _has_settled(misfits: NDArray[np.float64], changes: NDArray[np.float64]) -> bool:
     before, lately = misfits[:-PATIENCE], misfits[-PATIENCE:]
-    return len(before) > 0 and not _is_better(lately.min(), before.min())
+    if not len(before) or _is_better(lately.min(), before.min()):
+        return False
+    return bool(_best_of(misfits) < len(before) or changes[-1] < SLOW_CHANGE_RAD)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from longhaul.models.ptychonn.orientations import (
     AS_STATED,
     REVERSED,
@@ -10,6 +12,7 @@ from longhaul.models.ptychonn.orientations import (
     in_words,
     reversal,
 )
+from longhaul.models.ptychonn.pie import Estimate
 from longhaul.models.ptychonn.probes import Probe, refocused
 from longhaul.models.ptychonn.search import Search
 
@@ -19,7 +22,9 @@ TIE_FACTOR, TIE_MARGIN = 1.25, 0.02
 HOPELESS = 0.75
 SCALES = (0.7, 0.85, 1.18, 1.4)
 # Another scale has to leave this share of the misfit or less, and to gain this much.
-BETTER_SCALE_FACTOR, BETTER_SCALE_MARGIN = 0.6, 0.005
+BETTER_SCALE_FACTOR, BETTER_SCALE_MARGIN = 0.75, 0.0025
+# Refined positions that are stretched by more than this began at the wrong scale.
+MOST_STRETCH = 0.05
 
 CAUSES = (
     "a near-field scan; a wrong geometry, or a wrong `unit` or `axes` of the positions; a wrong "
@@ -55,19 +60,35 @@ def about_axes(found: list[Orientation], *, has_probe: bool) -> str:
     )
 
 
-def about_scale(search: Search, probe: Probe) -> str | None:
+def about_scale(search: Search, estimate: Estimate, misfit: float) -> str | None:
     """Positions of the wrong scale nearly fit, with a defocus and a picture of the wrong scale."""
+    scale = _stretch(estimate)
+    if abs(scale - 1) <= MOST_STRETCH:
+        is_in_doubt = misfit > BETTER_SCALE_MARGIN
+        scale = _best_scale(search.at(estimate.positions), estimate.probe) if is_in_doubt else 1
+    if scale == 1:
+        return None
+    return (
+        f"the frames fit far better with the positions about {scale:.2f} times as far apart. Check "
+        "the geometry and the positions' `unit`, and that this is no near-field scan"
+    )
+
+
+def _stretch(estimate: Estimate) -> float:
+    refined, stated = (x - x.mean(axis=0) for x in (estimate.positions, estimate.first_positions))
+    return float(np.vdot(refined, refined) / np.vdot(refined, stated)) if stated.any() else 1.0
+
+
+def _best_scale(search: Search, probe: Probe) -> float:
     scales = (1.0, *SCALES)
     trials = {
         scale: replace(search, positions=search.positions * scale).cross_validated(each)
         for scale, each in zip(scales, refocused(probe, scales), strict=True)
     }
-    stated = trials[1.0]
-    best = min(trials, key=lambda scale: sum(trials[scale]))
-    pairs = zip(trials[best], stated, strict=True)
-    if any(new > BETTER_SCALE_FACTOR * old - BETTER_SCALE_MARGIN for new, old in pairs):
-        return None
-    return (
-        f"the frames fit far better with the positions {best:g} times as far apart. Check the "
-        "geometry and the positions' `unit`, and that this is no near-field scan"
-    )
+    # At a low dose, a wider scan fits its own frames better, and a narrower one the others.
+    better = [
+        scale
+        for scale in SCALES
+        if all(trials[scale] <= BETTER_SCALE_FACTOR * trials[1.0] - BETTER_SCALE_MARGIN)
+    ]
+    return min(better, key=lambda scale: trials[scale].sum(), default=1.0)

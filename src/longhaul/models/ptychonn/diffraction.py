@@ -35,7 +35,7 @@ def filled(values: NDArray[Any], gaps: NDArray[np.bool_]) -> NDArray[Any]:
 def is_in_corners(mean_frame: NDArray[Any]) -> bool:
     """Whether the frames that were taken for centred had their beam in the corners instead."""
     middle = tuple(slice(n // 4, n - n // 4) for n in mean_frame.shape)
-    return bool(mean_frame[middle].sum() > np.fft.fftshift(mean_frame)[middle].sum())
+    return bool(mean_frame[middle].sum() > 1.5 * np.fft.fftshift(mean_frame)[middle].sum())
 
 
 @dataclass(frozen=True)

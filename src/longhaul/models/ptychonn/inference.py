@@ -56,7 +56,7 @@ def infer(request: Request[ScanInference]) -> list[Path]:
     found = stitched_predictions(request, predicted, layout)
     check = _check(request, found, layout)
     pixel_size_m = request.origin.assuming(request.trained_on).pixel_size_m
-    if fault := check.fault():
+    if fault := check.fault(is_new=request.splits is None):
         raise _rejection(request, check, fault, like.doubts, pixel_size_m)
 
     window = check.frames.shape

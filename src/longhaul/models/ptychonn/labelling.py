@@ -180,9 +180,8 @@ class Labelling:
         limit = self.step.max_misfit or MAX_MISFIT
         cause = None
         # Whoever has set a threshold has looked at the picture.
-        is_in_doubt = left > (self.step.max_misfit or diagnosis.BETTER_SCALE_MARGIN)
-        if is_in_doubt and not self.image:
-            cause = diagnosis.about_scale(self.search.at(estimate.positions), estimate.probe)
+        if not self.image and left > (self.step.max_misfit or -1):
+            cause = diagnosis.about_scale(self.search, estimate, left)
         if left <= limit:
             return cause
         causes = diagnosis.CAUSES + "; labels of another scan or convention" * bool(self.image)

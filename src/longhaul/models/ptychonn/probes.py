@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Probe = NDArray[np.complex64]
 
 # Of the first mode's power, in each mode that is added.
-NEW_MODE_SHARE = 0.03
+NEW_MODE_SHARE = 0.1
 
 
 def far_field_of(probe: NDArray[Any]) -> NDArray[Any]:

@@ -142,12 +142,12 @@ class Search:
 
         return self._kept(search, "image", *probes).probe
 
-    def cross_validated(self, probe: Probe) -> tuple[float, float]:
+    def cross_validated(self, probe: Probe) -> NDArray[np.float64]:
         """A trial's misfit on the frames that it fitted, and on some that it did not."""
         solver, (fitted, judges) = self._solver(probe, AS_STATED), held_out(self.positions)
         for number in range(FULL_PASSES):
             solver.run_pass(TRIAL_STEPS if number else pie.STARTING, 0, fitted)
-        return misfit(solver.modelled(fitted)), misfit(solver.modelled(judges))
+        return np.array([misfit(solver.modelled(rows)) for rows in (fitted, judges)])
 
     def _tried(self, probe: Probe, orientation: Orientation, passes: int = FULL_PASSES) -> Trial:
         solver = self._solver(probe, orientation)
