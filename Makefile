@@ -20,7 +20,7 @@ lint: .venv/installed-dev
 	$(BIN)/snakemake --lint
 
 BENCHMARKS := time_to_match networks precision fast_preset waiting dry_run large_store scaling \
-	resize upsample latency checkpoints shards loader preload loader_peers resume
+	solvers resize upsample latency checkpoints shards loader preload loader_peers resume
 
 # ONLY="networks loader" picks some. One that misses its target does not stop the others.
 bench: .venv/installed-dev

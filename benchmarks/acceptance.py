@@ -31,13 +31,23 @@ def default(project):
     return scored(project, "ptychonn", seconds, 180, 0.9)
 
 
-def siemens_star(project):
+def of_the_star(project, name, least):
     scan = (REAL_DATA / "ptychography" / "siemens-star-small.npz.bz2").read_bytes()
     with Server() as server:
-        over = {"datasets.siemens_star.files.scan.url": server.serve("scan.npz.bz2", scan)}
-        files = ["config/examples/siemens_star.yaml"]
-        seconds, _ = measured(project, "infer_siemens_star", files=files, over=over)
-    return scored(project, "siemens_star", seconds, 900, 0.8)
+        over = {f"datasets.{name}.files.scan.url": server.serve("scan.npz.bz2", scan)}
+        files = [f"config/examples/{name}.yaml"]
+        seconds, _ = measured(project, f"infer_{name}", files=files, over=over)
+    return scored(project, name, seconds, 900, least)
+
+
+def siemens_star(project):
+    return of_the_star(project, "siemens_star", 0.95)
+
+
+def star_from_probe(project):
+    met = of_the_star(project, "star_from_probe", 0.92)
+    refined = project.metrics("star_from_probe")["refined"]["phase_correlation"]
+    return [*met, report("refined", f"{refined:.3f}", "0.97 or more", refined >= 0.97)]
 
 
 def published(project):
@@ -108,7 +118,7 @@ def scenarios(_):
 
 
 def main():
-    shipped = (default, crystals.autophasenn, siemens_star, published)
+    shipped = (default, crystals.autophasenn, siemens_star, star_from_probe, published)
     shipped += (crystals.measured_crystal,)
     shipped += (segmentation.unet, segmentation.membrane, first_run.fresh_clone)
     met = []

@@ -15,9 +15,9 @@ import torch
 from benchmarks import real_scans
 from benchmarks.measuring import report, seconds_of
 from benchmarks.real_scans import NAME
-from longhaul.models.ptychonn import pie
+from benchmarks.solvers import ours
 from longhaul.models.ptychonn.canvas import Canvas
-from longhaul.models.ptychonn.scoring import PictureStitcher
+from longhaul.models.ptychonn.stitching import Stitcher
 from longhaul.trained import load_model
 
 OUTSIDE_S, RATE_TARGET, RATIO_TARGET = 15, 2000, 30
@@ -57,15 +57,13 @@ def in_a_script(model, frames, positions, probe):
 
     def by_network():
         amplitude, phase = model.predict(frames)
-        stitcher = PictureStitcher(Canvas.around(positions, phase.shape[1:]), phase.shape[1:])
+        stitcher = Stitcher(Canvas.around(positions, phase.shape[1:]), phase.shape[1:])
         stitcher.add(amplitude, phase, positions)
-        return stitcher.picture()
+        return stitcher.picture(keeps_ramp=False, knows_sample=True)
 
     def by_iteration(passes):
-        magnitudes = pie.magnitudes_of(np.fft.fftshift(frames, (1, 2)))
-        return list(
-            pie.refine(pie.first_guess(magnitudes, positions, probe), magnitudes, passes, 0)
-        )
+        centred = np.fft.fftshift(frames, (1, 2))
+        return ours({"frames": centred, "positions": positions, "probe": probe}, passes)
 
     by_network()
     ways = (by_network, lambda: by_iteration(40), lambda: by_iteration(5))

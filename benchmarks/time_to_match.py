@@ -20,7 +20,8 @@ from benchmarks import plain, real_scans
 from benchmarks.measuring import apart, picked, report
 from benchmarks.real_scans import NAME
 from longhaul.models.ptychonn.canvas import Canvas
-from longhaul.models.ptychonn.scoring import Picture, PictureStitcher, scores
+from longhaul.models.ptychonn.scoring import scores, with_constant_of
+from longhaul.models.ptychonn.stitching import Picture, Stitcher
 from longhaul.shards import Dataset
 
 TARGET = 10
@@ -63,9 +64,11 @@ def baseline(shards, predictions, seed):
     network.BATCH, began = BATCH, time.perf_counter()
     for _ in plain.train(network, train, val):
         seconds += time.perf_counter() - began
-        stitcher = PictureStitcher(canvas, STITCHED)
+        stitcher = Stitcher(canvas, STITCHED)
         stitcher.add(*plain.infer(network, frames), positions)
-        course.append((seconds, scores(stitcher.picture(), reference, region)["phase_mse"]))
+        found = stitcher.averaged()
+        fitted = with_constant_of(found, reference, ~region)
+        course.append((seconds, scores(found, fitted, region)["phase_mse"]))
         began = time.perf_counter()
     return course
 
