@@ -105,7 +105,8 @@ class Project:
         return run
 
     def task(self, stage, name="*"):
-        (folder,) = self.store.glob(f"{stage}/{name}-*")
+        """Of the samples, and not of the frames that a picture is checked with."""
+        (folder,) = (f for f in self.store.glob(f"{stage}/{name}-*") if ".frames-" not in f.name)
         return folder
 
     def receipts(self, stage="*"):

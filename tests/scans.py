@@ -92,10 +92,11 @@ def write_published_layout(folder, lines):
     labels = 0.5 * np.exp(1j * random.uniform(-1, 1, (lines, 64, 64)))
 
     def write(stream, line):
+        # Every frame differs, or a pixel could look dead or stuck.
         header = {"descr": line.dtype.str, "fortran_order": False, "shape": (lines, *line.shape)}
         np.lib.format.write_array_header_1_0(stream, header)
         for number in range(lines):
-            stream.write(np.roll(line, number, axis=0).tobytes())
+            stream.write(np.roll(line, (number, number % 6 - 3), axis=(0, 1)).tobytes())
 
     paths = {"diffraction": folder / "diff.npz", "labels": folder / "labels.npy"}
     with (

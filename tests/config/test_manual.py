@@ -18,6 +18,7 @@ PAGES = {
     r"\(classes\)": "datasets segmentation",
     r"\.(model|infer)\(": "models",
     r"\.mask\.": "files",
+    r"\((reconstruct|synthesise)\)": "datasets ptychography",
     r"^datasets\.|\.(prepare|while_loading)\[": "datasets",
     r"": "",
 }

@@ -14,7 +14,15 @@ from tests.planned import Planned
 from tests.project import Project
 
 TARGETS = ("all", "export_star", "download_listed", "download_taken", "decompress_simulated")
-KINDS = (*STAGE_VERSIONS, "list", "git", "reference", "show", "report")
+# A join takes two datasets and a model more, so test_several_datasets.py stops that.
+KINDS = (
+    *(stage for stage in STAGE_VERSIONS if stage != "join"),
+    "list",
+    "git",
+    "reference",
+    "show",
+    "report",
+)
 AWKWARD_PROJECT, AWKWARD_STORE = 'Zoë\'s "new" project', 'it\'s a "store" {x} [a-z]* $HOME; -n'
 
 # Saves, and asks to be run again, until it has been through three steps.

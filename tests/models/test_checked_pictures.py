@@ -219,3 +219,12 @@ def test_two_scans_of_different_flux_train_one_model(tmp_path):
         _, metrics = results(project, place)
         assert metrics["phase_correlation"] > 0.7
         assert metrics["amplitude_mse"] < 0.01
+
+
+def test_given_labels_are_checked_in_their_own_pixels_though_the_frames_are_cropped(tmp_path):
+    arrays, steps = scan(), [{"crop": {"size": 24}}, {"patches": {"image": OBJECT, "size": 12}}]
+    project = project_of(tmp_path, dataset(tmp_path / "d.npz", arrays, steps, split=REGION))
+    project.run("infer", "e", {"experiments.e.train.epochs": 30})
+    folder, metrics = results(project)
+    assert metrics["far_from_training"]["beyond_px"] == 16
+    assert agreement(*microscope.picture(folder, "refined", arrays["object"]))[0] < 0.1

@@ -138,7 +138,7 @@ def near_field():
     ("changes", "step"),
     [
         (near_field(), {"probe": None}),
-        ({"positions": 1.5 * CLEAN["positions"]}, {}),
+        ({"positions": 1.5 * CLEAN["positions"]}, {"max_misfit": 0.2}),
         ({"positions": 0.7 * CLEAN["positions"]}, {}),
         ({"frames": np.random.default_rng(0).permutation(CLEAN["frames"])}, {}),
     ],
@@ -152,6 +152,24 @@ def test_what_does_not_explain_its_frames_leaves_a_picture_and_no_labels(tmp_pat
     (picture,) = tmp_path.rglob("*.png")
     assert str(picture) in str(caught.value)
     assert not list(tmp_path.rglob(FILE))
+
+
+@pytest.mark.parametrize("side", [3, 4])
+def test_a_few_frames_are_not_believed_for_fitting_themselves(tmp_path, side):
+    some = np.arange(256).reshape(16, 16)[::4, ::4][:side, :side].ravel()
+    arrays = {
+        "frames": CLEAN["frames"][some[::-1]],
+        "positions": CLEAN["positions"][np.roll(some, 3)],
+    }
+    with pytest.raises(LonghaulError, match="12 frames" if side == 3 else "not explain|axes"):
+        reconstructed(tmp_path, CLEAN | arrays)
+
+
+def test_a_dim_scan_has_the_same_misfit_in_a_detectors_own_units(tmp_path):
+    dim = scan(photons=5e3)
+    scaled = dim | {"frames": 20 * dim["frames"]}
+    first, second = (reconstructed(tmp_path, each, passes=6)[1]["misfit"] for each in (dim, scaled))
+    assert first == pytest.approx(second, abs=0.01)
 
 
 def test_whoever_has_looked_can_accept_it(tmp_path):

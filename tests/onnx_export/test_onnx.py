@@ -12,12 +12,14 @@ import pytest
 import torch
 
 from longhaul.cli import main
-from longhaul.cli.exporting.frames import traceable
+from longhaul.cli.exporting.frames import FrameSteps
 from longhaul.cli.exporting.graph import graph_of
 from longhaul.config.dataset import Recipe
 from longhaul.config.models import ModelChoice
 from longhaul.durable import file_digest
+from longhaul.prepare.detector import Detector
 from longhaul.prepare.origin import Origin
+from longhaul.prepare.packed import PackedArray
 from longhaul.trained import TrainedModel, load_model, save_model
 from longhaul.training.model import Model
 
@@ -77,13 +79,14 @@ def steps_of(steps):
     return Recipe.model_validate({"prepare": steps}).frame_steps
 
 
-def saved(model, shapes, steps=(), raw=()):
+def saved(model, shapes, steps=(), raw=(), detector=None):
     """Writes model.pt, with weights under which the outputs depend on the inputs."""
     settings = ModelChoice.model_validate({"model": model}).model
     code = (model["name"],) if ":" in model["name"] else ()
     if code:
         settings = settings.planned_as(code[0], {"nets": file_digest(Path("exported_nets.py"))})
-    origin = Origin(grid=(1,), raw_frame_shape=raw, geometry=GEOMETRY).after(steps_of(steps))
+    origin = Origin(grid=(1,), raw_frame_shape=raw, geometry=GEOMETRY, detector=detector)
+    origin = origin.after(steps_of(steps))
     trained = TrainedModel(settings, shapes, origin, 3, {}, code)
     torch.manual_seed(0)
     with pytest.MonkeyPatch.context() as patch:
@@ -221,8 +224,23 @@ def test_the_traced_steps_equal_those_of_preparing(steps):
     expected = frames = counts(2, 3, 9, 15).astype(np.float32) / 10
     for step in steps_of(steps):
         expected = step.apply(expected)
-    found = traceable(steps_of(steps), frames.shape[1:])(torch.tensor(frames))
+    found, _ = FrameSteps(steps_of(steps), frames.shape[1:], None)(torch.tensor(frames))
     np.testing.assert_allclose(found, expected.astype(np.float32), rtol=1e-5, strict=True)
+
+
+def test_the_graph_leaves_out_the_pixels_and_frames_that_predict_does(longhaul):
+    gap = np.tile(np.arange(64) == 20, (64, 1))
+    detector = Detector(bad=PackedArray.of(gap), saturation=190, marks_by_sign=True)
+    chosen, steps = {"name": "ptychonn", "width": 2}, ["fftshift", {"bin": {"factor": 4}}]
+    model = saved(chosen, {"frames": (16, 16)}, steps, (64, 64), detector)
+    assert longhaul("model.pt")[0] == 0
+    frames = counts(3, 64, 64).astype(np.float32)
+    frames[0, :3, 5], frames[2] = (np.nan, -1, 2**32 - 1), 0
+    found = opened().run(None, {"frames": frames})
+    np.testing.assert_allclose(found, model.predict(frames), 1e-4, 1e-4)
+    assert np.isnan(found[1]).any(axis=(1, 2)).tolist() == [False, False, True]
+    frames[:, gap], frames[0, :3, 5] = 7, 195
+    np.testing.assert_array_equal(opened().run(None, {"frames": frames}), found)
 
 
 def test_an_own_model_is_run_only_if_it_is_named(longhaul):

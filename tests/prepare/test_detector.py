@@ -160,3 +160,22 @@ def test_a_scan_of_two_regions_has_no_stray(tmp_path):
     positions = CLEAN["positions"] + 900 * (np.arange(256) > 220)[:, np.newaxis]
     folder, _ = shards(tmp_path, CLEAN | {"positions": positions})
     np.testing.assert_array_equal(Dataset(folder).read(slice(None))["positions"], positions)
+
+
+def test_a_step_that_divides_by_a_frames_sum_leaves_its_few_counts_valid(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shares.py").write_text("def of(frame):\n    return frame / frame.sum()\n")
+    arrays = microscope.scan(photons=1e3) | {"mask": CROSS}
+    folder, _ = shards(tmp_path, arrays, ["shares.py:of"])
+    assert (Dataset(folder).read(slice(None))["valid_pixels"] == ~CROSS).all()
+
+
+def test_what_each_frames_own_mask_covers_makes_no_frame_look_blank(tmp_path):
+    arrays = microscope.scan(photons=1e4)
+    zingers = np.random.default_rng(0).random(arrays["frames"].shape) < 0.002
+    arrays["frames"][zingers] = 10**6
+    _, facts = shards(tmp_path, arrays | {"mask": zingers})
+    assert (facts["prepare"]["blank_frames"], facts["prepare"]["missing_pixels"]) == (
+        0,
+        zingers.sum(),
+    )

@@ -120,8 +120,8 @@ def test_only_the_bits_that_cxi_calls_bad_clear_a_pixel(tmp_path):
     path = write_hdf5(tmp_path / "a.cxi", cxi(frames) | {f"{DETECTOR}/mask": mask})
     for field in ({}, {"array": f"{DETECTOR}/data"}, {"array": "/entry_1"}):
         assert_is_the_scan(samples_at(path, field), expected)
-    with pytest.raises(LonghaulError, match="sample 0 holds NaN"):
-        samples_at(path, {"mask": "none"}).read(0, 1)
+    unmasked = samples_at(path, {"mask": "none"}).read(0, len(frames))
+    np.testing.assert_array_equal(unmasked["valid_pixels"], np.isfinite(frames))
 
 
 def test_a_mask_may_be_one_for_each_frame_or_mark_the_good_pixels(tmp_path):

@@ -114,7 +114,10 @@ def test_its_checkpoint_opens(site):
     lineage = {name: lineage[name] for name in ("task", "samples")}
     state = Checkpoints(TaskFolder(folder), lineage, lambda: None).load()
     assert Standing(**state["standing"]).step == STEPS_BEFORE_THE_STOP
-    assert state["weights"].keys() >= load_model(site.results / "star/model.pt").weights.keys()
+    assert (
+        state["weights"].keys()
+        >= dict(load_model(site.results / "star/model.pt").network().named_parameters()).keys()
+    )
 
 
 def test_its_models_predict_the_same(site):

@@ -79,8 +79,8 @@ def test_weights_may_be_zipped_again_but_not_expand_a_hundredfold(tmp_path):
 
 @pytest.mark.parametrize("read", READERS)
 def test_a_newer_model_is_refused_by_name(sound, tmp_path, read):
-    torch.save(torch.load(sound) | {"format_version": 2}, path := tmp_path / "newer.pt")
-    with pytest.raises(LonghaulError, match=r"newer\.pt is a model of format 2.*Upgrade"):
+    torch.save(torch.load(sound) | {"format_version": 9}, path := tmp_path / "newer.pt")
+    with pytest.raises(LonghaulError, match=r"newer\.pt is a model of format 9.*Upgrade"):
         read(path)
 
 

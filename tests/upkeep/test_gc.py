@@ -47,9 +47,9 @@ def test_it_shows_what_would_be_freed_and_removes_only_when_told(site):
     assert f"Freed {freed}." in output
     # The config's own record is written anew.
     assert freed in {in_units(size - used_bytes(site.store) + n) for n in range(0, 4000, 100)}
-    assert [site.count(stage) for stage in ("prepare", "shard", "train", "infer")] == [1] * 4
+    assert [site.count(stage) for stage in ("prepare", "shard", "train", "infer")] == [2, 1, 1, 1]
     pooled = {path.stat().st_ino for path in site.store.glob("parts/*/*.h5")}
-    assert pooled == {path.stat().st_ino for path in site.task("prepare").glob("shard-*.h5")}
+    assert pooled == {path.stat().st_ino for path in site.store.glob("prepare/*/shard-*.h5")}
     assert len(list(site.store.glob("parts/*/*.json"))) == len(pooled)
     assert site.make("infer_star") == site.make("shard_star") == []
     site.says("verify")
@@ -94,10 +94,10 @@ def test_a_project_that_cannot_be_seen_keeps_its_tasks_until_it_is_forgotten(sit
     shutil.rmtree(neighbour.folder)
     name_nothing(site)
     assert "which cannot be seen from here" in site.says("gc", "--yes")
-    assert len(site.receipts()) == 8
+    assert len(site.receipts()) == 9
     assert "no record of that id" in site.longhaul("gc", "--forget", "nowhere").error
     site.says("gc", "--forget", neighbour.folder)
-    assert len(site.receipts()) == 8
+    assert len(site.receipts()) == 9
     site.says("gc", "--yes", "--forget", neighbour.folder)
     assert used_bytes(site.store) < 2000
 
@@ -109,7 +109,7 @@ def test_a_command_that_is_refused_leaves_its_project_what_it_had_named(site, ne
         neighbour.make("infer_star")
     name_nothing(site)
     site.says("gc", "--yes")
-    assert len(site.receipts()) == 8
+    assert len(site.receipts()) == 9
 
 
 def test_each_variant_of_a_config_keeps_its_own(site):
@@ -203,7 +203,7 @@ def test_a_shorter_training_stays_until_the_longer_one_has_built_on_it(site):
 def test_what_cannot_be_planned_just_now_stays(site):
     site.edit({"datasets.star.files.scan": {"path": "not-mounted.npz", "url": None}})
     assert "Warning: datasets.star.files.scan" in site.says("gc", "--yes")
-    assert len(site.receipts()) == 8
+    assert len(site.receipts()) == 9
 
 
 def test_a_record_that_cannot_be_read_stops_it(site, neighbour):

@@ -31,7 +31,7 @@ def test_each_task_is_listed_once_earliest_first(site):
     lines = site.says("status").splitlines()
     assert [line.split()[0] for line in lines[:2]] == ["download", "decompress"]
     assert lines[-2].split()[:3] == ["infer", "star", "done"]
-    assert lines[-1] == "8 done"
+    assert lines[-1] == "9 done"
     document = json.loads(site.says("status", "train_star", "--json"))
     assert (document["format"], document["format_version"]) == ("longhaul-status", 1)
     assert document["counts"]["done"] == len(document["tasks"]) == 6

@@ -26,7 +26,7 @@ def is_sound(site):
 def test_a_sound_store_is_left_as_it_is(site):
     before = snapshot(site.folder)
     output = site.says("verify")
-    assert output.startswith("Read 8 tasks")
+    assert output.startswith("Read 9 tasks")
     assert output.endswith("Nothing is damaged.\n")
     assert snapshot(site.folder) == before
 

@@ -64,11 +64,6 @@ def test_a_dry_run_uses_the_files_that_are_already_unpacked(finished, steps, mes
     assert message in finished.attempt("-n", "infer_star", over=over).error
 
 
-def test_a_split_that_leaks_into_the_labels_is_warned_of_before_training(finished):
-    run = finished.run("shard_star", over={"datasets.star.split.test": 0.7})
-    assert "test frames helped to make the labels" in run.output
-
-
 def test_a_wrong_checksum_names_both_values(fresh, scan_bytes):
     error = fresh.attempt("infer_star", over={f"{SCAN}.sha256": "ab" * 32}).error
     assert all(part in error for part in (SCAN, "ab" * 32, hashlib.sha256(scan_bytes).hexdigest()))

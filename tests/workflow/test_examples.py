@@ -31,7 +31,7 @@ def test_the_default_config_learns_offline(shipped):
 def test_the_measured_star_goes_from_a_url_to_a_picture(shipped, server, real_data):
     scan = (real_data / "ptychography" / "siemens-star-small.npz.bz2").read_bytes()
     steps = yaml.safe_load((REPOSITORY / STAR).read_text())["datasets"]["siemens_star"]["prepare"]
-    steps[1]["reconstruct"]["passes"], steps[3]["synthesise"]["count"] = 10, 2500
+    steps[1]["reconstruct"]["passes"], steps[3]["synthesise"]["count"] = 8, 2500
     over = {
         "datasets.siemens_star.files.scan.url": server.serve("star.npz.bz2", scan),
         "datasets.siemens_star.prepare": steps,
@@ -46,7 +46,8 @@ def test_the_measured_star_goes_from_a_url_to_a_picture(shipped, server, real_da
     assert metrics["held_out_frames"] == 155
     assert 0.1 < metrics["phase_variance"] < 0.2
     assert metrics["phase_correlation"] > 0.8
-    assert 0 < metrics["far_from_training"]["pixels"] < metrics["pixels"]
+    assert metrics["refined"]["phase_correlation"] > 0.95
+    assert metrics["far_from_training"]["pixels"] == metrics["pixels"] > 20_000
     assert metrics["warnings"] == []
 
 

@@ -27,7 +27,7 @@ def test_it_outlasts_a_purge_of_the_store_and_runs_nothing_again(finished, confi
     assert finished.run("report", over=over).stages == ["report"]
     first, log = timings(finished.results), events(finished.results, "star")
     size = next(iter(finished.receipts("download")[0]["outputs"].values()))["size"]
-    assert (first["download", "star.scan"]["amount"], len(first)) == (str(size), 8)
+    assert (first["download", "star.scan"]["amount"], len(first)) == (str(size), 9)
     assert first["infer", "star"]["amount"] == "192"
 
     for stage in ("download", "decompress", "reconstruct", "prepare", "shard", "parts"):
@@ -56,7 +56,7 @@ def test_another_project_gets_its_own_names_and_says_what_is_gone(finished, conf
     assert ran == []
     assert (rows["download", "sun.scan"]["seconds"], rows["train", "moon"]["ranks"]) == ("", "1")
     expected = ("<h3>moon</h3>", "made as star", "no record is left", "leaves out 1 task")
-    assert re.findall(r"<b>Ring correlation of the (\w+)", page) == ["phase", "amplitude"]
+    assert re.findall(r'alt="(\S+) of moon"', page) == ["labels.png", "reconstruction.png"]
     assert all(text in page for text in (*expected, hashlib.sha256(scan_bytes).hexdigest()))
 
 

@@ -41,7 +41,7 @@ def test_results_hold_what_the_contract_names(unbroken):
 
 def test_a_receipt_lists_each_output_and_each_input_by_digest(unbroken):
     receipts = {receipt["key"]: receipt for receipt in unbroken.receipts()}
-    assert len(receipts) == 8
+    assert len(receipts) == 9
     for key, receipt in receipts.items():
         folder = unbroken.store / receipt["stage"] / f"{receipt['name']}-{key[:16]}"
         for name, output in receipt["outputs"].items():
@@ -57,10 +57,12 @@ def test_no_held_out_frame_shapes_the_weights_or_chooses_among_them(fresh, unbro
     arrays["data"][rows >= rows.min() + 0.6 * np.ptp(rows)] //= 3
     (fresh.folder / "other.npz").write_bytes(scans.npz(arrays))
     fresh.run(
-        "infer_star", over={"datasets.star.files.scan": {"path": "other.npz", "sha256": None}}
+        "train_star", over={"datasets.star.files.scan": {"path": "other.npz", "sha256": None}}
     )
-    assert fresh.result("star/model.pt") == unbroken.result("star/model.pt")
-    assert fresh.metrics("star")["phase_mse"] != unbroken.metrics("star")["phase_mse"]
+    ours, theirs = (load_model(each.results / "star/model.pt") for each in (fresh, unbroken))
+    torch.testing.assert_close(ours.weights, theirs.weights, rtol=0, atol=0)
+    assert (ours.epoch, ours.origin.probes) == (theirs.epoch, theirs.origin.probes)
+    assert fresh.receipts("prepare")[0]["outputs"] != unbroken.receipts("prepare")[0]["outputs"]
 
 
 def test_tomorrows_scan_needs_only_its_file(finished):
@@ -73,13 +75,12 @@ def test_tomorrows_scan_needs_only_its_file(finished):
     }
     run = finished.run("infer_star", over=over)
     assert run.stages == ["decompress", "infer", "prepare"]
-    assert "Warning: datasets.tomorrow: its flux is 0." in run.output
+    assert finished.metrics("star/tomorrow")["flux_ratio"] == pytest.approx(0.5, rel=0.15)
     assert "phase_mse" not in finished.metrics("star/tomorrow")
     with h5py.File(finished.results / "star" / "tomorrow" / "predictions.h5") as file:
         alone = load_model(finished.results / "star" / "model.pt").predict(arrays["data"])
         np.testing.assert_allclose(file["phase"], alone[1], atol=1e-5)
-
-    assert len(finished.metrics("star/tomorrow")["warnings"]) == 1
+    assert finished.metrics("star/tomorrow")["warnings"] == []
 
     # Its predictions outlast its file and its place in the config, but not their model.
     (finished.folder / "tomorrow.npz").unlink()

@@ -12,6 +12,7 @@ from longhaul.prepare.joining import shared_fields
 from longhaul.shards import Dataset, Field
 from longhaul.trained import load_model
 from tests import pictures, scans, tutorial
+from tests.paces import in_attempts
 from tests.planned import Planned
 from tests.project import Project
 from tests.upkeep.site import Site
@@ -75,6 +76,23 @@ def test_only_a_dataset_with_a_further_field_or_a_narrower_type_is_written_again
     assert "extra" not in train.fields
     assert train.fields["image"].dtype == np.float32
     assert inodes(study, "join/*") & inodes(study, "shard/*") == inodes(study, "shard/b-*")
+
+
+def test_a_join_that_is_stopped_carries_on_to_the_same_bytes(tmp_path):
+    def joined(name, stops):
+        (folder := tmp_path / name).mkdir()
+        study = Planned(folder, of_images(folder))
+        save_images(folder / "b.npz", 1, 6, "float32")
+        for each in "ab":
+            study.run("shard", each)
+        plan = study.plan()
+        ticket = plan.jobs.need(plan.experiments["e"].train.inputs["samples"])
+        _, paces = in_attempts(lambda pace: study._run(plan, [ticket], pace=pace), stops)
+        return study.ran[-1].outputs, [pace.began for pace in paces]
+
+    (unbroken, _), (stopped, began) = joined("unbroken", []), joined("stopped", [3, 3])
+    assert stopped == unbroken
+    assert began[0] == 0 < began[-1]
 
 
 def test_ragged_images_of_two_types_are_joined(study):

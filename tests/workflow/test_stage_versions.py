@@ -5,18 +5,18 @@ import csv
 import numpy as np
 import pytest
 
-from longhaul.plan.task import STAGE_VERSIONS
+from longhaul.plan.task import stage_version
 from longhaul.shards import Dataset
 from tests import scans
 
 # (stage, version) → figures of the miniature's output. Add a row for a new version.
 FIGURES = {
     ("simulate", 1): [357.222, 0.42327, 20.0923, 9.2401],
-    ("reconstruct", 1): [0.000643951, 0.432235],
-    ("prepare", 4): [1568.77, 0.285295, 5.38892],
-    ("shard", 3): [76.3702, 67.1208, 86.4823],
-    ("train", 2): [0.586082, 0.574853],
-    ("infer", 1): [0.378175, 0.10751],
+    ("reconstruct", 2): [0.00169719, 0.428006],
+    ("prepare", 5): [1567.03, 0.286457, 5.38704],
+    ("shard", 3): [77.1359, 67.1208, 86.4823],
+    ("train", 3): [0.270575, 0.192881],
+    ("infer", 2): [0.184056, 0.0171725],
 }
 
 
@@ -44,7 +44,8 @@ def figures(project):
 def test_each_stage_that_computes_still_gives_the_output_of_its_version(unbroken):
     for stage, found in figures(unbroken).items():
         # Loose enough for another processor's rounding.
-        assert found == pytest.approx(FIGURES[stage, STAGE_VERSIONS[stage]], rel=3e-3), stage
+        version = stage_version(stage, "scan" if stage == "prepare" else "ptychonn")
+        assert found == pytest.approx(FIGURES[stage, version], rel=3e-3), stage
 
 
 def test_the_stages_that_only_move_bytes_still_name_their_files_as_their_version_does(unbroken):

@@ -16,7 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longhaul import durable
-from longhaul.models.ptychonn import pie, simulation
+from longhaul.models import sweeps
+from longhaul.models.ptychonn import simulation
+from longhaul.models.ptychonn.labelling import Labelling
 from longhaul.models.ptychonn.simulation import SimulatedScan
 from longhaul.models.sweeps import Sweeps
 from longhaul.pacing import Pace, Paused
@@ -98,12 +100,12 @@ def spy(owner, name):
     return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
-@settings(max_examples=4)
-@given(stops=stops(12))
+@pytest.mark.parametrize("stops", [[3, 12, 1], [9, 300, 200]])
 def test_infer_stops_anywhere_and_reads_each_frame_as_often_as_an_unbroken_run(stages, stops):
     with spy(Dataset, "read") as read:
         paces = stages["infer"].in_attempts(stops)
-    batches = [call.args[1].start for call in read.mock_calls if call.args[2] == ["frames"]]
+    rows = [call.args[1] for call in read.mock_calls if "frames" in call.args[2]]
+    batches = [each.start for each in rows if isinstance(each, slice)]
     assert batches == 2 * list(range(0, 192, 32))  # for the flux, and for the network
     assert len(paces) > 1
 
@@ -155,19 +157,21 @@ def test_prepare_gives_up_a_part_between_its_batches_on_a_signal(stages, stops):
     assert paces[0].done == (stops[0] - 1) // 3  # A part has three batches.
 
 
-@settings(max_examples=6)
-@given(stops=stops(500))
-def test_reconstruct_stops_inside_a_pass_and_repeats_none_that_was_finished(stages, stops):
-    numbers, refine = [], pie.refine
+# Within the trials, the passes and the last passes.
+@pytest.mark.parametrize("stops", [[1, 300, 400], [1100, 30, 45, 60]])
+def test_reconstruct_stops_anywhere_and_repeats_no_pass_or_trial_that_was_finished(stages, stops):
+    numbers, passes = [], Labelling.passes
 
     def counted(*arguments):
-        for state in refine(*arguments):
+        for state in passes(*arguments):
             numbers.append(len(state.errors))
             yield state
 
-    with patch.object(pie, "refine", counted):
-        assert len(stages["reconstruct"].in_attempts(stops)) > 1
-    assert numbers == [1, 2, 3, 4, 5, 6]
+    with patch.object(Labelling, "passes", counted), spy(sweeps, "save_arrays") as save:
+        assert len(stages["reconstruct"].in_attempts(stops)) > 2
+    assert numbers == [1, 2, 3, 4]
+    trials = [call.args[0] for call in save.mock_calls]
+    assert len(set(trials)) == len(trials) >= 8
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 3000])
@@ -176,7 +180,7 @@ def test_reconstruct_starts_again_from_a_damaged_checkpoint(stages, kept_bytes, 
     job = stage.job(tmp_path)
     with pytest.raises(Paused):
         stage.run(job, StopAt(1, by_clock=True))
-    (checkpoint,) = job.folder.work.iterdir()
+    (checkpoint,) = job.folder.work.glob("*.npz")
     os.truncate(checkpoint, kept_bytes)
     assert stage.run(job, Pace()) == stage.expected
     assert f"{checkpoint} is damaged" in caplog.text

@@ -281,6 +281,11 @@ class DatasetSettings(Recipe):
 
     @model_validator(mode="after")
     def _steps_are_in_order(self) -> Self:
+        if self.from_probe and self.split and (self.split.by != "random" or self.split.test):
+            raise ValueError(
+                "synthesises from a probe alone, so its samples have no places, and its whole scan "
+                "is held out. Remove split, or make it random with `test: 0`"
+            )
         if fault := order_fault(self.prepare) or grid_fault(self.geometry, self.prepare):
             raise ValueError(fault)
         return self

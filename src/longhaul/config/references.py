@@ -8,7 +8,7 @@ from longhaul.config.messages import Complaint, Faults, no_dataset, suggestion
 from longhaul.config.run_references import broken_run_references
 from longhaul.config.settings import Config, ExperimentSettings
 from longhaul.config.step_order import order_fault
-from longhaul.prepare.joining import geometry_conflict
+from longhaul.prepare.origin import geometry_conflict
 
 
 def broken_references(config: Config) -> Faults:

@@ -2,7 +2,7 @@
 
 from longhaul.models.ptychonn.steps import Patches, Reconstruct, Synthesise
 from longhaul.prepare.images import Bin, Resize
-from longhaul.prepare.samples import LABELS
+from longhaul.prepare.samples import LABELS, POSITIONS
 from longhaul.prepare.step import Step
 
 
@@ -13,7 +13,10 @@ def with_implied_reconstruct(steps: tuple[Step, ...], *, has_labels: bool) -> tu
     image = first.image if isinstance(first, Patches) else LABELS if has_labels else None
     if not (first and adding and image) or any(isinstance(step, Reconstruct) for step in steps):
         return steps
-    probe, place = next((ref for step in adding for ref in step.arrays()), None), steps.index(first)
+    probe, *others = dict.fromkeys(ref for step in adding for ref in step.arrays()) or [None]
+    if others:
+        raise ValueError("names two probes for labels that had one. Keep one")
+    place = steps.index(first)
     rest = (s.model_copy(update={"probe": None}) if s in adding else s for s in steps[place:])
     return *steps[:place], Reconstruct.model_validate({"probe": probe, "image": image}), *rest
 
@@ -41,6 +44,15 @@ def _step_fault(step: Step, before: tuple[Step, ...]) -> str | None:
         )
     if step.tasks() and not reconstructs:
         return f"has a {step.step} step with no reconstruct step before it. Add one"
+    if (
+        step.tasks()
+        and any(POSITIONS in earlier.writes for earlier in before)
+        and not isinstance(step, Synthesise)
+    ):
+        return (
+            "changes its positions before its labels are cut, but the reconstruction takes those "
+            "of the file. Use the field's axes and unit instead"
+        )
     is_cut = any(isinstance(earlier, Patches) for earlier in before)
     if is_cut and isinstance(step, Bin | Resize) and step.field == LABELS:
         return (

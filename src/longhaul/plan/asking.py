@@ -108,6 +108,10 @@ class Asked(Jobs):
         self.shown += shown
         return ""
 
+    def show_if_made(self, name: str, task: Task) -> list[str]:
+        """What it is shown beside stands on it already."""
+        return []
+
 
 def with_earlier(sources: Iterable[Source]) -> list[Task]:
     """The tasks and all that they stand on, earliest first, each followed by its gate.

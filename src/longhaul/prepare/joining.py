@@ -1,13 +1,10 @@
 """What several datasets must have in common for one model to train on them all."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
-from itertools import combinations
 
 import numpy as np
 
-from longhaul.prepare.geometry import Geometry
-from longhaul.prepare.origin import GEOMETRY_TOLERANCE, Origin
+from longhaul.prepare.origin import Origin
 from longhaul.prepare.step import UnfitError, describe
 from longhaul.shards import Field
 
@@ -19,19 +16,6 @@ def joined_origin(origins: Sequence[Origin]) -> Origin:
     """What a model carries that is trained on all of these."""
     probes = tuple(dict.fromkeys(probe for each in origins for probe in each.probes or ()))
     return origins[0].model_copy(update={"probes": probes or None})
-
-
-def geometry_conflict(geometries: Mapping[str, Geometry]) -> str | None:
-    """In words, the first value that two of the datasets state differently."""
-    for (one, ours), (other, theirs) in combinations(geometries.items(), 2):
-        for key, value in ours.stated.items():
-            second = theirs.stated.get(key, value)
-            if not math.isclose(value, second, rel_tol=GEOMETRY_TOLERANCE):
-                return (
-                    f"{key} is {value:g} in {one}, and {second:g} in {other}. A model learns one "
-                    "geometry, so train one on each"
-                )
-    return None
 
 
 def shared_fields(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 from longhaul.prepare.detector import Detector
@@ -61,12 +62,6 @@ class Origin(Settings):
         geometry, shape = self.known_geometry, self.raw_frame_shape
         return geometry.object_pixel_m(shape) if len(shape) > 1 else geometry.pixel_size_m
 
-    def gain_to(self, other: "Origin") -> float:
-        """What brings these frames to the other scan's flux."""
-        ours, theirs = (each.detector.counts if each.detector else 0 for each in (self, other))
-        gain = theirs / ours if ours and theirs else 1.0
-        return gain if abs(gain - 1) > FLUX_TOLERANCE else 1.0
-
     def assuming(self, trained: "Origin") -> "Origin":
         """This origin, taking a model's geometry wherever it states none itself."""
         if self.measured_geometry:
@@ -99,3 +94,16 @@ class Origin(Settings):
             and not math.isclose(value, theirs[name], rel_tol=GEOMETRY_TOLERANCE)
         ]
         return found
+
+
+def geometry_conflict(geometries: Mapping[str, Geometry]) -> str | None:
+    """In words, the first value that two of the datasets state differently."""
+    for (one, ours), (other, theirs) in combinations(geometries.items(), 2):
+        for key, value in ours.stated.items():
+            second = theirs.stated.get(key, value)
+            if not math.isclose(value, second, rel_tol=GEOMETRY_TOLERANCE):
+                return (
+                    f"{key} is {value:g} in {one}, and {second:g} in {other}. A model learns one "
+                    "geometry, so train one on each"
+                )
+    return None

@@ -89,7 +89,8 @@ class _Function:
             for row, (missing, before) in enumerate(zip(reached, batch[VALID], strict=True)):
                 # One that divides by a frame's sum lets them reach everywhere, and one that clears
                 # them nowhere.
-                if 0 < missing.mean() <= 0.5:
+                signal = np.abs(made[FRAMES][row])
+                if 0 < missing.mean() <= 0.5 and 2 * signal[missing].sum() <= signal.sum():
                     valid[row] = ~missing
                 else:
                     valid[row] = before if before.shape == missing.shape else before.any()

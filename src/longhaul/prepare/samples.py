@@ -130,7 +130,11 @@ class Samples:
         most = max(SAMPLED_BYTES // self.bytes_each, 2 * LEAST_FRAMES) // RUN_FRAMES
         runs = np.random.default_rng(self.count).permutation(-(-self.count // RUN_FRAMES))
         starts = (np.sort(runs[: min(most, SAMPLED_RUNS)]) * RUN_FRAMES).tolist()
-        frames = [self._stored(FRAMES, at, min(at + RUN_FRAMES, self.count)) for at in starts]
+        for_each = [mask for mask in self._masks[FRAMES] if not mask.is_one_image]
+        frames = [
+            cleared(self._stored(FRAMES, at, min(at + RUN_FRAMES, self.count)), for_each, at)
+            for at in starts
+        ]
         masked = bad_in([mask for mask in self._masks[FRAMES] if mask.is_one_image], 0, 1)
         saturation = self._scan.saturation if self._scan else None
         sample = np.concatenate(frames)

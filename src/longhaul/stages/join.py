@@ -17,11 +17,11 @@ from longhaul import durable
 from longhaul.config.dataset import ShardSettings
 from longhaul.errors import LonghaulError
 from longhaul.prepare.geometry import Geometry
-from longhaul.prepare.joining import STARTS, geometry_conflict, joined_origin, shared_fields
-from longhaul.prepare.origin import WHILE_LOADING, Origin
+from longhaul.prepare.joining import STARTS, joined_origin, shared_fields
+from longhaul.prepare.origin import FLUX_TOLERANCE, WHILE_LOADING, Origin, geometry_conflict
 from longhaul.prepare.parts import Part, samples_per_batch
 from longhaul.prepare.resampling import working_dtype
-from longhaul.prepare.samples import FRAMES, Batch
+from longhaul.prepare.samples import FRAMES, VALID, Batch
 from longhaul.prepare.step import UnfitError
 from longhaul.schema import checksum
 from longhaul.shards import Dataset, Field, Shard
@@ -29,6 +29,8 @@ from longhaul.stages.job import Job, Outcome, TaskInput
 from longhaul.stages.sharding import index_shards, write_parts
 
 log = logging.getLogger(__name__)
+
+FLUX_FRAMES = 256
 
 Splits = dict[str, NDArray[np.int64]]
 
@@ -57,8 +59,11 @@ def run(job: Job) -> Outcome:
     joined = {split: np.concatenate(each) for split, each in pieces.items()}
     left = {WHILE_LOADING: job.settings[WHILE_LOADING]} if WHILE_LOADING in job.settings else {}
     attributes = joined_origin(list(origins.values())).attributes | left
-    first, is_matched = next(iter(origins.values())), job.settings.get("match_flux")
-    gains = {name: each.gain_to(first) if is_matched else 1.0 for name, each in origins.items()}
+    gains = dict.fromkeys(datasets, 1.0)
+    if job.settings.get("match_flux") and FRAMES in fields:
+        gains = _gains({name: (each, splits[name]["train"]) for name, each in datasets.items()})
+    if FRAMES in fields and any(VALID in each.fields for each in datasets.values()):
+        fields[VALID] = Field(np.dtype(bool), fields[FRAMES].shape)
     if any(gain != 1 for gain in gains.values()):
         fields[FRAMES] = Field(working_dtype(fields[FRAMES].dtype), fields[FRAMES].shape)
     outputs = index_shards(job, _shards(job, datasets, fields, gains), attributes, joined)
@@ -66,6 +71,21 @@ def run(job: Job) -> Outcome:
     log.info("%s", ", ".join(f"{split}: {n:,} samples" for split, n in counts.items()))
     digest = checksum([_samples_digest(source) for source in inputs.values()])
     return Outcome(outputs, {"splits": counts, STARTS: starts, "samples_digest": digest})
+
+
+def _gains(datasets: Mapping[str, tuple[Dataset, NDArray[np.int64]]]) -> dict[str, float]:
+    """What brings each dataset's training frames to the flux of the first's."""
+    fluxes = {
+        name: samples.read(rows[:: len(rows) // FLUX_FRAMES + 1], [FRAMES])[FRAMES].mean(
+            dtype=float
+        )
+        for name, (samples, rows) in datasets.items()
+    }
+    first = next(iter(fluxes.values()))
+    gains = {
+        name: float(first / flux) if min(first, flux) > 0 else 1.0 for name, flux in fluxes.items()
+    }
+    return {name: gain if abs(gain - 1) > FLUX_TOLERANCE else 1.0 for name, gain in gains.items()}
 
 
 def _samples_digest(source: TaskInput) -> str:
@@ -142,9 +162,12 @@ def _shards(
 def _read_as(
     samples: Dataset, fields: Mapping[str, Field], gain: float, start: int, stop: int
 ) -> Batch:
-    batch: dict[str, Any] = dict(samples.read(slice(start, stop), list(fields)))
+    stored = [name for name in fields if name in samples.fields]
+    batch: dict[str, Any] = dict(samples.read(slice(start, stop), stored))
+    if VALID in fields and VALID not in stored:
+        batch[VALID] = np.ones(batch[FRAMES].shape, bool)
     for name, field in fields.items():
-        if samples.fields[name] == field:
+        if samples.fields.get(name, field) == field:
             continue
         if field.kind == "dense":
             batch[name] = batch[name].astype(field.dtype)

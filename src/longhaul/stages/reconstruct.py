@@ -17,7 +17,7 @@ from longhaul.models.ptychonn import pie
 from longhaul.models.ptychonn.canvas import Canvas, nearest
 from longhaul.models.ptychonn.diffraction import Frames, Indices, magnitudes_of
 from longhaul.models.ptychonn.given import read_object, read_probe, require_same_pixels
-from longhaul.models.ptychonn.labelling import Labelling, Verdict
+from longhaul.models.ptychonn.labelling import MAX_MISFIT, Labelling, Verdict
 from longhaul.models.ptychonn.orientations import in_words
 from longhaul.models.ptychonn.probes import Probe, shifted
 from longhaul.models.ptychonn.reconstruction import FIGURE, FILE
@@ -63,7 +63,8 @@ def run(job: Job) -> Outcome:
     if verdict.fault:
         raise LonghaulError(
             f"datasets.{files.dataset}.prepare, step reconstruct: {verdict.fault}. Look at "
-            f"{figure}. To accept it, set the step's max_misfit above {verdict.misfit:.2f}."
+            f"{figure}. To accept it, set the step's max_misfit above "
+            f"{max(verdict.misfit, MAX_MISFIT):.2f}."
         )
     found.save(job.folder.path / FILE, job.guard)
     moved = found.positions - state.first_positions

@@ -112,8 +112,8 @@ class Check:
         """Why neither picture is to be trusted. A scan that is new has had no check before."""
         limit, kept = self.settings.max_misfit or MAX_MISFIT, self.kept
         best = kept.misfit if kept else self.misfit
-        if best <= limit and self.settings.max_misfit:
-            # Whoever has set a threshold has looked at the picture.
+        if best <= limit and limit > MAX_MISFIT:
+            # Whoever has raised the limit has looked at the picture.
             return None
         if best <= limit and kept and self.misfit > limit and self._is_opposite(kept.picture):
             return (

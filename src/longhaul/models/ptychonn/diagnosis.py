@@ -28,7 +28,8 @@ MOST_STRETCH = 0.05
 
 CAUSES = (
     "a near-field scan; a wrong geometry, or a wrong `unit` or `axes` of the positions; a wrong "
-    "probe or focus; faulty pixels that no `mask` covers; too few counts, or too little overlap"
+    "probe or focus; faulty pixels that no `mask` covers; noise that is not from counting; "
+    "too few counts, or too little overlap"
 )
 
 

@@ -18,6 +18,7 @@ from longhaul.models.ptychonn.diffraction import Indices, validity
 # Frames are held out to judge by: one in this many, within these bounds.
 HELD_OUT_ONE_IN, LEAST_HELD_OUT, MOST_HELD_OUT = 10, 8, 256
 INNER_SHARE = 0.7
+LEAST_FRAMES = 12
 # From this many photons on, √counts has a variance of 1/4 and next to no bias.
 MANY_PHOTONS = 16
 TABLE_STEPS = 64  # for each unit of √photons
@@ -32,9 +33,9 @@ def held_out(positions: NDArray[np.float64]) -> tuple[Indices, Indices]:
     The judges lie well within the scan, where other frames light all that they do.
     """
     count = len(positions)
-    if count < 4 * LEAST_HELD_OUT:
+    if count < LEAST_FRAMES:
         return np.arange(count), np.arange(count)
-    spared = min(max(count // HELD_OUT_ONE_IN, LEAST_HELD_OUT), MOST_HELD_OUT)
+    spared = min(max(count // HELD_OUT_ONE_IN, LEAST_HELD_OUT), MOST_HELD_OUT, count // 4)
     low, high = positions.min(axis=0), positions.max(axis=0)
     outward = np.abs((2 * positions - low - high) / np.maximum(high - low, 1)).max(axis=1)
     inner = np.argsort(outward, kind="stable")[: int(INNER_SHARE * count)]
@@ -66,8 +67,13 @@ def misfit(batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> float:
 
 
 def _root_of_a_photon(roots: torch.Tensor) -> float:
-    """Frames may have been scaled down. Where they were scaled up, too little noise is allowed."""
-    return min(float(roots[roots > 0].min()), 1.0) if roots.any() else 1.0
+    """Frames may have been scaled. Unless they show by what, too little noise is allowed for."""
+    if not roots.any():
+        return 1.0
+    least = float(roots[roots > 0].min())
+    photons = (roots / least).square().clamp(max=MANY_PHOTONS)
+    is_a_unit = bool((roots == 0).any() and ((photons - photons.round()).abs() < 0.01).all())
+    return least if is_a_unit else min(least, 1.0)
 
 
 @cache

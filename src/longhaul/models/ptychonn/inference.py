@@ -1,7 +1,6 @@
 """From a trained network and a scan to predictions, scores and pictures."""
 
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +11,22 @@ from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.models.ptychonn.angles import Mask
 from longhaul.models.ptychonn.canvas import Size
-from longhaul.models.ptychonn.checking import Check
-from longhaul.models.ptychonn.diffraction import Frames, is_in_corners, magnitudes_of
+from longhaul.models.ptychonn.checking import MAX_MISFIT, Check
 from longhaul.models.ptychonn.leakage import NOTHING_HELD_OUT, seen_in_training
 from longhaul.models.ptychonn.likeness import likeness
+from longhaul.models.ptychonn.measured import check_of
 from longhaul.models.ptychonn.orientations import AS_STATED, Orientation, in_words, oriented
 from longhaul.models.ptychonn.prediction import (
     OUTPUTS,
     Layout,
-    frames_and_valid,
     predict,
     stitched_labels,
     stitched_predictions,
 )
 from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
 from longhaul.models.ptychonn.scoring import reference_picture, scores, with_constant_of
-from longhaul.models.ptychonn.search import Search, mean_frame
 from longhaul.models.ptychonn.settings import ScanInference
-from longhaul.models.ptychonn.steps import MEASURED, RECONSTRUCTION, REFERENCE
+from longhaul.models.ptychonn.steps import RECONSTRUCTION, REFERENCE
 from longhaul.models.ptychonn.stitching import Picture
 from longhaul.models.request import FIGURE, METRICS, PREDICTIONS, REJECTED, Request
 from longhaul.models.sweeps import Computed
@@ -37,7 +34,6 @@ from longhaul.prepare.samples import BLANK, FRAMES, LABELS, MISSING_COUNT, POSIT
 from longhaul.prepare.step import describe
 from longhaul.report.figure import draw_comparison
 from longhaul.report.tiff import write_tiff
-from longhaul.shards import Dataset
 from longhaul.store.versions import stamp
 
 log = logging.getLogger(__name__)
@@ -54,7 +50,7 @@ def infer(request: Request[ScanInference]) -> list[Path]:
     like = likeness(request)
     predicted = predict(request, like.gain)
     found = stitched_predictions(request, predicted, layout)
-    check = _check(request, found, layout)
+    check = check_of(request, found, layout)
     pixel_size_m = request.origin.assuming(request.trained_on).pixel_size_m
     if fault := check.fault(is_new=request.splits is None):
         raise _rejection(request, check, fault, like.doubts, pixel_size_m)
@@ -184,27 +180,6 @@ def _reference(
     return None, None
 
 
-def _check(request: Request[ScanInference], found: Picture, layout: Layout) -> Check:
-    """On the frames as they were before any step that only suits them to the network."""
-    samples = Dataset(request.tasks[MEASURED]) if MEASURED in request.tasks else request.samples
-    rows, columns = samples.fields[FRAMES].shape
-    frames = Frames(
-        lambda numbers: magnitudes_of(*frames_and_valid(samples, numbers)),
-        np.flatnonzero(layout.lit),
-        (rows, columns),
-        request.device,
-    )
-    if is_in_corners(mean_frame(frames)[0]):
-        # A network that learnt from given labels had no need of centred frames.
-        shifted = frames.read
-        frames = replace(frames, read=lambda n: shifted(n).roll((rows // 2, columns // 2), (1, 2)))
-    stored = request.origin.probes or request.trained_on.probes or ()
-    probes = [each.unpacked() for each in stored if each.shape[1:] == frames.shape]
-    positions, sweeps = layout.positions[layout.lit], request.sweeps
-    search = Search.of(frames, positions, sweeps.stop_if_told, sweeps.remembered)
-    return Check(request.settings, frames, positions, found, layout.canvas, probes, search, sweeps)
-
-
 def _store(
     request: Request[ScanInference],
     path: Path,
@@ -254,8 +229,9 @@ def _rejection(
     path = request.folder / REJECTED
     with durable.replacing(path, request.guard) as aside:
         draw_comparison(aside, _columns(check, with_refined=True), "Rejected", None, pixel_size_m)
+    limit = max((check.kept or check).misfit, MAX_MISFIT)
     also = "".join(f" Also, {doubt}." for doubt in doubts)
     return LonghaulError(
         f"experiments.{request.experiment}, on datasets.{request.dataset}: {fault}.{also} Look at "
-        f"{path}. To accept it, set infer.max_misfit above {(check.kept or check).misfit:.2f}."
+        f"{path}. To accept it, set infer.max_misfit above {limit:.2f}."
     )

@@ -13,7 +13,7 @@ from longhaul.models.ptychonn import cdtools_engine, diagnosis, pie
 from longhaul.models.ptychonn.ambiguities import normalised
 from longhaul.models.ptychonn.canvas import Canvas
 from longhaul.models.ptychonn.diffraction import Frames, Indices, is_in_corners
-from longhaul.models.ptychonn.fit import held_out, misfit
+from longhaul.models.ptychonn.fit import LEAST_FRAMES, held_out, misfit
 from longhaul.models.ptychonn.orientations import (
     AS_STATED,
     ORIENTATIONS,
@@ -81,6 +81,8 @@ class Labelling:
     def verdict(self, estimate: pie.Estimate) -> Verdict:
         solver = self._solver(estimate)
         left = misfit(solver.modelled(held_out(self.stated)[1]))
+        # Frames that were fitted prove nothing.
+        left = left if self.image or len(self.frames) >= LEAST_FRAMES else max(left, 1.0)
         for number in range(len(estimate.errors), self.step.passes):
             solver.run_pass(self._steps(number), self.step.seed)
         estimate = solver.estimate()
@@ -179,11 +181,13 @@ class Labelling:
     def _fault(self, estimate: pie.Estimate, left: float) -> str | None:
         limit = self.step.max_misfit or MAX_MISFIT
         cause = None
-        # Whoever has set a threshold has looked at the picture.
-        if not self.image and left > (self.step.max_misfit or -1):
+        # Whoever has raised the limit has looked at the picture.
+        if not self.image and (left > limit or limit <= MAX_MISFIT):
             cause = diagnosis.about_scale(self.search, estimate, left)
         if left <= limit:
             return cause
+        if len(self.frames) < LEAST_FRAMES and not self.image:
+            return f"it has {len(self.frames)} frames, and it takes {LEAST_FRAMES} frames to check"
         causes = diagnosis.CAUSES + "; labels of another scan or convention" * bool(self.image)
         return (
             f"the {'labels do' if self.image else 'reconstruction does'} not explain the frames: "

@@ -22,8 +22,10 @@ class Likeness:
 def likeness(request: Request[ScanInference]) -> Likeness:
     flux_ratio, similarity = _compare_frames(request)
     if request.splits is not None:
-        # It was trained on as it is, or as the first of several datasets scaled it.
-        return Likeness(flux_ratio, request.origin.gain_to(request.trained_on), [])
+        # Of several datasets, all but the first were scaled to its flux before they trained.
+        is_first = request.origin.detector == request.trained_on.detector
+        is_scaled = not is_first and abs(flux_ratio - 1) > FLUX_TOLERANCE
+        return Likeness(flux_ratio, 1 / (flux_ratio or 1) if is_scaled else 1.0, [])
     doubts, gain = request.origin.differences(request.trained_on), 1.0
     if abs(flux_ratio - 1) > FLUX_TOLERANCE:
         if request.settings.match_flux:

@@ -169,7 +169,7 @@ class Search:
         def arrays() -> Arrays:
             return {name: np.asarray(value) for name, value in vars(search()).items()}
 
-        parts = (self.positions, self.image is None, *given)
+        parts = (self.positions, self.frames.shape, self.image is None, *given)
         name = hashlib.sha256(b"".join(np.asarray(each).tobytes() for each in parts)).hexdigest()
         kept = self.remembered(f"trial-{name[:16]}", arrays)
         return Trial(float(kept["misfit"]), kept["probe"])
