@@ -59,7 +59,7 @@ def in_a_script(model, frames, positions, probe):
         amplitude, phase = model.predict(frames)
         stitcher = Stitcher(Canvas.around(positions, phase.shape[1:]), phase.shape[1:])
         stitcher.add(amplitude, phase, positions)
-        return stitcher.picture(keeps_ramp=False, knows_sample=True)
+        return stitcher.averaged()
 
     def by_iteration(passes):
         centred = np.fft.fftshift(frames, (1, 2))

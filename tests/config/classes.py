@@ -175,7 +175,7 @@ NOISE = {"step": "own.py:noisy"}
 def steps_with_labels():
     def step(stages, kind, listed, values):
         given = TWINS | {f"{DATASET}.fields": {"frames": {"file": "f"}}}
-        given |= {f"{DATASET}.prepare": listed}
+        given |= {f"{DATASET}.prepare": listed, f"{DATASET}.split": {"by": "random", "test": 0}}
         return decides(stages, "cells", f"{DATASET}.prepare[]({kind})", values, given)
 
     reconstruct = {"step": "reconstruct", "probe": {"file": "f"}}
@@ -198,7 +198,7 @@ def steps_with_labels():
         ),
         *cases(ROUNDING, "scan", f"{DATASET}.prepare[](reconstruct)", on_the_cpu),
         *step(PREPARE_ON, "synthesise", [synthesise], of_a_probe),
-        *step(RECONSTRUCT_ON, "synthesise", [reconstruct, synthesise], {"probe": "reconstructed"}),
+        *step(PREPARE_ON, "synthesise", [reconstruct, synthesise], {"probe": "reconstructed"}),
         *step(PREPARE_ON, "patches", [reconstruct, patches], {"size": 4}),
         *step(
             PREPARE_ON,

@@ -105,7 +105,7 @@ def load(tmp_path, monkeypatch):
         ({f"{MODEL}.name": None}, f"{MODEL} does not say which kind it is. Add 'name'"),
         ({f"{MODEL}.widht": 2}, f"{MODEL}.widht is not a setting. Did you mean width?"),
         ({MODEL: {"name": "autophasenn", "size": 40}}, f"{MODEL}.size must be a multiple of 16"),
-        ({f"{INFER}.refine.er": 3}, f"{INFER} has refine, which ptychonn does not take"),
+        ({f"{INFER}.overlap": 0.5}, f"{INFER} has overlap, which ptychonn does not take"),
         ({f"{INFER}.stitch": 3}, f"{INFER}.stitch is not a setting. Did you mean stitch_px?"),
         ({INFER: 3}, f"{INFER} must be a group of keys and values, not 3"),
         (

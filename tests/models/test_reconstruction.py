@@ -127,8 +127,8 @@ def test_what_the_frames_cannot_decide_is_refused(tmp_path, changes, step, words
         reconstructed(tmp_path, CLEAN | changes, **step)
 
 
-def near_field():
-    waves = microscope.patches(CLEAN["object"], CLEAN["positions"], 32) * np.abs(beam()[0])
+def near_field(light):
+    waves = microscope.patches(CLEAN["object"], CLEAN["positions"], 32) * light
     squares = np.add.outer(fft.fftfreq(32) ** 2, fft.fftfreq(32) ** 2)
     intensity = np.abs(fft.ifft2(fft.fft2(waves) * np.exp(-8j * np.pi * squares))) ** 2
     return {"frames": np.random.default_rng(0).poisson(1e6 * intensity)}
@@ -137,12 +137,13 @@ def near_field():
 @pytest.mark.parametrize(
     ("changes", "step"),
     [
-        (near_field(), {"probe": None}),
+        (near_field(np.abs(beam()[0])), {"probe": None}),
+        (near_field(1 / 32) | {"probe": np.ones((32, 32))}, {}),
         ({"positions": 1.5 * CLEAN["positions"]}, {"max_misfit": 0.2}),
         ({"positions": 0.7 * CLEAN["positions"]}, {}),
         ({"frames": np.random.default_rng(0).permutation(CLEAN["frames"])}, {}),
     ],
-    ids=["near field", "too far apart", "too close", "out of order"],
+    ids=["near field", "near field, evenly lit", "too far apart", "too close", "out of order"],
 )
 def test_what_does_not_explain_its_frames_leaves_a_picture_and_no_labels(tmp_path, changes, step):
     with pytest.raises(
@@ -170,6 +171,11 @@ def test_a_dim_scan_has_the_same_misfit_in_a_detectors_own_units(tmp_path):
     scaled = dim | {"frames": 20 * dim["frames"]}
     first, second = (reconstructed(tmp_path, each, passes=6)[1]["misfit"] for each in (dim, scaled))
     assert first == pytest.approx(second, abs=0.01)
+
+
+def test_a_dim_and_smooth_sample_is_not_taken_for_a_wrong_geometry(tmp_path):
+    arrays = scan(microscope.hills(), photons=1e4)
+    assert_right(reconstructed(tmp_path, arrays)[0], arrays, error_rad=0.1, contrast=0.9)
 
 
 def test_whoever_has_looked_can_accept_it(tmp_path):

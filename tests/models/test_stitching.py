@@ -35,7 +35,7 @@ def stitched(phase, positions, size, offsets=0):
 def test_patches_cut_at_any_positions_stitch_back_to_the_image(places, size, constant):
     phase = np.random.default_rng(0).random(WHOLE.shape) + constant
     stitcher, truth = stitched(phase, np.array(places), size)
-    for picture in (stitcher.averaged(), stitcher.picture(keeps_ramp=True, knows_sample=True)):
+    for picture in (stitcher.averaged(), stitcher.integrated(keeps_ramp=True)):
         np.testing.assert_allclose(picture.amplitude, np.abs(truth), atol=1e-5)
         np.testing.assert_allclose(wrapped(picture.phase - truth), 0 * truth, atol=1e-4)
         assert np.nanmax(picture.phase) - np.nanmin(picture.phase) < 1
@@ -45,7 +45,7 @@ def test_patches_cut_at_any_positions_stitch_back_to_the_image(places, size, con
 def test_many_radians_come_back_from_patches_whose_mean_phases_are_lost(seed, keeps_ramp):
     offsets = np.random.default_rng(seed).uniform(-np.pi, np.pi, (len(GRID), 1, 1))
     stitcher, truth = stitched(BOWL + 0.1 * ROWS, GRID, 8, offsets)
-    picture = stitcher.picture(keeps_ramp=keeps_ramp, knows_sample=True)
+    picture = stitcher.integrated(keeps_ramp=keeps_ramp)
     assert np.std(picture.phase - truth) < 1e-3
 
 
@@ -53,7 +53,7 @@ def test_a_flat_sample_loses_the_ramp_of_a_beam_that_has_drifted():
     flat = 0.3 * np.sin(ROWS) * np.cos(COLUMNS)
     stitcher, truth = stitched(flat, GRID, 8, 0.08 * np.arange(-4, 4))
     for keeps_ramp, is_flat in ((False, True), (True, False)):
-        picture = stitcher.picture(keeps_ramp=keeps_ramp, knows_sample=True)
+        picture = stitcher.integrated(keeps_ramp=keeps_ramp)
         assert (np.std(picture.phase - truth) < 0.2) == is_flat
 
 

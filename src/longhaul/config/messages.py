@@ -150,7 +150,8 @@ def _settings_at(root: type[Settings], location: Location) -> set[str]:
             is_entry_name = False
             continue
         fields = [group.model_fields[key] for group in groups if key in group.model_fields]
-        if fields:
+        # A step may have the name of another's setting.
+        if fields and not any(key in _tags(group) for group in groups[1:]):
             groups = [group for field in fields for group in _groups_in(field.annotation)]
             is_entry_name = getattr(fields[0].annotation, "__origin__", None) is dict
         else:

@@ -32,7 +32,6 @@ class Origin(Settings):
     probes: tuple[PackedArray, ...] | None = None  # each (modes, rows, columns), if any is known
     axes: tuple[str, str] | None = None  # as the field of its positions states them
     orientation: tuple[int, int] | None = None  # if a reconstruction has corrected those
-    random_objects: bool | None = None  # whether the samples are simulated from a probe alone
 
     @classmethod
     def of(cls, attributes: Mapping[str, Any]) -> "Origin":

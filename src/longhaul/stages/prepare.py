@@ -114,9 +114,7 @@ def _from_probe(job: Job, whole: Preparation, step: Synthesise, samples_each: in
     place, context = whole.steps.index(step), whole.context
     parts = replace(whole, steps=whole.steps[place:]).made_up_parts(samples_each)
     given = tuple(PackedArray.of(read_probe(ref, context.files)) for ref in step.arrays())
-    origin = _with_reconstruction(
-        Origin(grid=(step.count,), probes=given, random_objects=True), context
-    )
+    origin = _with_reconstruction(Origin(grid=(step.count,), probes=given), context)
     if origin.probes and all(
         isinstance(s, FftShift | Threshold | Cast) for s in whole.steps[:place]
     ):

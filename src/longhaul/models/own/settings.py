@@ -6,7 +6,16 @@ from typing import Annotated, Literal
 from longhaul.models.settings import ModelSettings
 from longhaul.own.settings import BuiltIn, EitherLoss, Fields, OwnCode, OwnLoss, Reference
 from longhaul.prepare.own_dataset import INPUT, TARGET
-from longhaul.prepare.samples import FRAMES, IMAGE, LABEL, LABELS, MAGNITUDE, POSITIONS, Shapes
+from longhaul.prepare.samples import (
+    ADDED,
+    FRAMES,
+    IMAGE,
+    LABEL,
+    LABELS,
+    MAGNITUDE,
+    POSITIONS,
+    Shapes,
+)
 from longhaul.prepare.step import UnfitError
 
 # Where the config does not say, the first of these that the samples have.
@@ -36,7 +45,7 @@ class OwnModel(OwnCode, ModelSettings):
     def check(self, shapes: Shapes, *, training: bool) -> None:
         for key in USUAL if training else ("input",):
             chosen, there = self.chosen(key, shapes), ", ".join(shapes)
-            if not chosen and key == "target" and set(shapes) == {FRAMES, POSITIONS}:
+            if not chosen and key == "target" and set(shapes) - set(ADDED) == {FRAMES, POSITIONS}:
                 raise UnfitError(
                     f"{self.name} has no {LABELS} to learn from. Add them under fields, or by a "
                     f"patches step; or set model.target to one of {there}"

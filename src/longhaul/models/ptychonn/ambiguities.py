@@ -31,7 +31,11 @@ def normalised(found: Reconstruction, first_probe: Probe, *, is_given: bool) -> 
             found, image=_shifted(found.image, shift), probe=shifted(found.probe, shift)
         )
     scanned = found.canvas.covered(found.positions, tuple(n // 4 for n in found.frame_shape))
-    slope, offset = _plane_to_remove(found.image, scanned, found.probe, first_probe)
+    if is_concentrated(levelled(found.image, scanned)):
+        slope, offset = _phase_plane(found.image, scanned)
+    else:
+        # A phase of many radians has no level to go by.
+        slope, offset = _plane_by(found.image, scanned, found.probe, first_probe)
     brightest = np.percentile(np.abs(found.image[scanned]), AMPLITUDE_PERCENTILE)
     factor = np.exp(1j * offset) * (brightest or 1)
     return replace(
@@ -41,22 +45,28 @@ def normalised(found: Reconstruction, first_probe: Probe, *, is_given: bool) -> 
     )
 
 
+def levelled(image: Image, region: Mask) -> Image:
+    """Its values on the region, less the ramp that best fits them."""
+    return np.asarray((image / _ramp(image.shape, _phase_plane(image, region)[0]))[region])
+
+
 def in_terms_of(
-    image: Image, probe: Probe, first: Image, first_probe: Probe, region: Mask
+    image: Image, first: Image, region: Mask, probes: tuple[Probe, Probe] | None
 ) -> Image:
-    """An image that was refined from `first`, with that one's scale, constant phase and ramp."""
-    slope, offset = _plane_to_remove(image * first.conj(), region, probe, first_probe)
+    """An image that was refined from `first`, with the scale, constant and ramp of that one.
+
+    Given its own probe and an earlier one, it takes the ramp that the earlier one implies.
+    """
+    apart = image * first.conj()
+    slope, offset = _plane_by(apart, region, *probes) if probes else _phase_plane(apart, region)
     scale = np.abs(first[region]).mean() / (np.abs(image[region]).mean() or 1)
     return np.asarray(image * scale / (np.exp(1j * offset) * _ramp(image.shape, slope)))
 
 
-def _plane_to_remove(
+def _plane_by(
     image: Image, region: Mask, probe: Probe, first_probe: Probe
 ) -> tuple[NDArray[np.float64], float]:
-    """The phase's own. A phase of many radians has none, and leaves the beam where it began."""
-    slope, offset = _phase_plane(image, region)
-    if is_concentrated((image / _ramp(image.shape, slope))[region]):
-        return slope, offset
+    """The plane whose removal takes the beam back to where it began."""
     slope = np.nan_to_num(2 * np.pi * (beam_centre(first_probe) - beam_centre(probe)))
     return slope, float(np.angle((image / _ramp(image.shape, slope))[region].sum()))
 

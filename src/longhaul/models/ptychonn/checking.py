@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from longhaul.models.ptychonn import diagnosis, pie
-from longhaul.models.ptychonn.ambiguities import in_terms_of
+from longhaul.models.ptychonn.ambiguities import in_terms_of, levelled
+from longhaul.models.ptychonn.angles import is_concentrated
 from longhaul.models.ptychonn.canvas import Canvas
 from longhaul.models.ptychonn.diffraction import Frames
 from longhaul.models.ptychonn.fit import held_out, misfit
 from longhaul.models.ptychonn.orientations import AS_STATED, ORIENTATIONS
-from longhaul.models.ptychonn.probes import Probe
+from longhaul.models.ptychonn.probes import Probe, likeness
 from longhaul.models.ptychonn.search import Search
 from longhaul.models.ptychonn.settings import ScanInference
 from longhaul.models.ptychonn.stitching import Picture
@@ -32,6 +33,7 @@ PATIENCE = 5
 TIE_FACTOR, TIE_MARGIN = 1.03, 0.001
 # And refining goes on while a pass moves them by this much.
 SLOW_CHANGE_RAD = 0.008
+SURE_MISFIT = 0.2
 OPPOSITE_CORRELATION = -0.2
 # A picture is too faint if this many times its phase leaves this share of its misfit.
 FAINT_BY, FAINT_FACTOR = 1.5, 0.75
@@ -54,6 +56,7 @@ class Check:
     positions: NDArray[np.float64]
     picture: Picture  # the network's
     canvas: Canvas
+    learnt: NDArray[np.bool_]  # the pixels under frames that trained
     probes: list[Probe]  # from training. With none, one is found from the frames
     search: Search
     sweeps: Sweeps
@@ -97,7 +100,7 @@ class Check:
         self.sweeps.accumulate("refinement", MOST_PASSES, 1, totals, run_pass, "passes")
         estimate = replace(self._start, **{name: best[f"best_{name}"] for name in state})
         known, image = self.picture.known, self.canvas.take(estimate.image, estimate.canvas)
-        image = in_terms_of(image, estimate.probe, self.picture.image, self._start.probe, known)
+        image = self._with_a_ramp(image, estimate.probe)
         picture = Picture.of(np.nan_to_num(image), known)
         number = _best_of(misfits)
         return Refinement(picture, float(misfits[number]), number + 1, estimate)
@@ -152,6 +155,19 @@ class Check:
     def _judged(self, solver: pie.Solver) -> float:
         return misfit(solver.modelled(self._rows[1]))
 
+    def _with_a_ramp(self, image: NDArray[Any], probe: Probe) -> NDArray[Any]:
+        """The network's, where that is sure; else none, or with many radians, the probe's."""
+        first, known = self.picture.image, self.picture.known
+        if self.learnt.any():
+            return in_terms_of(image, first, self.learnt & known, None)
+        flat = np.full(
+            image.shape, np.abs(first[known]).mean() * np.exp(1j * np.angle(first[known].sum()))
+        )
+        if is_concentrated(levelled(image, known)):
+            return in_terms_of(image, first if self.misfit < SURE_MISFIT else flat, known, None)
+        earlier = max(self.probes or [self._start.probe], key=lambda each: likeness(each, probe))
+        return in_terms_of(image, first, known, (probe, earlier))
+
     def _slow_change(self, estimate: pie.Estimate) -> float:
         """Of the phase in the last pass, as a root mean square, less a plane."""
         before = estimate.image - estimate.image_velocity
@@ -186,8 +202,10 @@ class Check:
             return f"Cause: {diagnosis.about_axes(leaders, has_probe=True)}"
         if misfits[AS_STATED] < MAX_MISFIT / 2:
             return (
-                "The probe and the positions fit, so the model has not learnt such a sample. Train "
-                "it for longer, or on more" + ", or set infer.refine" * (not self.settings.refine)
+                "The probe and the positions fit, so the model has not learnt such a sample, or "
+                "so few counts. Train it for longer, or on more"
+                + ", or set infer.refine"
+                * (not self.settings.refine)
             )
         return f"Likely causes: {diagnosis.CAUSES}"
 

@@ -1,10 +1,10 @@
 """What short trials say of a scan's axes and scale, in words that name the cure."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
+from longhaul.models.ptychonn.canvas import central
 from longhaul.models.ptychonn.orientations import (
     AS_STATED,
     REVERSED,
@@ -13,7 +13,7 @@ from longhaul.models.ptychonn.orientations import (
     reversal,
 )
 from longhaul.models.ptychonn.pie import Estimate
-from longhaul.models.ptychonn.probes import Probe, refocused
+from longhaul.models.ptychonn.probes import brightness, refocused
 from longhaul.models.ptychonn.search import Search
 
 # Trials whose misfits are within this factor and this much of each other cannot be told apart.
@@ -25,6 +25,8 @@ SCALES = (0.7, 0.85, 1.18, 1.4)
 BETTER_SCALE_FACTOR, BETTER_SCALE_MARGIN = 0.75, 0.0025
 # Refined positions that are stretched by more than this began at the wrong scale.
 MOST_STRETCH = 0.05
+# Of a probe's light, within the middle three quarters of its window. An even one has 0.56 there.
+LEAST_INSIDE = 0.7
 
 CAUSES = (
     "a near-field scan; a wrong geometry, or a wrong `unit` or `axes` of the positions; a wrong "
@@ -63,10 +65,16 @@ def about_axes(found: list[Orientation], *, has_probe: bool) -> str:
 
 def about_scale(search: Search, estimate: Estimate, misfit: float) -> str | None:
     """Positions of the wrong scale nearly fit, with a defocus and a picture of the wrong scale."""
+    light = brightness(estimate.probe)
+    if central(light, tuple(3 * n // 4 for n in light.shape)).sum() < LEAST_INSIDE * light.sum():
+        return (
+            "the frames fit only a probe that overflows its window, as those of a near-field scan "
+            "do. Only far-field scans can be imaged: check the geometry, and any bin step"
+        )
     scale = _stretch(estimate)
     if abs(scale - 1) <= MOST_STRETCH:
         is_in_doubt = misfit > BETTER_SCALE_MARGIN
-        scale = _best_scale(search.at(estimate.positions), estimate.probe) if is_in_doubt else 1
+        scale = _best_scale(search.at(estimate.positions), estimate, misfit) if is_in_doubt else 1
     if scale == 1:
         return None
     return (
@@ -80,16 +88,18 @@ def _stretch(estimate: Estimate) -> float:
     return float(np.vdot(refined, refined) / np.vdot(refined, stated)) if stated.any() else 1.0
 
 
-def _best_scale(search: Search, probe: Probe) -> float:
-    scales = (1.0, *SCALES)
+def _best_scale(search: Search, estimate: Estimate, misfit: float) -> float:
+    """Each trial starts from the estimate, magnified. From nothing, a narrow scan would win."""
+    scales, search = (1.0, *SCALES), search.starting_from(estimate.image, estimate.canvas)
     trials = {
-        scale: replace(search, positions=search.positions * scale).cross_validated(each)
-        for scale, each in zip(scales, refocused(probe, scales), strict=True)
+        scale: search.magnified(scale).cross_validated(each)
+        for scale, each in zip(scales, refocused(estimate.probe, scales), strict=True)
     }
     # At a low dose, a wider scan fits its own frames better, and a narrower one the others.
     better = [
         scale
         for scale in SCALES
         if all(trials[scale] <= BETTER_SCALE_FACTOR * trials[1.0] - BETTER_SCALE_MARGIN)
+        and trials[scale].max() <= TIE_FACTOR * misfit
     ]
     return min(better, key=lambda scale: trials[scale].sum(), default=1.0)

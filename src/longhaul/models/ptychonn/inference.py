@@ -49,8 +49,8 @@ def infer(request: Request[ScanInference]) -> list[Path]:
     reference_name, reference = _reference(request, labels, whole, layout)
     like = likeness(request)
     predicted = predict(request, like.gain)
-    found = stitched_predictions(request, predicted, layout)
-    check = check_of(request, found, layout)
+    check = check_of(request, stitched_predictions(request, predicted, layout), layout)
+    found = check.picture
     pixel_size_m = request.origin.assuming(request.trained_on).pixel_size_m
     if fault := check.fault(is_new=request.splits is None):
         raise _rejection(request, check, fault, like.doubts, pixel_size_m)

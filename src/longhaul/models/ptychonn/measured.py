@@ -26,9 +26,12 @@ from longhaul.shards import Dataset
 
 # A crop to less than this share of a side has cut the beam out of a whole detector.
 LEAST_CROP_SHARE = 0.25
+INTEGRATED_FACTOR, MOST_INTEGRATED = 0.9, 0.5
 
 
-def check_of(request: Request[ScanInference], found: Picture, layout: Layout) -> Check:
+def check_of(
+    request: Request[ScanInference], stitched: tuple[Picture, Picture], layout: Layout
+) -> Check:
     """On the frames as they were before any step that only suits them to the network."""
     samples = Dataset(request.tasks[MEASURED]) if MEASURED in request.tasks else request.samples
     rows, columns = samples.fields[FRAMES].shape
@@ -46,11 +49,27 @@ def check_of(request: Request[ScanInference], found: Picture, layout: Layout) ->
     probes = [each.unpacked() for each in stored if each.shape[1:] == frames.shape]
     positions, sweeps = layout.positions[layout.lit], request.sweeps
 
+    learnt = layout.under(layout.lit & ~layout.held_out)
+
     def check(frames: Frames) -> Check:
         search = Search.of(frames, positions, sweeps.stop_if_told, sweeps.remembered)
-        return Check(
-            request.settings, frames, positions, found, layout.canvas, probes, search, sweeps
+        averaged, integrated = (
+            Check(
+                request.settings,
+                frames,
+                positions,
+                each,
+                layout.canvas,
+                learnt,
+                probes,
+                search,
+                sweeps,
+            )
+            for each in stitched
         )
+        # Small errors in the slopes add up, so their integral has to earn its place.
+        is_better = integrated.misfit < INTEGRATED_FACTOR * min(averaged.misfit, MOST_INTEGRATED)
+        return integrated if is_better else averaged
 
     # Labels that were given may be in the pixels of the cropped frames, or of the whole ones.
     whole = None if probes else _uncropped(frames, Origin.of(samples.attributes))

@@ -70,8 +70,8 @@ def predict(request: Request[ScanInference], gain: float) -> Computed:
 
 def stitched_predictions(
     request: Request[ScanInference], predicted: Computed, layout: Layout
-) -> Picture:
-    """Under the held-out frames the picture comes from those alone."""
+) -> tuple[Picture, Picture]:
+    """Averaged, and integrated. Under the held-out frames they come from those alone."""
     unseen, others = (Stitcher(layout.canvas, layout.size) for _ in range(2))
 
     def add(rows: slice) -> None:
@@ -82,8 +82,7 @@ def stitched_predictions(
 
     accumulate(request, "stitching", {"unseen": unseen.sums, "others": others.sums}, add)
     np.copyto(unseen.sums, others.sums, where=unseen.sums[0] == 0)
-    is_trained_on, knows_sample = request.splits is not None, not request.trained_on.random_objects
-    return unseen.picture(keeps_ramp=is_trained_on, knows_sample=knows_sample)
+    return unseen.averaged(), unseen.integrated(keeps_ramp=request.splits is not None)
 
 
 def stitched_labels(request: Request[ScanInference], layout: Layout) -> Picture:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import ndimage
 
 from longhaul.models.ptychonn import pie
 from longhaul.models.ptychonn.canvas import Canvas
@@ -92,6 +93,18 @@ class Search:
         canvas = pie.canvas_for(self.positions, self.frames.shape)
         return replace(self, image=(canvas.take(image, lying_on, np.nan), canvas))
 
+    def magnified(self, scale: float) -> Self:
+        """Its positions and the image that it starts from, both."""
+        assert self.image
+        (image, lying_on), positions = self.image, scale * self.positions
+        canvas = pie.canvas_for(positions, self.frames.shape)
+        offset = np.divide(canvas.origin, scale) - lying_on.origin
+        image = filled(image, ~np.isfinite(image))
+        image = ndimage.affine_transform(
+            image, np.eye(2) / scale, offset, canvas.shape, mode="nearest"
+        )
+        return replace(self, positions=positions, image=(image, canvas))
+
     def with_probe(self, probe: Probe, orientation: Orientation = AS_STATED) -> Trial:
         return self._kept(lambda: self._tried(probe, orientation), "probe", probe, orientation)
 
@@ -169,7 +182,7 @@ class Search:
         def arrays() -> Arrays:
             return {name: np.asarray(value) for name, value in vars(search()).items()}
 
-        parts = (self.positions, self.frames.shape, self.image is None, *given)
+        parts = (self.positions, self.frames.shape, self.image[0] if self.image else 0, *given)
         name = hashlib.sha256(b"".join(np.asarray(each).tobytes() for each in parts)).hexdigest()
         kept = self.remembered(f"trial-{name[:16]}", arrays)
         return Trial(float(kept["misfit"]), kept["probe"])

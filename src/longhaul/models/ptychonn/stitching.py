@@ -10,10 +10,6 @@ from scipy import ndimage
 from longhaul.models.ptychonn.angles import Mask, integrated, is_concentrated, unwrapped, wrapped
 from longhaul.models.ptychonn.canvas import Canvas, Size, central
 
-# Averaged phases are the less noisy. The integral of their slopes takes over between these
-# differences from them, as a root mean square.
-AGREEING_RAD = (0.1, 0.3)
-
 
 @dataclass(frozen=True)
 class Picture:
@@ -56,17 +52,16 @@ class Stitcher:
             self.sums[:, *window] += each
 
     def averaged(self) -> Picture:
-        """For patches that agree in their phases, as labels do."""
+        """The less noisy, if the patches agree in their phases."""
         totals, units = self.sums[:2]
         counts = np.where(totals.imag > 0, totals.imag, np.nan)
         return Picture(totals.real / counts, unwrapped(np.where(totals.imag > 0, units, np.nan)))
 
-    def picture(self, *, keeps_ramp: bool, knows_sample: bool) -> Picture:
-        """For predicted patches, whose mean phases are guesses: no frame shows that.
+    def integrated(self, *, keeps_ramp: bool) -> Picture:
+        """From the patches' slopes. Their mean phases are guesses, since no frame shows that.
 
-        Where the guesses are wrong, as on a sample of many radians, the slopes still are right.
-        The guesses of a network that knows no such sample are never taken.
-        A ramp may be a beam that has drifted on the detector, so a flat sample can lose it.
+        The guesses fail on a sample of many radians, where the slopes still are right. A ramp may
+        be a beam that has drifted on the detector, so a flat sample can lose it.
         """
         mean = self.averaged()
         known, averaged = mean.known, np.nan_to_num(mean.phase)
@@ -90,12 +85,7 @@ class Stitcher:
         )
         centre = averaged[known].mean()
         phase += centre + wrapped(np.arctan2(*sums) - centre)[islands]
-        apart = (phase - averaged)[known]
-        spread = max(apart.std(), np.abs(apart).max() / 6) if knows_sample else np.inf
-        weight = np.interp(spread, AGREEING_RAD, (0, 1))
-        return Picture(
-            mean.amplitude, (mean.phase + weight * (phase - averaged)).astype(np.float32)
-        )
+        return Picture(mean.amplitude, np.where(known, phase, np.nan).astype(np.float32))
 
 
 def _less_means(values: NDArray[Any], islands: NDArray[Any]) -> NDArray[np.float64]:
