@@ -8,6 +8,7 @@ import pytest
 import tifffile
 
 from longhaul.errors import LonghaulError
+from longhaul.models.ptychonn import checking
 from longhaul.shards import Dataset
 from longhaul.trained import load_model
 from tests import microscope
@@ -121,17 +122,24 @@ def test_a_stronger_specimen_gets_its_whole_phase_or_is_refused(project):
         further(project, arrays, refine=False)
 
 
-def test_at_a_low_dose_the_picture_that_is_kept_is_the_truer_one(project):
+@pytest.mark.parametrize(
+    ("least_step", "kept"), [(checking.LEAST_STEP_SHARE, "refined"), (2, "stitched")]
+)
+def test_at_a_low_dose_the_picture_that_is_kept_is_the_truer_one(
+    project, monkeypatch, least_step, kept
+):
+    """Long steps fit the noise, as only frames that they did not use can show."""
+    monkeypatch.setattr(checking, "LEAST_STEP_SHARE", least_step)
     arrays = swapped(scan(seed=1, photons=300))
-    folder, metrics = further(project, arrays, max_misfit=1)
+    folder, metrics = further(project, arrays, max_misfit=9 + least_step)
     errors = {
         g: agreement(*microscope.picture(folder, g, arrays["object"]))[0]
         for g in ("stitched", "refined")
     }
-    assert errors["stitched"] < errors["refined"]
-    assert metrics["image"] == "network"
+    assert min(errors, key=errors.get) == kept
+    assert metrics["image"] == kept.replace("stitched", "network")
     with h5py.File(folder / "predictions.h5") as file:
-        np.testing.assert_array_equal(tifffile.imread(folder / "phase.tif"), file["stitched/phase"])
+        np.testing.assert_array_equal(tifffile.imread(folder / "phase.tif"), file[f"{kept}/phase"])
 
 
 @pytest.mark.parametrize(

@@ -175,7 +175,7 @@ def test_a_dim_scan_has_the_same_misfit_in_a_detectors_own_units(tmp_path):
 
 def test_a_dim_and_smooth_sample_is_not_taken_for_a_wrong_geometry(tmp_path):
     arrays = scan(microscope.hills(), photons=1e4)
-    assert_right(reconstructed(tmp_path, arrays)[0], arrays, error_rad=0.1, contrast=0.9)
+    assert_right(reconstructed(tmp_path, arrays, passes=40)[0], arrays, error_rad=0.1, contrast=0.9)
 
 
 def test_whoever_has_looked_can_accept_it(tmp_path):

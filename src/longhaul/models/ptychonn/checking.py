@@ -13,8 +13,13 @@ from longhaul.models.ptychonn.ambiguities import in_terms_of, levelled
 from longhaul.models.ptychonn.angles import is_concentrated
 from longhaul.models.ptychonn.canvas import Canvas
 from longhaul.models.ptychonn.diffraction import Frames
-from longhaul.models.ptychonn.fit import held_out, misfit
-from longhaul.models.ptychonn.orientations import AS_STATED, ORIENTATIONS
+from longhaul.models.ptychonn.fit import held_out, misfit, signal_to_noise
+from longhaul.models.ptychonn.orientations import (
+    AS_STATED,
+    ORIENTATIONS,
+    UP_TO_REVERSAL,
+    Orientation,
+)
 from longhaul.models.ptychonn.probes import Probe, likeness
 from longhaul.models.ptychonn.search import Search
 from longhaul.models.ptychonn.settings import ScanInference
@@ -25,6 +30,7 @@ MAX_MISFIT = 0.5
 MOST_PASSES = 40
 FIRST_STEPS = pie.Steps(image=0.7, regularisation=0.5)
 LATER_STEPS = replace(FIRST_STEPS, probe=0.2, positions=pie.POSITION_STEP, momentum=0.7)
+LEAST_STEP_SHARE = 0.08
 # A misfit is better if it is this share of another, less this much. Refining ends when so many
 # passes have brought no such gain.
 BETTER_FACTOR, BETTER_MARGIN = 0.95, 0.002
@@ -77,6 +83,10 @@ class Check:
             return None
         state, misfits = _arrays_of(self._start), np.full(MOST_PASSES, np.inf)
         changes = np.zeros(MOST_PASSES)
+        # At a low dose, long steps and momentum would carry noise into the slow changes of phase.
+        share = min(signal_to_noise(self._solver(self._start).modelled(self._rows[1])), 1.0)
+        first = replace(FIRST_STEPS, image=FIRST_STEPS.image * max(share, LEAST_STEP_SHARE))
+        later = replace(LATER_STEPS, image=first.image, momentum=share * LATER_STEPS.momentum)
         best = {f"best_{name}": values.copy() for name, values in state.items()}
 
         def run_pass(numbers: slice) -> None:
@@ -85,7 +95,7 @@ class Check:
                 return
             solver = self._solver(replace(self._start, errors=np.zeros(number), **state))
             reseats = number % pie.RESEAT_EVERY == pie.RESEAT_EVERY - 1
-            steps = replace(LATER_STEPS, reseats=reseats) if number else FIRST_STEPS
+            steps = replace(later, reseats=reseats) if number else first
             solver.run_pass(steps, 0, self._rows[0])
             if steps.positions:
                 solver.locate(self._rows[1], steps.positions)
@@ -130,6 +140,9 @@ class Check:
                 + ", or set infer.refine"
                 * (not self.settings.refine)
             )
+        # Refining can explain half of the frames' variation with the wrong axes and a bent probe.
+        if best <= limit and is_new and self.misfit > SURE_MISFIT and self._fault_of_the_axes:
+            return self._fault_of_the_axes
         if best <= limit:
             estimate = kept.estimate if kept else self._start
             return diagnosis.about_scale(self.search, estimate, best) if is_new else None
@@ -191,16 +204,27 @@ class Check:
         lengths = np.linalg.norm(ours) * np.linalg.norm(theirs)
         return bool(ours @ theirs < OPPOSITE_CORRELATION * lengths)
 
-    def _cause(self) -> str:
+    @cached_property
+    def _trials(self) -> dict[Orientation, float]:
+        """The misfit that each orientation comes to, from a clear object."""
         if not self.probes:
-            return f"Likely causes: a model that has learnt too little; {diagnosis.CAUSES}"
-        misfits = {
+            return {each: self.search.without_probe(each).misfit for each in UP_TO_REVERSAL}
+        return {
             each: min(self.search.with_probe(probe, each).misfit for probe in self.probes)
             for each in ORIENTATIONS
         }
-        if (leaders := diagnosis.leaders(misfits)) != [AS_STATED]:
-            return f"Cause: {diagnosis.about_axes(leaders, has_probe=True)}"
-        if misfits[AS_STATED] < MAX_MISFIT / 2:
+
+    @property
+    def _fault_of_the_axes(self) -> str | None:
+        leaders, has_probe = diagnosis.leaders(self._trials), bool(self.probes)
+        return (
+            None if leaders == [AS_STATED] else diagnosis.about_axes(leaders, has_probe=has_probe)
+        )
+
+    def _cause(self) -> str:
+        if self._fault_of_the_axes:
+            return f"Cause: {self._fault_of_the_axes}"
+        if self._trials[AS_STATED] < MAX_MISFIT / 2:
             return (
                 "The probe and the positions fit, so the model has not learnt such a sample, or "
                 "so few counts. Train it for longer, or on more"

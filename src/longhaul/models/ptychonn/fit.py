@@ -45,6 +45,18 @@ def held_out(positions: NDArray[np.float64]) -> tuple[Indices, Indices]:
 
 def misfit(batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> float:
     """Of measured and modelled magnitudes, each (n, rows, columns)."""
+    explained, signal, _ = _variations(batches)
+    return float(np.clip(np.nan_to_num(1 - explained / signal, nan=WORST), 0, WORST))
+
+
+def signal_to_noise(batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> float:
+    """How much the measured ones vary by the sample, over how much they do by counting."""
+    _, signal, noise = _variations(batches)
+    return signal / (noise or 1e-30)
+
+
+def _variations(batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> tuple[float, float, float]:
+    """As sums of squares: what the model explains, the signal, and the noise."""
     totals, photon = torch.zeros(()), None
     for measured, modelled in batches:
         valid, roots = validity(measured), measured.clamp(min=0)
@@ -63,7 +75,7 @@ def misfit(batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> float:
     varied = float((squares - roots.square() / counts).sum())
     left = float((rest_squares - rest.square() / counts).sum())
     signal = max(varied - noise_total, NOISE_PRECISION * noise_total, 1e-30)
-    return float(np.clip(np.nan_to_num(1 - (varied - left) / signal, nan=WORST), 0, WORST))
+    return varied - left, signal, noise_total
 
 
 def _root_of_a_photon(roots: torch.Tensor) -> float:
