@@ -83,11 +83,13 @@ def in_a_script(model, frames, positions, probe):
 
 
 def as_a_further_scan(project, frames, positions):
-    """The whole command, on the scan many times over. It also writes all predictions, and draws."""
+    """The whole command but the refinement, on the scan many times over."""
     scan = {"data": np.tile(frames, (COPIES, 1, 1)), "scan": np.tile(positions, (COPIES, 1))}
     np.savez(project.folder / "long.npz", **scan)
     over = {"datasets.long.files.scan.path": "long.npz"}
     over[f"experiments.{NAME}.infer.datasets"] = ["long"]
+    over[f"experiments.{NAME}.infer.refine"] = False
+    project.run(f"infer_{NAME}", over={f"experiments.{NAME}.infer.refine": False})
     seconds, count = seconds_of(lambda: project.run(f"infer_{NAME}", over=over)), len(scan["data"])
     stages = {r["stage"]: r["run"]["seconds"] for r in project.receipts() if "long" in r["name"]}
     report(f"snakemake on {count:,} frames", f"{count / seconds:,.0f} a second; seconds: {stages}")

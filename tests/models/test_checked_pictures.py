@@ -8,7 +8,7 @@ import pytest
 import tifffile
 
 from longhaul.errors import LonghaulError
-from longhaul.models.ptychonn import checking
+from longhaul.models.ptychonn import refinement
 from longhaul.shards import Dataset
 from longhaul.trained import load_model
 from tests import microscope
@@ -123,13 +123,13 @@ def test_a_stronger_specimen_gets_its_whole_phase_or_is_refused(project):
 
 
 @pytest.mark.parametrize(
-    ("least_step", "kept"), [(checking.LEAST_STEP_SHARE, "refined"), (2, "stitched")]
+    ("least_step", "kept"), [(refinement.LEAST_STEP_SHARE, "refined"), (2, "stitched")]
 )
 def test_at_a_low_dose_the_picture_that_is_kept_is_the_truer_one(
     project, monkeypatch, least_step, kept
 ):
     """Long steps fit the noise, as only frames that they did not use can show."""
-    monkeypatch.setattr(checking, "LEAST_STEP_SHARE", least_step)
+    monkeypatch.setattr(refinement, "LEAST_STEP_SHARE", least_step)
     arrays = swapped(scan(seed=1, photons=300))
     folder, metrics = further(project, arrays, max_misfit=9 + least_step)
     errors = {
@@ -236,3 +236,38 @@ def test_given_labels_are_checked_in_their_own_pixels_though_the_frames_are_crop
     folder, metrics = results(project)
     assert metrics["far_from_training"]["beyond_px"] == 16
     assert agreement(*microscope.picture(folder, "refined", arrays["object"]))[0] < 0.1
+
+
+def test_of_a_reconstruction_nothing_but_its_probe_and_gaps_reaches_random_objects(tmp_path):
+    steps = [{"reconstruct": {"probe": PROBE, "passes": 4, "max_misfit": 1}}]
+    steps += [{"synthesise": {"probe": "reconstructed", "count": 100, "photons": [1e3, 1e6]}}]
+    arrays = scan() | {"mask": np.tile(np.arange(32) == 12, (32, 1))}
+    samples = project_of(tmp_path, dataset(tmp_path / "d.npz", arrays, steps)).samples("e")
+    assert sum(map(len, samples.values())) == 100
+    train = samples["train"].read(slice(None))
+    assert train["synthetic"].all()
+    assert (train["valid_pixels"] == ~arrays["mask"]).all()
+    # At one flux, but with the noise of each one's own.
+    assert np.ptp(np.log10(train["frames"].sum((1, 2)))) < 0.5
+    assert np.ptp((train["frames"] > 0).mean((1, 2))) > 0.3
+
+
+FROM_PROBE = {"synthesise": {"probe": PROBE, "count": 9}}
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ([FROM_PROBE], "its whole scan is held out. Remove split"),
+        ([GIVEN, FROM_PROBE, {"synthesise": {"probe": OBJECT, "count": 9}}], "names two probes"),
+        ([GIVEN, {"synthesise": {"count": 9, "size": 8}}], "which the labels decide"),
+        ([{"synthesise": {"count": 9}}], "or give it a probe"),
+        (
+            [{"numpy:flip": {"field": "positions"}}, "reconstruct", {"patches": {"size": 8}}],
+            "Use the field's axes and unit",
+        ),
+    ],
+)
+def test_steps_that_cannot_work_together_are_refused_with_the_cure(tmp_path, steps, message):
+    with pytest.raises(LonghaulError, match=message):
+        project_of(tmp_path, dataset(tmp_path / "d.npz", {}, steps, split=REGION)).plan()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import Files, Member
 from longhaul.formats.npy import LoadedArray
-from longhaul.prepare.detector import LEAST_FRAMES, Detector
+from longhaul.prepare.detector import Detector
 from longhaul.prepare.fields import ArrayField as ArrayField
 from longhaul.prepare.fields import FieldSource as FieldSource
 from longhaul.prepare.fields import MembersField as MembersField
@@ -21,8 +21,8 @@ from longhaul.prepare.fields import is_stacked, mask_of
 from longhaul.prepare.geometry import Geometry
 from longhaul.prepare.masks import bad_in, cleared, masks_of
 from longhaul.prepare.positions import position_refs, read_positions
+from longhaul.prepare.screening import ScreenedScan
 from longhaul.prepare.stacks import Stack, images_among, open_stack
-from longhaul.prepare.stray_positions import MOST_STRAY_SHARE, apart_from_the_rest, never_written
 
 # Field name → values, with samples on the first axis.
 Batch = dict[str, NDArray[Any]]
@@ -61,9 +61,6 @@ IDENTITY = "identity"
 ADDED = (IDENTITY, LABELLED, MEMBER, SYNTHETIC, VALID, MISSING_COUNT, BLANK, STATED_POSITIONS)
 
 MAX_SCAN_PIXELS = 2**28
-# A detector's faults are found in this many runs of frames, spread over the scan.
-SAMPLED_RUNS, RUN_FRAMES, SAMPLED_BYTES = 64, 4, 2**24
-FRAMES_LOOKED_AT = 4
 
 
 def is_scan(fields: Mapping[str, FieldSource]) -> bool:
@@ -110,35 +107,27 @@ class Samples:
         self.shapes: dict[str, tuple[int, ...]] = {
             name: self._arrays[name].shape[axes:] for name, axes in self._axes.items()
         } | dict.fromkeys(self._rasters, (2,))
-        self._scan = stacks[FRAMES].scan if FRAMES in stacks else None
-        self._is_screened = (
-            is_scan(fields)
-            and FRAMES in stacks
-            and len(self.shapes[FRAMES]) == 2
-            and self._arrays[FRAMES].dtype.kind in "iuf"
-        )
+        self._scan: ScreenedScan | None = None
+        frames = stacks.get(FRAMES) if is_scan(fields) else None
+        if frames and len(self.shapes[FRAMES]) == 2 and frames.array.dtype.kind in "iuf":
+            self._scan = ScreenedScan(
+                partial(self._stored, FRAMES),
+                self._stored(POSITIONS, 0, self.count),
+                self.shapes[FRAMES],
+                math.prod(self.shapes[FRAMES]) * frames.array.dtype.itemsize,
+                self._masks[FRAMES],
+                frames.scan and frames.scan.saturation,
+                f"{self._where}.{POSITIONS}",
+            )
 
     @property
     def bytes_each(self) -> int:
         return sum(math.prod(self.shapes[n]) * a.dtype.itemsize for n, a in self._arrays.items())
 
-    @cached_property
+    @property
     def detector(self) -> Detector | None:
         """Of a scan. It reads some of the frames."""
-        if not self._is_screened:
-            return None
-        most = max(SAMPLED_BYTES // self.bytes_each, 2 * LEAST_FRAMES) // RUN_FRAMES
-        runs = np.random.default_rng(self.count).permutation(-(-self.count // RUN_FRAMES))
-        starts = (np.sort(runs[: min(most, SAMPLED_RUNS)]) * RUN_FRAMES).tolist()
-        for_each = [mask for mask in self._masks[FRAMES] if not mask.is_one_image]
-        frames = [
-            cleared(self._stored(FRAMES, at, min(at + RUN_FRAMES, self.count)), for_each, at)
-            for at in starts
-        ]
-        masked = bad_in([mask for mask in self._masks[FRAMES] if mask.is_one_image], 0, 1)
-        saturation = self._scan.saturation if self._scan else None
-        sample = np.concatenate(frames)
-        return Detector.measured(sample, None if masked is None else masked[0], saturation)
+        return self._scan and self._scan.detector
 
     def masked_pixels(self) -> dict[str, int]:
         """In the first image of each field that has a mask."""
@@ -146,23 +135,20 @@ class Samples:
         return {name: int(each.sum()) for name, each in bad.items() if each is not None}
 
     def read(self, start: int, stop: int) -> Batch:
-        names = sorted(self.shapes.keys() - ({FRAMES, POSITIONS} if self._is_screened else set()))
+        names = sorted(self.shapes.keys() - ({FRAMES, POSITIONS} if self._scan else set()))
         batch = {name: self._read_field(name, start, stop) for name in names}
-        if self._is_screened:
-            frames, valid = self._screened(start, stop)
-            batch |= {FRAMES: frames, POSITIONS: self._placed[0][start:stop]} | validity_fields(
-                valid
-            )
-            for row in np.flatnonzero(self._placed[1][start:stop] & ~batch[BLANK]):
-                raise self._stray(start + int(row))
+        if self._scan:
+            frames, valid = self._scan.frames(start, stop)
+            batch |= {FRAMES: frames, POSITIONS: self._scan.positions[start:stop]}
+            batch |= validity_fields(valid)
         return batch
 
     def positions(self) -> NDArray[np.float64] | None:
         """All positions, as (samples, 2), if the dataset has them."""
         if POSITIONS not in self.shapes:
             return None
-        screened = self._is_screened
-        positions = self._placed[0] if screened else self._read_field(POSITIONS, 0, self.count)
+        scan = self._scan
+        positions = scan.positions if scan else self._read_field(POSITIONS, 0, self.count)
         rows, columns = np.ptp(positions, axis=0)
         if (self.count > 1 and max(rows, columns) < 1) or rows * columns > MAX_SCAN_PIXELS:
             raise LonghaulError(
@@ -170,42 +156,6 @@ class Samples:
                 "in pixels. Check the field's `unit`, and the dataset's geometry."
             )
         return positions
-
-    @cached_property
-    def _placed(self) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-        """A scan's positions, and those of blank frames that had to be moved onto it."""
-        positions = self._stored(POSITIONS, 0, self.count)
-        unwritten = never_written(positions)
-        moved = unwritten & self._look_blank(np.flatnonzero(unwritten))
-        apart = np.zeros(self.count, bool)
-        apart[~moved] = apart_from_the_rest(positions[~moved], max(self.shapes[FRAMES]))
-        if not (apart | moved).all() and self._look_blank(np.flatnonzero(apart)):
-            moved |= apart
-        elif (
-            apart.sum() <= max(MOST_STRAY_SHARE * self.count, 1) or not np.isfinite(positions).all()
-        ):
-            rows = np.flatnonzero(apart).tolist()
-            raise self._stray(next((n for n in rows if not self._look_blank([n])), rows[0]))
-        return np.where(moved[:, np.newaxis], positions[np.argmin(moved)], positions), moved
-
-    def _look_blank(self, rows: Any) -> bool:
-        """By the first and the last few. `read` holds each one to it."""
-        some = {*rows[:FRAMES_LOOKED_AT], *rows[-FRAMES_LOOKED_AT:]}
-        return not any(self._screened(int(row), int(row) + 1)[1].any() for row in some)
-
-    def _stray(self, row: int) -> LonghaulError:
-        down, across = self._stored(POSITIONS, int(row), int(row) + 1)[0]
-        return LonghaulError(
-            f"{self._where}.{POSITIONS}: the position of frame {row}, counted from 0, is "
-            f"({down:g}, {across:g}) in pixels, which is nowhere near the rest of the scan. "
-            "Correct it in the file, or remove it with its frame."
-        )
-
-    def _screened(self, start: int, stop: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        assert self.detector
-        for_each = [mask for mask in self._masks[FRAMES] if not mask.is_one_image]
-        frames = self._stored(FRAMES, start, stop)
-        return self.detector.screened(frames, bad_in(for_each, start, stop))
 
     def _stored(self, name: str, start: int, stop: int) -> NDArray[Any]:
         if name in self._rasters:

@@ -11,7 +11,7 @@ from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.models.ptychonn.angles import Mask
 from longhaul.models.ptychonn.canvas import Size
-from longhaul.models.ptychonn.checking import MAX_MISFIT, Check
+from longhaul.models.ptychonn.checking import Check
 from longhaul.models.ptychonn.leakage import NOTHING_HELD_OUT, seen_in_training
 from longhaul.models.ptychonn.likeness import likeness
 from longhaul.models.ptychonn.measured import check_of
@@ -24,6 +24,7 @@ from longhaul.models.ptychonn.prediction import (
     stitched_predictions,
 )
 from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
+from longhaul.models.ptychonn.rejection import MAX_MISFIT, fault_of
 from longhaul.models.ptychonn.scoring import reference_picture, scores, with_constant_of
 from longhaul.models.ptychonn.settings import ScanInference
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, REFERENCE
@@ -52,7 +53,7 @@ def infer(request: Request[ScanInference]) -> list[Path]:
     check = check_of(request, stitched_predictions(request, predicted, layout), layout)
     found = check.picture
     pixel_size_m = request.origin.assuming(request.trained_on).pixel_size_m
-    if fault := check.fault(is_new=request.splits is None):
+    if fault := fault_of(check, is_new=request.splits is None):
         raise _rejection(request, check, fault, like.doubts, pixel_size_m)
 
     window = check.frames.shape
