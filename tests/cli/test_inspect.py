@@ -70,6 +70,9 @@ def test_the_config_that_is_printed_reads_the_scan(shown, tmp_path, name):
     assert "uint16" in text
     assert "# That gives 12 samples: frames of 8×8, positions of 2." in text
     config = yaml.safe_load(text[text.index("\ndatasets:") :])
+    (dataset,) = config["datasets"].values()
+    # These frames are no diffraction patterns, so there is nothing to reconstruct.
+    assert {"reconstruct": {"rows": [0, 0.75]}} in dataset.pop("prepare")
     project = Planned(tmp_path / "project", config)
     project.run("prepare", *config["datasets"])
     (folder,) = project.store.glob("prepare/*")

@@ -42,7 +42,8 @@ class Check:
     picture: Picture  # the network's
     canvas: Canvas
     learnt: NDArray[np.bool_]  # the pixels under frames that trained
-    probes: list[Probe]  # from training. With none, one is found from the frames
+    probes: list[Probe]  # from training
+    guesses: list[Probe]  # those, or else one that was found from the frames
     search: Search
     sweeps: Sweeps
 
@@ -82,7 +83,7 @@ class Check:
     @cached_property
     def start(self) -> pie.Estimate:
         search = self.search.starting_from(self.picture.image, self.canvas)
-        probe = search.fitted_to_image(self.probes or [search.without_probe().probe])
+        probe = search.fitted_to_image(self.guesses)
         return pie.Estimate.clear(self.positions, probe).showing(self.picture.image, self.canvas)
 
     def _solver(self, start: pie.Estimate) -> pie.Solver:
@@ -101,5 +102,5 @@ class Check:
         )
         if is_concentrated(levelled(image, known)):
             return in_terms_of(image, first if self.misfit < SURE_MISFIT else flat, known, None)
-        earlier = max(self.probes or [self.start.probe], key=lambda each: likeness(each, probe))
+        earlier = max(self.guesses, key=lambda each: likeness(each, probe))
         return in_terms_of(image, first, known, (probe, earlier))

@@ -53,6 +53,8 @@ def check_of(
 
     def check(frames: Frames) -> Check:
         search = Search.of(frames, positions, sweeps.stop_if_told, sweeps.remembered)
+        near = search.starting_from(stitched[0].image, layout.canvas)
+        guesses = probes or [near.without_probe().probe]
         averaged, integrated = (
             Check(
                 request.settings,
@@ -62,6 +64,7 @@ def check_of(
                 layout.canvas,
                 learnt,
                 probes,
+                guesses,
                 search,
                 sweeps,
             )
