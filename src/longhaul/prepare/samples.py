@@ -116,7 +116,7 @@ class Samples:
                 self.shapes[FRAMES],
                 math.prod(self.shapes[FRAMES]) * frames.array.dtype.itemsize,
                 self._masks[FRAMES],
-                frames.scan and frames.scan.saturation,
+                frames.scan.saturation if frames.scan else None,
                 f"{self._where}.{POSITIONS}",
             )
 
@@ -127,7 +127,7 @@ class Samples:
     @property
     def detector(self) -> Detector | None:
         """Of a scan. It reads some of the frames."""
-        return self._scan and self._scan.detector
+        return self._scan.detector if self._scan else None
 
     def masked_pixels(self) -> dict[str, int]:
         """In the first image of each field that has a mask."""
