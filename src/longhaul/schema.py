@@ -45,12 +45,12 @@ class Settings(BaseModel):
         return given
 
 
-def _twice(value: Any) -> Any:
+def twice(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else (value, value)
 
 
 # (rows, columns); one number stands for both.
-Pair = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_twice)]
+Pair = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(twice)]
 
 # Names become folders and Snakemake targets.
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,79}$"

@@ -49,7 +49,7 @@ from longhaul.prepare.step import (
     describe,
     require,
 )
-from longhaul.schema import Effect, Pair
+from longhaul.schema import Effect, Pair, twice
 
 # The roles of two tasks: a dataset's reconstruct step, and the same step on the whole scan.
 RECONSTRUCTION = "reconstruction"
@@ -73,10 +73,6 @@ GivenObject = Annotated[_Array | Annotated[Literal["labels"], Tag("<word>")], _A
 GivenProbe = Annotated[_Array | Annotated[Literal["reconstructed"], Tag("<word>")], _ARRAY_OR_WORD]
 
 
-def _as_range(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else (value, value)
-
-
 def _in_order(ends: tuple[float, float]) -> tuple[float, float]:
     if ends[0] > ends[1]:
         raise ValueError("must be [lowest, highest]")
@@ -84,10 +80,8 @@ def _in_order(ends: tuple[float, float]) -> tuple[float, float]:
 
 
 Photons = Annotated[float, Field(ge=1, le=1e12)]
-PhotonRange = Annotated[
-    tuple[Photons, Photons], BeforeValidator(_as_range), AfterValidator(_in_order)
-]
-Range = Annotated[tuple[float, float], BeforeValidator(_as_range), AfterValidator(_in_order)]
+PhotonRange = Annotated[tuple[Photons, Photons], BeforeValidator(twice), AfterValidator(_in_order)]
+Range = Annotated[tuple[float, float], BeforeValidator(twice), AfterValidator(_in_order)]
 
 
 class Reconstruct(Step):
