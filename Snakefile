@@ -17,7 +17,7 @@ include: "rules/report.smk"
 include: "rules/targets.smk"
 include: "rules/links.smk"
 include: "rules/result.smk"
-include: "rules/ending.smk"
+include: "rules/handlers.smk"
 
 
 rule all:

@@ -73,7 +73,7 @@ def fill(project, config):
     for tasks in plan.experiments.values():
         both = (tasks.train, tasks.infer("."))
         folders = {(".", t.key): store.folder(t.stage, t.name, t.key) for t in both}
-        Results(tasks.results).show(folders, lambda: None)
+        Results(tasks.results).show(folders, store, lambda: None)
 
 
 def cpu_s(project, *arguments, rounds=ROUNDS, **options):

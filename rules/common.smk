@@ -2,7 +2,7 @@
 #
 # The rules rest on these undocumented parts of `workflow`. Check them before allowing a newer
 # Snakemake: modifier, dag.forcefiles, executor_plugin, dryrun, touch, scheduling_settings,
-# _onsuccess and _onerror.
+# configfiles, main_snakefile, _onstart, _onsuccess and _onerror.
 
 import atexit
 import gc
@@ -18,7 +18,7 @@ from snakemake.settings.types import DeploymentMethod
 import longhaul
 from longhaul.cluster.submitted import as_submitted
 from longhaul.config.layers import layer_of
-from longhaul.config.load import config_of, load_config
+from longhaul.config.load import config_of, load_config, refuse_unread
 from longhaul.config.settings import Config
 from longhaul.errors import LonghaulError
 from longhaul.plan.jobs import is_ticket
@@ -54,6 +54,7 @@ def read_config():
         else:
             given = workflow.config_settings
             files = [CONFIG, *given.configfiles]
+            refuse_unread(() if MODULE else workflow.configfiles, files)
             read = load_config(as_submitted(files), given.config)
     except LonghaulError:
         if workflow.is_main_process:
@@ -74,7 +75,7 @@ def make_plan():
             read = read_config()
             plan = Plan(read, STATE, dry_run=True)
         given = workflow.config_settings
-        variant = Variant(given.configfiles, given.config or {}, MODULE)
+        variant = Variant(given.configfiles, given.config or {}, MODULE, workflow.main_snakefile)
         plans[MODULE] = read, plan, Naming(plan, read.store, variant)
     return plans[MODULE]
 
@@ -109,7 +110,7 @@ def files_for(needs):
     if starts_jobs and not MODULE:
         lift_the_default_rate_limit()
     with one_message():
-        return naming.files_for(needs) if starts_jobs else needs(plan)
+        return naming.files_for(needs) if starts_jobs else plan.files_for(needs)
 
 
 def target(needs):

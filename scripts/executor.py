@@ -27,6 +27,7 @@ from longhaul import slurm
 from longhaul.cluster.follow import OUTPUT_SUFFIX, SCRIPT_SUFFIX, Follower
 from longhaul.cluster.request import batch_script, for_sbatch, spread_of
 from longhaul.errors import LonghaulError
+from longhaul.stages.logs import title_of
 from longhaul.store.description import FAULT_SUFFIX, thaw
 
 # SLURM is asked soon after a change, and then ever more rarely.
@@ -108,6 +109,7 @@ class Executor(plugin.Executor):  # type: ignore[misc]
         job_id = self._followers.pop(job).job_id
         fault = Path(job.output.ticket).with_suffix(FAULT_SUFFIX)
         fault.write_text(message, "utf-8", "backslashreplace")
+        self.logger.info(f"[{title_of(Path(job.output.ticket))}] Failed: {message}")
         self.report_job_error(SubmittedJobInfo(job, job_id))
 
     def _sbatch(self, job: Any, name: str) -> str:
@@ -121,7 +123,11 @@ class Executor(plugin.Executor):  # type: ignore[misc]
         setup = [*self._site_setup(job), *task.schedule["resources"].get("setup", ())]
         command = f"{job.params.command} {shlex.join(map(str, options))}"
         script = ticket.with_suffix(SCRIPT_SUFFIX)
-        script.write_bytes(os.fsencode(batch_script(setup, threads, command)))
+        # SLURM keeps a copy of the script, and these lines may export a token.
+        lines = ticket.with_suffix(".setup")
+        lines.touch(0o600)
+        lines.write_bytes(os.fsencode("\n".join([*setup, ""])))
+        script.write_bytes(os.fsencode(batch_script(setup, lines, threads, command)))
 
         request = SimpleNamespace(resources=resources, threads=threads, name=job.name)
         settings = self.workflow.executor_settings

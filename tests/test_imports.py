@@ -12,9 +12,9 @@ import longhaul
 PACKAGE = Path(longhaul.__file__).parent
 # Each may import only those before it.
 ORDER = [
-    "errors", "importing", "durable", "hashing", "pacing", "slurm", "progress", "shards", "schema",
-    "tables", "store", "own", "fetch", "formats", "loader", "prepare", "training", "report",
-    "models", "config", "trained", "plan", "cluster", "stages", "upkeep", "cli",
+    "errors", "importing", "paths", "durable", "hashing", "pacing", "slurm", "progress", "shards",
+    "schema", "tables", "store", "own", "fetch", "formats", "loader", "prepare", "training",
+    "report", "models", "config", "trained", "plan", "cluster", "stages", "upkeep", "cli",
 ]  # fmt: skip
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 UNFINISHED_SUFFIX = ".unfinished"
+UNFINISHED_PATTERN = f".*.{'[0-9a-f]' * 12}{UNFINISHED_SUFFIX}"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # NFS refuses a read of a file that another node has just replaced.
 STALE_READS = 3
@@ -74,7 +75,7 @@ def replacing(path: Path, guard: Callable[[], None] | None = None) -> Iterator[P
 
 def remove_unfinished(folder: Path) -> None:
     """Delete what killed writers left in `folder`. Only its sole writer may call this."""
-    for leftover in folder.glob(f".*{UNFINISHED_SUFFIX}"):
+    for leftover in folder.glob(UNFINISHED_PATTERN):
         if not leftover.is_dir():
             leftover.unlink(missing_ok=True)
 

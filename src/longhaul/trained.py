@@ -1,6 +1,5 @@
 """A trained model's file: its weights, and how its frames were prepared and measured."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from longhaul.models.settings import ModelSettings
 from longhaul.own.finding import find
 from longhaul.own.running import running_from
 from longhaul.own.settings import OwnCode, split
+from longhaul.paths import local_path
 from longhaul.prepare.detector import Detector
 from longhaul.prepare.origin import Origin
 from longhaul.prepare.samples import FRAMES
@@ -63,6 +63,7 @@ class TrainedModel:
     weights: Weights
     # The user's own code that the caller has named. Nothing else that the file names is run.
     allowed: tuple[str, ...] = ()
+    allow_edited: bool = False
 
     def network(self) -> torch.nn.Module:
         """The torch module, on the CPU and ready to evaluate. It takes prepared samples."""
@@ -135,8 +136,12 @@ class TrainedModel:
         reference = stored if stored in namesakes else namesakes[0]
         found = find(settings.model_copy(update={settings.KEY: reference, "code": ()}), Path())
         digests = settings.code.values() if isinstance(settings.code, dict) else ()
-        if edited := [str(p) for p in found.files.values() if file_digest(p) not in digests]:
-            warnings.warn(f"{edited[0]} has changed since the model was trained.", stacklevel=2)
+        edited = [str(path) for path in found.files.values() if file_digest(path) not in digests]
+        if edited and not self.allow_edited:
+            raise LonghaulError(
+                f"{edited[0]} has changed since the model was trained, so its weights may give "
+                "other results. Undo the edit, or accept it: allow_edited=True, or --allow-edited."
+            )
         return settings.planned_as(found.reference, {}), found.root
 
 
@@ -172,9 +177,11 @@ def save_model(path: Path, model: TrainedModel, guard: Callable[[], None]) -> No
     save_tensors(path, stamp(FILE_KIND, FILE_VERSION) | record, guard)
 
 
-def load_model(path: str | Path, code: str | Sequence[str] = ()) -> TrainedModel:
+def load_model(
+    path: str | Path, code: str | Sequence[str] = (), *, allow_edited: bool = False
+) -> TrainedModel:
     """Read a model.pt or a last.pt. `code` names the user's code that it may run, as configs do."""
-    path = Path(path)
+    path = local_path(path)
     allowed = (code,) if isinstance(code, str) else tuple(code)
     try:
         stored = load_tensors(path)
@@ -192,7 +199,9 @@ def load_model(path: str | Path, code: str | Sequence[str] = ()) -> TrainedModel
             shapes = {name: tuple(shape) for name, shape in record["shapes"].items()}
             weights, origin = record["weights"], Origin.model_validate(record["origin"])
             if shapes and isinstance(weights, dict) and all(isinstance(n, str) for n in weights):
-                return TrainedModel(settings, shapes, origin, record["epoch"], weights, allowed)
+                return TrainedModel(
+                    settings, shapes, origin, record["epoch"], weights, allowed, allow_edited
+                )
     raise LonghaulError(
         f"{path} is damaged, or is no longhaul model. Name a training's model.pt; if it is one, "
         "`longhaul verify` has it made again."

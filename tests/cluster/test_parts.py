@@ -66,8 +66,9 @@ def test_an_image_runs_under_apptainer_with_the_store_bound(tmp_path):
     assert f"--bind={tmp_path}" in command
 
 
-def test_a_setup_line_that_fails_stops_the_job():
-    script = batch_script(["echo one", "false"], 1, "echo two")
+def test_a_setup_line_that_fails_stops_the_job(tmp_path):
+    (tmp_path / "setup").write_text("echo one\nfalse\necho more\n")
+    script = batch_script(["echo one", "false"], tmp_path / "setup", 1, "echo two")
     assert subprocess.run(["bash", "-c", script], capture_output=True).stdout == b"one\n"
 
 

@@ -30,7 +30,7 @@ AWKWARD = st.text("'\"`$\\ \n\t(){}*?;&|<>!#~=-aé", max_size=12)
 
 
 def printed(command, values, env=None):
-    text = script(command, values, env or {}, "the stage")
+    text = "\n".join(script(command, values, env or {}, "the stage"))
     return subprocess.run(["bash", "-c", text], capture_output=True, check=True).stdout.decode()
 
 
@@ -116,7 +116,7 @@ COMMANDS = st.lists(st.sampled_from(PIECES), max_size=14).map("".join)
 @given(COMMANDS, COMMANDS)
 def test_any_command_gives_a_script_that_bash_can_be_given_or_one_error(command, variable):
     with suppress(LonghaulError):
-        text = script(command, {"v": "1"}, {"NAME": variable}, "the stage")
+        text = "".join(script(command, {"v": "1"}, {"NAME": variable}, "the stage"))
         assert b"\0" not in os.fsencode(text)
 
 
@@ -130,13 +130,13 @@ def wrapped(inner):
 def test_no_value_is_run_however_deep_it_stands(word):
     # Only by being run could it print the number.
     value = "$(echo $((6*7))) `echo $((6*7))` '; echo $((6*7)); ' \"; echo $((6*7)); \" a[$((6*7))]"
-    text = script(f"echo {word}", {"v": value}, {}, "the stage")
+    text = "\n".join(script(f"echo {word}", {"v": value}, {}, "the stage"))
     done = subprocess.run(["bash", "-c", text], capture_output=True, text=True)
     assert "42" not in done.stdout + done.stderr
 
 
 def test_a_script_may_be_as_long_as_an_argument_can():
-    room = MOST_SCRIPT_BYTES - len(script("echo {v}", {"v": "x"}, {}, "the stage")) + 1
+    room = MOST_SCRIPT_BYTES - len("".join(script("echo {v}", {"v": "x"}, {}, "the stage"))) + 1
     assert printed("echo {v}", {"v": "x" * room}) == "x" * room + "\n"
     with pytest.raises(LonghaulError, match="list that in `code`"):
         printed("echo {v}", {"v": "x" * (room + 1)})
@@ -154,3 +154,41 @@ def test_commands_past_the_limits_are_refused_in_little_memory_and_time():
     )
     assert ["longer" in message for message in messages] == [True, True, True, False]
     assert "here-documents within each other" in messages[-1]
+
+
+# Each runs the command in it, and gives what that prints.
+CONSTRUCTS = [
+    "case a in a) %s;; esac",
+    "case a in (b) :;; a | c) %s\nesac",
+    "case {v} in {v}) %s;; *) echo other;; esac",
+    "if [[ {v} == {v} && ab =~ (a|c)b ]]; then %s; fi",
+    "for i in 1; do %s; done",
+    "f() { %s; }; f",
+    "( %s )",
+    ": ${x%%)} ${x/(/} case esac; %s",
+    'printf %%s "$( %s )"',
+    'printf %%s "$(: ${x:-)}; %s)"',
+    "cat <( %s )",
+    'printf %%s "${unset:-$( %s )}"',
+]
+WORDS = ["{v}", "'{v}'", '"{v}"', "$'{v}'", '"${unset:-"{v}"}"', "${unset:-'{v}'}"]
+
+
+@settings(max_examples=100)
+@given(st.lists(st.sampled_from(CONSTRUCTS), max_size=4), st.sampled_from(WORDS), AWKWARD)
+@example([CONSTRUCTS[0], CONSTRUCTS[8]], "{v}", "my scan *")
+def test_a_value_stays_text_within_any_constructs(constructs, word, value):
+    command = f"printf '[%s]' {word}"
+    for construct in constructs:
+        command = construct % command
+    assert printed(command, {"v": value}) == f"[{value}]"
+
+
+def test_a_value_is_no_pattern():
+    command = 'x="ab*"; echo "${x#{v}}" ${x%{v}} "${x/b/{w}}"; case ab in {v}) echo matches;; esac'
+    assert printed(command, {"v": "*", "w": "&"}) == "ab* ab a&*\n"
+
+
+def test_bash_is_asked_about_quotes_that_may_have_been_misread():
+    with pytest.raises(LonghaulError, match=r"\{v\} where its quotes are unclear"):
+        printed("""x=ab; echo "${x#'{v}'}" """, {"v": "a"})

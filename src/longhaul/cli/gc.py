@@ -10,7 +10,8 @@ from pathlib import Path
 from longhaul.cli.options import counted, declare_project, open_project
 from longhaul.errors import LonghaulError, listed_faults
 from longhaul.store.folders import LABEL
-from longhaul.upkeep.collecting import empty_trash, take_out, trash_in, wish_of
+from longhaul.store.ownership import trash_in
+from longhaul.upkeep.collecting import empty_trash, take_out, wish_of
 from longhaul.upkeep.garbage import OWN, UNFINISHED, UNNAMED, Verdict, judge
 from longhaul.upkeep.sizes import in_units, sizes_freed, sizes_once
 

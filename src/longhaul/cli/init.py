@@ -1,13 +1,13 @@
 """Make a project: a config and profiles to edit, and a Snakefile that loads longhaul's rules."""
 
 import argparse
-import os
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 from longhaul import SNAKEFILE, durable
 from longhaul.errors import LonghaulError
+from longhaul.paths import local_path
 
 WORKFLOW = Path(SNAKEFILE).parent
 # Snakemake looks for `--profile slurm` in the folder that it runs from, and not in profiles/.
@@ -35,7 +35,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> None:
-    folder = Path(os.path.expanduser(given.folder))
+    folder = local_path(given.folder)
     files = dict(_files())
     _check(folder, list(files))
     kept = [name for name, content in files.items() if not _put(folder / name, content)]

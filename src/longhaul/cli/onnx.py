@@ -9,6 +9,7 @@ from pathlib import Path
 
 from longhaul.durable import replacing
 from longhaul.errors import LonghaulError
+from longhaul.paths import local_path
 
 LIBRARIES = ("onnx", "onnxscript")
 
@@ -25,6 +26,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
         metavar="FILE.py:NAME",
         help="your own model's code, as the config names it; it will be run",
     )
+    parser.add_argument(
+        "--allow-edited",
+        action="store_true",
+        help="although that code has changed since the training",
+    )
 
 
 def run(given: argparse.Namespace) -> None:
@@ -32,14 +38,16 @@ def run(given: argparse.Namespace) -> None:
     if not source.is_file():
         fault = "is not a file" if source.exists() else "does not exist"
         raise LonghaulError(f"{source} {fault}. Name a training's results/EXPERIMENT/model.pt.")
-    target: Path = given.output or source.with_suffix(".onnx")
+    target: Path = local_path(given.output or source.with_suffix(".onnx"))
     _require_place(target, source)
     _require_libraries(source)
     # Here, so that neither --help nor a slip waits for torch, and a missing extra is told above.
-    from longhaul.cli.exporting.file import exported
+    from longhaul.cli.exporting.file import exported, is_an_export
 
+    if os.path.lexists(target) and not is_an_export(target):
+        raise _unwritable(target, "a file that longhaul did not make has that name")
     with warnings.catch_warnings(record=True) as warned:
-        content, summary = exported(source, given.code)
+        content, summary = exported(source, given.code, allow_edited=given.allow_edited)
     try:
         with replacing(target) as aside:
             aside.write_bytes(content)

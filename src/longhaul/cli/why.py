@@ -9,6 +9,7 @@ from longhaul.plan.asking import with_earlier
 from longhaul.plan.reasons import own_history
 from longhaul.plan.success import SUCCESS
 from longhaul.plan.task import Task
+from longhaul.store import libraries
 from longhaul.store.folders import Store
 from longhaul.upkeep.foresight import CANNOT_START, reasons_to_run
 from longhaul.upkeep.nearest import Nearest
@@ -29,6 +30,10 @@ def run(given: argparse.Namespace) -> None:
                 print("  " + line.replace("\n", "\n  "))
     if not reasons:
         print("Nothing has to run: every task that is needed is done.")
+    for task in with_earlier(needed):
+        receipt = store.folder(task.stage, task.name, task.key).receipt()
+        if receipt and task.key not in reasons and (others := libraries.differences(receipt.run)):
+            print(f"{task.stage} {task.name} stays as it was made, with {', '.join(others)}")
 
 
 def _lines(task: Task, reason: str, store: Store, nearest: Nearest) -> Iterator[str]:

@@ -83,7 +83,7 @@ def for_sbatch(stage: str, asked: Mapping[str, Any], cores: int) -> dict[str, An
     return request
 
 
-def batch_script(setup: Sequence[str], threads: int, command: str) -> str:
+def batch_script(setup: Sequence[str], setup_file: Path, threads: int, command: str) -> str:
     """`exec`, since SLURM may signal only the script's own process."""
     lines = [
         "#!/usr/bin/env bash",
@@ -92,7 +92,7 @@ def batch_script(setup: Sequence[str], threads: int, command: str) -> str:
         "set -e",
         # Without this, srun in 22.05 and 23.02 gives each of a user's ranks one core.
         f'export SRUN_CPUS_PER_TASK="${{SLURM_CPUS_PER_TASK:-{threads}}}"',
-        *setup,
+        *([f"source {shlex.quote(os.path.abspath(setup_file))}"] if setup else []),
         *(f"export {library}_NUM_THREADS={threads}" for library in ("OMP", "MKL", "OPENBLAS")),
         f"exec {command}",
     ]

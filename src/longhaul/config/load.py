@@ -1,5 +1,6 @@
 """From config files to checked settings."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from longhaul.config.layers import Layer, layer_of, merged, read_layer
 from longhaul.config.matrix import Expansion
 from longhaul.config.messages import explain, on_one_line
 from longhaul.config.paths import unusable_text
+from longhaul.config.reading import read_values
 from longhaul.config.references import broken_references
 from longhaul.config.sabath.translation import add_dataset_manifests, translate
 from longhaul.config.settings import Config
@@ -41,3 +43,13 @@ def config_of(layers: Sequence[Layer]) -> Config:
         text = complaint if isinstance(complaint, str) else complaint()
         raise LonghaulError(whole.message(place, text, [each for each, _ in faults]))
     return config
+
+
+def refuse_unread(of_snakemake: Sequence[str | Path], files: Sequence[str | Path]) -> None:
+    """A Snakefile's `configfile:` is for its own rules. Experiments in it would be passed over."""
+    for file in {*map(os.path.realpath, of_snakemake)} - {*map(os.path.realpath, files)}:
+        if read_values(Path(file)).keys() & {"datasets", "experiments"}:
+            raise LonghaulError(
+                f"{file} is named by `configfile:`, which longhaul does not read. Give it with "
+                "--configfile, or load longhaul as a module with that config."
+            )

@@ -7,6 +7,7 @@ from typing import Any
 
 from longhaul.config.layers import SABATH
 from longhaul.config.messages import Location
+from longhaul.paths import ADDRESS
 
 # Their values may be paths on this machine.
 PATH_KEYS = {"store", "results", "path", "init_from", "code", "git", "url", SABATH, "manifest"}
@@ -30,6 +31,8 @@ def _fault(text: str, where: Location) -> str | None:
         return "has a NUL character, which no path or command can take. Remove it."
     if re.search("[\ud800-\udfff]", text):
         return "has half of a character, or a byte that is not UTF-8. Type the character itself."
+    if where in (("store",), ("results",)) and ADDRESS.match(text):
+        return "is an address, and must be a folder that this machine has mounted. Give its path."
     if not _is_path(where) or re.match(r"(?!file:)\w+://", text):
         return None
     if not text:

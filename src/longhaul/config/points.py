@@ -13,7 +13,8 @@ from typing import Annotated, Any
 from pydantic.json_schema import SkipJsonSchema
 
 from longhaul.config.parsing import is_text_key
-from longhaul.schema import Effect, Settings, checksum
+from longhaul.schema import Effect, Settings, checksum, flattened
+from longhaul.store.redaction import looks_secret, redacted
 
 NAME_CHARACTERS, WORD_CHARACTERS, TAG_CHARACTERS = 80, 24, 6
 NUMBER = re.compile(r"[-+]?(\d{1,99}(\.\d{0,99})?|\.\d{1,99})([eE][-+]?\d{1,2})?", re.ASCII)
@@ -39,11 +40,18 @@ class MaybeSwept(Settings):
 def point_name(sweep: str, values: Mapping[str, Any]) -> str:
     """As in `ptychonn-lr_0p001-width_8`."""
     labels = _labels(tuple(values))
-    words = sorted(f"{labels[key]}_{_word(_canonical(key, values[key]))}" for key in values)
+    words = sorted(
+        f"{labels[key]}_{_safe_word(key, _canonical(key, values[key]))}" for key in values
+    )
     name = "-".join([sweep, *words])
     if len(name) <= NAME_CHARACTERS:
         return name
     return f"{name[: NAME_CHARACTERS - TAG_CHARACTERS - 1]}-{checksum(name)[:TAG_CHARACTERS]}"
+
+
+def is_spelled_out(key: str, value: Any) -> bool:
+    """Whether a point's name holds that text whole."""
+    return isinstance(value, str) and _safe_word(key, value) == value
 
 
 def as_text(value: Any) -> str:
@@ -80,6 +88,18 @@ def _canonical(key: str, value: Any) -> Any:
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)
     return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _safe_word(key: str, value: Any) -> str:
+    """Names reach results/ and SLURM's queue. So a command or a credential goes by a checksum."""
+    last = key.rpartition(".")[2]
+    is_users = re.search(r"\b(params|env)\.", key) and looks_secret(last)
+    is_group = redacted({last: value}) != {last: value} and not isinstance(value, dict)
+    names = flattened(value) if isinstance(value, dict | list) else {}
+    has_secret = any(looks_secret(n) and isinstance(names[n], str) for n in names)
+    if (is_users and isinstance(value, str)) or is_group or has_secret:
+        return checksum(as_text(value))[:TAG_CHARACTERS]
+    return _word(value)
 
 
 def _word(value: Any) -> str:

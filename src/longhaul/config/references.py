@@ -1,14 +1,24 @@
 """Checking that the datasets and experiments which a config names are there, and fit together."""
 
+import re
 from collections.abc import Mapping
 from functools import partial
 
 from longhaul.config.limits import MOST_ANCESTORS
-from longhaul.config.messages import Complaint, Faults, no_dataset, suggestion
+from longhaul.config.messages import Complaint, Faults, Location, no_dataset, suggestion
 from longhaul.config.run_references import broken_run_references
 from longhaul.config.settings import Config, ExperimentSettings
 from longhaul.config.step_order import order_fault
+from longhaul.own.settings import each_in
 from longhaul.prepare.origin import geometry_conflict
+from longhaul.schema import flattened
+
+# Narrow, since it refuses: a language model has a `pad_token`.
+CREDENTIAL = re.compile(
+    r"passw(or)?d|secret|api_?key|(access|private)_?key|^token$"
+    r"|(api|access|auth|bearer|hf|hub|github|gitlab|wandb)_?(token|key)",
+    re.IGNORECASE,
+)
 
 
 def broken_references(config: Config) -> Faults:
@@ -18,11 +28,27 @@ def broken_references(config: Config) -> Faults:
                 complaint = partial(no_dataset, dataset, config.datasets)
                 yield ("experiments", name, "dataset"), complaint
     yield from broken_run_references(config)
+    yield from _stored_credentials(config)
     trained = config.with_models
     for name, experiment in trained.items():
         yield from _in_data(config, name, experiment)
         if fault := _broken_descent(config, trained, name):
             yield ("experiments", name, "train", "init_from"), fault
+
+
+def _stored_credentials(config: Config) -> Faults:
+    """A model's and a step's parameters are stored whole, since they are needed to run it again."""
+    stored: dict[Location, object] = {
+        ("datasets", n): d.prepare for n, d in config.datasets.items()
+    }
+    for name, each in config.with_models.items():
+        stored["experiments", name] = (each.model, each.prepare, each.while_loading)
+    cure = "Read it from os.environ in your code or, if it is no secret, list it in `public`."
+    for where, own in ((place, code) for place in stored for code in each_in(stored[place])):
+        for key, value in flattened(own.params).items():
+            name = key.rpartition(".")[2]
+            if isinstance(value, str) and CREDENTIAL.search(name) and name not in config.public:
+                yield where, f"gives {own.reference} its {key}, which results/ would hold. {cure}"
 
 
 def _in_data(config: Config, name: str, experiment: ExperimentSettings) -> Faults:

@@ -37,15 +37,22 @@ def _check_items(given: Any) -> Any:
     return _as_text(given) if given else given
 
 
+Variable = Annotated[str, AfterValidator(_check_variable)]
+Variables = Annotated[
+    tuple[Variable, ...],
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
+
+
 class RunStage(Settings):
     name: Annotated[Name, Effect.NONE]
     command: Annotated[Lines, Field(min_length=1), BeforeValidator(_check_items)]
     params: dict[Name, Annotated[str | tuple[str, ...], BeforeValidator(_as_text)]] = Field(
         default_factory=dict
     )
-    env: dict[
-        Annotated[str, AfterValidator(_check_variable)], Annotated[str, BeforeValidator(_as_text)]
-    ] = Field(default_factory=dict)
+    env: dict[Variable, Annotated[str, BeforeValidator(_as_text)]] = Field(default_factory=dict)
+    # Variables that are in no key, and masked in the log.
+    secrets: Annotated[Variables, Effect.NONE] = ()
     # These two count by their content.
     code: Annotated[Lines, Effect.NONE] = ()
     git: Annotated[Repository | None, Effect.NONE] = None

@@ -16,7 +16,7 @@ from pydantic import (
 from longhaul.config.dataset import DatasetSettings, SampleSteps
 from longhaul.config.models import ModelChoice
 from longhaul.config.points import MaybeSwept
-from longhaul.config.resources import Resources, SiteResources
+from longhaul.config.resources import Lines, Resources, SiteResources
 from longhaul.config.run import CommandExperiment, RunStages
 from longhaul.config.success import ExperimentSuccess
 from longhaul.schema import Effect, Name, Settings
@@ -77,6 +77,8 @@ class Config(Settings):
     store: Folder = "store"
     results: Folder = "results"
     resources: SiteResources = SiteResources()
+    # The parameters and variables whose values the report may show; and `command`, for commands.
+    public: Annotated[Lines, Effect.NONE] = ()
     datasets: dict[Name, DatasetSettings] = Field(default_factory=dict)
     experiments: dict[Name, AnyExperiment] = Field(default_factory=dict)
 

@@ -5,7 +5,7 @@ shape (n, ..., H, W) and treat each sample alone. None changes the arrays that i
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
 from longhaul.loader.draws import Draws
+from longhaul.loader.graphs import node_offsets
 from longhaul.shards import Ragged, Sparse
 
 __all__ = [
@@ -244,15 +245,24 @@ class Pad:
 
 @dataclass(frozen=True)
 class Concatenate:
-    """A ragged field's samples end to end, and in `<field>_owner` each slice's sample."""
+    """A ragged field's samples end to end, and in `<field>_owner` each slice's sample.
+
+    If it numbers the rows of the field `nodes`, as a graph's edges do, each sample's numbers are
+    raised by the rows before it. `nodes=False` says that it does not.
+    """
 
     field: str
     axis: int = 0
+    _: KW_ONLY
+    nodes: str | bool | None = None
 
     def __call__(self, batch: Batch, draws: Draws | None = None) -> Batch:
         values = _any_field(self, batch, self.field)
         if not isinstance(values, Ragged):
             raise LonghaulError(f"Concatenate: field {self.field!r} is not ragged. Leave it out.")
+        if (offsets := node_offsets(batch, self.field, self.nodes)) is not None:
+            raised = values.values.astype(np.int64) + offsets.repeat(np.diff(values.offsets))
+            values = replace(values, values=raised)
         joined, owner = values.concatenated(self.axis)
         return batch | {self.field: joined, f"{self.field}_owner": owner}
 

@@ -1,7 +1,7 @@
 """Finding the files that a piece of the user's code consists of. None of them is run.
 
 A module is sought beside the file that the config names, then in the project's folder, and then
-wherever Python would find it. What is installed counts by its name, and is not followed.
+wherever Python would find it. What is installed counts by its version, and is not followed.
 
 In a copy, the project's files keep their paths, and all others lie as they are imported. So with
 the copy and the named file's folder on `sys.path`, every import finds what it was found to mean.
@@ -57,6 +57,8 @@ class Found:
     files: dict[str, Path] = field(default_factory=dict)
     # The file that each plain `import name` means.
     modules: dict[str, Path] = field(default_factory=dict)
+    variables: set[str] = field(default_factory=set)  # of the environment, that the files read
+    is_installed: bool = False  # or else not to be found here
 
 
 def find(own: OwnCode, project: Path) -> Found:
@@ -79,7 +81,7 @@ def find(own: OwnCode, project: Path) -> Found:
         search.add(search.placed(path, called))
         search.follow_imports()
     root = entry.path.parents[len(entry.name.parts) - 1] if entry else project.absolute()
-    return Found(f"{place}:{name}", root, search.files, search.modules)
+    return Found(f"{place}:{name}", root, search.files, search.modules, search.variables, not entry)
 
 
 def is_installed(path: Path, top_name: str) -> bool:
@@ -109,6 +111,7 @@ class _Search:
     def __init__(self, project: Place) -> None:
         self.files: dict[str, Path] = {}
         self.modules: dict[str, Path] = {}
+        self.variables: set[str] = set()
         self._project, self._roots = project, [project]
         # Folders whose files do not go by their paths in the project.
         self._moved: list[Place] = []
@@ -168,7 +171,9 @@ class _Search:
         """From a list, since a chain of imports may be longer than Python's stack is deep."""
         while self._unread:
             file = self._unread.pop()
-            for dots, dotted in syntax.imports(syntax.parsed(file.path, str(file.name))):
+            tree = syntax.parsed(file.path, str(file.name))
+            self.variables |= syntax.variables(tree)
+            for dots, dotted in syntax.imports(tree):
                 if dots > len(file.name.parts) - 1:
                     continue  # It fails when it is run, unless the code expects that.
                 folder = file

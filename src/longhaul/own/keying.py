@@ -5,8 +5,10 @@ from typing import Any
 
 from longhaul.errors import LonghaulError
 from longhaul.own.finding import add_once, find
-from longhaul.own.settings import OwnCode, with_each
+from longhaul.own.packages import package_version
+from longhaul.own.settings import OwnCode, split, with_each
 from longhaul.store.code import Code
+from longhaul.store.variables import variable_digests, worth_keying
 
 
 class TaskCode:
@@ -36,4 +38,9 @@ class TaskCode:
             for name, path in new.items():
                 add_once(known, name, path)
         self._sha256s = dict(Code.of(own.reference, found.files).sha256s) | self._sha256s
-        return own.planned_as(found.reference, {n: self._sha256s[n] for n in sorted(found.files)})
+        digests = {name: self._sha256s[name] for name in sorted(found.files)}
+        variables = variable_digests(worth_keying(found.variables))
+        digests |= {f"${name}": digest for name, digest in variables.items()}
+        if found.is_installed and not own.version:
+            own = own.model_copy(update={"version": package_version(split(own.reference)[0])})
+        return own.planned_as(found.reference, digests)

@@ -3,12 +3,13 @@
 import importlib
 import importlib.util
 import inspect
+import json
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from pathlib import Path, PurePosixPath
@@ -18,8 +19,10 @@ from typing import Any, TypeVar
 from longhaul.errors import LonghaulError
 from longhaul.own.faults import reported
 from longhaul.own.finding import import_folder, is_installed
+from longhaul.own.packages import package_version
 from longhaul.own.settings import OwnCode, each_in, split
 from longhaul.own.syntax import nearest, require_params
+from longhaul.own.untracked_reads import reading_as
 
 Made = TypeVar("Made")
 
@@ -27,6 +30,7 @@ Made = TypeVar("Made")
 @dataclass
 class _Running:
     root: Path | None
+    is_keyed: bool
     made: dict[str, Any] = field(default_factory=dict)
 
 
@@ -35,14 +39,16 @@ _making = threading.RLock()
 
 
 @contextmanager
-def running_from(root: Path | None, *, keep: bool = False) -> Iterator[None]:
+def running_from(
+    root: Path | None, *, keep: bool = False, is_keyed: bool = False
+) -> Iterator[None]:
     """Let the code below `root` be run. Outside this, nothing that a setting names is imported.
 
     It goes by `sys.path`, which processes that the code starts inherit, under spawn too. With
-    `keep`, the modules stay imported afterwards.
+    `keep`, the modules stay imported afterwards. With `is_keyed`, a package must be as planned.
     """
     path, modules = list(sys.path), set(sys.modules)
-    _active.append(_Running(root))
+    _active.append(_Running(root, is_keyed))
     if root:
         sys.path.insert(0, str(root))
         importlib.invalidate_caches()
@@ -56,9 +62,11 @@ def running_from(root: Path | None, *, keep: bool = False) -> Iterator[None]:
         sys.path[:] = path
 
 
-def faults_of(reference: str, given: Callable[[], str] = str) -> AbstractContextManager[None]:
-    """A context that puts whatever is raised within it down to that piece of code."""
-    return reported(reference, _active[-1].root if _active else None, given)
+@contextmanager
+def faults_of(reference: str, given: Callable[[], str] = str) -> Iterator[None]:
+    """A context that puts whatever is raised or read within it down to that piece of code."""
+    with reported(reference, _active[-1].root if _active else None, given), reading_as(reference):
+        yield
 
 
 @contextmanager
@@ -90,6 +98,8 @@ def load(own: OwnCode) -> Callable[..., Any]:
         before = list(sys.path)
         module = _import_file(root, place) if place.endswith(".py") else _import_module(place)
     _refuse_strays(own, [entry for entry in sys.path if entry not in before], root)
+    if _running(own).is_keyed and not place.endswith(".py"):
+        _require_version(own, package_version(place))
     try:
         found: Callable[..., Any] = reduce(getattr, name.split("."), module)  # type: ignore[assignment]
     except AttributeError:
@@ -139,6 +149,16 @@ def require_arguments(own: OwnCode, target: Callable[..., Any], arguments: tuple
 
 def kind_of(value: Any) -> str:
     return "None" if value is None else f"of type {type(value).__name__}"
+
+
+def _require_version(own: OwnCode, installed: str | None) -> None:
+    """A job may run in another environment than the command that planned it."""
+    if installed != own.version:
+        raise LonghaulError(
+            f"{own.reference} has the version {installed or 'of NumPy or torch, or none,'} where "
+            f"its job runs, and {own.version or 'none'} in its key. Install the same in both "
+            f"places, or write `version: {json.dumps(installed)}` beside its `params`."
+        )
 
 
 def _running(own: OwnCode) -> _Running:

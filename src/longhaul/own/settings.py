@@ -83,8 +83,11 @@ class OwnCode(Settings):
     params: Annotated[dict[str, Any], AfterValidator(_plain), VERBATIM] = Field(
         default_factory=dict
     )
-    # As typed, the files that no import shows. Once planned, the sha256 of every file, by name.
+    # As typed, the files that no import shows. Once planned, the sha256 of every file by its name,
+    # and a digest of each variable that they read by its $NAME.
     code: Annotated[tuple[str, ...] | dict[str, str], BeforeValidator(_files)] = ()
+    # Of the installed package that provides it. Planning fills it in, if the config does not.
+    version: str | None = None
 
     @property
     def reference(self) -> str:

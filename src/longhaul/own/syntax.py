@@ -1,4 +1,4 @@
-"""What a Python file imports and defines, read without running it."""
+"""What a Python file imports, defines and takes from the environment, read without running it."""
 
 import ast
 import difflib
@@ -58,6 +58,29 @@ def _imports(tree: ast.Module) -> Iterator[tuple[int, str]]:
                 args=[ast.Constant(value=str(name)), *_],
             ):
                 yield len(name) - len(name.lstrip(".")), name.lstrip(".")
+
+
+@lru_cache(256)
+def variables(tree: ast.Module) -> frozenset[str]:
+    """Those that it reads from the environment by a name that it spells out."""
+    return frozenset(_variables(tree))
+
+
+def _variables(tree: ast.Module) -> Iterator[str]:
+    for node in ast.walk(tree):
+        match node:
+            case (
+                ast.Subscript(value=source, slice=ast.Constant(value=str(name)), ctx=ast.Load())
+                | ast.Call(func=source, args=[ast.Constant(value=str(name)), *_])
+                | ast.Compare(left=ast.Constant(value=str(name)), comparators=[source])
+            ) if _last_names(source).endswith((".environ", ".getenv", ".environ.get")):
+                yield name
+
+
+def _last_names(node: ast.expr) -> str:
+    if isinstance(node, ast.Attribute):
+        return f".{getattr(node.value, 'attr', getattr(node.value, 'id', ''))}.{node.attr}"
+    return f".{getattr(node, 'id', '')}"
 
 
 def exported(tree: ast.Module) -> list[str]:

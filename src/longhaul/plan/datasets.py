@@ -56,6 +56,7 @@ class DatasetTasks:
     store: Store
     digests: Path
     results: Path
+    site_setup: tuple[str, ...] = ()
     use: Use | None = None
     variant: Variant = field(default_factory=Variant)
     # Shared with the copy that each experiment makes, so that a folder is listed only once.
@@ -86,7 +87,8 @@ class DatasetTasks:
 
     @cached_property
     def run(self) -> RunList:
-        return RunList(self.name, f"datasets.{self.name}", self.settings.run, self.named)
+        label, stages = f"datasets.{self.name}", self.settings.run
+        return RunList(self.name, label, stages, self.named, site_setup=self.site_setup)
 
     @property
     def runs(self) -> dict[str, Task]:

@@ -19,13 +19,14 @@ from typing import Any
 
 from longhaul.config.resources import SPREAD, Resources, SiteResources
 from longhaul.errors import LonghaulError
-from longhaul.plan.reasons import inputs_from_a_model, why
+from longhaul.plan.reasons import why
 from longhaul.plan.success import SUBJECT, SUCCESS, with_gates
 from longhaul.plan.task import ONE_THREAD, LocalFile, Task
 from longhaul.schema import Settings
 from longhaul.store.description import FAULT_SUFFIX, Description, freeze, thaw
 from longhaul.store.folders import Store
-from longhaul.store.receipt import Receipt, among
+from longhaul.store.outdating import SOURCE_STAGES, Ancestry, Sources, source_digest
+from longhaul.store.receipt import Receipt
 from longhaul.store.results import INDEX, Results, originals
 
 # How a job's last words end when it was stopped, and has not failed.
@@ -51,6 +52,11 @@ class Jobs:
         self._at_the_site: dict[tuple[Any, ...], Resources] = {}
         # By key, the receipts of the purged tasks that are to come back from results/.
         self._copies: dict[str, Receipt] = {}
+        # By key, the stage of each task that is to be made, and may outdate others.
+        self._remade: dict[str, str] = {}
+        # The tasks that are taken as done, each with the sources that it was made from.
+        self._relied_on: dict[Task, Sources] = {}
+        self.to_be_made: list[Task] = []
 
     @property
     def run(self) -> str:
@@ -63,7 +69,38 @@ class Jobs:
             folder = self._store.folder(task.stage, task.name, task.key)
             done = (receipt := folder.finished()) and not self._may_be_outdated(task, receipt)
             self._needed[task.key] = str(folder.receipt_path) if done else self._plan(task)
+            self.to_be_made += [] if done else [task]
+            if not done and task.stage in SOURCE_STAGES:
+                self._remade[task.key] = task.stage
         return self._needed[task.key]
+
+    def reconsider(self) -> bool:
+        """Whether to plan again: a task was taken as done before a source was found to be due."""
+        if not any(map(self._may_change, self._relied_on.values())):
+            return False
+        self._needed, self._relied_on = {}, {}
+        return True
+
+    def outdated_meanwhile(self) -> list[Task]:
+        """Once the jobs are over: the tasks that were taken as done, and are outdated now."""
+        store = Store(self._store.root)
+        return [
+            task
+            for task, sources in self._relied_on.items()
+            if self._remade.keys() & sources
+            and (receipt := store.folder(task.stage, task.name, task.key).receipt())
+            and store.outdates(receipt)
+        ]
+
+    def failed_gates(self) -> set[str]:
+        """The keys of the checks that this command has run, and that did not hold."""
+        gates = (task for task in self.to_be_made if task.stage == SUCCESS)
+        faults = {t.key: self._folder / t.stage / f"{t.label}{FAULT_SUFFIX}" for t in gates}
+        return {
+            key
+            for key, fault in faults.items()
+            if fault.exists() and not fault.read_text("utf-8").endswith(STOPPED)
+        }
 
     def ready(self, source: Task | LocalFile) -> list[str]:
         """The files to ask for: its own, and those of its and earlier tasks' open conditions."""
@@ -87,7 +124,9 @@ class Jobs:
             if task.shown_in
         ]
         is_settled = not any(map(is_ticket, needs))
-        if is_settled and self._results_in(folder).shows(originals(self._store, tasks)):
+        if is_settled and self._results_in(folder).shows(
+            originals(self._store, tasks), self._store
+        ):
             return str(folder / INDEX)
         options = {"folder": str(folder), "tasks": tasks}
         why = f"copy this config's results to {folder}"
@@ -144,18 +183,27 @@ class Jobs:
         """By what this command makes again. Should that give the same bytes, no work follows."""
         if task.stage == SUCCESS:
             return self._is_to_be_made(task.inputs[SUBJECT])
-        for source in filter(self._is_to_be_made, inputs_from_a_model(task, receipt)):
-            copy = self._copies.get(source.key)
-            if copy is None or receipt.is_outdated(among([copy])):
-                return True
+        sources = Ancestry(self._store.find).all_sources(receipt)
+        if self._may_change(sources):
+            return True
+        self._relied_on[task] = sources
         return False
+
+    def _may_change(self, sources: Sources) -> bool:
+        # A download is nearly always held to its first bytes, and is not worth a wait in the queue.
+        remade = (key for key in sources if self._remade.get(key, "download") != "download")
+        return any(
+            key not in self._copies or source_digest(self._copies[key]) != sources[key]
+            for key in remade
+        )
 
     def _copy_of(self, task: Task) -> Receipt | None:
         """The receipt of a copy in results/ that can take the place of a purged task."""
         if not task.shown_in:
             return None
         copy = self._results_in(task.shown_in[0]).holding(task.shown_in[1], task.key)
-        if not copy or copy.is_outdated(self._store.find) or self._may_be_outdated(task, copy):
+        if not copy or self._store.outdates(copy) or self._may_be_outdated(task, copy):
+            self._copies.pop(task.key, None)
             return None
         return copy
 
@@ -182,7 +230,7 @@ class Jobs:
             scope=task.scope,
             key=task.key,
             identity=task.identity,
-            settings=task.recorded,
+            settings=task.settings | task.layout,
             options=task.options,
         )
         if task.shown_in and (copy := self._copy_of(task)):
@@ -225,7 +273,7 @@ class Jobs:
             folder, place = task.shown_in
             found += [(folder / place, r) for r in self._results_in(folder).receipts_in(place)]
         for path, receipt in found:
-            if receipt and receipt.identity == task.identity:
+            if receipt and receipt.identity == task.identity and not self._store.outdates(receipt):
                 return {"folder": str(path), "receipt": asdict(receipt)}
         return None
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from longhaul.fetch.addresses import public_address
 from longhaul.plan.task import LocalFile, Task
-from longhaul.report.privacy import Censor
+from longhaul.store.redaction import redacted
 
 
 def lineage(task: Task) -> list[dict[str, Any]]:
@@ -28,7 +28,7 @@ def _entry(task: Task) -> dict[str, Any]:
         "stage_version": task.version,
         "name": task.name,
         "key": task.key,
-        "settings": Censor()(settings) if task.stage == "run" else settings,
+        "settings": redacted(settings),
         "inputs": {role: {"identity": source.identity} for role, source in task.inputs.items()},
     }
     urls = task.options.get("source", {}).get("url")

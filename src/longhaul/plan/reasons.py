@@ -10,11 +10,14 @@ from longhaul import durable
 from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import flattened
 from longhaul.store.folders import Store, TaskFolder
+from longhaul.store.outdating import changed_file
 from longhaul.store.receipt import Receipt
+from longhaul.store.redaction import HIDDEN_PART, redacted
 
 CHANGES_LISTED = 4
 VALUE_CHARACTERS = 24
 CODE_FILE = re.compile(r"(?:^|\.)code\.(.+)")
+VARIABLE = re.compile(r"(?:^|\.)(?:environment\.|code\.\$)(\w+)$")
 SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
@@ -52,21 +55,15 @@ def own_history(folder: TaskFolder) -> str | None:
         if missing := receipt.missing(folder.path):
             return f"purged from the store: {_some(missing)}"
         if folder.finished():
-            return "its model is trained again, so it is repeated if the weights come out otherwise"
+            return "what it was made from is made again, so it is repeated if that differs"
+        if file := changed_file(receipt):
+            return f"the content of {file} has changed"
         return "what it was made from has been made again, with other bytes"
     if damage := durable.read_json(folder.damage_path):
         return f"found damaged, and set aside: {_some(damage.get('files', []))}"
     if folder.work.exists():
         return "it was begun and not finished, and carries on"
     return None
-
-
-def inputs_from_a_model(task: Task, receipt: Receipt) -> list[Task]:
-    """Those of a finished task's inputs that would outdate it, by coming out with other bytes."""
-    if task.stage == "train":
-        return []
-    keys = {source["key"] for source in receipt.inputs.values()}
-    return [each for each in task.earlier_tasks if each.key in keys and each.is_of_a_model]
 
 
 def changes(task: Task, before: Receipt, store: Store) -> list[Change]:
@@ -78,14 +75,14 @@ def _changes(
     task: Task, before: Receipt, store: Store, followed: set[tuple[Task, str]]
 ) -> Iterator[Change]:
     title = f"{task.stage} {task.name}"
-    own = _setting_changes(title, before.settings, task.recorded)
+    own = _setting_changes(title, redacted(before.settings), task.recorded)
     if before.stage_version != task.version:
         own.append(Change(title, f"this longhaul has a newer {task.stage} stage"))
     yield from own
     were = {role: source["identity"] for role, source in before.inputs.items()}
     are = {role: source.identity for role, source in task.inputs.items()}
-    if task.censored and not own and were == are and before.key != task.key:
-        yield Change(title, "a hidden value in its env has changed")
+    if not own and were == are and before.key != task.key:
+        yield Change(title, "a hidden value has changed")
     for role, source in task.inputs.items():
         if role not in were:
             yield Change(title, f"it has the new input {role}")
@@ -124,11 +121,16 @@ def _setting_changes(title: str, before: dict[str, Any], after: dict[str, Any]) 
 
 
 def _setting_change(title: str, name: str, old: Any, new: Any) -> Change:
+    if variable := VARIABLE.search(name):
+        how = "has changed" if old and new else "is set now" if new else "is not set or used now"
+        return Change(title, f"${variable[1]} {how}")
     if (file := CODE_FILE.search(name)) and SHA256.fullmatch(str(old or new)):
         how = (
             "has been edited" if old and new else "is new to its code" if new else "is not used now"
         )
         return Change(title, f"{file[1]} {how}")
+    if old and new and HIDDEN_PART.search(f"{old} {new}"):
+        return Change(title, f"{name} has changed")
     if name == "address" and old and new:
         return Change(title, "its first address has changed")
     return Change(title, name, (_shown(old), _shown(new)))

@@ -1,13 +1,16 @@
 """Planning the report: its outline, and whether the one in results/ still holds."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from longhaul.config.dataset import DatasetSettings
+from longhaul.config.points import is_spelled_out
 from longhaul.config.settings import AnyExperiment, Config, ExperimentSettings
+from longhaul.errors import LonghaulError
 from longhaul.fetch.git import Repository
 from longhaul.plan.datasets import DatasetTasks
 from longhaul.plan.experiments import OWN, ExperimentTasks
@@ -19,6 +22,8 @@ from longhaul.report.outline import LOCAL, Experiment, Outline, Planned
 from longhaul.report.privacy import shown_address
 from longhaul.schema import checksum, decisive
 from longhaul.store.folders import Store
+from longhaul.store.redaction import redacted
+from longhaul.store.results import changing
 
 
 class ReportPlan:
@@ -26,12 +31,27 @@ class ReportPlan:
         self,
         config: Config,
         store: Store,
+        state: Path,
         datasets: Mapping[str, DatasetTasks],
         experiments: Mapping[str, ExperimentTasks],
         runs: Mapping[str, RunList],
     ) -> None:
         self._config, self._store, self._folder = config, store, Path(config.results).expanduser()
         self._datasets, self._experiments, self._runs = datasets, experiments, runs
+        self._state, self._is_expected = state, False
+
+    def expect(self) -> None:
+        self._is_expected = True
+
+    def withdraw(self) -> None:
+        """If the report was asked for, and the one that is there tells of other results."""
+        if not (self._is_expected and (self._folder / PAGE).exists()):
+            return
+        with changing(self._folder, self._state) as lease:
+            ledger, current = Ledger(self._folder), None
+            with suppress(LonghaulError):
+                current = edition(self._outline(), Store(self._store.root))
+            ledger.withdraw_unless(current, lease.check)
 
     def page(self, jobs: Jobs, after: Sequence[str]) -> str:
         """The file to ask Snakemake for. `after` are those that the results come by."""
@@ -103,7 +123,17 @@ class ReportPlan:
             for name, settings in self._config.experiments.items()
             if name not in left_out
         }
-        return Outline(tasks, experiments)
+        return Outline(tasks, experiments).with_settings(partial(redacted, public=self._public))
+
+    @cached_property
+    def _public(self) -> set[str]:
+        """A sweep's short values are in its points' names already."""
+        points = (each.matrix for each in self._config.experiments.values() if each.matrix)
+        swept = (pair for point in points for pair in point.values.items() if is_spelled_out(*pair))
+        return {
+            *self._config.public,
+            *(f"{key.rpartition('.')[2]}={value}" for key, value in swept),
+        }
 
 
 def _as_stated(settings: AnyExperiment | DatasetSettings) -> dict[str, Any]:

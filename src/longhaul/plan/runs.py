@@ -13,9 +13,9 @@ from longhaul.config.success import Condition
 from longhaul.fetch.git import Repository, local_commit
 from longhaul.plan.success import gated
 from longhaul.plan.task import LocalFile, Task
-from longhaul.report.privacy import Censor
 from longhaul.schema import checksum, decisive
 from longhaul.store.code import Code, named_files
+from longhaul.store.variables import read_by, variable_digests
 
 RUN = "run"
 # The roles of the inputs that no placeholder names.
@@ -42,6 +42,7 @@ class RunList:
     results: Path | None = None
     resources: Resources = field(default_factory=Resources)
     success: Sequence[Condition] = ()  # for the last stage, beside its own
+    site_setup: Sequence[str] = ()  # for the stages that have none of their own
     _tasks: dict[str, Task] = field(default_factory=dict, init=False)
 
     @property
@@ -69,7 +70,9 @@ class RunList:
         code = Code.of(label, named_files(f"{label}.code", stage.code)) if stage.code else None
         settings = decisive(stage) | {CODE: dict(code.sha256s) if code else None}
         settings |= _as_seen(named) | {"env_order": _order_of(stage.env)}
-        hidden = _hidden(stage.env)
+        resources = Resources(**self.resources.given | stage.resources.given)
+        setup = resources.setup if "setup" in resources.given else self.site_setup
+        settings["environment"] = variable_digests(_variables_read(stage), setup)
         task = Task(
             RUN,
             name,
@@ -78,17 +81,23 @@ class RunList:
             options={
                 "label": f"{label} ({stage.name})",
                 "save_s": stage.save_s,
-                "secrets": {variable: stage.env[variable] for variable in hidden},
+                "secrets": sorted(_secrets(stage)),
                 "seen_as": {role: each.seen_as for role, each in named.items()},
             },
-            resources=Resources(**self.resources.given | stage.resources.given),
+            resources=resources,
             shown_in=(self.results, stage.name) if self.results else None,
             code=(code,) if code else (),
-            censored={"env": stage.env | hidden} if hidden else {},
         )
         further = self.success if stage is self.stages[-1] else ()
         where = f"{self.label if further and not stage.success else label}.success"
-        return gated(task, (*stage.success, *further), where, params=stage.params, with_code=[GIT])
+        return gated(
+            task,
+            (*stage.success, *further),
+            where,
+            params=stage.params,
+            with_code=[GIT],
+            secrets=stage.secrets,
+        )
 
     def _named(self, placeholder: str) -> Named | None:
         kind, _, name = placeholder.partition(".")
@@ -113,11 +122,23 @@ def _as_seen(named: Mapping[str, Named]) -> dict[str, Any]:
     return {"layout_of": layouts, "name_of": names}
 
 
-def _hidden(env: Mapping[str, str]) -> dict[str, str]:
-    """What receipts show of the variables that hold a secret. One that names another holds none."""
-    literal = {name: text for name, text in env.items() if not VARIABLE.fullmatch(text)}
-    shown = Censor()(literal).values() if literal else ()
-    return {name: text for name, text in zip(literal, shown, strict=False) if text != env[name]}
+def _variables_read(stage: RunStage) -> set[str]:
+    """Those that it takes from the environment, and that are no secrets."""
+    taken, given = read_by(stage.command) - stage.env.keys(), set[str]()
+    for name, text in stage.env.items():
+        taken |= _named_in(text) - given
+        given.add(name)
+    return taken - _secrets(stage)
+
+
+def _secrets(stage: RunStage) -> set[str]:
+    """With `env: {API_TOKEN: $MY_TOKEN}`, to declare either name declares both."""
+    declared = set(stage.secrets)
+    return declared.union(*(_named_in(stage.env.get(name, "")) for name in declared))
+
+
+def _named_in(text: str) -> set[str]:
+    return set(VARIABLE.findall(text.replace("$$", "")))
 
 
 def _order_of(env: Mapping[str, str]) -> list[str]:

@@ -9,6 +9,7 @@ from longhaul.config.success import Condition
 from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import decisive
 from longhaul.store.code import Code, named_files
+from longhaul.store.variables import read_by, variable_digests
 
 SUCCESS, SUBJECT = "success", "subject"
 
@@ -24,6 +25,7 @@ def gated(
     file_name: str | None = None,
     params: Mapping[str, Any] | None = None,
     with_code: Sequence[str] = (),
+    secrets: Sequence[str] = (),
 ) -> Source:
     """The same task, with the same key, but what follows it waits for these conditions.
 
@@ -36,13 +38,16 @@ def gated(
     used = named_in(condition.sh or "" for condition in conditions)
     if named := {key: value for key, value in (params or {}).items() if f"{PARAMS}.{key}" in used}:
         settings["params"] = decisive(named)
+    read = read_by(condition.sh or "" for condition in conditions)
+    if variables := variable_digests(read.difference(secrets)):
+        settings["environment"] = variables
     codes = []
     for condition, stated in zip(conditions, settings["conditions"], strict=True):
         if condition.code:
             codes.append(Code.of(label, named_files(label, condition.code)))
             stated["code"] = dict(codes[-1].sha256s)
     inputs: dict[str, Task | LocalFile] = {SUBJECT: subject}
-    options: dict[str, Any] = {"label": label, "file_name": file_name}
+    options: dict[str, Any] = {"label": label, "file_name": file_name, "secrets": list(secrets)}
     if file_name:
         settings["file_name"] = file_name
     borrows = any(CODE in named_in([each.sh or ""]) and not each.code for each in conditions)

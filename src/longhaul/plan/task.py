@@ -1,5 +1,6 @@
 """A task is one stage with its settings and inputs. Its key is a checksum of them."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +13,7 @@ from longhaul.schema import checksum
 from longhaul.store.code import Code
 from longhaul.store.folders import folder_name
 from longhaul.store.listings import Listing
-from longhaul.store.receipt import OF_A_MODEL
+from longhaul.store.redaction import redacted
 
 # Raise a stage's version when the same settings and inputs come to give another result. Nothing
 # else about an upgrade changes a key. tests/workflow/test_stage_versions.py guards them.
@@ -82,8 +83,6 @@ class Task:
     code: tuple[Code, ...] = ()
     # Its success conditions, which all that follows it waits for. They are in no key but their own.
     gate: "Task | None" = None
-    # What records show in place of those settings that hold a secret. The key has the real ones.
-    censored: dict[str, Any] = field(default_factory=dict)
     scope: str = ""  # see SCOPED_VERSIONS
 
     @property
@@ -103,14 +102,12 @@ class Task:
     @property
     def recorded(self) -> dict[str, Any]:
         """Its settings as its receipt has them."""
-        return self.settings | self.layout | self.censored
+        return dict(redacted(self.settings | self.layout))
 
-    @cached_property
-    def is_of_a_model(self) -> bool:
-        """Whether it makes a model, or something from one."""
-        if self.stage == "run":
-            return any(earlier.is_of_a_model for earlier in self.earlier_tasks)
-        return self.stage in OF_A_MODEL
+    @property
+    def follows_the_shell(self) -> bool:
+        """Whether its key holds a variable of the environment, or a package's version."""
+        return bool(re.search(r"'(environment|version|\$\w+)': ", str(self.settings)))
 
     @property
     def label(self) -> str:

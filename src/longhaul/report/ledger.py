@@ -1,5 +1,7 @@
 """What the report keeps beside itself: what it was made from, and records that outlast a purge."""
 
+import hashlib
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
@@ -9,14 +11,17 @@ from typing import Any
 from longhaul import __version__, durable
 from longhaul.report.outline import Outline
 from longhaul.schema import checksum
+from longhaul.store import libraries, ownership
 from longhaul.store.folders import Store
+from longhaul.store.redaction import redacted_record
 from longhaul.store.versions import stamp, unstamp
 
 FILE = ".report.json"
 VERSION = 1
 PAGE, TIMINGS, EVENTS = "report.html", "timings.csv", "mlperf.logs"
+EARLIER_SUFFIX = ".earlier"
 # All that is ever removed, since a results folder may have come from someone else.
-EVENT_LOG = re.compile(rf"{re.escape(EVENTS)}/[^/\0]+\.log")
+OURS = re.compile(rf"({PAGE}|{TIMINGS}|{re.escape(EVENTS)}/[^/\0]+\.log)(\{EARLIER_SUFFIX})?")
 
 
 def edition(outline: Outline, store: Store) -> str:
@@ -26,7 +31,7 @@ def edition(outline: Outline, store: Store) -> str:
         task = outline.tasks[key]
         receipt = store.folder(task.stage, task.name, key).receipt()
         runs.append(receipt and receipt.run["finished"])
-    return checksum([__version__, asdict(outline), runs])
+    return checksum([__version__, libraries.installed(), asdict(outline), runs])
 
 
 class Ledger:
@@ -36,7 +41,11 @@ class Ledger:
         known = unstamp(stored, "report", VERSION, self.path) if stored else {}
         self._edition: str | None = known.get("edition")
         self._sizes: dict[str, int] = known.get("files", {})
-        self.records: dict[str, dict[str, Any]] = known.get("records", {})  # by task's key
+        self._digests: dict[str, str] = known.get("digests", {})
+        records: dict[str, dict[str, Any]] = known.get("records", {})
+        self.records = {
+            key: redacted_record(each) for key, each in records.items()
+        }  # by task's key
 
     def holds(self, edition: str) -> bool:
         return edition == self._edition and all(
@@ -46,18 +55,47 @@ class Ledger:
     def publish(self, edition: str, files: Mapping[str, str], guard: Callable[[], None]) -> None:
         """Write the report's files, and remove those of the last one that it does not have."""
         contents = {name: text.encode(errors="replace") for name, text in files.items()}
-        sizes = {name: len(content) for name, content in contents.items()}
-        self._write(None, self._sizes | sizes, guard)
+        digests = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+        ownership.require_free(
+            {self._folder / n: digests[n] for n in digests if n not in self._sizes}
+        )
+        self._write(None, guard)
         for folder in (self._folder, self._folder / EVENTS):
             durable.remove_unfinished(folder)
-        for name in filter(EVENT_LOG.fullmatch, self._sizes.keys() - sizes.keys()):
-            (self._folder / name).unlink(missing_ok=True)
+        for name in filter(OURS.fullmatch, self._sizes):
+            if self._is_as_written(name):
+                (self._folder / name).unlink()
+            ownership.keep_edited(self._folder / name)
+        self._sizes = {name: len(content) for name, content in contents.items()}
+        self._digests = digests
+        self._write(None, guard)
         for name, content in contents.items():
             with durable.replacing(self._folder / name, guard) as aside:
                 aside.write_bytes(content)
-        self._write(edition, sizes, guard)
+        self._write(edition, guard)
 
-    def _write(self, edition: str | None, sizes: dict[str, int], guard: Callable[[], None]) -> None:
-        self._edition, self._sizes = edition, sizes
-        known = {"edition": edition, "files": sizes, "records": self.records}
-        durable.write_json(self.path, stamp("report", VERSION) | known, guard)
+    def withdraw_unless(self, edition: str | None, guard: Callable[[], None]) -> None:
+        """Rename a report of other results, so that it is neither shown nor lost until the next."""
+        if edition is not None and edition == self._edition:
+            return
+        names = [n for n in self._sizes if OURS.fullmatch(n) and not n.endswith(EARLIER_SUFFIX)]
+        for name in filter(self._is_as_written, names):
+            path, earlier = self._folder / name, name + EARLIER_SUFFIX
+            if not os.path.lexists(self._folder / earlier):
+                self._sizes[earlier] = self._sizes[name]
+                self._digests[earlier] = durable.file_digest(path)
+                self._write(None, guard)
+                durable.rename(path, self._folder / earlier)
+
+    def _is_as_written(self, name: str) -> bool:
+        """A ledger of 0.1.0 has only sizes."""
+        if name in self._digests:
+            return ownership.is_copy(self._folder / name, self._digests[name])
+        return durable.has_size(self._folder / name, self._sizes[name])
+
+    def _write(self, edition: str | None, guard: Callable[[], None]) -> None:
+        self._edition = edition
+        known = {"edition": edition, "files": self._sizes, "digests": self._digests}
+        durable.write_json(
+            self.path, stamp("report", VERSION) | known | {"records": self.records}, guard
+        )

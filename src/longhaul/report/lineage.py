@@ -17,7 +17,9 @@ from longhaul.fetch.settings import ALGORITHMS, SINGLE_MEMBER
 from longhaul.report.outline import LOCAL, Outline, Planned
 from longhaul.report.privacy import Censor, shown_address
 from longhaul.store.folders import Store
+from longhaul.store.outdating import FILES_READ
 from longhaul.store.receipt import Receipt
+from longhaul.store.redaction import redacted_record
 
 OUTPUTS_LISTED = 12
 CODE_LISTED = 8
@@ -57,6 +59,7 @@ class Entry:
     checks: list["Entry"] = field(default_factory=list)  # its success conditions' tasks
     # Whether it has been made again, with other bytes, since a later task read it.
     is_remade: bool = False
+    is_as_planned: bool = True  # or else in another layout
     # Of a training that took another's weights as they were: that one.
     original: "Entry | None" = None
 
@@ -85,7 +88,10 @@ class Entry:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.record.settings if self.record else self.planned.settings
+        """The plan's have what the config calls public, which a receipt hides."""
+        return (
+            self.planned.settings if self.is_as_planned or not self.record else self.record.settings
+        )
 
     @property
     def run(self) -> dict[str, Any]:
@@ -131,6 +137,7 @@ class Lineage:
         key, digest = read.get("key", planned_key), read.get("digest")
         if key not in self._entries:
             self._entries[key] = entry = self._looked_up(planned, key, digest)
+            entry.is_as_planned = key == planned_key
             inputs = entry.record.inputs if entry.record else {}
             entry.inputs = {r: self.entry(k, inputs.get(r)) for r, k in planned.inputs.items()}
             entry.checks = [self.entry(check) for check in planned.checks]
@@ -177,8 +184,8 @@ class Lineage:
                 return entry
 
     def _record(self, receipt: Receipt) -> Record:
-        # Not the container's command, which names folders, and may set any variable.
-        run = {name: value for name, value in receipt.run.items() if name != "container"}
+        # These name folders.
+        run = {n: value for n, value in receipt.run.items() if n not in ("container", FILES_READ)}
         facts: dict[str, Any] = receipt.facts | _counted(receipt.facts, "missing")
         if str(facts.get("url")).startswith("/"):
             facts["url"] = shown_address(Path(facts["url"]).as_uri())
@@ -193,7 +200,7 @@ class Lineage:
             "facts": facts,
             "run": run,
         }
-        return Record(**self._censor(record))
+        return Record(**self._censor(redacted_record(record)))
 
     def _sources(self, entry: Entry) -> Iterator[Source]:
         planned, pins = entry.planned, _pins(entry.settings)

@@ -43,20 +43,23 @@ class Outline:
             stored.get("left_out", []),
         )
 
-    def censored(self, censor: Callable[[Any], Any]) -> "Outline":
-        """With all of users' free text passed through `censor`."""
-        texts = ("name", "settings", "urls", "code")
-        tasks = {
-            key: replace(task, **{name: censor(getattr(task, name)) for name in texts})
-            for key, task in self.tasks.items()
-        }
+    def with_settings(self, change: Callable[[Any], Any]) -> "Outline":
+        tasks = {key: replace(t, settings=change(t.settings)) for key, t in self.tasks.items()}
         experiments = {
             name: replace(
-                each, settings=censor(each.settings), dataset_settings=censor(each.dataset_settings)
+                each, settings=change(each.settings), dataset_settings=change(each.dataset_settings)
             )
             for name, each in self.experiments.items()
         }
         return replace(self, tasks=tasks, experiments=experiments)
+
+    def censored(self, censor: Callable[[Any], Any]) -> "Outline":
+        """With all of users' free text passed through `censor`."""
+        tasks = {
+            key: replace(task, **{n: censor(getattr(task, n)) for n in ("name", "urls", "code")})
+            for key, task in self.tasks.items()
+        }
+        return replace(self, tasks=tasks).with_settings(censor)
 
     @property
     def result_keys(self) -> list[str]:

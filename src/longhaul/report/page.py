@@ -32,7 +32,7 @@ from longhaul.report.timings import allocation_starts, attempts_of, step_rate, t
 TEMPLATES = Path(__file__).with_name("templates")
 COLOURS = 6
 # Of a run, what is set beside the settings where experiments differ in it.
-OF_THE_RUN = ("device", "ranks", "threads")
+OF_THE_RUN = ("device", "ranks", "threads", "torch", "numpy")
 
 
 @dataclass(frozen=True)

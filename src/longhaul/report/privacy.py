@@ -1,4 +1,8 @@
-"""A report gets passed around, so passwords and tokens are taken out of all that goes into it."""
+"""A report gets passed around, so passwords and tokens are taken out of all that goes into it.
+
+Users' settings are redacted before they come here. This is for the text that is shown all the same:
+what is public, what results hold, and addresses.
+"""
 
 import os
 import re
@@ -6,10 +10,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from longhaul.fetch.addresses import public_address
+from longhaul.store.redaction import HIDDEN, LEAST_SECRET_CHARACTERS
 
-HIDDEN = "[hidden]"
-# A shorter value of a variable would match by chance.
-LEAST_SECRET_CHARACTERS = 6
 # Each is sought in every text. Any more are still hidden where they are named.
 MOST_SECRETS = 1000
 
@@ -38,6 +40,14 @@ def shown_address(url: str) -> str:
     if url.lower().startswith("file:"):
         return f"file:…/{url.rstrip('/').rpartition('/')[2]}"
     return public_address(url) + "?…" * ("?" in url)
+
+
+def secrets_in(text: str) -> list[str]:
+    """What its place in a command shows to be one."""
+    found = [m[0][len(m[1]) :].strip("\"'") for p in _IN_TEXT for m in p.finditer(text)]
+    found += re.findall(r"://[^/\s:@]*:([^\s@]+)@", text)
+    last_words = (word for each in found for word in re.split("[: ]", each)[-1:])
+    return [each for each in (*found, *last_words) if not each.startswith(("$", "{"))]
 
 
 class Censor:

@@ -14,6 +14,7 @@ from longhaul.report.lineage import Entry, Lineage, Source, behind
 from longhaul.report.outline import LOCAL, Outline
 from longhaul.report.privacy import Censor
 from longhaul.report.timings import Timing, timing_of
+from longhaul.store import libraries
 from longhaul.store.folders import Store
 
 OWN = "."
@@ -59,6 +60,15 @@ class Result:
     @property
     def warnings(self) -> list[str]:
         return [warning for each in self.findings for warning in each.warnings]
+
+    @property
+    def other_libraries(self) -> list[str]:
+        """Where a task behind it was made with other versions than the report is."""
+        tasks = defaultdict(list)
+        for entry in self.lineage:
+            for difference in libraries.differences(entry.run):
+                tasks[difference].append(f"{entry.stage} {entry.name}")
+        return [f"Made with {each}: {', '.join(names)}." for each, names in tasks.items()]
 
     @cached_property
     def metrics(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from longhaul.errors import LonghaulError
+from longhaul.paths import local_path
 from longhaul.shards.commit import void_drafts
 from longhaul.shards.dataset import Folder
 from longhaul.shards.format import MANIFEST_NAME
@@ -61,7 +62,7 @@ def clean(folder: Folder, *, abandoned_after_s: float = 86400) -> list[Path]:
     A write that has touched no file for `abandoned_after_s` is taken for dead. If it is not, it
     fails and adds nothing. Readers that opened the dataset before a refresh lose their shards.
     """
-    folder = Path(folder)
+    folder = local_path(folder)
     if not folder.is_dir():
         raise LonghaulError(f"{folder} is not a folder. Check its name.")
     if (folder / MANIFEST_NAME).exists():

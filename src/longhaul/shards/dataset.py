@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from longhaul.errors import LonghaulError
+from longhaul.paths import local_path
 from longhaul.shards import cerebras
 from longhaul.shards.format import (
     DENSE,
@@ -52,7 +53,7 @@ class Dataset:
     ) -> None:
         """`threads` decode and check a batch's blocks. The default is one a core, up to four."""
         given = [folder] if isinstance(folder, str | os.PathLike) else folder
-        folders = [Path(each).resolve() for each in given]
+        folders = [local_path(each).resolve() for each in given]
         if not folders:
             raise LonghaulError("The list of folders is empty. Give at least one.")
         if threads is not None and not is_count(threads, 1):

@@ -13,6 +13,7 @@ import numpy as np
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
+from longhaul.paths import local_path
 from longhaul.shards import hdf5
 from longhaul.shards.cerebras import COUNT_KEY, PARAMS_NAME, example_name, meta_name
 from longhaul.shards.dataset import Dataset, Folder
@@ -43,7 +44,7 @@ def export_cerebras(
     Cerebras's UNet expects the splits "train_input" and "eval_input", and the fields "image"
     and "label". `params` goes into data_params.json.
     """
-    target = Path(folder).resolve()
+    target = local_path(folder).resolve()
     _check(target, splits, files, prefix)
     record = as_json(target, params or {})
     record["input_args"] = {"name": prefix, "num_output_files": files, "output_dir": str(target)}

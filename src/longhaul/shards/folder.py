@@ -7,6 +7,7 @@ from typing import Any, Literal
 from numpy.typing import ArrayLike
 
 from longhaul.errors import LonghaulError
+from longhaul.paths import local_path
 from longhaul.shards.cerebras import has_their_layout
 from longhaul.shards.cleaning import check_not_abandoned, discard, marker, new_writer
 from longhaul.shards.codecs import Compression, Level
@@ -47,7 +48,7 @@ def write(
     A sample is a dict or a tuple. `fields` names a tuple's items, and declares any field that
     is not to be inferred. `splits` holds indices into `samples`. docs/shards.md has the rest.
     """
-    folder, writer = Path(folder).resolve(), new_writer()
+    folder, writer = local_path(folder).resolve(), new_writer()
     _check_options(folder, mode, shards, shard_bytes, processes, prefix)
     source, attributes = as_source(folder, samples), as_json(folder, attributes or {})
     splits = plain_splits(folder, splits, source.count if isinstance(source, Indexable) else 2**63)

@@ -10,6 +10,7 @@ from typing import Any
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
+from longhaul.paths import local_path
 from longhaul.shards.format import (
     FORMAT_VERSION,
     MANIFEST_NAME,
@@ -64,9 +65,11 @@ def write_manifest(
     A split is an integer array of shape (n,) that counts samples across the shards in order.
     `guard` runs just before each rename, and raises to prevent it.
     """
-    folder = Path(folder)
+    folder = local_path(folder)
     path = folder / MANIFEST_NAME
     _check_names(path, [shard.file for shard in shards])
+    if (there := durable.read_json(path)) and VERSION_KEY not in there:
+        raise LonghaulError(f"{path} is another program's. Use another folder.")
     fields, layouts = _inspect(folder, shards)
     plain_attributes = as_json(path, attributes or {})
     written, split_file = [], None

@@ -14,6 +14,7 @@ import numpy as np
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
+from longhaul.paths import local_path
 from longhaul.shards import hdf5
 from longhaul.shards.arrays import ArrayWriter
 from longhaul.shards.batches import fit_batch, infer_fields
@@ -54,7 +55,7 @@ def write_shard(
     empty, sets each field's dtype and shape. `guard` runs just before the rename, and raises
     to prevent it.
     """
-    path = Path(path)
+    path = local_path(path)
     if not is_count(samples):
         raise LonghaulError(f"{path}: the number of samples is {samples!r}. Give 0 or more.")
     batches, fields = _peek_fields(path, batches)

@@ -89,6 +89,7 @@ class JobPace(Pace):
         self.clock, self._record = clock, record
         self._lock = threading.Lock()
         self._is_starting, self._written_at_s = False, 0.0
+        self._unwritten: int | None = None
 
     def begin(self, done: int, unit: str) -> None:
         with self._lock:
@@ -99,11 +100,14 @@ class JobPace(Pace):
         if self._is_starting:
             self._is_starting = False
             self._record.started_up()
+        if (done := self._unwritten) is not None:
+            self.kept(done)
         return self.clock.must_stop(needed_s)
 
     def kept(self, done: int) -> None:
         with self._lock:
             is_due = time.monotonic() - self._written_at_s >= WRITE_EVERY_S
             self._record.kept(done, write=is_due)
+            self._unwritten = None if is_due else done
             if is_due and self._record.rows[-1].advanced:
                 self._written_at_s = time.monotonic()

@@ -6,6 +6,7 @@ from longhaul import __version__, durable
 from longhaul.fetch.checksums import Expected
 from longhaul.fetch.reference import INDEX, Reference
 from longhaul.stages.job import Job, Outcome
+from longhaul.store.outdating import SOURCES
 
 
 def run(job: Job) -> Outcome:
@@ -31,7 +32,10 @@ def _with_findings(job: Job, task: dict[str, Any]) -> dict[str, Any]:
     if receipt is None:
         return task
     return task | {
-        "inputs": receipt.inputs,
+        "inputs": {
+            role: {name: read[name] for name in read if name != SOURCES}
+            for role, read in receipt.inputs.items()
+        },
         "digest": receipt.digest,
         "facts": receipt.facts,
         "finished": receipt.run["finished"],

@@ -1,7 +1,5 @@
 """What a stage is given, and what it gives back."""
 
-import importlib.metadata
-import platform
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,6 +10,7 @@ from longhaul.formats.members import FILE_ROLE, Files, Member, members_in, membe
 from longhaul.importing import imported
 from longhaul.pacing import Pace
 from longhaul.schema import checksum
+from longhaul.store import libraries
 from longhaul.store.description import Description
 from longhaul.store.digests import DIGESTS, remembered_digest, signature
 from longhaul.store.folders import Store, TaskFolder
@@ -152,8 +151,7 @@ class Job:
 
 def run_stage(job: Job) -> Outcome:
     outcome: Outcome = imported(f"longhaul.stages.{job.description.stage}").run(job)
-    versions = {"python": platform.python_version(), "numpy": importlib.metadata.version("numpy")}
-    return replace(outcome, rounding=versions | outcome.rounding)
+    return replace(outcome, rounding=libraries.in_use() | outcome.rounding)
 
 
 def open_inputs(description: Description, store: Store) -> dict[str, TaskInput | LocalInput]:
@@ -171,8 +169,22 @@ def open_inputs(description: Description, store: Store) -> dict[str, TaskInput |
         receipt = folder.finished()
         if receipt is None:
             raise LonghaulError(
-                f"{folder.path} has been purged since this job was planned. Run the same command "
-                "again, to have it made anew."
+                f"{folder.path} has been purged or outdated since this job was planned. Run the "
+                "same command again, to have it made anew."
             )
+        _refuse_edits(folder, receipt, digests)
         inputs[role] = TaskInput(folder.path, receipt)
     return inputs
+
+
+def _refuse_edits(folder: TaskFolder, receipt: Receipt, digests: Path) -> None:
+    """Reading all inputs twice would slow every job, so only those dated after the receipt are."""
+    finished_ns = folder.receipt_path.stat().st_mtime_ns
+    for name, output in receipt.outputs.items():
+        path = folder.path / name
+        is_later = path.stat().st_mtime_ns > finished_ns
+        if is_later and remembered_digest(path, digests) != output["sha256"]:
+            raise LonghaulError(
+                f"{path} has been changed since it was made. Run `longhaul verify`, which sets it "
+                "aside, and then the same command."
+            )

@@ -4,6 +4,7 @@ Each kind of job imports only what it needs, since copying to results/ takes les
 """
 
 import argparse
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from longhaul.stages.logs import in_words, log, log_to_terminal, title_of
 from longhaul.stages.show import show
 from longhaul.store.description import FAULT_SUFFIX, thaw
 from longhaul.store.logs import last_lines
+from longhaul.store.redaction import without_secrets
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -36,7 +38,11 @@ def main(arguments: Sequence[str]) -> int:
         cause = "its allocation's end" if clock.cause == TIME else clock.cause or "a rank's death"
         _report(given, f"{title} was stopped by {cause}. The same command carries on.")
     except Exception as error:
-        _report(given, in_words(error, title), quote_log=True)
+        message = without_secrets(in_words(error, title))
+        _report(given, message, quote_log=True)
+        if not given.batch:
+            # With --keep-going, the command's last words may be days away.
+            print(f"[{title}] Failed: {message}", file=sys.stderr, flush=True)
     else:
         return 0
     return 1

@@ -15,11 +15,15 @@ from longhaul.pacing import Paused
 from longhaul.plan.runs import AFTER, GIT
 from longhaul.schema import checksum
 from longhaul.stages.commands.inputs import Untouched, copy_code, path_of
-from longhaul.stages.commands.quoting import Value, readable, script
+from longhaul.stages.commands.named_files import NamedFiles
+from longhaul.stages.commands.quoting import Value, script
 from longhaul.stages.commands.shell import Shell, ending
 from longhaul.stages.commands.workspace import Workspace
 from longhaul.stages.job import Job, Outcome
 from longhaul.store.allocations import IDLE_LIMIT
+from longhaul.store.outdating import FILES_READ
+from longhaul.store.redaction import redacted_command
+from longhaul.store.variables import variable_digests
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +31,14 @@ KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 
 
 def run(job: Job) -> Outcome:
-    shell, untouched = Shell(job, job.options["save_s"]), Untouched(job)
+    _require_variables_as_planned(job)
+    commands, params = job.settings["command"], job.settings.get("params", {})
+    shell, untouched = Shell(job, job.options["save_s"], commands), Untouched(job)
+    given = (*params.values(), *job.settings.get("env", {}).values())
+    texts = [
+        text for each in (commands, *given) for text in ([each] if isinstance(each, str) else each)
+    ]
+    named_files = NamedFiles(texts, job.store.root)
     commit = job.task(GIT).receipt.facts["commit"] if GIT in job.inputs else None
     # Two checkouts of a commit differ in git's own files.
     read = {role: each.digest for role, each in job.inputs.items() if role not in (AFTER, GIT)}
@@ -39,18 +50,36 @@ def run(job: Job) -> Outcome:
         names.CODE: str(space.code),
         names.THREADS: str(job.threads),
     }
-    values |= {f"{names.PARAMS}.{k}": value for k, value in job.settings.get("params", {}).items()}
+    values |= {f"{names.PARAMS}.{k}": value for k, value in params.items()}
     values |= {role: str(path_of(job, role, how)) for role, how in job.options["seen_as"].items()}
     log.info("Its output goes to %s.", job.folder.log)
     space.make_ready()
     try:
-        while space.command < len(job.settings["command"]):
+        while space.command < len(commands):
             _see_through(job, shell, space, values)
-    except (Paused, LonghaulError):
+    except (Paused, LonghaulError) as stop:
+        # One that is paused may need them to go on.
+        if not isinstance(stop, Paused):
+            untouched.take_away_additions()
         untouched.check(job.options["label"], space.abandon)
         raise
+    untouched.take_away_additions()
     untouched.check(job.options["label"], space.abandon)
-    return Outcome(dict.fromkeys(space.outputs()), {"commit": commit} if commit else {})
+    facts, files = {"commit": commit} if commit else {}, named_files.read()
+    return Outcome(dict.fromkeys(space.outputs()), facts, {FILES_READ: files} if files else {})
+
+
+def _require_variables_as_planned(job: Job) -> None:
+    """What `setup` does to them, as by loading a module, only the job can see."""
+    planned = job.settings.get("environment", {})
+    if not job.description.schedule.get("resources", {}).get("setup"):
+        now = variable_digests(planned)
+        if changed := [name for name in planned if planned[name] != now.get(name)]:
+            raise LonghaulError(
+                f"{job.options['label']} reads ${changed[0]}, which is not in its job as it was "
+                "where the command was typed. Give `env` its value or, to leave it out of the key, "
+                "list it in `secrets`."
+            )
 
 
 def _see_through(job: Job, shell: Shell, space: Workspace, values: dict[str, Value]) -> None:
@@ -63,11 +92,10 @@ def _see_through(job: Job, shell: Shell, space: Workspace, values: dict[str, Val
         command, progress = commands[space.command], space.progress
         told = {names.CHECKPOINTS: str(space.checkpoints), names.DEADLINE: str(shell.deadline)}
         env = {f"LONGHAUL_{name.upper()}": f"{{{name}}}" for name in told}
-        # A receipt shows the settings, so they hold only the digests of secrets.
-        env |= job.settings.get("env", {}) | job.options.get("secrets", {})
+        env |= job.settings.get("env", {})
         text = script(command, values | told, env, label)
         with job.folder.log.open("a", encoding="utf-8", errors="replace") as stream:
-            print("$", readable(command, values | told), file=stream)
+            print("$", redacted_command(command), file=stream)
         code = shell.bash(text, space.folder, space.look)
         if code == 0:
             return space.finish_command()

@@ -6,6 +6,7 @@ import shutil
 import socket
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,20 @@ from longhaul.cluster.clock import Clock
 from longhaul.errors import LonghaulError
 from longhaul.plan.runs import RUN
 from longhaul.plan.task import stage_version
+from longhaul.prepare.origin import WHILE_LOADING
 from longhaul.stages.attempts import JobPace, attempt
-from longhaul.stages.job import Job, open_inputs, run_stage
+from longhaul.stages.job import Job, TaskInput, open_inputs, run_stage
 from longhaul.stages.ranks import Launch, run_ranks
+from longhaul.store import ownership
 from longhaul.store.allocations import Allocations, explained, timestamp
 from longhaul.store.description import Description
 from longhaul.store.folders import Store, TaskFolder
 from longhaul.store.lease import Lease, leased
+from longhaul.store.outdating import SOURCES, Ancestry
 from longhaul.store.receipt import Receipt, write_receipt
+from longhaul.store.redaction import redacted_receipt
 from longhaul.store.results import Results, copy_outputs
+from longhaul.store.superseding import supersede
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +48,10 @@ def run_task(
         if folder.finished():
             log.info("%s has been finished by another job.", folder.path)
             return
-        _reopen(folder)
+        aside = _reopen(folder, store)
         open_log(folder.log)
+        if aside:
+            log.info("What it was made from has changed. Its earlier outputs are in %s.", aside)
         if description.copies:
             receipt = _bring_back(description, folder, lease)
             write_receipt(folder.receipt_path, receipt, lease.check)
@@ -57,8 +65,13 @@ def run_task(
         shutil.rmtree(folder.work, ignore_errors=True)
 
 
-def _reopen(folder: TaskFolder) -> None:
-    folder.work.mkdir(parents=True, exist_ok=True)
+def _reopen(folder: TaskFolder, store: Store) -> Path | None:
+    """Returns where the outputs have gone, if the task was outdated."""
+    receipt, aside = folder.receipt(), None
+    if receipt and receipt.outputs and store.outdates(receipt):
+        aside = supersede(folder, receipt, store)
+    ownership.mark(folder.path)
+    folder.work.mkdir(exist_ok=True)
     if folder.receipt_path.exists():
         # Or a kill could leave it vouching for new files of the old sizes.
         durable.rename(folder.receipt_path, folder.former_receipt_path)
@@ -67,6 +80,7 @@ def _reopen(folder: TaskFolder) -> None:
         durable.remove_unfinished(Path(place))
         if Path(place) == folder.work:
             below.clear()  # Its folders are the stage's to tidy.
+    return aside
 
 
 def _bring_back(description: Description, folder: TaskFolder, lease: Lease) -> Receipt:
@@ -109,7 +123,7 @@ def _do(job: Job, launch: Launch, pace: JobPace, record: Allocations) -> Receipt
         "longhaul": __version__,
         "allocations": explained(record.rows),
     } | launch.rounding
-    return Receipt(
+    receipt = Receipt(
         stage=description.stage,
         stage_version=description.stage_version,
         name=description.name,
@@ -121,9 +135,16 @@ def _do(job: Job, launch: Launch, pace: JobPace, record: Allocations) -> Receipt
         facts=outcome.facts,
         run=run | outcome.rounding,
     )
+    shown = redacted_receipt(receipt)
+    # Later jobs run these steps, which the shards' manifest holds too.
+    steps = {name: value for name, value in receipt.settings.items() if name == WHILE_LOADING}
+    return replace(shown, settings=shown.settings | steps)
 
 
 def _input_record(job: Job, role: str) -> dict[str, Any]:
     source = job.description.inputs[role]
     key = source.get("key", source["identity"])
-    return {"identity": source["identity"], "key": key, "digest": job.inputs[role].digest}
+    read, sources = job.inputs[role], {}
+    if isinstance(read, TaskInput):
+        sources = Ancestry(job.store.find).passed_on(read.receipt, job.description.stage)
+    return {"identity": source["identity"], "key": key, "digest": read.digest, SOURCES: sources}

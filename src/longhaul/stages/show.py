@@ -10,5 +10,5 @@ from longhaul.store.results import Results, changing, originals
 def show(description: Description) -> None:
     folder = Path(description.options["folder"])
     with changing(folder, Path(description.state)) as lease:
-        tasks = originals(Store(Path(description.store)), description.options["tasks"])
-        Results(folder).show(tasks, lease.check)
+        store = Store(Path(description.store))
+        Results(folder).show(originals(store, description.options["tasks"]), store, lease.check)

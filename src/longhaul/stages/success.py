@@ -30,6 +30,7 @@ from longhaul.stages.commands.workspace import CODE_FOLDER
 from longhaul.stages.job import Job, Outcome, TaskInput
 from longhaul.store.code import frozen
 from longhaul.store.folders import entries
+from longhaul.store.redaction import redacted_command
 
 # Whether a condition holds, and what was seen.
 Verdict = tuple[bool, str]
@@ -47,7 +48,9 @@ def run(job: Job) -> Outcome:
         except Unreadable as error:
             holds, seen = False, str(error)
         seen = " ".join(seen.split())
-        (passed if holds else failed).append({"condition": str(condition), "seen": seen})
+        shown = f"sh: {redacted_command(condition.sh)}" if condition.sh else str(condition)
+        (passed if holds else failed).append({"condition": shown, "seen": seen})
+    untouched.take_away_additions()
     untouched.check(label)
     if failed:
         faults = "; ".join(f"`{each['condition']}` fails: {each['seen']}" for each in failed)
@@ -60,7 +63,8 @@ def run(job: Job) -> Outcome:
 
 class _Checker:
     def __init__(self, job: Job) -> None:
-        self._job, self._shell = job, Shell(job)
+        commands = [each["sh"] for each in job.settings["conditions"] if "sh" in each]
+        self._job, self._shell = job, Shell(job, commands=commands)
         self._folder = path_of(job, SUBJECT, {"name": job.options["file_name"]})
         subject = job.inputs[SUBJECT]
         self._facts = subject.receipt.facts if isinstance(subject, TaskInput) else {}

@@ -127,6 +127,9 @@ def _open_ended_key(job: Job) -> str:
 
 def _relabel(job: Job, geometry: Geometry) -> Outcome:
     source, receipt = Path(job.options["twin"]["folder"]), Receipt(**job.options["twin"]["receipt"])
+    # A copy in results/ has gone back to the store since this job was planned.
+    if (stored := job.store.folder(receipt.stage, receipt.name, receipt.key)).finished():
+        source = stored.path
     log.info("Only the geometry differs from %s, so its weights serve.", source)
     for name in (BEST, LAST):
         model = load_model(source / name)

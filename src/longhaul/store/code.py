@@ -19,6 +19,7 @@ from pathlib import Path
 from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.schema import checksum
+from longhaul.store import ownership
 from longhaul.store.faults import writing_in
 from longhaul.store.folders import KEY_CHARACTERS, LOCKS, NAMES
 from longhaul.store.versions import stamp, unstamp
@@ -67,6 +68,7 @@ class Code:
         """Make the copy, or mend a purged one. Projects may do so side by side."""
         folder = copy_folder(store, self.digest)
         with writing_in(folder):
+            ownership.mark(folder)
             (folder / FILES).mkdir(parents=True, exist_ok=True)
             for name, sha256 in self.sha256s.items():
                 if not _holds(folder / FILES / name, sha256):
@@ -95,16 +97,22 @@ def copy_folder(store: Path, digest: str) -> Path:
 def frozen(store: Path, digest: str) -> Path:
     """The absolute folder that holds a copy's files, once they have been found whole."""
     folder = copy_folder(store, digest)
-    record = durable.read_json(folder / INDEX)
-    files = unstamp(record, "code", VERSION, folder / INDEX)["files"] if record else None
+    files = frozen_files(store, digest)
     if checksum(files) != digest or not all(
-        _holds(folder / FILES / name, sha256) for name, sha256 in (files or {}).items()
+        _holds(folder / FILES / name, sha256) for name, sha256 in files.items()
     ):
         raise LonghaulError(
             f"{folder}, the copy of your code, has been purged or changed since this job was "
             "planned. Run the same command again, to have it made anew."
         )
     return (folder / FILES).absolute()
+
+
+def frozen_files(store: Path, digest: str) -> dict[str, str]:
+    """Each file's sha256, by its name in the copy."""
+    index = copy_folder(store, digest) / INDEX
+    record = durable.read_json(index)
+    return dict(unstamp(record, "code", VERSION, index)["files"]) if record else {}
 
 
 def named_files(label: str, patterns: Iterable[str], root: Path = Path()) -> dict[str, Path]:

@@ -8,13 +8,17 @@ from functools import cached_property
 from pathlib import Path
 
 from longhaul import durable
+from longhaul.store.outdating import Ancestry
 from longhaul.store.receipt import RECEIPT, Receipt, read_receipt
 
 KEY_CHARACTERS = 16
 LABEL = re.compile(rf"[^.].*-[0-9a-f]{{{KEY_CHARACTERS}}}")
 # The store's folders that are no stage's.
 PARTS, LOCKS, NAMES, DAMAGED, TRASH = "parts", "locks", "names", "damaged", "trash"
-NO_STAGES = {PARTS, LOCKS, NAMES, DAMAGED, TRASH, "code"}
+SUPERSEDED = "superseded"
+NO_STAGES = {PARTS, LOCKS, NAMES, DAMAGED, SUPERSEDED, TRASH, "code"}
+# A training's latest, in its work folder.
+CHECKPOINT = "checkpoint.pt"
 
 
 def folder_name(name: str, key: str) -> str:
@@ -77,7 +81,7 @@ class TaskFolder:
         receipt = self.receipt()
         if receipt is None or receipt.missing(self.path):
             return None
-        return None if self.store and receipt.is_outdated(self.store.find) else receipt
+        return None if self.store and self.store.outdates(receipt) else receipt
 
 
 class Store:
@@ -106,6 +110,9 @@ class Store:
             if entry := self._listing(stage).get(key[:KEY_CHARACTERS]):
                 return self._folder(stage, entry).receipt()
         return None
+
+    def outdates(self, receipt: Receipt) -> bool:
+        return Ancestry(self.find).outdates(receipt)
 
     @cached_property
     def stages(self) -> list[str]:

@@ -19,9 +19,10 @@ from longhaul.store.code import CODE
 from longhaul.store.description import Description
 from longhaul.store.folders import KEY_CHARACTERS, NAMES, Store, entries, folder_name
 from longhaul.store.lease import Lease, leased
+from longhaul.store.ownership import NAMES_ID
 from longhaul.store.versions import stamp, unstamp
 
-KIND, VERSION = "names", 1
+KIND, VERSION = "names", 2
 # A record's id starts with its kind.
 CONFIG, COMMAND, JOB = "config", "command", "job"
 
@@ -38,6 +39,7 @@ class Names:
     config_files: list[str] = field(default_factory=list)  # those given with --configfile
     config_keys: list[str] = field(default_factory=list)  # no values: they may hold passwords
     module: str | None = None  # the rules' name in someone's own Snakefile
+    snakefile: str | None = None  # from the project's folder, unless it is the usual one
     # Of a job: its cluster, its user's id, and how its name in the queue ends.
     cluster: str | None = None
     uid: int | None = None
@@ -84,7 +86,8 @@ def names_path(store: Path, id: str) -> Path:
 
 
 def recorded_ids(store: Path) -> list[str]:
-    return [name.removesuffix(".json") for name in entries(store / NAMES) if name.endswith(".json")]
+    ids = (name.removesuffix(".json") for name in entries(store / NAMES) if name.endswith(".json"))
+    return list(filter(NAMES_ID.fullmatch, ids))
 
 
 def read_names(store: Path, id: str) -> Names | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from longhaul import durable
+from longhaul.store.ownership import PART
 from longhaul.store.versions import stamp, unstamp
 
 VERSION = 1
@@ -53,11 +54,15 @@ class PartPool:
         durable.write_json(self._note(key), stamp("fact", VERSION) | fact)
 
     def files(self) -> list[Path]:
-        return sorted(self.folder.glob("??/*.h5"))
+        return self._listed("h5")
 
     def notes(self) -> list[Path]:
         """Parts' records and facts."""
-        return sorted(self.folder.glob("??/*.json"))
+        return self._listed("json")
+
+    def _listed(self, ending: str) -> list[Path]:
+        found = self.folder.glob(f"??/*.{ending}")
+        return sorted(path for path in found if PART.fullmatch(f"{path.parent.name}/{path.name}"))
 
     @staticmethod
     def is_fact(note: Path) -> bool:

@@ -8,14 +8,14 @@ from typing import Any
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
-from longhaul.store.folders import TaskFolder
+from longhaul.store.folders import CHECKPOINT, TaskFolder
 from longhaul.store.versions import stamp, unstamp
 from longhaul.training.tensors import read_sealed, write_sealed
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
-LATEST, PREVIOUS = "checkpoint.pt", "checkpoint.previous.pt"
+LATEST, PREVIOUS = CHECKPOINT, "checkpoint.previous.pt"
 # These two outlast the work folder, but are in no receipt: results/ gets no copy of them, and
 # their purge makes nothing run again.
 FINAL, LINEAGE = "state.pt", "lineage.json"

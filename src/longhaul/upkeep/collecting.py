@@ -5,9 +5,6 @@ hold up a command that starts meanwhile; the deleting does not.
 """
 
 import os
-import shutil
-import stat
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,8 +13,8 @@ from pathlib import Path
 from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.plan.asking import Source, targets_of, with_earlier
-from longhaul.store import names
-from longhaul.store.folders import LOCKS, TRASH, entries
+from longhaul.store import names, ownership
+from longhaul.store.folders import LOCKS
 from longhaul.store.lease import file_system_time_s
 from longhaul.store.names import Names
 from longhaul.upkeep.garbage import Wish, judge
@@ -46,12 +43,18 @@ def _named_now(project: Project) -> tuple[Names, list[str]]:
         except LonghaulError as error:
             unplanned.setdefault(name.partition("_")[2], str(error))
     blank, asked = project.variant.blank_record(project.root), all_the_way_up(tasks)
-    faults = []
+    faults: list[str] = []
+    # Their keys follow the variables and packages at hand, and this may be another shell.
+    of_this_shell = all_the_way_up(
+        task for task in tasks if any(each.follows_the_shell for each in with_earlier([task]))
+    )
     for title, labels in (names.read_names(project.root, blank.id) or blank).asked.items():
         fault = unplanned.get(title.partition(" ")[2].partition(".")[0])
         if fault and title not in asked:
             asked[title] = labels
             faults.append(fault)
+        elif title in of_this_shell:
+            asked[title] = sorted({*asked[title], *labels})
     return replace(blank, asked=asked), list(dict.fromkeys(faults))
 
 
@@ -76,8 +79,7 @@ def take_out(root: Path, wish: Wish, shown: Sequence[Path]) -> tuple[list[Path],
     with names.naming(root) as lease:
         still = judge(root, wish, file_system_time_s(root / LOCKS)).goes
         wish.own.write(root)
-        bin = root / TRASH / uuid.uuid4().hex[:8]
-        bin.mkdir(parents=True)
+        bin = ownership.new_trash_folder(root)
         for number, path in enumerate(path for path in shown if path in still):
             lease.check()
             try:
@@ -91,24 +93,9 @@ def take_out(root: Path, wish: Wish, shown: Sequence[Path]) -> tuple[list[Path],
         return taken, faults
 
 
-def trash_in(root: Path) -> list[Path]:
-    return [root / TRASH / name for name in entries(root / TRASH)]
-
-
 def empty_trash(root: Path) -> list[str]:
     """Returns the faults. Another clean-up may be deleting the same files."""
-    for bin in trash_in(root):
-        shutil.rmtree(bin, ignore_errors=True)
-        if bin.exists():
-            _allow_deleting(bin)
-            shutil.rmtree(bin, ignore_errors=True)
-    return [f"{bin} cannot be deleted whole" for bin in trash_in(root)]
-
-
-def _allow_deleting(bin: Path) -> None:
-    """Users' commands may leave folders that cannot be written to."""
-    for parent, folders, _ in os.walk(bin):
-        for folder in (Path(parent, name) for name in folders):
-            with suppress(OSError):
-                if not folder.is_symlink():
-                    folder.chmod(folder.stat().st_mode | stat.S_IRWXU)
+    for bin in ownership.trash_in(root):
+        with suppress(OSError):
+            ownership.remove_tree(bin)
+    return [f"{bin} cannot be deleted whole" for bin in ownership.trash_in(root)]

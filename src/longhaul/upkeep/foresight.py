@@ -34,6 +34,8 @@ class _Foresight(Jobs):
 def reasons_to_run(sources: Sequence[Source], store: Store) -> dict[str, str]:
     """By key, for each of the tasks and of those before them that would get a job."""
     jobs = _Foresight(store)
-    for source in sources:
-        jobs.ready(source)
-    return jobs.reasons
+    while True:
+        for source in sources:
+            jobs.ready(source)
+        if not jobs.reconsider():
+            return jobs.reasons

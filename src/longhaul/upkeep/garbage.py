@@ -8,10 +8,10 @@ from pathlib import Path
 
 from longhaul import durable
 from longhaul.plan.task import STAGE_VERSIONS
-from longhaul.store import names
+from longhaul.store import names, ownership
 from longhaul.store.allocations import FILE as ATTEMPTS
 from longhaul.store.code import CODE
-from longhaul.store.folders import DAMAGED, KEY_CHARACTERS, TRASH, Store, TaskFolder, entries
+from longhaul.store.folders import KEY_CHARACTERS, Store, TaskFolder, entries
 from longhaul.store.names import Names
 from longhaul.store.parts import PartPool
 from longhaul.upkeep.use import Use, key_in, look_at_use
@@ -24,7 +24,8 @@ JOB_RECORD_KEPT_S = 600.0
 
 OWN = "named by this config"
 UNNAMED, UNFINISHED = "tasks that nothing names", "unfinished work that nothing names"
-SET_ASIDE, PARTS, OLD_CODE = "damaged files that were set aside", "unused parts", "unused code"
+SET_ASIDE = "damaged or superseded files that were set aside"
+PARTS, OLD_CODE = "unused parts", "unused code"
 LEFTOVERS, DEAD_LOCKS = "what killed jobs and clean-ups left", "dead locks and records"
 
 
@@ -56,6 +57,8 @@ def judge(root: Path, wish: Wish, now_s: float) -> Verdict:
 
     # A stage that this release does not know may be a newer one's.
     for folder in (each for stage in STAGE_VERSIONS for each in store.folders(stage)):
+        if not ownership.is_ours(folder.path):
+            continue
         if keeper := named.get(folder.short_key) or _other_keeper(folder, use, lenders, busy, wish):
             verdict.stays[folder.path] = keeper
             if folder.short_key not in in_use and folder.work.exists() and folder.finished():
@@ -65,12 +68,13 @@ def judge(root: Path, wish: Wish, now_s: float) -> Verdict:
     for name in entries(root / CODE):
         if keeper := keepers.get(names.code_label(name)):
             verdict.stays[root / CODE / name] = keeper
-        elif len(name) == KEY_CHARACTERS:
+        elif len(name) == KEY_CHARACTERS and ownership.is_ours(root / CODE / name):
             verdict.goes[root / CODE / name] = OLD_CODE
     _judge_parts(store, verdict, is_busy=bool(busy & set(MAKE_PARTS)))
-    verdict.goes |= dict.fromkeys(sorted(root.glob(f"{DAMAGED}/*/*")), SET_ASIDE)
-    verdict.goes |= {root / TRASH / name: LEFTOVERS for name in entries(root / TRASH)}
+    verdict.goes |= dict.fromkeys(ownership.set_aside_in(root), SET_ASIDE)
+    verdict.goes |= dict.fromkeys(ownership.trash_in(root), LEFTOVERS)
     dead = [store.lock(name) for name in use.dead_locks if name not in in_use]
+    dead = list(filter(ownership.is_lock, dead))
     dead += [*_ended_records(store, use, now_s)]
     dead += [names.names_path(root, id) for id in sorted(wish.forgotten)]
     verdict.goes |= dict.fromkeys(dead, DEAD_LOCKS)
@@ -97,7 +101,8 @@ def _whose(record: Names, root: Path) -> str:
         name + " (gone)" * (is_seen and not os.path.exists(folder / name))
         for name in record.config_files
     ]
-    options = [f"--configfile {' '.join(files)}"] if files else []
+    options = [f"--snakefile {record.snakefile}"] if record.snakefile else []
+    options += [f"--configfile {' '.join(files)}"] if files else []
     options += [f"--config {key}=…" for key in record.config_keys]
     words += f", module {record.module}" if record.module else ""
     words += f" with {' '.join(options)}" if options else ""
@@ -132,6 +137,8 @@ def _other_keeper(
         return "earlier work that a task still to do may build on"
     if _is_unfinished(folder) and not wish.unfinished:
         return f"{UNFINISHED}; --unfinished removes it"
+    if name := ownership.users_file_in(folder):
+        return f"named by nothing, but longhaul did not make {folder.path / name}"
     return None
 
 
@@ -159,7 +166,7 @@ def _judge_parts(store: Store, verdict: Verdict, *, is_busy: bool) -> None:
     for note in pool.notes():
         if pool.key_of(note) not in used and not (users and pool.is_fact(note)):
             unused.append(note)
-    unused += store.parts.glob(f"??/.*{durable.UNFINISHED_SUFFIX}")
+    unused += store.parts.glob(f"??/{durable.UNFINISHED_PATTERN}")
     verdict.goes |= dict.fromkeys(unused, PARTS)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from longhaul import durable
 from longhaul.pacing import Paused
-from longhaul.store import names
+from longhaul.store import names, ownership
 from longhaul.store.folders import DAMAGED, LOCKS, Store, TaskFolder
 from longhaul.store.lease import Lease, file_system_time_s, holder, leased
 from longhaul.store.results import changing
@@ -39,7 +39,7 @@ def mend(root: Path, state: Path, found: Findings) -> Mended:
         with changing(results, state):
             # Kept, since its owner may have changed it on purpose.
             for each in _still_there(group):
-                each.path.replace(each.path.with_name(each.path.name + ASIDE_SUFFIX))
+                ownership.rename_aside(each.path, ASIDE_SUFFIX)
     if not (found.damaged or found.parts):
         return mended
     with names.naming(root):
@@ -66,6 +66,7 @@ def mend(root: Path, state: Path, found: Findings) -> Mended:
 def _set_aside(folder: TaskFolder, group: list[Damage], root: Path) -> None:
     files = [each.path.relative_to(folder.path).as_posix() for each in group]
     durable.write_json(folder.damage_path, stamp(KIND, VERSION) | {"files": files})
+    ownership.mark(root / DAMAGED / folder.stage / folder.path.name)
     for name in files:
         aside = root / DAMAGED / folder.stage / folder.path.name / name
         aside.parent.mkdir(parents=True, exist_ok=True)

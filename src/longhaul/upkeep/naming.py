@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from longhaul.cluster import submitted
+from longhaul.errors import LonghaulError
 from longhaul.plan.asking import Asked, Source, with_earlier
 from longhaul.plan.jobs import is_ticket
 from longhaul.plan.targets import Plan
@@ -22,6 +23,8 @@ from longhaul.store.folders import NAMES, Store
 from longhaul.store.lease import leased, living_owner
 from longhaul.store.names import Names
 
+USUAL_SNAKEFILE = "Snakefile"
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -30,14 +33,18 @@ class Variant:
     files: Sequence[str | Path] = ()
     overrides: Mapping[str, Any] = field(default_factory=dict)
     module: str | None = None
+    snakefile: str | Path = USUAL_SNAKEFILE
 
     def blank_record(self, store: Path) -> Names:
         place, files = names.project_place(store), list(map(_from_the_project, self.files))
         # Two containers may each see a project of their own at one path.
         inode = os.stat(".").st_ino if os.path.isabs(place) else None
-        tag = checksum([place, inode, files, dict(self.overrides), self.module])[:8]
+        snakefile = _from_the_project(self.snakefile)
+        others = [snakefile] * (snakefile != _from_the_project(USUAL_SNAKEFILE))
+        tag = checksum([place, inode, files, dict(self.overrides), self.module, *others])[:8]
         blank = Names.from_here(f"{names.CONFIG}-{tag}", store)
         keys = sorted(self.overrides)
+        blank = replace(blank, snakefile=snakefile if others else None)
         return replace(blank, config_files=files, config_keys=keys, module=self.module)
 
 
@@ -64,12 +71,20 @@ class Naming:
 
     def files_for(self, target: Callable[[Plan], list[str]]) -> list[str]:
         """The files to ask Snakemake for, with all that the target stands on recorded."""
+        try:
+            return self._recorded_files_for(target)
+        except LonghaulError:
+            with suppress(LonghaulError, OSError):
+                self._plan.withdraw()
+            raise
+
+    def _recorded_files_for(self, target: Callable[[Plan], list[str]]) -> list[str]:
         asked = Asked(Store(self._root)).by(self._plan, [target])
         named = all_the_way_up([*asked.needed, *asked.shown])
         # A config that turns out to be at fault must not cost what the last sound one named.
         if self._root.exists():
             self._trying(lambda: self._record_config(named, keep_earlier=True))
-        files = target(self._plan)
+        files = self._plan.files_for(target)
         self._trying(lambda: self._record_config(named, keep_earlier=False))
         if any(map(is_ticket, files)):
             self._trying(lambda: self._record_command(asked.needed))

@@ -8,6 +8,7 @@ from longhaul.plan.task import Task
 from longhaul.schema import flattened
 from longhaul.store.folders import Store
 from longhaul.store.receipt import Receipt
+from longhaul.store.redaction import redacted
 from longhaul.store.results import Results
 
 # So many are compared in full, of a task's own name and of others. The rest only at a glance.
@@ -72,7 +73,12 @@ class Nearest:
         if stage not in self._finished:
             receipts = [r for folder in self._store.folders(stage) if (r := folder.receipt())]
             self._finished[stage] = [
-                (r, _traits(r.settings, {role: s["identity"] for role, s in r.inputs.items()}))
+                (
+                    r,
+                    _traits(
+                        redacted(r.settings), {role: s["identity"] for role, s in r.inputs.items()}
+                    ),
+                )
                 for r in sorted(receipts, key=lambda r: r.run["finished"], reverse=True)
             ]
         return self._finished[stage]

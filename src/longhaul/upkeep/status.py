@@ -18,6 +18,7 @@ from longhaul.store.lease import Owner, living_owner
 from longhaul.store.versions import unstamp
 from longhaul.upkeep.foresight import reasons_to_run
 from longhaul.upkeep.queue import Queue
+from longhaul.upkeep.saved_steps import saved_steps
 
 STATES = ("done", "running", "queued", "failed", "to do", "not needed")
 DONE, RUNNING, QUEUED, FAILED, TO_DO, NOT_NEEDED = STATES
@@ -82,7 +83,10 @@ class Status:
             return replace(plain, state=DONE, finished=receipt.run["finished"])
         rows = Allocations(folder.work).rows
         saved = (Headway(row.done_after, row.unit) for row in reversed(rows) if row.unit)
-        plain = replace(plain, saved=next(saved, None))
+        steps = saved_steps(folder) if task.stage == "train" else None
+        plain = replace(
+            plain, saved=next(saved, None) if steps is None else Headway(steps, "steps")
+        )
         records = self._submitted.get(task.key, [])
         job = next(filter(None, map(self.queue.job, records)), None)
         if owner := self._owner(task.key):

@@ -12,6 +12,7 @@ from typing import Any
 from longhaul import durable
 from longhaul.plan.success import SUCCESS
 from longhaul.progress import Progress
+from longhaul.store import ownership
 from longhaul.store.folders import Store, TaskFolder
 from longhaul.store.parts import PartPool
 from longhaul.store.receipt import RECEIPT, Receipt
@@ -51,7 +52,8 @@ class Findings:
 
 
 def all_folders(store: Store) -> list[TaskFolder]:
-    return [folder for stage in store.stages for folder in store.folders(stage)]
+    folders = (folder for stage in store.stages for folder in store.folders(stage))
+    return [folder for folder in folders if ownership.is_ours(folder.path)]
 
 
 def examine(

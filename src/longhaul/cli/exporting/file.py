@@ -6,7 +6,7 @@ import logging
 import shlex
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 import onnx
@@ -20,19 +20,19 @@ from longhaul.prepare.samples import FRAMES
 from longhaul.store.versions import stamp
 from longhaul.trained import TrainedModel, UnnamedCodeError, load_model
 
-VERSION = 1
+PRODUCER, VERSION = "longhaul", 1
 LONGEST_CAUSE = 200
 
 
-def exported(source: Path, code: Sequence[str]) -> tuple[bytes, list[str]]:
+def exported(source: Path, code: Sequence[str], *, allow_edited: bool) -> tuple[bytes, list[str]]:
     """The file's content, and lines that tell what it takes and gives."""
-    model = load_model(source, code)
+    model = load_model(source, code, allow_edited=allow_edited)
     try:
         graph = graph_of(model)
         _require_fit(graph)
         with _quietly():
             proto = converted(graph)
-            proto.producer_name, proto.producer_version = "longhaul", __version__
+            proto.producer_name, proto.producer_version = PRODUCER, __version__
             proto.doc_string = " ".join(graph.notes)
             onnx.helper.set_model_props(proto, _metadata(model, graph, source))
             content = proto.SerializeToString()
@@ -53,6 +53,14 @@ def exported(source: Path, code: Sequence[str]) -> tuple[bytes, list[str]]:
     lines = [_in_words("input ", value) for value in proto.graph.input]
     lines += [_in_words("output", value) for value in proto.graph.output]
     return content, [*lines, *graph.notes]
+
+
+def is_an_export(path: Path) -> bool:
+    with suppress(Exception):  # protobuf's own, for a file of any other kind
+        return bool(
+            onnx.load(path, format="protobuf", load_external_data=False).producer_name == PRODUCER
+        )
+    return False
 
 
 def _require_fit(graph: Graph) -> None:

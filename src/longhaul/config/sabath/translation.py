@@ -39,6 +39,7 @@ class ModelChoice(DatasetChoice):
     # Laid over what the manifest gives. The stage checks them.
     git: dict[str, Any] = Field(default_factory=dict)
     env: dict[str, Any] = Field(default_factory=dict)
+    secrets: Any = None
 
 
 Choice = TypeVar("Choice", bound=DatasetChoice)
@@ -184,6 +185,7 @@ def _stage(model: ModelManifest, label: str, data: Data, choice: ModelChoice) ->
         "command": [*translation.first_commands, *commands],
         "params": translation.params,
         "env": env,
+        "secrets": choice.secrets,
         "git": git,
         "success": success,
     }

@@ -2,12 +2,13 @@
 
 import math
 import os
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from longhaul.pacing import Paused
 from longhaul.schema import checksum
 from longhaul.stages.attempts import JobPace
 from longhaul.stages.commands.processes import Processes, send, started
+from longhaul.stages.commands.quoting import Script
+from longhaul.stages.commands.secrets import LogMask, secret_values
 from longhaul.stages.job import Job
 
 WARNING = signal.SIGUSR1
@@ -41,8 +44,14 @@ class _Signalled:
 
 
 class Shell:
-    def __init__(self, job: Job, save_s: float = KILL_AFTER_S) -> None:
+    def __init__(
+        self, job: Job, save_s: float = KILL_AFTER_S, commands: Iterable[str] = ()
+    ) -> None:
+        """`commands` are those that it will run, which may hold secrets."""
         self._job = job
+        given = [job.settings.get(group, {}) for group in ("params", "env")]
+        secrets = secret_values(commands, given, job.options.get("secrets", ()))
+        self._mask = LogMask(job.folder.log, secrets)
         self.clock = job.pace.clock if isinstance(job.pace, JobPace) else Clock()
         # A short allocation must leave time for some work.
         self._save_s = min(save_s, max(0.0, self.clock.stop_at - time.time()) / 2)
@@ -57,9 +66,19 @@ class Shell:
     def must_stop(self) -> bool:
         return self._job.pace.must_stop(self._save_s)
 
-    def bash(self, script: str, cwd: Path, look: Callable[[], None] = lambda: None) -> int:
-        words = ["bash", "-c", script, self._job.description.name]
-        return self.run([*self._job.options.get("container", ()), *words], cwd, look)
+    def bash(self, script: Script, cwd: Path, look: Callable[[], None] = lambda: None) -> int:
+        """The values come by a file that only its owner can read, since `ps` shows arguments."""
+        file = self._job.folder.work.absolute() / "values.sh"
+        file.unlink(missing_ok=True)
+        file.touch(0o600)
+        try:
+            file.write_bytes(os.fsencode(f"rm -f -- {shlex.quote(str(file))}\n{script.setting}\n"))
+            # On the command's first line, so that bash's errors keep its lines' numbers.
+            text = f". {shlex.quote(str(file))} || exit; set -e; {script.command}"
+            words = ["bash", "-c", text, self._job.description.name]
+            return self.run([*self._job.options.get("container", ()), *words], cwd, look)
+        finally:
+            file.unlink(missing_ok=True)
 
     def run(self, words: Sequence[str], cwd: Path, look: Callable[[], None] = lambda: None) -> int:
         """The exit code of a command whose output goes to the task's log.
@@ -74,6 +93,7 @@ class Shell:
             )
         signalled = _Signalled(set())
         with (
+            self._mask,
             self._job.folder.log.open("ab") as log,
             started(words, cwd, self._environment(), log, self.mark) as (first, processes),
         ):
@@ -109,6 +129,7 @@ class Shell:
                     self._signal(processes, signalled)
             if time.monotonic() - looked_s >= LOOK_EVERY_S:
                 self._job.lease.check()
+                self._mask.apply()
                 look()
                 looked_s = time.monotonic()
 

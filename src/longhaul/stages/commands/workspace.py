@@ -8,7 +8,6 @@ work/checkpoints/<n>/  what the nth command keeps in order to go on
 import logging
 import os
 import re
-import shutil
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -19,6 +18,7 @@ from longhaul import durable
 from longhaul.formats.members import MEMBERS_FOLDER
 from longhaul.schema import checksum
 from longhaul.stages.job import Job
+from longhaul.store.ownership import remove_tree
 from longhaul.store.versions import stamp, unstamp
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Workspace:
         if self._state.inputs != inputs_digest or job.folder.former_receipt_path.exists():
             if stored:
                 log.info("Its inputs or outputs have been made anew or purged, so it starts over.")
-            _remove(self._work / "checkpoints")
+            remove_tree(self._work / "checkpoints")
             self._keep(_State(inputs_digest))
             job.folder.former_receipt_path.unlink(missing_ok=True)
         self._count_a_save()
@@ -81,7 +81,7 @@ class Workspace:
                 log.info("Files of the earlier commands have changed or gone, so they run again.")
             self._keep(replace(self._state, command=0, checkpoint=""))
             for folder in (self.folder, self.code, self._work / "checkpoints"):
-                _remove(folder)
+                remove_tree(folder)
             self.folder.mkdir()
             self._copy_code(self.code)
         self.checkpoints.mkdir(parents=True, exist_ok=True)
@@ -103,7 +103,7 @@ class Workspace:
         furthest = max(following, self._state.furthest)
         self._keep(replace(self._state, command=following, furthest=furthest, checkpoint=""))
         self._job.pace.kept(self.progress)
-        _remove(spent)
+        remove_tree(spent)
 
     def abandon(self) -> None:
         """The next attempt starts over."""
@@ -124,7 +124,7 @@ class Workspace:
         if before is None or any(now.get(name) != entry for name, entry in before.items()):
             return False
         for name in now.keys() - before.keys():
-            _remove(self._root / name)
+            remove_tree(self._root / name)
         return self.folder.is_dir()
 
     def _listed(self) -> Entries | None:
@@ -176,14 +176,3 @@ def _content(path: Path, entry: list[int]) -> str | list[int]:
         if path.is_file() and path.stat().st_size <= COMPARED_BYTES:
             return durable.file_digest(path)
     return entry
-
-
-def _remove(path: Path) -> None:
-    if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
-        return
-    # A command may have left folders that cannot be written.
-    for parent, _, _ in os.walk(path):
-        with suppress(OSError):
-            os.chmod(parent, os.stat(parent).st_mode | stat.S_IRWXU)
-    shutil.rmtree(path)

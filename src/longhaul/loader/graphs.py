@@ -1,0 +1,61 @@
+"""Joining graphs into one, in which each edge still leads to the nodes of its own graph."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longhaul.errors import LonghaulError
+from longhaul.shards import Ragged
+
+# As PyTorch Geometric names them.
+EDGES = re.compile(r"(.+_)?edge_index|face")
+NODES = ("x", "pos", "z", "nodes")
+# Integers under such a name may number nodes.
+MAYBE_EDGES = re.compile(
+    r"(.+_)?(edge|bond|face|link|pair|triangle|sender|receiver|neighbou?r)s?|src|dst|.*ind(ex|ices)",
+    re.IGNORECASE,
+)
+
+
+def node_offsets(
+    batch: Mapping[str, Any], field: str, nodes: str | bool | None
+) -> NDArray[np.int64] | None:
+    """What to add to each sample's values of `field`. None if they do not number nodes."""
+    edges: Ragged = batch[field]
+    is_integer = edges.values.dtype.kind in "iu"
+    if nodes is False or (nodes is None and not (is_integer and _may_be_edges(field))):
+        return None
+    if not isinstance(nodes, str):
+        nodes = next((name for name in NODES if name in batch and EDGES.fullmatch(field)), None)
+    if nodes is None or nodes not in batch or not is_integer:
+        raise LonghaulError(
+            f"Concatenate: field {field!r} may number the nodes of a graph. If so, it must hold "
+            f"integers, and nodes= must name the one of {', '.join(batch)} that has a row for each "
+            "node. If not, give nodes=False."
+        )
+    counts = _rows(batch, nodes, len(edges))
+    owners = np.repeat(np.arange(len(edges)), np.diff(edges.offsets))
+    if (outside := (edges.values < 0) | (edges.values >= counts[owners])).any():
+        raise LonghaulError(
+            f"Concatenate: field {field!r} holds {edges.values[outside][0]} in a sample whose "
+            f"{nodes!r} has {counts[owners][outside][0]} rows. Number each graph's nodes from 0."
+        )
+    return np.cumsum(counts) - counts
+
+
+def _may_be_edges(field: str) -> bool:
+    return bool(EDGES.fullmatch(field) or MAYBE_EDGES.fullmatch(field))
+
+
+def _rows(batch: Mapping[str, Any], name: str, samples: int) -> NDArray[np.int64]:
+    """Each sample's, whether the field is still ragged, has been joined or padded, or is dense."""
+    if isinstance(batch[name], Ragged):
+        return np.array(batch[name].shapes[:, 0], np.int64)
+    if f"{name}_owner" in batch:
+        return np.bincount(batch[f"{name}_owner"], minlength=samples)
+    if np.ndim(batch[name]) < 2:
+        raise LonghaulError(f"Concatenate: field {name!r} has no row for each node. Name another.")
+    return np.full(samples, batch[name].shape[1])

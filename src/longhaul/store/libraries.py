@@ -1,0 +1,40 @@
+"""The libraries that shape a result's last bits. They are in receipts, and in no key."""
+
+import platform
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+# Each one's module, and the package that provides it.
+PACKAGES = {"numpy": "numpy", "scipy": "scipy", "skimage": "scikit-image", "torch": "torch"}
+NAMES = ("python", *PACKAGES.values())
+
+
+def in_use() -> dict[str, str]:
+    """The versions that this process has computed with."""
+    used = {PACKAGES[name] for name in PACKAGES if name in sys.modules} | {"python", "numpy"}
+    return {name: version for name, version in installed().items() if name in used}
+
+
+@cache
+def installed() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in PACKAGES.values():
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def differences(run: Mapping[str, Any]) -> list[str]:
+    """Between a receipt's `run` and this machine, as in "torch 2.6.0 (now 2.13.0)"."""
+    now = installed()
+    both = (name for name in NAMES if name in run and name in now)
+    # One release is several builds, such as 2.13.0+cpu, and not all say which.
+    return [
+        f"{name} {run[name]} (now {now[name]})"
+        for name in both
+        if str(run[name]).partition("+")[0] != now[name].partition("+")[0]
+    ]

@@ -1,0 +1,149 @@
+"""Whether a finished task still belongs with what it was made from.
+
+A key decides a built-in data stage's result, but for rounding. It does not decide the bytes of an
+unpinned download, of a user's command, or of a model and its predictions. So a receipt names those
+**sources** with the digest that each had, and is outdated once one of them has another. Data that
+is made again from the same sources outdates nothing: an upgrade of NumPy must not retrain a model.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from fnmatch import fnmatch
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+from longhaul import durable
+from longhaul.schema import checksum
+from longhaul.store.receipt import Receipt
+
+SOURCE_STAGES = ("download", "run", "train", "infer")
+# In the record of an input; and in that of a run, for the files that its command named by path.
+SOURCES, FILES_READ = "sources", "files_read"
+
+# A key's receipt, if its task is of one of these stages; or of any, for None.
+Finder = Callable[[str, Collection[str] | None], Receipt | None]
+# A source's key → its digest.
+Sources = dict[str, str]
+
+
+def among(receipts: Iterable[Receipt], otherwise: Finder) -> Finder:
+    by_key = {receipt.key: receipt for receipt in receipts}
+    return lambda key, stages: by_key.get(key) or otherwise(key, stages)
+
+
+def source_digest(receipt: Receipt) -> str:
+    """Two checkouts of a commit differ in git's own files, and a list's indexes by its mirror."""
+    if receipt.stage != "download":
+        return receipt.digest
+    data = {
+        name: each for name, each in receipt.outputs.items() if not fnmatch(name, "pack-*.json")
+    }
+    return str(receipt.facts.get("commit") or checksum(data))
+
+
+class Ancestry:
+    """Looks at each earlier task once, however many paths lead back to it."""
+
+    def __init__(self, find: Finder) -> None:
+        self._find = cache(find)
+        self._outdated: dict[tuple[str, str], bool] = {}
+        self._sources: dict[str, Sources] = {}
+
+    def passed_on(self, receipt: Receipt, reader: str) -> Sources:
+        """The sources that a task of the stage `reader` gets by reading this one."""
+        if _is_source(receipt, reader):
+            return {receipt.key: source_digest(receipt)}
+        return self._own_sources(receipt)
+
+    def all_sources(self, receipt: Receipt) -> Sources:
+        """Its own, and theirs."""
+        found, left = dict[str, str](), [receipt]
+        while left:
+            new = {
+                k: digest for k, digest in self._own_sources(left.pop()).items() if k not in found
+            }
+            found |= new
+            left += filter(None, (self._find(key, SOURCE_STAGES) for key in new))
+        return found
+
+    def outdates(self, receipt: Receipt) -> bool:
+        making = receipt.key, str(receipt.run.get("finished"))
+        if making not in self._outdated:
+            self._outdated[making] = (
+                any(self._has_changed(*source) for source in self._own_sources(receipt).items())
+                or (receipt.stage == "success" and any(map(self._differs, receipt.inputs.values())))
+                or changed_file(receipt) is not None
+            )
+        return self._outdated[making]
+
+    def _has_changed(self, key: str, digest: str) -> bool:
+        now = self._find(key, SOURCE_STAGES)
+        return now is not None and (source_digest(now) != digest or self.outdates(now))
+
+    def _differs(self, read: dict[str, Any]) -> bool:
+        """A check speaks of its subject's very bytes."""
+        now = self._find(read["key"], None)
+        # A user's file has the key of a download of the same bytes, and its own sha256.
+        return now is not None and read["digest"] not in (
+            now.digest,
+            *(each["sha256"] for each in now.outputs.values()),
+        )
+
+    def _own_sources(self, receipt: Receipt) -> Sources:
+        found: Sources = {}
+        for read in receipt.inputs.values():
+            found |= read[SOURCES] if SOURCES in read else self._traced(read, receipt)
+        return found
+
+    def _traced(self, read: dict[str, Any], reader: Receipt) -> Sources:
+        """A receipt of 0.1.0 names only its inputs, so their receipts have to tell the rest."""
+        if not (earlier := self._find(read["key"], None)):
+            return {}
+        is_same = earlier.digest == read["digest"]
+        if _is_source(earlier, reader.stage):
+            is_same = is_same or source_digest(earlier) != earlier.digest
+            return {earlier.key: source_digest(earlier) if is_same else read["digest"]}
+        if earlier.key not in self._sources:
+            self._sources[earlier.key] = self._own_sources(earlier)
+
+        def is_younger(key: str) -> bool:
+            source = self._find(key, SOURCE_STAGES)
+            return source is not None and source.run["finished"] > reader.run["finished"]
+
+        sources = self._sources[earlier.key]
+        return {key: "" if not is_same and is_younger(key) else sources[key] for key in sources}
+
+
+def _is_source(receipt: Receipt, reader: str) -> bool:
+    if receipt.stage == "download":
+        return not receipt.settings.keys() & {"sha256", "sha1", "md5"}
+    # First weights that round differently retrain nothing, as with data.
+    return receipt.stage in SOURCE_STAGES and not receipt.stage == reader == "train"
+
+
+def file_record(path: Path) -> dict[str, Any]:
+    status = path.stat()
+    seen = {"size": status.st_size, "mtime_ns": status.st_mtime_ns, "ctime_ns": status.st_ctime_ns}
+    return seen | {"sha256": _digest(path, *seen.values())}
+
+
+def changed_file(receipt: Receipt) -> str | None:
+    """One that its command named, and that has other content now. One that is gone is archived."""
+    for name, was in receipt.run.get(FILES_READ, {}).items():
+        with suppress(OSError):
+            status = Path(name).stat()
+            is_touched = (status.st_mtime_ns, status.st_ctime_ns) != (
+                was["mtime_ns"],
+                was["ctime_ns"],
+            )
+            if status.st_size != was["size"] or (
+                is_touched and file_record(Path(name))["sha256"] != was["sha256"]
+            ):
+                return str(name)
+    return None
+
+
+@lru_cache
+def _digest(path: Path, *_signature: int) -> str:
+    return durable.file_digest(path)

@@ -1,0 +1,42 @@
+"""Telling a machine's software, settings and caches from the data that a user's code reads."""
+
+import os
+import re
+import sys
+from functools import cache
+from pathlib import Path
+
+import longhaul
+
+SYSTEM_FOLDERS = (
+    *("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/sys"),
+    *("/usr/bin", "/usr/lib", "/usr/share", "/usr/local/lib", "/usr/local/share"),
+)
+# They name where libraries keep what they have fetched or compiled, and their certificates.
+CACHE_VARIABLES = re.compile(
+    r"(HF|TORCH|KERAS|XDG_CACHE|XDG_CONFIG|CUDA|ROCM)_(HOME|PATH)|\w+_CACHE(_DIR)?|MPLCONFIGDIR"
+    r"|TORCH_EXTENSIONS_DIR|SSL_CERT_(FILE|DIR)|\w+_CA_BUNDLE|NETRC"
+)
+# Wherever they lie.
+LIBRARY_FOLDERS = re.compile(r"(site|dist)-packages|.+\.(dist|egg)-info|torchinductor_.*")
+
+
+def is_system_file(path: Path) -> bool:
+    """`path` is a real path. Hidden folders in the user's home hold caches and credentials."""
+    home = os.path.realpath(os.path.expanduser("~"))
+    # Data is staged in /dev/shm.
+    return not path.is_relative_to("/dev/shm") and (
+        any(map(LIBRARY_FOLDERS.fullmatch, path.parts))
+        or str(path).startswith(os.path.join(home, "."))
+        or any(map(path.is_relative_to, _folders()))
+    )
+
+
+@cache
+def _folders() -> list[str]:
+    caches = [os.environ[name] for name in filter(CACHE_VARIABLES.fullmatch, os.environ)]
+    # A project may be the very folder of its Python environment.
+    below = ("bin", "lib", "lib64", "share", "ssl", "etc", "pyvenv.cfg")
+    pythons = [f"{prefix}/{name}" for prefix in (sys.prefix, sys.base_prefix) for name in below]
+    folders = [*SYSTEM_FOLDERS, *filter(os.path.isabs, caches), *pythons, *longhaul.__path__]
+    return list(map(os.path.realpath, folders))
