@@ -32,13 +32,13 @@ class Planned:
     def plan(self, over=None):
         files = [self.folder / "config.yaml", self.folder / "over.yaml"]
         for path, values in zip(files, (self.config, nested(over or {})), strict=True):
-            path.write_text(yaml.safe_dump(values))
+            path.write_text(yaml.safe_dump(values, sort_keys=False))
         return Plan(load_config(files), self.folder / "state", dry_run=False)
 
     def run(self, target, name, over=None, **options):
         """`target` is a method of Plan."""
         plan, self.ran = self.plan(over), []
-        self._run(plan, getattr(plan, target)(name), **options)
+        self._run(plan, plan.files_for(lambda plan: getattr(plan, target)(name)), **options)
         return self.ran
 
     def samples(self, experiment, over=None, threads=1, place=None):

@@ -12,7 +12,7 @@ from tests.server import Server
 
 ODD = """a'b"c $(touch ran) `touch ran` {d};%j\\&"""
 COMMANDS = {
-    "sbatch": 'printf "%s\\0" "$@" > words; bash "${@: -1}" >&2; echo 7',
+    "sbatch": 'printf "%s\\0" "$@" > words; cp "${@: -1}" script; bash "${@: -1}" >&2; echo 7',
     **dict.fromkeys(["squeue", "sacct", "sacctmgr", "sshare", "scontrol", "scancel", "sinfo"], ""),
 }
 
@@ -44,6 +44,8 @@ def test_names_and_text_stay_text_on_their_way_to_a_job(tmp_path):
     assert after["--output"].startswith(".snakemake/")
     assert not set("%\\") & set(after["--output"])
     assert not list(tmp_path.rglob("ran"))
+    # SLURM keeps the script, and setup may export a token.
+    assert "FROM_SETUP" not in (folder / "script").read_text()
 
 
 def test_submit_downloads_and_its_script_does_the_rest_with_the_config_as_it_was(tmp_path):

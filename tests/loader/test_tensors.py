@@ -146,3 +146,32 @@ def test_for_cuda_the_next_batch_is_pinned_and_sent_while_this_one_is_used(folde
     assert [call[1:] for call in cuda.calls if not call[0]] == sending(0) + sending(5)
     consumer = [call[1:] for call in cuda.calls if call[0]]
     assert consumer == [("wait", 0), ("record_stream", 0), ("wait", 1), ("record_stream", 5)]
+
+
+def molecules(folder, edges="edge_index", nodes="x"):
+    """Rings of 3, 200 and 100 atoms, each of which knows its ring."""
+    rings = [np.stack([np.arange(n), np.roll(np.arange(n), 1)]).astype("u1") for n in (3, 200, 100)]
+    samples = [{nodes: np.full((r.shape[1], 1), n), edges: r} for n, r in enumerate(rings)]
+    return write(folder, samples, progress=False)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_joined_graphs_keep_their_edges_within_each(tmp_path, order):
+    steps = [Concatenate("x"), Concatenate("edge_index", 1)][::order]
+    (batch,) = Loader(molecules(tmp_path), 3, shuffle=True, transforms=steps)
+    assert sorted(batch["edge_index"][0]) == list(range(303))
+    assert (batch["x_owner"][batch["edge_index"]] == batch["edge_index_owner"]).all()
+
+
+def test_integers_that_may_be_edges_must_name_their_nodes(tmp_path):
+    dataset = molecules(tmp_path, "bonds", "atoms")
+
+    def largest(**options):
+        (batch,) = Loader(dataset, 3, transforms=[Concatenate("bonds", 1, **options)])
+        return batch["bonds"].max()
+
+    assert (largest(nodes="atoms"), largest(nodes=False)) == (302, 199)
+    with pytest.raises(LonghaulError, match="may number the nodes of a graph"):
+        largest()
+    with pytest.raises(LonghaulError, match="holds 2 in a sample whose 'bonds' has 2 rows"):
+        largest(nodes="bonds")

@@ -87,8 +87,9 @@ def test_scores_and_predictions_are_the_modules_own_and_loading_runs_only_named_
     mse = np.mean((expected[:, 0] - slopes) ** 2)
     assert [metrics["mse"], metrics["loss"]] == pytest.approx([mse, mse], rel=1e-5)
     (study.folder / "model.py").write_text((study.folder / "model.py").read_text() + "# later\n")
-    with pytest.warns(UserWarning, match=r"model\.py has changed"):
+    with pytest.raises(LonghaulError, match=r"model\.py has changed.*allow_edited=True"):
         trained.network()
+    assert load_model(study.result("model.pt"), "model.py:Net", allow_edited=True).network()
 
 
 @pytest.mark.parametrize("seed", range(4))

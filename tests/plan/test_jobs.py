@@ -90,10 +90,10 @@ def test_a_token_in_env_reaches_the_command_and_no_record(bench):
     kept = [*bench.store.rglob("*"), *(bench.folder / "results").rglob("*")]
     assert not any(b"Zq1" in path.read_bytes() for path in kept if path.is_file())
     env = json.loads((bench.task("run") / "receipt.json").read_text())["settings"]["env"]
-    assert env == {"HF_TOKEN": "[hidden]", "OTHER_TOKEN": "$HOME", "MODE": "fast"}
+    assert env == {"HF_TOKEN": "[hidden]", "OTHER_TOKEN": "$HOME", "MODE": "[hidden 079c]"}
 
     plan = planned("Zq777777").plan()
-    assert "run e.s: a hidden value in its env has changed" in messages(plan, plan.run("e"))
+    assert "run e.s: a hidden value has changed" in messages(plan, plan.run("e"))
     assert "Zq7" not in json.dumps(lineage(plan.runs["e"].task("s")))
 
 

@@ -1,6 +1,7 @@
 """What each release stored opens, whole, in this version."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -160,6 +161,7 @@ def test_a_newer_format_is_refused_by_name_and_left_as_it_is(unet, pattern, targ
         # In place, or the file would be of another size and count as purged.
         text = path.read_text().replace('_version": 1', '_version": 9', 1)
         path.write_text(text.replace('longhaul_format": 1', 'longhaul_format": 9', 1))
+        os.utime(path, (0, 0))  # as old as its receipt, so that it does not count as edited
     content = path.read_bytes()
     with pytest.raises(LonghaulError, match=rf"{path.name}.* 9\b.*Upgrade"):
         unet.make(target)

@@ -100,9 +100,11 @@ def test_work_on_an_input_that_changed_meanwhile_is_not_taken_up(bench):
     assert bench.result("s/x") == "right"
 
 
-def test_a_file_that_is_left_among_the_inputs_is_warned_of(bench, caplog):
-    bench.stages(stage("one", "touch x"), stage("two", "touch {stages.one}/cache.npy")).run()
-    assert "cache.npy" in caplog.text
+def test_a_file_that_is_left_among_the_inputs_is_found_by_no_other_stage(bench):
+    leave = stage("two", "cd {stages.one}; mkdir cache; touch cache/a log.txt")
+    bench.stages(stage("one", "touch x"), leave, stage("three", "ls {stages.one} > seen")).run()
+    assert bench.result("three/seen") == "x\n"
+    assert (bench.task("run", "e.two") / "added/0-cache/a").exists()
 
 
 def test_a_python_datasets_parts_are_keyed_by_linked_files(bench):

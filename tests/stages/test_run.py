@@ -83,8 +83,10 @@ def test_purged_outputs_come_back_from_results_or_are_made_again(bench):
     assert (bench.trace, bench.result("use/out")) == (["a"], "hello\n")
     (bench.task("run", "e.build") / "files/b/c/tool").unlink()
     shutil.rmtree(bench.folder / "results")
-    assert bench.run() == ["run e.build"]
+    used = (bench.task("run", "e.use") / "receipt.json").read_text()
+    bench.run()
     assert bench.trace == ["a", "a"]
+    assert (bench.task("run", "e.use") / "receipt.json").read_text() == used
     bench.stages(stage("other", "touch x")).run()
     assert [p.name for p in (bench.folder / "results/e").glob("[!.]*")] == ["other"]
 

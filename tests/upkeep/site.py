@@ -13,13 +13,14 @@ import yaml
 from longhaul import cli
 from longhaul.cluster.clock import Clock
 from longhaul.config.load import load_config
+from longhaul.errors import LonghaulError
 from longhaul.plan.asking import chosen
 from longhaul.plan.targets import Plan
 from longhaul.stages.ranks import Launch
 from longhaul.stages.runner import run_task
 from longhaul.stages.show import show
 from longhaul.store import digests
-from longhaul.store.description import thaw
+from longhaul.store.description import FAULT_SUFFIX, thaw
 from longhaul.store.folders import Store
 from longhaul.store.lease import leased
 from longhaul.upkeep.naming import Naming, Variant
@@ -64,7 +65,14 @@ class Site(Project):
 
         def run():
             with chdir(self.folder):
-                return self._run(plan, needs)
+                plan.withdraw()
+                try:
+                    stages = self._run(plan, needs)
+                except LonghaulError:
+                    plan.withdraw()
+                    raise
+                plan.finish()
+                return stages
 
         try:
             yield run
@@ -86,7 +94,11 @@ class Site(Project):
                 if description.stage == "show":
                     show(description)
                 else:
-                    run_task(description, Launch(ticket, 1, 1, 1, ()), Clock(), lambda _: None)
+                    try:
+                        run_task(description, Launch(ticket), Clock(), lambda _: None)
+                    except LonghaulError as error:
+                        ticket.with_suffix(FAULT_SUFFIX).write_text(str(error))
+                        raise
                     stages.append(description.stage)
                 ticket.touch()
         return stages

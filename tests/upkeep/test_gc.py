@@ -13,7 +13,7 @@ from longhaul import durable
 from longhaul.cli import gc
 from longhaul.errors import LonghaulError
 from longhaul.store import names
-from longhaul.upkeep import collecting
+from longhaul.store.ownership import trash_in
 from longhaul.upkeep.sizes import in_units, sizes_freed
 from tests import scans
 from tests.project import LONGHAUL
@@ -250,7 +250,7 @@ def test_an_interrupted_one_leaves_tasks_whole_and_the_next_ends_its_work(
     with monkeypatch.context() as patch:
         patch.setattr(durable, "rename", interrupted)
         site.says("gc", "--yes", code=1)
-    assert collecting.trash_in(site.store)
+    assert trash_in(site.store)
     assert "lacks files" not in site.says("verify")
     site.says("gc", "--yes")
     assert used_bytes(site.store) < 2000

@@ -9,6 +9,7 @@ from snakemake.cli import parse_config
 
 from longhaul.cli.options import overrides_in
 from longhaul.pacing import Paused
+from longhaul.stages.attempts import JobPace
 from longhaul.store.folders import Store
 from longhaul.store.lease import leased
 from tests import scans
@@ -133,3 +134,17 @@ def test_a_wait_says_what_the_owner_is_doing(tmp_path, caplog):
     with leased(tmp_path), pytest.raises(Paused), second:
         pass
     assert caplog.messages[0].endswith(", which is fetching another list.")
+
+
+def test_the_saved_steps_are_the_checkpoints_own(site, monkeypatch):
+    def killed(pace, done):
+        if done == 3:
+            raise KeyboardInterrupt
+        kept(pace, done)
+
+    kept = JobPace.kept
+    monkeypatch.setattr(JobPace, "kept", killed)
+    site.edit({"experiments.star.train": {"seed": 9, "checkpoint_every_s": 1e-6}})
+    with pytest.raises(KeyboardInterrupt):
+        site.make("train_star")
+    assert "3 steps saved" in site.says("status")

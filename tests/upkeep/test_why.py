@@ -57,7 +57,7 @@ def test_an_inference_outlasts_a_training_that_is_repeated_to_the_same_bits(site
     before = site.receipts("infer")
     shutil.rmtree(site.task("train"))
     shutil.rmtree(site.results)
-    assert "if the weights come out otherwise" in reasons(site)["infer star"][0]
+    assert "it is repeated if that differs" in reasons(site)["infer star"][0]
     site.make("infer_star")
     assert site.receipts("infer") == before
     assert site.make("infer_star") == []
@@ -67,7 +67,8 @@ def pretend_other_rounding(site):
     """As if the inference had been made from a model that another kind of processor trained."""
     path = site.task("infer") / "receipt.json"
     receipt = json.loads(path.read_text())
-    receipt["inputs"]["model"]["digest"] = "0" * 64
+    model = receipt["inputs"]["model"]
+    model |= {"digest": "0" * 64, "sources": {model["key"]: "0" * 64}}
     durable.write_json(path, receipt)
     index = site.results / "star" / ".longhaul.json"
     shown = json.loads(index.read_text())

@@ -1,5 +1,6 @@
 """The user's Python in a task: its files' digests for the key, and the files to freeze."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,12 @@ from longhaul.errors import LonghaulError
 from longhaul.own.finding import add_once, find
 from longhaul.own.packages import package_version
 from longhaul.own.settings import OwnCode, split, with_each
+from longhaul.schema import checksum
 from longhaul.store.code import Code
 from longhaul.store.variables import variable_digests, worth_keying
+
+# Among the digests of a piece of code.
+ORDER = "the order of a mapping in its params"
 
 
 class TaskCode:
@@ -41,6 +46,18 @@ class TaskCode:
         digests = {name: self._sha256s[name] for name in sorted(found.files)}
         variables = variable_digests(worth_keying(found.variables))
         digests |= {f"${name}": digest for name, digest in variables.items()}
+        if orders := list(_orders(list(own.params.values()))):
+            digests[ORDER] = checksum(orders)
         if found.is_installed and not own.version:
             own = own.model_copy(update={"version": package_version(split(own.reference)[0])})
         return own.planned_as(found.reference, digests)
+
+
+def _orders(value: Any) -> Iterator[list[str]]:
+    """Of the mappings in `params` that are not sorted, as a key has all mappings."""
+    if isinstance(value, dict) and list(value) != sorted(value):
+        yield list(value)
+    for item in (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    ):
+        yield from _orders(item)

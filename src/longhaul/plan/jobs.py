@@ -56,6 +56,7 @@ class Jobs:
         self._remade: dict[str, str] = {}
         # The tasks that are taken as done, each with the sources that it was made from.
         self._relied_on: dict[Task, Sources] = {}
+        self._relied_on_before: dict[Task, Sources] = {}  # by targets that were planned earlier
         self.to_be_made: list[Task] = []
 
     @property
@@ -78,6 +79,7 @@ class Jobs:
         """Whether to plan again: a task was taken as done before a source was found to be due."""
         if not any(map(self._may_change, self._relied_on.values())):
             return False
+        self._relied_on_before |= self._relied_on
         self._needed, self._relied_on = {}, {}
         return True
 
@@ -86,7 +88,7 @@ class Jobs:
         store = Store(self._store.root)
         return [
             task
-            for task, sources in self._relied_on.items()
+            for task, sources in (self._relied_on_before | self._relied_on).items()
             if self._remade.keys() & sources
             and (receipt := store.folder(task.stage, task.name, task.key).receipt())
             and store.outdates(receipt)

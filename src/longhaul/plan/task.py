@@ -1,6 +1,5 @@
 """A task is one stage with its settings and inputs. Its key is a checksum of them."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -103,11 +102,6 @@ class Task:
     def recorded(self) -> dict[str, Any]:
         """Its settings as its receipt has them."""
         return dict(redacted(self.settings | self.layout))
-
-    @property
-    def follows_the_shell(self) -> bool:
-        """Whether its key holds a variable of the environment, or a package's version."""
-        return bool(re.search(r"'(environment|version|\$\w+)': ", str(self.settings)))
 
     @property
     def label(self) -> str:

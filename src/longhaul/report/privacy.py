@@ -46,8 +46,10 @@ def secrets_in(text: str) -> list[str]:
     """What its place in a command shows to be one."""
     found = [m[0][len(m[1]) :].strip("\"'") for p in _IN_TEXT for m in p.finditer(text)]
     found += re.findall(r"://[^/\s:@]*:([^\s@]+)@", text)
-    last_words = (word for each in found for word in re.split("[: ]", each)[-1:])
-    return [each for each in (*found, *last_words) if not each.startswith(("$", "{"))]
+    # Without the shell's operator after it, and without a header's scheme or a user's name.
+    found += [re.split("[;&|)]", each)[0] for each in found]
+    found += [re.split("[: ]", each)[-1] for each in found]
+    return [each for each in found if not each.startswith(("$", "{"))]
 
 
 class Censor:

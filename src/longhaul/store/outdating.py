@@ -79,7 +79,9 @@ class Ancestry:
 
     def _has_changed(self, key: str, digest: str) -> bool:
         now = self._find(key, SOURCE_STAGES)
-        return now is not None and (source_digest(now) != digest or self.outdates(now))
+        if now is None or not _is_source(now):
+            return False
+        return digest not in (source_digest(now), now.digest) or self.outdates(now)
 
     def _differs(self, read: dict[str, Any]) -> bool:
         """A check speaks of its subject's very bytes."""
@@ -99,7 +101,7 @@ class Ancestry:
     def _traced(self, read: dict[str, Any], reader: Receipt) -> Sources:
         """A receipt of 0.1.0 names only its inputs, so their receipts have to tell the rest."""
         if not (earlier := self._find(read["key"], None)):
-            return {}
+            return {read["key"]: read["digest"]}
         is_same = earlier.digest == read["digest"]
         if _is_source(earlier, reader.stage):
             is_same = is_same or source_digest(earlier) != earlier.digest
@@ -115,7 +117,7 @@ class Ancestry:
         return {key: "" if not is_same and is_younger(key) else sources[key] for key in sources}
 
 
-def _is_source(receipt: Receipt, reader: str) -> bool:
+def _is_source(receipt: Receipt, reader: str = "") -> bool:
     if receipt.stage == "download":
         return not receipt.settings.keys() & {"sha256", "sha1", "md5"}
     # First weights that round differently retrain nothing, as with data.

@@ -29,7 +29,9 @@ _SAFE_VALUE = re.compile(
     rf"[-+]?\d{{0,10}}(\.\d*)?([eE][-+]?\d+)?|true|false|{HIDDEN_PART.pattern}"
     rf"|(\$[A-Z_]+|\$\{{\w+\}}|{_PLACEHOLDER}|[/:])+"
 )
-_SAFE_WORD = re.compile(rf"--[a-z][a-z_-]{{0,30}}=?|-[a-zA-Z]|[|&<>;]+|{_PLACEHOLDER}")
+# With a file in the folder that it stands for.
+_PATH = rf"{_PLACEHOLDER}(?:/[\w/.-]+\.[a-z0-9]{{1,5}}(?![\w/.-]))?"
+_SAFE_WORD = re.compile(rf"--[a-z][a-z_-]{{0,30}}=?|-[a-zA-Z]|[|&<>;]+|{_PATH}")
 _PROGRAM = re.compile(r"[a-z]{1,12}\d?(\.\d+)?")
 _SECRET_WORD = re.compile(
     r"token(?!s|i[sz])|secret|passw|passphrase|passcode|credential|authoriz|cookie|apikey"
@@ -74,10 +76,10 @@ def redacted(settings: Any, public: Collection[str] = ()) -> Any:
 
 
 def redacted_command(command: str) -> str:
-    """As in `python {code} … --lr {params.lr} --password … [hidden 3fa1]`."""
+    """As in `python {code}/fit.py --lr {params.lr} --password … [hidden 3fa1]`."""
     if HIDDEN_PART.fullmatch(command[command.rfind("[") :]):
         return command
-    words = re.findall(rf"{_PLACEHOLDER}|(?<!\S)--[\w-]+=|(?:(?!{_PLACEHOLDER})\S)+", command)
+    words = re.findall(rf"{_PATH}|(?<!\S)--[\w-]+=|(?:(?!{_PLACEHOLDER})\S)+", command)
     shown = [
         word if _SAFE_WORD.fullmatch(word) or (not place and _PROGRAM.fullmatch(word)) else "…"
         for place, word in enumerate(words)

@@ -5,6 +5,7 @@ hold up a command that starts meanwhile; the deleting does not.
 """
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,13 +14,17 @@ from pathlib import Path
 from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.plan.asking import Source, targets_of, with_earlier
+from longhaul.schema import flattened
 from longhaul.store import names, ownership
-from longhaul.store.folders import LOCKS
+from longhaul.store.folders import LOCKS, Store
 from longhaul.store.lease import file_system_time_s
 from longhaul.store.names import Names
 from longhaul.upkeep.garbage import Wish, judge
 from longhaul.upkeep.naming import all_the_way_up
 from longhaul.upkeep.project import Project
+from longhaul.upkeep.use import key_in
+
+OF_THE_SHELL = re.compile(r"^environment\.|\.code\.\$|\.version$")
 
 
 def wish_of(
@@ -43,19 +48,23 @@ def _named_now(project: Project) -> tuple[Names, list[str]]:
         except LonghaulError as error:
             unplanned.setdefault(name.partition("_")[2], str(error))
     blank, asked = project.variant.blank_record(project.root), all_the_way_up(tasks)
-    faults: list[str] = []
-    # Their keys follow the variables and packages at hand, and this may be another shell.
-    of_this_shell = all_the_way_up(
-        task for task in tasks if any(each.follows_the_shell for each in with_earlier([task]))
-    )
+    faults, store = [], Store(project.root)
     for title, labels in (names.read_names(project.root, blank.id) or blank).asked.items():
         fault = unplanned.get(title.partition(" ")[2].partition(".")[0])
         if fault and title not in asked:
             asked[title] = labels
             faults.append(fault)
-        elif title in of_this_shell:
+        elif title in asked and any(
+            _follows_the_shell(store, n) for n in {*labels} - {*asked[title]}
+        ):
             asked[title] = sorted({*asked[title], *labels})
     return replace(blank, asked=asked), list(dict.fromkeys(faults))
+
+
+def _follows_the_shell(store: Store, label: str) -> bool:
+    """Whether a task's key holds a variable or a package's version, which this shell may lack."""
+    receipt = store.find(key_in(label), [label.partition("/")[0]])
+    return receipt is not None and any(map(OF_THE_SHELL.search, flattened(receipt.settings)))
 
 
 def _ids_for(given: str, root: Path) -> list[str]:

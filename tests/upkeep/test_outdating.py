@@ -1,0 +1,147 @@
+"""A result never mixes two makings of one task."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from longhaul.errors import LonghaulError
+from longhaul.shards import Dataset
+from longhaul.store.outdating import SOURCES
+from tests.server import Server
+from tests.upkeep.site import Site, flip_a_bit
+
+DRAW = {"name": "draw", "command": "date +%N > n.txt"}
+
+
+def npy(folder, level):
+    np.save(folder / "x.npy", np.full((4, 2, 2), level, "f4"))
+    return (folder / "x.npy").read_bytes()
+
+
+def exported(site, name="d"):
+    return Dataset(site.results / f"{name}.export")[0]["frames"].max()
+
+
+def as_0_1_0_wrote_them(site):
+    for path in site.store.glob("*/*/receipt.json"):
+        receipt = json.loads(path.read_text())
+        for read in receipt["inputs"].values():
+            del read[SOURCES]
+        path.write_text(json.dumps(receipt))
+
+
+def purge(site, *patterns):
+    for path in (path for pattern in patterns for path in site.folder.glob(pattern)):
+        shutil.rmtree(path)
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_download_with_other_bytes_renews_all_that_follows(tmp_path, is_old):
+    with Server() as server:
+        dataset = {"files": {"x": {"url": server.serve("x.npy", npy(tmp_path, 1))}}}
+        dataset["fields"] = {"frames": {"file": "x"}}
+        site = Site.create(tmp_path, {"datasets": {"d": dataset}})
+        site.make("export_d")
+        if is_old:
+            as_0_1_0_wrote_them(site)
+        purge(site, "store/download", ".snakemake")
+        assert (site.make("download_d"), site.make("export_d")) == (["download"], [])
+        server.serve("x.npy", npy(tmp_path, 2))
+        purge(site, "store/download", ".snakemake")
+        assert site.make("shard_d") == []
+        site.make("download_d")
+        # The shards come first, so that the export cannot go by its input being outdated.
+        assert site.make("shard_d") == ["decompress", "prepare", "shard"]
+        assert (site.make("export_d"), exported(site)) == (["export"], 2)
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_stage_with_other_bytes_renews_those_after_it_and_loses_none(tmp_path, is_old):
+    use = {"name": "use", "command": "cp {stages.draw}/n.txt ."}
+    site = Site.create(tmp_path, {"experiments": {"e": {"run": [DRAW, use]}}})
+    site.make("run_e")
+    first = site.result("e/use/n.txt")
+    if is_old:
+        as_0_1_0_wrote_them(site)
+    purge(site, "store/run/e.draw-*", "results/e/draw")
+    site.make("run_e")
+    assert site.result("e/draw/n.txt") == site.result("e/use/n.txt") != first
+    assert [path.read_bytes() for path in site.store.glob("superseded/run/*/files/n.txt")] == [
+        first
+    ]
+
+
+def test_the_same_bytes_renew_nothing(tmp_path):
+    run = [{"name": "a", "command": "echo 1 > n.txt"}, DRAW]
+    site = Site.create(tmp_path, {"experiments": {"e": {"run": run}}})
+    site.make("run_e")
+    before = site.result("e/draw/n.txt")
+    purge(site, "store/run/e.a-*", "results/e/a")
+    site.make("run_e")
+    assert site.result("e/draw/n.txt") == before
+
+
+def two_readers(tmp_path):
+    """Of one dataset's stage, which has been purged since the first was run."""
+    copy = {"name": "use", "command": "cp {stages.draw}/n.txt ."}
+    experiments = {
+        name: {"dataset": "d", "run": [copy | {"params": {"of": name}}]} for name in ("e", "f")
+    }
+    site = Site.create(tmp_path, {"datasets": {"d": {"run": [DRAW]}}, "experiments": experiments})
+    site.make("run_e")
+    purge(site, "store/run/d.draw-*")
+    return site
+
+
+def test_a_task_that_was_planned_as_done_is_renewed_by_the_same_command(tmp_path):
+    site = two_readers(tmp_path)
+    site.make("all")
+    assert site.result("e/use/n.txt") == site.result("f/use/n.txt")
+
+
+def test_or_else_the_command_says_so_and_does_not_show_it(tmp_path):
+    site = two_readers(tmp_path)
+    run = site.attempt("run_e", "run_f")
+    if run.code:
+        assert "made again, with other bytes. Run the same command" in run.error
+        assert not (site.results / "e/use/n.txt").exists()
+        site.make("run_e")
+    assert site.result("e/use/n.txt") == site.result("f/use/n.txt")
+
+
+def test_data_that_only_rounds_differently_retrains_nothing(site):
+    path = site.task("train") / "receipt.json"
+    receipt = json.loads(path.read_text())
+    receipt["inputs"]["samples"]["digest"] = "0" * 64
+    receipt["run"] |= {"torch": "2.6.0+cu124", "numpy": "2.0.0"}
+    path.write_text(json.dumps(receipt))
+    assert site.make("infer_star") == []
+    assert "train star stays as it was made, with numpy 2.0.0 (now 2." in site.says("why")
+    site.run("report")
+    assert "Made with torch 2.6.0+cu124 (now 2." in site.result("report.html").decode()
+
+
+def test_a_file_that_a_command_names_by_its_path_counts_unless_it_writes_it(tmp_path):
+    dark, gain, trace = (tmp_path / name for name in ("dark.txt", "my gain.txt", "trace"))
+    stage = {"name": "a", "command": f"cat {dark} {{params.g}} > x; echo ran >> {trace}"}
+    site = Site.create(
+        tmp_path, {"experiments": {"e": {"run": [stage | {"params": {"g": str(gain)}}]}}}
+    )
+    trace.touch()
+    for contents in ("12", "32", "34"):
+        dark.write_text(contents[0]), gain.write_text(contents[1])
+        assert site.make("run_e") == ["run"]
+        assert site.result("e/a/x").decode() == contents
+    dark.touch(), gain.unlink(), trace.write_text("")
+    assert site.make("run_e") == []
+    dark.write_text("5")
+    assert f"the content of {dark} has changed" in site.says("why")
+
+
+def test_an_input_that_was_edited_in_the_store_is_not_read(site):
+    flip_a_bit(site.task("shard") / "shard-00000.h5")
+    site.edit({"experiments.star.train.seed": 5})
+    with pytest.raises(LonghaulError, match=r"shard-00000\.h5 has been changed.*longhaul verify"):
+        site.make("train_star")
