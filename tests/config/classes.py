@@ -61,7 +61,7 @@ RECONSTRUCT_ON = f"reconstruct {PREPARE_ON}"
 DOWNLOAD_ON = f"download decompress {RECONSTRUCT_ON}"
 
 ELSEWHERE = "https://example.org/other"
-OTHER_CODE = {"name": "own.py:other", "params": {"gain": 2}, "code": ["tool.txt"]}
+OTHER_CODE = {"name": "own.py:other", "params": {"gain": 2}, "code": ["tool.txt"], "version": "2"}
 
 
 def source(group, study, stages, from_a_path, *, here, same, other):
@@ -145,6 +145,7 @@ def steps(group, stages):
     field = {"field": "other"}
     upsample = {"size": 48, "crop": 20, "about": "mass", "threshold": 0.3, "seed": 1}
     own = {"step": "own.py:other", "params": {"gain": 2}, "code": ["tool.txt"], "seed": 1}
+    own["version"] = "2"
     return [
         *step("crop", {"size": 8}, field | {"size": 9, "centre": [9, 9]}),
         *step("crop", {"margin": 1}, {"margin": 2}),
@@ -365,7 +366,7 @@ def success():
 
 def own_stages(group, study):
     decisive = {"command": "ls {code}", "params": {"word": "b"}, "env": {"MOOD": "b"}}
-    free = {"name": "renamed", "save_s": 5, "code": ["tool.*"]}
+    free = {"name": "renamed", "save_s": 5, "secrets": ["A"], "code": ["tool.*"]}
     free |= {"git.url": "copy/repository", "git.ref": "other"}
     remote = {f"{group}.git": {"url": "https://example.org/repository"}}
     git = {"git.url": ELSEWHERE, "git.ref": "other", "git.commit": "a" * 40}
@@ -386,6 +387,7 @@ def experiments():
     anew = f"simulate prepare shard {TRAIN_ON}"
     return [
         *cases(FREE, f"{MODELS} commands reference", "", {"store": "other", "results": "shown"}),
+        *cases(FREE, "commands", "", {"public": ["word"]}),
         *resources("resources", "commands", spreads=False),
         *resources(f"{EXPERIMENT}.resources", "own"),
         *resources(f"{COMMANDS}.resources", "commands"),
@@ -410,7 +412,7 @@ def sabath():
         *decides("run", "sabath", model, of_a_model),
         *decides("download run", "sabath", model, {"git": {"url": ELSEWHERE}}),
         *cases(FREE, "sabath", data, {"manifest": "copy/data.json"}),
-        *cases(FREE, "sabath", model, {"manifest": "copy/model.json"}),
+        *cases(FREE, "sabath", model, {"manifest": "copy/model.json", "secrets": ["A"]}),
     ]
 
 

@@ -30,6 +30,7 @@ from longhaul.stages.runner import run_task
 from longhaul.stages.show import show
 from longhaul.store.description import thaw
 from longhaul.store.folders import Store
+from longhaul.store.redaction import redacted_command
 from tests.config.classes import (
     CASES,
     CHECKS,
@@ -288,6 +289,8 @@ def require_recorded(receipt, cases):
         name = case.key.rpartition(".")[2]
         if name == "setup":
             assert receipt.run["setup_sha256"] == checksum(case.value)
+        elif name == "container":
+            assert receipt.run[name] == redacted_command(" ".join(case.value))
         elif name == "device":
             assert receipt.run["device"].startswith(case.value)
         else:

@@ -270,15 +270,14 @@ def test_with_an_own_step_it_takes_prepared_frames_and_says_so(longhaul):
     model = own("Net", [{"bin": {"factor": 2}}, "steps.py:flatten"], (8, 8))
     with Path("exported_nets.py").open("a") as code:
         code.write("# edited\n")
-    code, out, err = longhaul("model.pt", "--code", "exported_nets.py:Net")
+    words = ("model.pt", "--code", "exported_nets.py:Net")
+    assert_refused(longhaul(*words), "exported_nets.py has changed", "--allow-edited")
+    code, out, _ = longhaul(*words, "--allow-edited")
     assert code == 0
     assert "PREPARED frames, not raw ones: the step steps.py:flatten" in out
-    assert err.startswith("Warning: ")
-    assert err.endswith("exported_nets.py has changed since the model was trained.\n")
     session, frames = opened(), np.float32(counts(3, 4, 4))
     assert session.get_modelmeta().custom_metadata_map["takes"] == "prepared"
-    with pytest.warns(UserWarning, match="has changed"):
-        expected = model.network()(torch.tensor(frames)).detach()
+    expected = replace(model, allow_edited=True).network()(torch.tensor(frames)).detach()
     np.testing.assert_allclose(session.run(None, {"frames": frames})[0], expected, atol=1e-3)
 
 
@@ -325,11 +324,14 @@ def test_a_full_disk_leaves_the_earlier_file(longhaul, monkeypatch):
         raise OSError(28, "No space left on device")
 
     unet((8, 12))
-    Path("earlier").write_text("whole")
+    Path("mine").write_text("whole")
+    assert_refused(longhaul("model.pt", "mine"), "a file that longhaul did not make")
+    assert longhaul("model.pt", "earlier")[0] == 0
+    earlier = Path("earlier").read_bytes()
     monkeypatch.setattr(Path, "write_bytes", fill)
     result = longhaul("model.pt", "earlier")
     assert_refused(result, "earlier cannot be written: No space left")
-    assert Path("earlier").read_text() == "whole"
+    assert (Path("earlier").read_bytes(), Path("mine").read_text()) == (earlier, "whole")
 
 
 @pytest.mark.parametrize("library", ["onnx", "onnxscript"])

@@ -109,7 +109,6 @@ def test_scores_from_sums_are_those_of_all_values_at_once(seed):
         ("return self.layer(values - values.mean(0))", "nn.Linear(6, 1)", False),
         ("return self.layer(values)", "nn.Sequential(nn.Linear(6, 1), nn.Dropout(1e-9))", False),
         ("return self.layer(values)", "nn.Sequential(nn.Linear(6, 1), nn.BatchNorm1d(1))", False),
-        ("return self.layer(values)", "nn.utils.spectral_norm(nn.Linear(6, 1))", False),
     ],
 )
 def test_ranks_cut_a_batch_freely_only_where_that_changes_nothing(
@@ -123,6 +122,17 @@ def test_ranks_cut_a_batch_freely_only_where_that_changes_nothing(
         model.try_on({"input": torch.randn(4, 6), "target": torch.randn(4)}, ranks=2)
     assert model.separable == is_separable
     assert all(values.equal(before[name]) for name, values in model.state_dict().items())
+
+
+def test_a_buffer_that_each_rank_would_change_for_itself_is_refused(study):
+    weights = "nn.utils.spectral_norm(nn.Linear(6, 1))"
+    study.write({"model.py": forward("return self.layer(values)", weights)})
+    with running_from(study.folder):
+        model = build(OwnModel(name="model.py:Net"), {"input": (6,), "target": ()})
+        batch = {"input": torch.randn(4, 6), "target": torch.randn(4)}
+        model.try_on(batch, ranks=1)
+        with pytest.raises(LonghaulError, match=r"changes its buffer layer\.weight_.*one rank"):
+            model.try_on(batch, ranks=2)
 
 
 GOOD = forward("return self.layer(values)")

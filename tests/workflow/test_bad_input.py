@@ -48,7 +48,9 @@ def test_a_dry_run_finds_what_needs_no_data(fresh, over, message):
 )
 def test_a_fault_that_the_data_shows_is_found_before_any_reconstruction(fresh, over, message):
     assert message in fresh.attempt("infer_star", over=over).error
-    assert {receipt["stage"] for receipt in fresh.receipts()} == {"download", "decompress"}
+    # The frames for the picture's check may have been prepared meanwhile.
+    made = {receipt["stage"] for receipt in fresh.receipts() if receipt["name"] != "star.frames"}
+    assert made == {"download", "decompress"}
     assert message in fresh.attempt("-n", "infer_star", over=over).error
 
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ FILE = ".report.json"
 VERSION = 1
 PAGE, TIMINGS, EVENTS = "report.html", "timings.csv", "mlperf.logs"
 EARLIER_SUFFIX = ".earlier"
+GENERATOR = b'<meta name="generator" content="longhaul '
 # All that is ever removed, since a results folder may have come from someone else.
 OURS = re.compile(rf"({PAGE}|{TIMINGS}|{re.escape(EVENTS)}/[^/\0]+\.log)(\{EARLIER_SUFFIX})?")
 
@@ -56,6 +58,9 @@ class Ledger:
         """Write the report's files, and remove those of the last one that it does not have."""
         contents = {name: text.encode(errors="replace") for name, text in files.items()}
         digests = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+        if not self._sizes and self._has_a_page_of_ours():
+            # The ledger has gone, so what is there is kept as if it had been edited.
+            self._sizes, self._digests = dict.fromkeys(digests, 0), dict.fromkeys(digests, "")
         ownership.require_free(
             {self._folder / n: digests[n] for n in digests if n not in self._sizes}
         )
@@ -86,6 +91,11 @@ class Ledger:
                 self._digests[earlier] = durable.file_digest(path)
                 self._write(None, guard)
                 durable.rename(path, self._folder / earlier)
+
+    def _has_a_page_of_ours(self) -> bool:
+        with suppress(OSError), (self._folder / PAGE).open("rb") as stream:
+            return GENERATOR in stream.read(2000)
+        return False
 
     def _is_as_written(self, name: str) -> bool:
         """A ledger of 0.1.0 has only sizes."""

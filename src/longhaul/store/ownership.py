@@ -135,7 +135,7 @@ def keep_edited(path: Path) -> None:
     """A copy that someone has changed is theirs now, and must not pass for the result."""
     if os.path.lexists(path):
         kept = rename_aside(path, EDITED_SUFFIX)
-        log.warning("%s has been changed since it was copied there, and is kept as %s.", path, kept)
+        log.warning("%s is not as longhaul wrote it, and is kept as %s.", path, kept)
 
 
 def rename_aside(path: Path, suffix: str) -> Path:

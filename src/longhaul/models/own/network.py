@@ -1,6 +1,5 @@
 """The user's module, dressed as the trainer asks."""
 
-import logging
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,8 +14,6 @@ from longhaul.models.own.settings import OwnModel
 from longhaul.own import running
 from longhaul.own.seeding import with_draws
 from longhaul.training.model import Model, running_statistics
-
-log = logging.getLogger(__name__)
 
 SEPARABLE_WITHIN = 1e-5
 
@@ -94,11 +91,10 @@ class OwnNetwork(Model):
             buffers[name].resize_as_(before[name]).copy_(before[name])
         self.separable &= not changed
         if unshared := changed - running_statistics(self).keys():
-            log.warning(
-                "%s changes its buffer %s as it trains, which each rank does for itself. Rank 0's "
-                "is saved, so a resumed training may differ from an unbroken one.",
-                self.settings.name,
-                min(unshared),
+            raise LonghaulError(
+                f"{self.settings.name} changes its buffer {min(unshared)} as it trains, which each "
+                "rank would do for itself, so the result would depend on the ranks and on any "
+                "stop. Train it on one rank."
             )
 
     def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
