@@ -77,7 +77,13 @@ AnySimulation = Annotated[
 ]
 
 
-class FileSettings(Source):
+class LayeredSource(Source):
+    # Have the address prove once that it gives the pinned bytes, even if the store holds those.
+    # config/layers.py sets it where a layer changes the address, and inherits the checksum.
+    confirm: Annotated[bool, Effect.NONE] = False
+
+
+class FileSettings(LayeredSource):
     simulate: AnySimulation | None = None
     list: bool = False  # whether the file only lists the addresses of the data
     limit: PositiveInt | None = None
@@ -99,7 +105,7 @@ class FileSettings(Source):
         return self
 
 
-class ReferenceSettings(Source):
+class ReferenceSettings(LayeredSource):
     """The index of a dataset that another project has exported."""
 
     @model_validator(mode="after")

@@ -11,6 +11,7 @@ from longhaul.config.limits import require_within_limits
 from longhaul.config.reading import read_values
 from longhaul.errors import LonghaulError
 from longhaul.fetch.addresses import Origin, origin
+from longhaul.fetch.settings import ALGORITHMS
 
 MATRIX, SABATH = "matrix", "sabath"
 # A reference dataset takes the place of these.
@@ -94,6 +95,7 @@ def _still_valid(base: dict[str, Any], over: dict[str, Any], path: tuple[str, ..
     if has_kinds and over.get("name", base.get("name")) != base.get("name"):
         return {}
     is_source = (section, len(path)) in ((("files",), 4), (("reference",), 3))
+    base = _with_confirmation(base, over) if is_source else base
     if is_source and any(over.get(kind) for kind in SOURCE_KINDS):
         outdated = set(SOURCE_KINDS) - set(over)
         if over.get("simulate"):
@@ -111,6 +113,20 @@ def _still_valid(base: dict[str, Any], over: dict[str, Any], path: tuple[str, ..
         outdated = {"members"} if over.get("member") else {"member", "sample_axes", "run_lengths"}
         return {key: value for key, value in base.items() if key not in outdated}
     return dict(base)
+
+
+def _with_confirmation(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """A new address under an inherited checksum may be a mirror, or another file."""
+    strongest = next((name for name in ALGORITHMS if (base | over).get(name)), None)
+    if strongest is None or strongest in over:
+        return {key: value for key, value in base.items() if key != "confirm"}
+    old, new = _places(base), _places(over)
+    return base | {"confirm": True} if old and new and not old & new else base
+
+
+def _places(source: dict[str, Any]) -> set[str]:
+    given = source.get("url") or source.get("path") or []
+    return {str(each).strip() for each in (given if isinstance(given, list) else [given])}
 
 
 def _first_origin(source: dict[str, Any]) -> Origin | None:

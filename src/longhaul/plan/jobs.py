@@ -23,7 +23,7 @@ from longhaul.plan.reasons import why
 from longhaul.plan.success import SUBJECT, SUCCESS, with_gates
 from longhaul.plan.task import ONE_THREAD, LocalFile, Task
 from longhaul.schema import Settings
-from longhaul.store.description import FAULT_SUFFIX, Description, freeze, thaw
+from longhaul.store.description import FAULT_SUFFIX, Description, download_note, freeze, thaw
 from longhaul.store.folders import Store
 from longhaul.store.outdating import SOURCE_STAGES, Ancestry, Sources, source_digest
 from longhaul.store.receipt import Receipt
@@ -96,7 +96,7 @@ class Jobs:
 
     def failed_gates(self) -> set[str]:
         """The keys of the checks that this command has run, and that did not hold."""
-        gates = (task for task in self.to_be_made if task.stage == SUCCESS)
+        gates = (task for task in self.to_be_made if task.stage == SUCCESS or task.is_own_gate)
         faults = {t.key: self._folder / t.stage / f"{t.label}{FAULT_SUFFIX}" for t in gates}
         return {
             key
@@ -121,7 +121,13 @@ class Jobs:
         needs = [file for task in needed for file in self.ready(task)]
         tasks = [
             {"place": task.shown_in[1], **_reference(task)}
-            | {"gates": [_reference(gate) for _, gate in with_gates(task) if task not in needed]}
+            | {
+                "gates": [
+                    _reference(gate)
+                    for subject, gate in with_gates(task)
+                    if task not in needed and gate is not subject
+                ]
+            }
             for task in shown
             if task.shown_in
         ]
@@ -214,6 +220,10 @@ class Jobs:
         for subject, gate in with_gates(source):
             if isinstance(subject, LocalFile):
                 is_there = not subject.absence
+            elif subject is gate:
+                # Once it has been fetched, its note or its receipt outlasts a purge of its file.
+                folder = self._store.folder(gate.stage, gate.name, gate.key)
+                is_there = not (folder.receipt() or download_note(self._state, gate.key).exists())
             else:
                 folder = self._store.folder(subject.stage, subject.name, subject.key)
                 is_there = self._is_to_be_made(subject) or bool(folder.finished())

@@ -11,7 +11,7 @@ from longhaul.config.resources import Resources
 from longhaul.config.run import RunStage
 from longhaul.config.success import Condition
 from longhaul.fetch.git import Repository, local_commit
-from longhaul.plan.success import gated
+from longhaul.plan.success import gated, layout_seen
 from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import checksum, decisive
 from longhaul.store.code import Code, named_files
@@ -110,8 +110,8 @@ def _as_seen(named: Mapping[str, Named]) -> dict[str, Any]:
     """What a command sees of its inputs, and their identities leave out."""
     layouts, names = {}, {}
     for role, (source, seen_as) in named.items():
-        if isinstance(source, Task) and source.layout:
-            layouts[role] = source.layout
+        if layout := layout_seen(source):
+            layouts[role] = layout
         # A folder's or a list's files go by names of their own.
         if isinstance(source, Task):
             is_many = "list" in source.inputs or "addresses" in source.settings

@@ -62,11 +62,16 @@ def gated(
         settings,
         inputs,
         # A condition sees the files as they lie.
-        layout={"layout": subject.layout} if isinstance(subject, Task) and subject.layout else {},
+        layout={"layout": layout} if (layout := layout_seen(subject)) else {},
         options=options,
         code=tuple(codes),
     )
     return replace(subject, gate=gate)
+
+
+def layout_seen(source: Task | LocalFile) -> dict[str, Any]:
+    """What a command can see of how its files lie. A download's says only where it came from."""
+    return source.layout if isinstance(source, Task) and source.stage != "download" else {}
 
 
 def with_gates(source: Task | LocalFile) -> Iterator[tuple[Task | LocalFile, Task]]:
@@ -76,5 +81,7 @@ def with_gates(source: Task | LocalFile) -> Iterator[tuple[Task | LocalFile, Tas
         if id(each := left.pop()) not in seen:
             seen.add(id(each))
             left += each.inputs.values() if isinstance(each, Task) else ()
+            if isinstance(each, Task) and each.is_own_gate:
+                yield each, each
             if each.gate:
                 yield each, each.gate

@@ -82,6 +82,8 @@ class Task:
     code: tuple[Code, ...] = ()
     # Its success conditions, which all that follows it waits for. They are in no key but their own.
     gate: "Task | None" = None
+    # Whether all that follows it waits for it as for a gate, even what is done already.
+    is_own_gate: bool = False
     scope: str = ""  # see SCOPED_VERSIONS
 
     @property

@@ -16,6 +16,7 @@ from longhaul.errors import LonghaulError
 from longhaul.fetch.settings import ALGORITHMS, SINGLE_MEMBER
 from longhaul.report.outline import LOCAL, Outline, Planned
 from longhaul.report.privacy import Censor, shown_address
+from longhaul.store.description import download_note
 from longhaul.store.folders import Store
 from longhaul.store.outdating import FILES_READ
 from longhaul.store.receipt import Receipt
@@ -231,7 +232,7 @@ class Lineage:
     def _first_download(self, entry: Entry) -> dict[str, str]:
         if entry.record:
             return _pins(entry.record.outputs.get(SINGLE_MEMBER, entry.facts))
-        return _pins(durable.read_json(self._state / "downloads" / f"{entry.key[:32]}.json"))
+        return _pins(durable.read_json(download_note(self._state, entry.key)))
 
 
 def _counted(facts: dict[str, Any], name: str) -> dict[str, int]:

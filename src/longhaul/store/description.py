@@ -34,6 +34,11 @@ class Description:
     copies: tuple[str, str] | None = None
 
 
+def download_note(state: Path, key: str) -> Path:
+    """Where a project notes what a download has brought."""
+    return state / "downloads" / f"{key[:32]}.json"
+
+
 def freeze(path: Path, description: Description) -> None:
     with writing_in(path.parent):
         # An address may hold a password, so the folder is its owner's alone.

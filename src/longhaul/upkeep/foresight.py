@@ -1,7 +1,6 @@
 """What Snakemake would run for some tasks, and why."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from longhaul.config.resources import SiteResources
 from longhaul.errors import LonghaulError
@@ -9,6 +8,7 @@ from longhaul.plan.asking import Source
 from longhaul.plan.jobs import Jobs
 from longhaul.plan.task import Task
 from longhaul.store.folders import Store
+from longhaul.upkeep.project import STATE
 
 CANNOT_START = "it cannot start: "
 
@@ -17,7 +17,7 @@ class _Foresight(Jobs):
     """Unlike Snakemake, it goes on past a task that is sure to fail."""
 
     def __init__(self, store: Store) -> None:
-        super().__init__(store, Path(), SiteResources(), dry_run=True)
+        super().__init__(store, STATE, SiteResources(), dry_run=True)
         self.reasons: dict[str, str] = {}
 
     def _plan(self, task: Task) -> str:
