@@ -4,11 +4,14 @@ channels:
 dependencies:
   - python=3.12
   - pytorch-cpu=2.13
+  - charset-normalizer>=3.4,<4
   - h5py>=3.16,<4
   - hdf5plugin>=5
+  - imageio>=2.36,<3
   - jinja2=3.1
   - matplotlib-base>=3.9,<4
   - numpy=2
+  - pandas>=2.2,<4
   - pillow>=11
   - psutil>=6
   - pydantic>=2.9,<3
