@@ -17,6 +17,7 @@ import warnings
 import zipfile
 from functools import partial
 from pathlib import Path
+from zlib import crc32
 
 import numpy as np
 import pytest
@@ -258,34 +259,55 @@ def test_skippable_zstd_frames_are_skipped():
     assert unpack(note + zst(b"one") + note + zst(b"two") + note) == {"content": b"onetwo"}
 
 
-def test_zip64_is_read(monkeypatch):
+def test_a_zip_of_more_than_4_gib_or_65535_members_adds_up(monkeypatch):
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 10)
     packed = zipped(FILES)
     assert b"PK\x06\x06" in packed
     assert unpack(packed) == FILES
 
 
-def test_a_zip_comment_may_look_like_an_end_record():
-    comment = b"PK\x05\x06" + bytes(18)
-    assert unpack(zipped(FILES)[:-2] + struct.pack("<H", len(comment)) + comment) == FILES
+@pytest.mark.parametrize(("method", "pack"), [(93, zst), (95, COMPRESSORS["xz"])])
+def test_zip_methods_that_zipfile_lacks_are_read(method, pack):
+    packed = zipped({"x": pack(NOISE)}, zipfile.ZIP_STORED)
+    for offset, layout, value in [(10, "<H", method), (16, "<I", crc32(NOISE)), (24, "<I", 700)]:
+        packed = with_directory_field(packed, offset, layout, value)
+    assert unpack(packed) == {"x": NOISE}
 
 
-@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
-def test_long_tar_names_are_read_in_every_dialect(format):
-    files = {f"{'d' * 120}/{'f' * 90}": b"data"}
-    assert unpack(tar(files, format)) == files
+@pytest.mark.parametrize(("stored", "name"), [("é".encode(), "é"), (b"\x82a", "éa")])
+def test_a_zips_unmarked_name_is_utf_8_or_else_cp437(stored, name):
+    assert unpack(zipped({"@@": b"1"}).replace(b"@@", stored)) == {name: b"1"}
+
+
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_tars_name_is_utf_8_or_else_latin_1(format):
+    assert unpack(tar({"é": b"1", "\udce9a": b"2"}, format)) == {"é": b"1", "éa": b"2"}
+
+
+def test_a_global_header_such_as_git_archive_writes_is_no_member():
+    header = tarfile.TarInfo.create_pax_global_header({"comment": "0" * 40})
+    assert unpack(header + tar(FILES)) == FILES
 
 
 @pytest.mark.skipif(not shutil.which("tar"), reason="needs the tar program")
-@pytest.mark.parametrize("format", ["gnu", "pax"])
-def test_sparse_files_get_their_holes_back(format, tmp_path):
-    with (tmp_path / "holes").open("wb") as file:
-        for extent in range(1, 60):
-            file.seek(extent * 2**14)
-            file.write(NOISE)
-        file.truncate(3 * 2**20)
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--sparse --format=gnu",
+        "--sparse --format=pax",
+        "--sparse --format=pax --sparse-version=0.1",
+        "--incremental --label=volume --format=gnu",
+    ],
+)
+def test_gnu_tars_sparse_files_labels_and_incremental_dumps_read_back(options, tmp_path):
+    for name, extents in [("holes", 60), ("few", 2), ("none", 0)]:
+        with (tmp_path / name).open("wb") as file:
+            for extent in range(1, extents):
+                file.seek(extent * 2**14)
+                file.write(NOISE)
+            file.truncate(2**20 + 1)
     (tmp_path / "after").write_bytes(b"after")
-    command = ["tar", "--sparse", f"--format={format}", "-cf", "-", "holes", "after"]
+    command = ["tar", *options.split(), "-cf", "-", "."]
     made = subprocess.run(command, cwd=tmp_path, capture_output=True)
     if made.returncode:
         pytest.skip("needs GNU tar")
@@ -305,6 +327,7 @@ def test_sparse_files_get_their_holes_back(format, tmp_path):
         b"\x28\xb5" + NOISE,
         b"\x50\x2a\x4d\x18\x10\x00\x00\x00" + NOISE,
         bytes(10240),
+        b"\x80\x80" + bytes(1022),
     ],
     ids=lambda data: data[:6].hex(),
 )

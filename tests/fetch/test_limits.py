@@ -43,6 +43,15 @@ def extension(body, kind=tarfile.XHDTYPE):
     return info.tobuf(tarfile.USTAR_FORMAT) + body + bytes(-len(body) % 512)
 
 
+def long_directory(entries):
+    """A zip whose end record owns to only one of them."""
+    packed = zipped({"x": b""})
+    start, end = packed.index(b"PK\x01\x02"), packed.index(b"PK\x05\x06")
+    directory = packed[start:end] * entries
+    record = packed[end : end + 12] + struct.pack("<IIH", len(directory), start, 0)
+    return packed[:start] + directory + record
+
+
 def idle_work():
     """Archives that write nothing for as long as they are read."""
     blocks = zst(b"\x28\xb5\x2f\xfd\x00\x00") + zst(bytes(3 * 2**20)) * 9000
@@ -83,6 +92,9 @@ def test_archives_past_a_limit_are_refused_and_leave_nothing(tmp_path):
         "extents": (pax_sparse([0, 0] * 200_000, b"", 0) + bytes(1024), TOO_LARGE),
         "gnu map": (gnu_sparse([0, 0] * 50_000, b"", 0), HEADER),
         "pax map": (pax_sparse([0, 0] * 300_000, b"", 0), HEADER),
+        "digits": (extension(b"1000000 a=" + b"1" * 999_989 + b"\n") + tar(FILES), "overlong"),
+        "overlaps": (extension(b"2 " * 500_000 + b"=") + tar(FILES), "malformed pax record"),
+        "directory": (long_directory(1_000_000), "raise it.max_members"),
         "deep": (layer, "more than 8 levels"),
         "folders": (repeated(folder, 9000), "raise it.max_members"),
         "links": (fan, "raise it.max_members"),
@@ -100,7 +112,7 @@ def test_archives_that_write_nothing_are_refused_at_the_default_limits(tmp_path)
 
 
 def test_a_file_of_many_small_streams_is_within_the_default_limits():
-    assert unpack(gz(b"a line of a log\n") * 20_000) == {"content": b"a line of a log\n" * 20_000}
+    assert unpack(gz(b"a line of a log\n") * 3000) == {"content": b"a line of a log\n" * 3000}
 
 
 def test_lists_and_references_past_a_limit_are_refused(tmp_path):

@@ -1,7 +1,8 @@
 """Recognising and reading gzip, bzip2, xz and zstd, strictly and in bounded memory.
 
 The libraries' own file readers are not used: they pass over trailing damage or a cut in silence,
-and some report corruption as OSError, which could not be told from a failing disk.
+some report corruption as OSError, which could not be told from a failing disk, and none says where
+a stream starts, which is where a stopped unpacking goes on.
 """
 
 import bz2

@@ -1,9 +1,7 @@
 """Recognising packed files by their content, and listing the members of tars and zips.
 
-The headers are parsed here because the standard readers are too trusting. tarfile takes a cut or
-a damaged header for the end, and reads extended headers of any size. zipfile takes a cut zip for
-the zip stored inside it, expands a bzip2 or LZMA member in memory without bound, and reads no zstd
-before Python 3.14. The tests hold ours to theirs wherever both accept a file.
+tarfile and zipfile parse the formats, but do not extract: `extract` can neither be stopped inside a
+member nor go on from there, and a nested archive would be written out before it was read.
 """
 
 from longhaul.fetch.archives.member import Member, quoted

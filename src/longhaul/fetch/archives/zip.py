@@ -1,16 +1,18 @@
-"""Reading a zip by its directory."""
+"""A zip's members. zipfile reads its directory and headers."""
 
+import copy
 import itertools
-import os
 import stat
 import struct
+import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, BinaryIO
+from contextlib import contextmanager
+from typing import BinaryIO
 
 from longhaul.fetch.archives.member import Kind, Member, decode_name, quoted
 from longhaul.fetch.compression import (
+    CHUNK_BYTES,
     Stream,
     UnpackError,
     damaged,
@@ -21,14 +23,11 @@ from longhaul.fetch.compression import (
 )
 
 _MAX_LINK_BYTES = 4096
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-_DIRECTORY_ENTRY = struct.Struct("<4sxB2xHH4xIIIHHH4xII")
-_END = struct.Struct("<4s6xHIIH")
-_END64 = struct.Struct("<4s28xQQQ")
-_END64_LOCATOR = struct.Struct("<4s4xQ4x")
-_STORED, _DEFLATE, _LZMA = 0, 8, 14
-_ZIP_COMPRESSIONS = {12: "bzip2", 93: "zstd", 95: "xz"}
-_ZIP_KINDS: dict[int, Kind] = {
+_LOCAL_HEADER_BYTES = 30
+_ENCRYPTED, _HAS_END_MARKER, _UTF8 = 0x41, 0x02, 0x800
+_COMPRESSIONS = {zipfile.ZIP_BZIP2: "bzip2", 93: "zstd", 95: "xz"}
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_LZMA, *_COMPRESSIONS)
+_KINDS: dict[int, Kind] = {
     stat.S_IFLNK: "symlink",
     stat.S_IFBLK: "special",
     stat.S_IFCHR: "special",
@@ -37,36 +36,12 @@ _ZIP_KINDS: dict[int, Kind] = {
 }
 
 
-@dataclass(frozen=True)
-class _ZipDirectory:
-    count: int
-    size: int
-    start: int
-
-
-@dataclass(frozen=True)
-class _ZipEntry:
-    raw_name: bytes
-    unix_mode: int
-    flags: int
-    method: int
-    crc: int
-    size: int
-    packed_size: int
-    start: int
-
-    @property
-    def name(self) -> str:
-        # Many tools write UTF-8 without setting the flag for it.
-        return decode_name(self.raw_name, "cp437")
-
-
 def is_zip(head: bytes) -> bool:
     if head.startswith((b"PK\x05\x06" + bytes(16), b"PK\x07\x08PK\x03\x04")):  # Empty, or split.
         return True
     if not head.startswith(b"PK\x03\x04"):
         return False
-    if len(head) < _LOCAL_HEADER.size:
+    if len(head) < _LOCAL_HEADER_BYTES:
         return head[4:5] < b"\x64" and head[9:10] <= b"\0"
     version, method, name_size = struct.unpack_from("<4xB3xH16xH", head)
     return bool(version < 100 and method < 100 and name_size > 0)
@@ -83,128 +58,114 @@ def zip_members(
 
     `expect` hears their number and their declared bytes before any is read.
     """
-    directory = _find_zip_directory(file, name)
-    count = size = packed_size = 0
-    for entry in _zip_entries(file, name, directory):
-        _check_supported(entry, name)
-        size += entry.size if count >= skip else 0
-        count, packed_size = count + 1, packed_size + entry.packed_size
-        expect(count - skip, 0)
-    # Writers without zip64 let the count wrap around.
-    if (count - directory.count) % 2**16 or packed_size > directory.start:
+    with _opened(file, name, lambda count: expect(count - skip, 0)) as archive:
+        for info in archive.infolist():
+            _check_supported(info, name)
+        left = archive.infolist()[skip:]
+        expect(len(left), sum(info.file_size for info in left))
+        for info in left:
+            yield _member(archive, info, f"{quoted(_name(info))} in {name}")
+            passed()
+
+
+def _opened(file: BinaryIO, name: str, expect: Callable[[int], None]) -> zipfile.ZipFile:
+    """Holds zipfile to the end record, of which it checks nothing and shows nothing.
+
+    It would take a cut zip for one that is stored inside, pass over entries that a damaged one
+    swallows, and load any number of them.
+    """
+    with _blaming(name):
+        end = zipfile._EndRecData(file)  # type: ignore[attr-defined]
+        count, size, start = end[4:7] if end else (0, 0, 0)
+        if not end or start + size > file.seek(0, 2):
+            raise zipfile.BadZipFile("it has no directory, as is also so in a part of a split zip")
+        expect(sum(chunk.count(b"PK\x01\x02") for chunk in read_range(file, start, size)))
+        archive = zipfile.ZipFile(file)
+    infos = archive.infolist()
+    if (
+        archive.start_dir != start
+        or (len(infos) - count) % 2**16  # Writers without zip64 let the count wrap around.
+        or sum(info.compress_size for info in infos) > start
+        or any(info.header_offset + info.compress_size > start for info in infos)
+    ):
         raise damaged(name, "the zip's directory does not add up")
-    expect(count - skip, size)
-    for entry in itertools.islice(_zip_entries(file, name, directory), skip, None):
-        yield _zip_member(file, entry, f"{quoted(entry.name)} in {name}")
-        passed()
+    return archive
 
 
-def _find_zip_directory(file: BinaryIO, name: str) -> _ZipDirectory:
-    size = file.seek(0, os.SEEK_END)
-    tail_start = file.seek(max(0, size - _END.size - 2**16))
-    tail = file.read()
-    at, padding_start = len(tail) - _END.size + 4, len(tail.rstrip(b"\0"))
-    while at > 0 and (at := tail.rfind(b"PK\x05\x06", 0, at)) >= 0:
-        *_, comment_size = _END.unpack_from(tail, at)
-        end = at + _END.size + comment_size
-        is_last = padding_start <= end <= len(tail)
-        if is_last and (directory := _directory_before(file, tail_start + at)):
-            return directory
-    raise damaged(name, "the zip's directory is missing, as it also is in a part of a split zip")
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, EOFError, NotImplementedError, ValueError, struct.error) as error:
+        raise damaged(name, f"{error!s:.200}" or "it ends too early") from None
 
 
-def _directory_before(file: BinaryIO, end: int) -> _ZipDirectory | None:
-    """What the end record at `end` describes, unless it belongs to a zip stored in this one."""
-    _, count, size, start, _ = _unpack_at(file, end, _END)
-    if end >= _END64_LOCATOR.size + _END64.size:
-        magic, end64 = _unpack_at(file, end - _END64_LOCATOR.size, _END64_LOCATOR)
-        if magic == b"PK\x06\x07" and end64 + _END64.size <= end:
-            magic, count, size, start = _unpack_at(file, end64, _END64)
-            end = end64 if magic == b"PK\x06\x06" else -1
-    return _ZipDirectory(count, size, start) if start + size == end else None
+def _name(info: zipfile.ZipInfo) -> str:
+    name = info.orig_filename
+    # Many tools write UTF-8 without setting the flag for it.
+    return name if info.flag_bits & _UTF8 else decode_name(name.encode("cp437"), "cp437")
 
 
-def _unpack_at(file: BinaryIO, at: int, layout: struct.Struct) -> tuple[Any, ...]:
-    file.seek(at)
-    return layout.unpack(file.read(layout.size))
-
-
-def _zip_entries(file: BinaryIO, name: str, directory: _ZipDirectory) -> Iterator[_ZipEntry]:
-    stream = Stream(read_range(file, directory.start, directory.size), name)
-    while stream.peek(1):
-        fields = _DIRECTORY_ENTRY.unpack(stream.read(_DIRECTORY_ENTRY.size))
-        magic, system, flags, method, crc, packed_size, size, *lengths, attributes, start = fields
-        raw_name, extra, _comment = (stream.read(length) for length in lengths)
-        size, packed_size, start = _widened(extra, [size, packed_size, start])
-        if magic != b"PK\x01\x02" or start + _LOCAL_HEADER.size + packed_size > directory.start:
-            raise damaged(name, "the zip's directory holds a bad entry")
-        mode = attributes >> 16 if system in (3, 19) else 0  # Unix and macOS.
-        yield _ZipEntry(raw_name, mode, flags, method, crc, size, packed_size, start)
-
-
-def _widened(extra: bytes, numbers: list[int]) -> list[int]:
-    """Replace the numbers that overflowed 32 bits by those in the zip64 extra field."""
-    at = 0
-    while at + 4 <= len(extra):
-        tag, size = struct.unpack_from("<HH", extra, at)
-        if tag == 1:
-            body = extra[at + 4 : at + 4 + size]
-            wide = iter(struct.unpack_from(f"<{len(body) // 8}Q", body))
-            return [next(wide, number) if number == 2**32 - 1 else number for number in numbers]
-        at += 4 + size
-    return numbers
-
-
-def _check_supported(entry: _ZipEntry, name: str) -> None:
-    if entry.flags & 0x41:
+def _check_supported(info: zipfile.ZipInfo, name: str) -> None:
+    if info.flag_bits & _ENCRYPTED:
         raise UnpackError(
-            f"{quoted(entry.name)} in {name} is encrypted. "
+            f"{quoted(_name(info))} in {name} is encrypted. "
             "Decrypt the zip yourself, and give the result as the source."
         )
-    if entry.method not in (_STORED, _DEFLATE, _LZMA, *_ZIP_COMPRESSIONS):
-        known_as = " (Deflate64)" if entry.method == 9 else ""
+    if info.compress_type not in _METHODS:
+        known_as = " (Deflate64)" if info.compress_type == 9 else ""
         raise UnpackError(
-            f"{quoted(entry.name)} in {name} uses zip method {entry.method}{known_as}, "
+            f"{quoted(_name(info))} in {name} uses zip method {info.compress_type}{known_as}, "
             "which is not supported. Make the archive again, as a plain zip or a tar."
         )
 
 
-def _zip_member(file: BinaryIO, entry: _ZipEntry, name: str) -> Member:
-    magic, name_size, extra_size = _unpack_at(file, entry.start, _LOCAL_HEADER)
-    if magic != b"PK\x03\x04" or file.read(name_size) != entry.raw_name:
-        raise damaged(name, "its header and the zip's directory disagree")
-    data_start = entry.start + _LOCAL_HEADER.size + name_size + extra_size
-    packed = Stream(read_range(file, data_start, entry.packed_size), name)
-    chunks = _verified(_zip_content(packed, entry), entry, name)
-    kind = _ZIP_KINDS.get(stat.S_IFMT(entry.unix_mode), "file")
+def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, name: str) -> Member:
+    chunks = _verified(_decoded(Stream(_packed(archive, info, name), name), info), info, name)
+    mode = info.external_attr >> 16 if info.create_system in (3, 19) else 0  # Unix and macOS.
+    path, kind = _name(info), _KINDS.get(stat.S_IFMT(mode), "file")
     if kind == "symlink":
-        if max(entry.size, entry.packed_size) > _MAX_LINK_BYTES:
+        if max(info.file_size, info.compress_size) > _MAX_LINK_BYTES:
             raise damaged(name, "it is a link with an impossibly long target")
-        return Member(entry.name, kind, link=decode_name(b"".join(chunks), "cp437"))
-    if not entry.size and (entry.name.endswith(("/", "\\")) or stat.S_ISDIR(entry.unix_mode)):
-        return Member(entry.name, "folder")
-    return Member(entry.name, kind, entry.size, chunks)
+        return Member(path, kind, link=decode_name(b"".join(chunks), "cp437"))
+    if not info.file_size and (path.endswith(("/", "\\")) or stat.S_ISDIR(mode)):
+        return Member(path, "folder")
+    return Member(path, kind, info.file_size, chunks)
 
 
-def _zip_content(packed: Stream, entry: _ZipEntry) -> Iterable[bytes]:
-    if entry.method == _STORED or not entry.packed_size:
+def _packed(archive: zipfile.ZipFile, info: zipfile.ZipInfo, name: str) -> Iterator[bytes]:
+    """The member as it is stored.
+
+    zipfile would expand bzip2 or LZMA in memory without bound, and reads neither xz nor, before
+    Python 3.14, zstd.
+    """
+    stored = copy.copy(info)
+    stored.compress_type, stored.file_size = zipfile.ZIP_STORED, info.compress_size
+    del stored.CRC
+    with _blaming(name), archive.open(stored) as file:
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk
+
+
+def _decoded(packed: Stream, info: zipfile.ZipInfo) -> Iterable[bytes]:
+    if info.compress_type == zipfile.ZIP_STORED or not info.compress_size:
         return packed
-    if entry.method == _DEFLATE:
+    if info.compress_type == zipfile.ZIP_DEFLATED:
         return decode_deflate(packed)
-    if entry.method == _LZMA:
+    if info.compress_type == zipfile.ZIP_LZMA:
         # Rewrite zip's header as that of a .lzma file, where all ones mean "has an end marker".
-        size = 2**64 - 1 if entry.flags & 0x02 else entry.size
+        size = 2**64 - 1 if info.flag_bits & _HAS_END_MARKER else info.file_size
         header = packed.read(9)[4:] + size.to_bytes(8, "little")
         return decode_lzma(Stream(itertools.chain([header], packed), packed.name))
-    return decoded(packed, _ZIP_COMPRESSIONS[entry.method])
+    return decoded(packed, _COMPRESSIONS[info.compress_type])
 
 
-def _verified(chunks: Iterable[bytes], entry: _ZipEntry, name: str) -> Iterator[bytes]:
+def _verified(chunks: Iterable[bytes], info: zipfile.ZipInfo, name: str) -> Iterator[bytes]:
     size = crc = 0
     for chunk in chunks:
         size, crc = size + len(chunk), zlib.crc32(chunk, crc)
-        if size > entry.size:
+        if size > info.file_size:
             break
         yield chunk
-    if (size, crc) != (entry.size, entry.crc):
+    if (size, crc) != (info.file_size, info.CRC):
         raise damaged(name, "its size or CRC is not what the zip declares")

@@ -1,4 +1,8 @@
-"""Turning members' names into safe paths, and the errors that name them."""
+"""Turning members' names into safe paths, and the errors that name them.
+
+tarfile's `data` filter would not do: it serves no zip, lets backslashes through, and moves an
+absolute path into the folder in silence.
+"""
 
 import posixpath
 import re
