@@ -5,6 +5,7 @@ channels:
 dependencies:
   - python=3.12
   - charset-normalizer>=3.4,<4
+  - fsspec>=2025.1
   - h5py>=3.16,<4
   - hdf5plugin>=5
   - imageio>=2.36,<3
@@ -13,6 +14,7 @@ dependencies:
   - numpy=2
   - pandas>=2.2,<4
   - pillow>=11
+  - pooch>=1.9,<2
   - psutil>=6
   - pydantic>=2.9,<3
   - pyyaml=6

@@ -14,6 +14,7 @@ import re
 import socket
 import socketserver
 import ssl
+import subprocess
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -145,6 +146,18 @@ def dead_address() -> Iterator[str]:
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{reserved.getsockname()[1]}"
+
+
+def certified(folder, *names: str) -> ssl.SSLContext:
+    """For a server with these names, such as IP:127.0.0.1. Clients must trust folder/cert.pem."""
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "
+        f"-subj /CN=test -addext subjectAltName={','.join(names)} -keyout key.pem -out cert.pem"
+    )
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(folder / "cert.pem", folder / "key.pem")
+    return context
 
 
 def _validators(data: bytes, fault: Fault) -> dict[str, str]:

@@ -8,12 +8,10 @@ import os
 import random
 import shutil
 import signal
-import ssl
 import subprocess
 import sys
 import tempfile
 import time
-import traceback
 import tracemalloc
 from contextlib import suppress
 from dataclasses import replace
@@ -22,64 +20,26 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import requests
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from longhaul import __version__
 from longhaul.errors import LonghaulError
-from longhaul.fetch.download import Downloaded, Expected, download
+from longhaul.fetch.download import Downloaded, Expected
+from longhaul.fetch.http_session import Session
 from longhaul.fetch.partial import PARTIAL_NAME, STATE_NAME, Partial, read_state
-from tests.server import Fault, Listener, Server, dead_address
+from longhaul.fetch.tokens import read_token
+from tests.fetch.downloading import CUT, DATA, LABEL, PINNED, SHA256, UNPINNED, Job
+from tests.server import Fault, Listener, Server, certified, dead_address
 
-LABEL = "datasets.star.files.scan"
-DATA = random.Random(0).randbytes(200_000)
 OTHER = random.Random(1).randbytes(len(DATA))
-SHA256 = hashlib.sha256(DATA).hexdigest()
-PINNED, UNPINNED = Expected(sha256=SHA256), Expected()
 PAGE = b"<!DOCTYPE html>\n<html><body>Please sign in</body></html>"
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{SHA256}\nsize 200000\n".encode()
 TOKEN = "s3cret-t0ken"
-CUT = Fault(cut_after=50_000)
 GZIP = Fault(headers={"Content-Encoding": "gzip"})
 
 pinned_or_not = pytest.mark.parametrize("expected", [PINNED, UNPINNED], ids=["pinned", "unpinned"])
-
-
-class Job:
-    """One file's download, which a test may run many times."""
-
-    def __init__(self, folder):
-        self.target, self.work = folder / "out" / "scan", folder / "work"
-        self.partial = self.work / PARTIAL_NAME
-
-    def run(self, urls, expected=UNPINNED, **options):
-        urls = [urls] if isinstance(urls, str) else urls
-        return download(urls, self.target, self.work, expected, label=LABEL, **options)
-
-    def fetch(self, *arguments, **options):
-        result = self.run(*arguments, **options)
-        data = self.target.read_bytes()
-        assert (result.size, result.sha256) == (len(data), hashlib.sha256(data).hexdigest())
-        return data
-
-    def fail(self, *arguments, **options):
-        with pytest.raises(LonghaulError) as caught:
-            self.run(*arguments, **options)
-        assert str(caught.value).startswith(f"{LABEL}: ")
-        assert not self.target.exists()
-        return "".join(traceback.format_exception(caught.value))
-
-    def interrupt(self, server, expected=UNPINNED, cut=CUT):
-        """Leave the first 50,000 bytes of DATA in the work folder."""
-        self.fail(server.serve("scan", DATA, Fault(status=404), first=[cut]), expected)
-        server.requests.clear()
-
-    def leftovers(self):
-        return b"".join(path.read_bytes() for path in self.work.iterdir())
-
-
-@pytest.fixture
-def job(tmp_path):
-    return Job(tmp_path)
 
 
 @pytest.fixture
@@ -95,20 +55,7 @@ def second():
 
 
 @pytest.fixture(autouse=True)
-def waits(monkeypatch):
-    """The waits asked for, on a clock that only they advance."""
-    waits = []
-    monkeypatch.setattr("longhaul.fetch.download.sleep", lambda s, _: waits.append(s))
-    monkeypatch.setattr("longhaul.fetch.download.monotonic", lambda: sum(waits))
-    return waits
-
-
-@pytest.fixture(autouse=True)
-def plain_environment(monkeypatch, tmp_path):
-    for name in list(os.environ):
-        if name.lower().endswith(("_proxy", "_ca_bundle")):
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+def token(monkeypatch, waits):
     monkeypatch.setenv("DATA_TOKEN", TOKEN)
 
 
@@ -120,6 +67,7 @@ class TestVerifying:
         assert result == Downloaded(SHA256, len(DATA), url)
         assert job.target.read_bytes() == DATA
         assert server.header("Accept-Encoding") == ["identity"]
+        assert server.header("User-Agent") == [f"longhaul/{__version__}"]
 
     def test_an_empty_file_is_a_file(self, job, server):
         assert job.fetch(server.serve("scan", b""), Expected(size=0)) == b""
@@ -530,6 +478,21 @@ class TestMirrorsAndRetries:
         job.run(server.serve("scan", DATA, first=[Fault(status=429, headers=headers)]))
         assert waits == [wait_s]
 
+    @pytest.mark.parametrize(
+        ("status", "headers", "wait_s"),
+        [
+            (429, {"RateLimit": '"resolvers";r=0;t=55'}, 55),
+            (429, {"RateLimit": '"day";r=9;t=200, "a,b;t=3"; t=20; r=0, "second";r=0;t=2'}, 20),
+            (429, {"RateLimit": '"api";r=0;t=86400'}, 300),
+            (429, {"RateLimit": '"api";r=0;t=55', "Retry-After": "7"}, 7),
+            (429, {"RateLimit": "soon"}, 1),
+            (503, {"RateLimit": '"api";r=400;t=55'}, 1),
+        ],
+    )
+    def test_a_429_waits_until_its_quota_resets(self, job, server, waits, status, headers, wait_s):
+        job.run(server.serve("scan", DATA, first=[Fault(status=status, headers=headers)]))
+        assert waits == [wait_s]
+
     @pytest.mark.parametrize("status", [204, 400, 401, 403, 404, 410, 416])
     def test_a_permanent_refusal_is_not_retried(self, job, server, status):
         assert f"HTTP {status}" in job.fail(server.serve("scan", DATA, Fault(status=status)))
@@ -551,6 +514,11 @@ class TestMirrorsAndRetries:
         url = server.redirect("scan", second.serve("blob", DATA, first=[CUT]))
         assert job.run(url) == Downloaded(SHA256, len(DATA), url)
         assert second.header("Range") == [None, "bytes=50000-"]
+
+    def test_the_body_of_a_redirect_is_not_waited_for(self, job, server):
+        moved = {"Location": server.serve("blob", DATA), "Content-Length": str(2**40)}
+        url = server.serve("scan", b"", Fault(status=302, headers=moved, stall_after=0))
+        assert job.fetch(url, retries=0) == DATA
 
     def test_a_redirect_loop_ends(self, job, server):
         assert "too many redirects" in job.fail(server.redirect("scan", "/scan"))
@@ -582,7 +550,13 @@ class TestAddresses:
         [
             ([], "Give a url"),
             (["data/scan.npz"], "https://"),
-            (["s3://bucket/scan"], "https://"),
+            (["htps://host/scan"], "https://"),
+            (["local:///data/scan"], "https://"),
+            (["memory://scan"], "https://"),
+            (["s3://bucket/scan::file:///data"], "https://"),
+            (["s3:///scan"], "s3://bucket/"),
+            (["doi://10.5281/zenodo.1/scan"], "doi:10.5281/"),
+            (["doi:zenodo.1/scan"], "doi:10.5281/"),
             (["file://data/scan"], "file:///"),
             (["http://me:pass/word@127.0.0.1/scan"], "Percent-encode"),
             (["file:///data/a%00b"], "holds %00"),
@@ -609,6 +583,25 @@ class TestSecrets:
         assert "only to the first url" in job.fail(routes[route], token_env="DATA_TOKEN")
         assert server.header("Authorization") == [f"Bearer {TOKEN}"]
         assert second.header("Authorization") == [None]
+
+    def test_the_token_does_not_follow_from_http_to_https(self):
+        """requests would let it, between the default ports. Nothing is sent."""
+        session = Session(read_token("DATA_TOKEN", "http://data.invalid/a", LABEL))
+        reply, headers = requests.Response(), {"Authorization": f"Bearer {TOKEN}"}
+        reply.request, moved = (
+            requests.Request("GET", f"{scheme}://data.invalid/a", headers).prepare()
+            for scheme in ("http", "https")
+        )
+        session.rebuild_auth(moved, reply)
+        assert "Authorization" not in moved.headers
+
+    def test_netrc_logs_in_where_a_redirect_leads_and_nowhere_else(self, job, server, tmp_path):
+        (tmp_path / "netrc").write_text("machine 127.0.0.2 login me password hunter2")
+        with Server("127.0.0.2") as known:
+            url = server.redirect("scan", known.redirect("on", server.serve("blob", DATA)))
+            assert job.fetch(url) == DATA
+        assert known.header("Authorization") == ["Basic bWU6aHVudGVyMg=="]
+        assert server.header("Authorization") == [None, None]
 
     def test_a_trailing_newline_is_not_part_of_the_token(self, job, server, monkeypatch):
         monkeypatch.setenv("DATA_TOKEN", f"{TOKEN}\r\n")
@@ -724,14 +717,7 @@ class TestProxies:
 class TestTls:
     @pytest.fixture
     def secure(self, tmp_path):
-        command = (
-            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "
-            "-subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
-        )
-        subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
-        with Server(tls=context) as server:
+        with Server(tls=certified(tmp_path, "IP:127.0.0.1")) as server:
             yield server
 
     def test_an_untrusted_certificate_is_not_retried(self, job, secure):

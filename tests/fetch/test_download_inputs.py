@@ -72,9 +72,10 @@ def test_data_passes(head):
     refuse_stand_in(head, "scan.npz")
 
 
-def test_planning_can_use_these_without_importing_requests():
+def test_planning_imports_no_library_that_downloads():
     program = (
-        "import sys, longhaul.fetch.addresses, longhaul.fetch.stand_ins; "
-        "sys.exit(bool({'requests', 'tqdm'} & set(sys.modules)))"
+        "import sys, longhaul.plan.sources; from longhaul.fetch.settings import Source; "
+        "Source(url=['https://example.org/a', 'doi:10.5281/zenodo.7/a', 'file:///a']); "
+        "sys.exit(bool({'requests', 'fsspec', 'pooch'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

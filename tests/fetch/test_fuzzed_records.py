@@ -14,7 +14,7 @@ import pytest
 from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.fetch import compression
-from longhaul.fetch.addresses import origin
+from longhaul.fetch.addresses import host_of
 from longhaul.fetch.decompress import decompress
 from longhaul.fetch.download import Expected, download
 from longhaul.fetch.lists.download import Asking, ListDownload
@@ -72,7 +72,7 @@ def test_a_damaged_list_gives_addresses_that_stand_in_it_or_an_error(count, tmp_
     for content, files in outcomes(read, mutants(samples, count, words)):
         assert len({file.name for file in files}) == len(files) > 0
         for name, url, host in files:
-            assert origin(url)[1] == host
+            assert host_of(url) == host
             assert "@" not in name.split("/")[2]
             # Quotes and a few invisible characters are taken out.
             if content.isascii() and not {0, 0x1A} & set(content):

@@ -6,7 +6,6 @@ import itertools
 import os
 import shutil
 import subprocess
-from contextlib import suppress
 from email.utils import formatdate
 from urllib.parse import unquote_to_bytes
 
@@ -21,8 +20,7 @@ from longhaul.errors import LonghaulError
 from longhaul.fetch import addresses, http_replies
 from longhaul.fetch.download import Expected, download
 from longhaul.fetch.git import Repository, local_commit
-from longhaul.fetch.http_source import _redirected
-from longhaul.fetch.mirrors import LONGEST_RETRY_AFTER_S, MirrorError, wait_s
+from longhaul.fetch.mirrors import LONGEST_RETRY_AFTER_S, wait_s
 from longhaul.fetch.reference import beside, index_address
 from longhaul.fetch.settings import Source
 from longhaul.fetch.stand_ins import stand_in_fault
@@ -40,6 +38,8 @@ ADDRESSES = [
     b"https://me:hunter2@example.org:8443/a/b%20c.npz?sig=s1gned#part",
     b"http://[::1]/a/",
     b"file:///data/a.npy",
+    b"s3://bucket/a.npy",
+    b"doi:10.5281/zenodo.7/a.npy",
 ]
 ADDRESS_WORDS = [
     *(bytes([mark]) for mark in b"/\\@:?#[]%. \t\n\0"),
@@ -59,10 +59,7 @@ def reply(status, body, *headers):
 
 @rounds(70)
 @pytest.mark.parametrize("sha256", [hashlib.sha256(DATA).hexdigest(), None], ids=["pinned", "not"])
-def test_any_reply_gives_a_whole_file_or_an_error(sha256, count, tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setattr("longhaul.fetch.download.sleep", lambda *_: None)
+def test_any_reply_gives_a_whole_file_or_an_error(sha256, count, tmp_path, monkeypatch, waits):
     monkeypatch.setattr(durable, "flush", os.stat)
     packed, cut = gzip.compress(DATA, mtime=0), reply(200, DATA[:20], "Content-Length: 60")
     samples = [
@@ -91,6 +88,7 @@ def test_any_reply_gives_a_whole_file_or_an_error(sha256, count, tmp_path, monke
 @rounds(2000)
 def test_any_header_has_a_meaning_that_can_be_used(count):
     samples = [b"bytes 20-59/60", b"40, 40", b'"tag"', DATE.encode(), b"Sunday, 06-Nov-94 8:49 +01"]
+    samples.append(b'"api";r=0;t=55')
     for value in (case.decode("latin-1") for case in mutants(samples, count, HEADER_WORDS)):
         if span := http_replies.span_of({"Content-Range": value}):
             assert 0 <= span.start < (span.file_size or 2**64) <= 2**64
@@ -98,6 +96,7 @@ def test_any_header_has_a_meaning_that_can_be_used(count):
             assert set(map(int, value.replace(",", " ").split())) == {length}
         for headers in ({"Retry-After": value}, {"Retry-After": DATE, "Date": value}):
             assert 1 <= wait_s(1, http_replies.retry_after_s(headers)) <= LONGEST_RETRY_AFTER_S
+        assert 0 <= http_replies.quota_reset_s({"RateLimit": value}) < 1e20
         headers = {"ETag": value, "Last-Modified": value, "Date": DATE}
         if etag := http_replies.version_of(headers, None).etag:
             requests.utils.check_header_validity(("If-Range", etag))
@@ -131,8 +130,6 @@ def test_an_address_that_passes_means_the_same_to_us_and_to_requests(count):
 
     def checked(url):
         addresses.public_address(url)
-        with suppress(MirrorError):
-            assert addresses.origin(_redirected("http://example.org/a", url))
         return validated(Source, {"url": url}).url[0]
 
     for _, url in outcomes(checked, texts(ADDRESSES, count, ADDRESS_WORDS)):
@@ -140,6 +137,9 @@ def test_an_address_that_passes_means_the_same_to_us_and_to_requests(count):
         assert name.strip(".")
         assert not {"/", "\0"} & set(name)
         assert addresses.fingerprint(url)
+        if not origin and not addresses.is_local(url):
+            assert addresses.host_of(url) or addresses.doi_parts(url)
+            continue
         if origin is None:
             assert addresses.file_path(url).is_absolute()
             assert b"\0" not in os.fsencode(addresses.file_path(url))
@@ -188,6 +188,14 @@ def test_git_settings_that_pass_are_no_option_or_command_and_hide_their_password
         assert not repository.address.startswith(("-", "ext::"))
         assert b"\0" not in os.fsencode(repository.address)
         assert not repository.address.startswith("https://me:hunter2")
+
+
+@pytest.mark.parametrize("url", ["ssh://me:hunter2@example.org/a", "git://me:hun/ter2@example.org"])
+def test_a_git_password_that_would_reach_a_receipt_is_refused(url):
+    with pytest.raises(ValidationError, match="holds a password"):
+        Repository(url=url)
+    for plain in ("ssh://me@example.org:22/a@b", "ssh://example.org:22/a@b", "ssh://[::1]/a@b"):
+        assert Repository(url=plain).address == plain
 
 
 @rounds(60)

@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import json
 import os
-import random
 import shutil
 import socket
 import tempfile
@@ -26,6 +25,7 @@ from longhaul.fetch.partial import PARTIAL_NAME, STATE_NAME
 from longhaul.fetch.unpacking import checkpoints, tree
 from longhaul.fetch.unpacking.attempt import RECORD
 from longhaul.pacing import Pace, Paused
+from tests.fetch.downloading import DATA, PINNED
 from tests.fetch.test_decompress import (
     COMPRESSORS,
     gz,
@@ -40,8 +40,6 @@ from tests.paces import StopAt, in_attempts
 from tests.server import Fault, Server
 from tests.store.test_shared_file_systems import ask_twice
 
-DATA = random.Random(0).randbytes(200_000)
-PINNED = Expected(sha256=hashlib.sha256(DATA).hexdigest())
 FILES = {f"d{n % 3}/f{n}": DATA[n * 5000 :][:5000] for n in range(12)}
 ODD = {
     "early": symlink("last"),
@@ -58,8 +56,6 @@ stops = st.lists(st.integers(1, 60), min_size=1, max_size=6)
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
     monkeypatch.setattr(compression, "CHUNK_BYTES", 1000)
     monkeypatch.setattr(checkpoints, "RESTARTS_APART_BYTES", 1)
     monkeypatch.setattr(tree, "flush", os.stat)

@@ -2,17 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
-from longhaul.fetch.addresses import address_fault, is_named_gzip, origin, public_address
+from longhaul.fetch.addresses import address_fault, is_named_gzip, public_address
 from longhaul.fetch.checksums import Expected, Tally
-from longhaul.fetch.file_source import open_file
-from longhaul.fetch.http_source import HttpSource
 from longhaul.fetch.mirrors import (
     Mirror,
     MirrorError,
@@ -22,8 +19,8 @@ from longhaul.fetch.mirrors import (
     next_mirror,
 )
 from longhaul.fetch.partial import Partial, held_bytes, read_state
-from longhaul.fetch.resuming import Body
 from longhaul.fetch.settings import RETRIES, TIMEOUT_S
+from longhaul.fetch.sources import Sources
 from longhaul.fetch.tokens import read_token
 from longhaul.fetch.transfer import SpliceError, transfer
 from longhaul.fetch.waiting import sleep
@@ -77,11 +74,11 @@ def download(
     token = read_token(token_env, urls[0], label) if token_env else None
     with (
         Partial(work, expected, label, pace) as partial,
-        HttpSource(token, timeout_s, pace) as http,
+        Sources(token, timeout_s, pace) as sources,
     ):
         if not partial.is_whole:
             try:
-                _Attempts(partial, http, expected, label, retries, pace).fetch(urls)
+                _Attempts(partial, sources, expected, label, retries, pace).fetch(urls)
             except Paused:
                 partial.save()
                 raise
@@ -104,7 +101,7 @@ class _Attempts:
     """Asks the mirrors until `partial` holds the verified file."""
 
     partial: Partial
-    http: HttpSource
+    sources: Sources
     expected: Expected
     label: str
     retries: int
@@ -166,7 +163,8 @@ class _Attempts:
         decode = is_gzip if mirror.encoding_fault else not is_gzip
         if self.pace.must_stop():
             raise Paused
-        with self._open(mirror.url, decode) as body:
+        resume = self.partial.resume_from(mirror.url)
+        with self.sources.open(mirror.url, resume, decode=decode) as body:
             try:
                 return transfer(
                     mirror.url, body, self.partial, self.expected, self.label, self.pace
@@ -179,9 +177,3 @@ class _Attempts:
                     raise WrongBytesError(mirror.encoding_fault) from None
                 mirror.encoding_fault = str(error)
         return self._attempt(mirror)
-
-    def _open(self, url: str, decode: bool) -> AbstractContextManager[Body]:
-        resume = self.partial.resume_from(url)
-        if origin(url):
-            return self.http.open(url, resume, decode=decode)
-        return nullcontext(open_file(url, resume))

@@ -14,8 +14,7 @@ from longhaul.fetch.resuming import Body, Resume, Version
 def open_file(url: str, resume: Resume | None) -> Body:
     path = file_path(url)
     version = _version(path)
-    fits = resume is not None and resume.offset < (version.size or 0) and resume.fits(version)
-    start = resume.offset if resume and fits else 0
+    start = resume.start_in(version) if resume else 0
     return Body(start, version, _chunks(path, start, version))
 
 

@@ -31,6 +31,8 @@ def _check_url(url: str) -> str:
     is_ours_to_read = url.startswith(("https://", "http://", "file://"))
     if fault := address_fault(url) if is_ours_to_read else text_fault(url):
         raise ValueError(fault.removesuffix("."))
+    if re.match(r"(ssh|git)://[^/@]*:(?![0-9]*(/|$))[^\]]*@", url):
+        raise ValueError("holds a password, which git takes only for https. Remove it")
     return url
 
 

@@ -91,12 +91,43 @@ def retry_after_s(headers: Headers) -> float:
     return 0.0 if then_s is None else max(0.0, then_s - now_s)
 
 
+def quota_reset_s(headers: Headers) -> float:
+    """From RateLimit, as in `"api";r=0;t=55`: no request remains, and more are allowed in 55 s.
+
+    Of several quotas, those with the fewest requests left count.
+    """
+    items = re.sub(r'"[^"]*"', "", headers.get("RateLimit", "")).split(",")
+    quotas = [dict(re.findall(rf";\s*([rt])\s*=\s*({_NUMBER})\b", item)) for item in items]
+    ranked = ((-int(quota.get("r", 0)), float(quota["t"])) for quota in quotas if "t" in quota)
+    return max(ranked, default=(0, 0.0))[1]
+
+
+def status_text(status: int) -> str:
+    return f"HTTP {status} {responses.get(status, '')}".strip()
+
+
 def status_error(status: int, headers: Headers, login_cure: str) -> MirrorError:
-    answer = f"HTTP {status} {responses.get(status, '')}".strip()
+    answer = status_text(status)
     if status in _TRANSIENT_STATUSES:
-        return TransientError(f"{answer}. Try later, or add a mirror.", retry_after_s(headers))
+        # RateLimit comes with any reply, but explains only a 429.
+        wait_s = retry_after_s(headers) or (quota_reset_s(headers) if status == 429 else 0.0)
+        return TransientError(f"{answer}. Try later, or add a mirror.", wait_s)
     cures = {401: login_cure, 403: login_cure, 407: _PROXY_CURE}
     return MirrorError(f"{answer}. {cures.get(status, 'Check the url.')}")
+
+
+def request_error(error: Exception) -> MirrorError:
+    """For what requests raises before there is a reply to read."""
+    if isinstance(error, requests.TooManyRedirects):
+        return MirrorError("too many redirects, as to and from a login page. Use a direct link.")
+    if isinstance(error, requests.exceptions.InvalidSchema) and "SOCKS" not in str(error):
+        return MirrorError(
+            "it redirects to something other than an http(s) address. Use a direct link."
+        )
+    # The one plain OSError of requests: its bundle of certificates is missing.
+    if type(error) is OSError:
+        return MirrorError(f"{error}. Check REQUESTS_CA_BUNDLE.")
+    return network_error(error)
 
 
 def network_error(error: Exception) -> MirrorError:
@@ -112,7 +143,7 @@ def network_error(error: Exception) -> MirrorError:
     if isinstance(error, requests.exceptions.ProxyError):
         return TransientError(f"the proxy failed: {_reason(causes)}. {_PROXY_CURE}")
     if isinstance(error, ValueError):
-        return MirrorError(f"the address, or the proxy's, is not valid. {_PROXY_CURE}")
+        return MirrorError(f"the address, a redirect's or the proxy's is not valid. {_PROXY_CURE}")
     if isinstance(error, requests.RequestException):
         return TransientError(
             f"no answer: {_reason(causes)}. Check the url, and that this machine "

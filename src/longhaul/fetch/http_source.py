@@ -1,75 +1,34 @@
 """Asking an HTTP server for a file, or for the rest of it."""
 
-import logging
-import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
-from urllib.parse import urljoin
 
 import requests
 import urllib3
-from requests.auth import HTTPBasicAuth
 
 from longhaul.fetch import http_replies as replies
-from longhaul.fetch.addresses import Origin, login_in, origin
 from longhaul.fetch.checksums import CHUNK_BYTES
 from longhaul.fetch.compression import Stream, UnpackError, decoded
+from longhaul.fetch.http_session import Session
 from longhaul.fetch.mirrors import MirrorError, TransientError, WrongBytesError
 from longhaul.fetch.resuming import Body, Resume, Version
 from longhaul.fetch.tokens import Token, login_cure
 from longhaul.fetch.waiting import result_of, watching
 from longhaul.pacing import Pace, Paused
 
-LONGEST_CONNECT_S = 10.0
-MOST_REDIRECTS = 20
-
-_URLLIB3_LOGS = [logging.getLogger(f"urllib3.{name}") for name in ("connection", "connectionpool")]
-
-
-class _Session(requests.Session):
-    """Leaves redirects to us.
-
-    Following them itself, requests would carry a token from http to https, let ~/.netrc replace
-    it, keep the first address's proxy despite no_proxy, and read each body into memory.
-    """
-
-    def get_redirect_target(self, resp: requests.Response) -> None:
-        return None
-
-
-class _HideSecrets(logging.Filter):
-    """Takes queries, passwords and headers out of what urllib3 logs."""
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        # After a malformed header it quotes the rest, cookies too, and again in a traceback.
-        secrets = r"\?\S+|(?<=//)[^/\s]+@|, unparsed data: .*"
-        record.msg, record.args = re.sub(secrets, "", record.getMessage()), ()
-        record.exc_info = None
-        return True
-
 
 class HttpSource:
-    """The connections and cookies of one download. Use it as a context manager."""
-
-    def __init__(self, token: Token | None, timeout_s: float, pace: Pace | None) -> None:
-        """With no `pace`, nothing interrupts a wait, and a request costs no further thread."""
-        self._token, self._pace = token, pace
-        self._timeouts_s = (min(timeout_s, LONGEST_CONNECT_S), timeout_s)
-        self._session = _Session()
-        self._session.headers["Accept-Encoding"] = "identity"
-        self._settings: dict[Origin | None, Mapping[str, Any]] = {}
-        self._log_filter = _HideSecrets()
+    def __init__(
+        self, token: Token | None, timeouts_s: tuple[float, float], pace: Pace | None
+    ) -> None:
+        self._token, self._timeouts_s, self._pace = token, timeouts_s, pace
+        self._session = Session(token)
 
     @contextmanager
     def open(self, url: str, resume: Resume | None, *, decode: bool) -> Iterator[Body]:
-        """The rest of the file if the server offers it soundly, or else all of it.
-
-        `decode` says whether to undo a `Content-Encoding`.
-        """
         if resume:
             with self._get(url, _range_headers(resume)) as response:
                 if response.status_code != 416 and (body := self._body(response, resume, decode)):
@@ -125,63 +84,15 @@ class HttpSource:
         raise replies.status_error(response.status_code, response.headers, cure)
 
     def _get(self, url: str, headers: dict[str, str]) -> requests.Response:
-        first: requests.PreparedRequest | None = None
-        for _ in range(MOST_REDIRECTS + 1):
-            send = partial(self._send, url, headers, first)
-            response = result_of(send, self._pace) if self._pace else send()
-            if not response.is_redirect:
-                return response
-            first = first or response.request
-            # Only a reply that has been read to its end leaves its connection open.
-            length = replies.content_length(response.headers)
-            if self._pace is None and length is not None and length <= CHUNK_BYTES:
-                response.raw.drain_conn()
-            response.close()
-            url = _redirected(url, response.headers["Location"])
-        raise MirrorError("too many redirects, as to and from a login page. Use a direct link.")
-
-    def _send(
-        self, url: str, headers: dict[str, str], first: requests.PreparedRequest | None
-    ) -> requests.Response:
-        """`first` is the request whose redirects have led here."""
         try:
-            request = self._prepare(url, headers, first)
-            address = str(request.url)
-            # Looking for proxies takes longer than a small file does.
-            if (host := origin(address)) not in self._settings:
-                merge = self._session.merge_environment_settings
-                self._settings[host] = merge(address, {}, True, None, None)
-            return self._session.send(request, timeout=self._timeouts_s, **self._settings[host])
-        except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
-            raise replies.network_error(error) from None
-        except OSError as error:
-            # The one plain OSError of requests: its bundle of certificates is missing.
-            raise MirrorError(f"{error}. Check REQUESTS_CA_BUNDLE.") from None
+            return result_of(
+                partial(self._session.fetch, url, headers, self._timeouts_s), self._pace
+            )
+        except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
+            raise replies.request_error(error) from None
 
-    def _prepare(
-        self, url: str, headers: dict[str, str], first: requests.PreparedRequest | None
-    ) -> requests.PreparedRequest:
-        # Left to itself, requests prefers ~/.netrc to the address's password, and wants Latin-1.
-        auth = HTTPBasicAuth(*login) if (login := login_in(url)) else None
-        request = self._session.prepare_request(requests.Request("GET", url, headers, auth=auth))
-        # Judged by the prepared address, since that is where the request goes.
-        address = str(request.url)
-        is_home = first and origin(address) == origin(str(first.url))
-        if self._token and self._token.is_for(address):
-            request.headers["Authorization"] = f"Bearer {self._token.secret}"
-        elif first and is_home and not auth and "Authorization" in first.headers:
-            request.headers["Authorization"] = first.headers["Authorization"]
-        return request
-
-    def __enter__(self) -> Self:
-        for logger in _URLLIB3_LOGS:
-            logger.addFilter(self._log_filter)
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._session.close()
-        for logger in _URLLIB3_LOGS:
-            logger.removeFilter(self._log_filter)
 
 
 def _range_headers(resume: Resume) -> dict[str, str]:
@@ -202,16 +113,6 @@ def _is_part_called_whole(response: requests.Response, resume: Resume) -> bool:
         return True
     length = replies.content_length(response.headers)
     return length is not None and resume.offset + length == resume.version.size
-
-
-def _redirected(url: str, location: str) -> str:
-    # Headers are read as Latin-1, but servers write UTF-8 in this one.
-    with suppress(UnicodeError):
-        location = location.encode("latin-1").decode()
-    with suppress(ValueError):
-        if origin(destination := urljoin(url, location)):
-            return destination
-    raise MirrorError("it redirects to something other than an http(s) address. Use a direct link.")
 
 
 def _whole_body(response: requests.Response, decode: bool) -> Body:

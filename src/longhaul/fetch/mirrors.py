@@ -1,4 +1,8 @@
-"""Deciding which mirror to ask next, when, and when to give it up."""
+"""Deciding which mirror to ask next, when, and when to give it up.
+
+urllib3's Retry would not do. It sleeps inside a request, where neither a stop nor the next mirror
+gets its turn; it sees no cut in a body; and it serves no other kind of address.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -39,6 +39,10 @@ class Resume:
             return False
         return self.has_checksum or held.validator in (offered.etag, offered.last_modified)
 
+    def start_in(self, offered: Version) -> int:
+        """Where to read from, in a source that can start anywhere."""
+        return self.offset if self.offset < (offered.size or 0) and self.fits(offered) else 0
+
 
 @dataclass(frozen=True)
 class Body:

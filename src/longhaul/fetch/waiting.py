@@ -22,8 +22,10 @@ def sleep(seconds: float, pace: Pace) -> None:
         time.sleep(min(left_s, ASK_EVERY_S))
 
 
-def result_of(call: Callable[[], T], pace: Pace) -> T:
+def result_of(call: Callable[[], T], pace: Pace | None) -> T:
     """For a call that nothing can interrupt, such as a name's look-up: a stop leaves it behind."""
+    if pace is None:
+        return call()
     future: Future[T] = Future()
 
     def run() -> None:

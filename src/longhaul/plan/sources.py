@@ -7,7 +7,7 @@ from typing import Any
 
 from longhaul.config.dataset import FileSettings
 from longhaul.errors import LonghaulError
-from longhaul.fetch.addresses import file_name, file_path, origin
+from longhaul.fetch.addresses import file_name, file_path, is_local
 from longhaul.fetch.lists.reading import is_numbered, numbered, read_list
 from longhaul.fetch.reference import INDEX, index_address
 from longhaul.fetch.settings import Source
@@ -134,8 +134,8 @@ def _local_path(source: Source) -> Path | None:
     if source.url is None:
         return Path(str(source.path)).expanduser()
     # An unpinned file:// is known by its content too, so that an edit is noticed.
-    is_local = origin(source.url[0]) is None and len(source.url) == 1 and not source.pins
-    return file_path(source.url[0]) if is_local else None
+    is_in_place = is_local(source.url[0]) and len(source.url) == 1 and not source.pins
+    return file_path(source.url[0]) if is_in_place else None
 
 
 def _local_folder(label: str, source: Source, digests: Path) -> LocalFile | None:

@@ -12,7 +12,8 @@ BLOCK_BYTES = tarfile.BLOCKSIZE
 # Of all that extends one member's header. A real one has a few dozen records at most.
 _MAX_HEADER_BYTES, _MAX_RECORDS = 2**20, 1000
 _GNU_FOLDER, _GNU_LABEL = b"D", b"V"
-_KINDS: dict[bytes, Kind] = dict.fromkeys(tarfile.REGULAR_TYPES, "file") | {
+_KINDS: dict[bytes, Kind] = {
+    **dict.fromkeys(tarfile.REGULAR_TYPES, "file"),
     tarfile.LNKTYPE: "hardlink",
     tarfile.SYMTYPE: "symlink",
     tarfile.DIRTYPE: "folder",

@@ -11,7 +11,6 @@ from pathlib import Path
 from longhaul.errors import LonghaulError, listed_faults
 from longhaul.fetch.addresses import is_named_gzip
 from longhaul.fetch.checksums import Expected, Tally
-from longhaul.fetch.http_source import HttpSource
 from longhaul.fetch.lists.journal import JOURNAL_PATTERN, Journals, read_journal
 from longhaul.fetch.lists.lanes import Lanes
 from longhaul.fetch.lists.packs import (
@@ -26,6 +25,7 @@ from longhaul.fetch.lists.packs import (
 from longhaul.fetch.lists.reading import Listed
 from longhaul.fetch.mirrors import MirrorError, TransientError, WrongBytesError
 from longhaul.fetch.settings import RETRIES, TIMEOUT_S
+from longhaul.fetch.sources import Sources
 from longhaul.fetch.tokens import Token
 from longhaul.pacing import Pace, Paused
 from longhaul.progress import Progress
@@ -118,7 +118,7 @@ class ListDownload:
         for number in range(len(self._runs)):
             if number not in self._packs and not lacking[number]:
                 self._write(number)
-        connect = partial(HttpSource, asking.token, asking.timeout_s, None)
+        connect = partial(Sources, asking.token, asking.timeout_s, None)
         lanes = Lanes(
             wanted, self._get, connect, connections=asking.connections, retries=asking.retries
         )
@@ -145,10 +145,10 @@ class ListDownload:
                 self.fetched += 1
         self._pace.kept(self._done)
 
-    def _get(self, http: HttpSource, listed: Listed) -> Held:
+    def _get(self, sources: Sources, listed: Listed) -> Held:
         tally = Tally(Expected())
         with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES, dir=str(self._work)) as content:
-            with http.open(listed.url, None, decode=not is_named_gzip(listed.name)) as body:
+            with sources.open(listed.url, None, decode=not is_named_gzip(listed.name)) as body:
                 for chunk in body.chunks:
                     tally.add(chunk)
                     content.write(chunk)

@@ -10,10 +10,10 @@ from contextlib import AbstractContextManager, suppress
 from time import monotonic
 from typing import Generic, Self, TypeVar
 
-from longhaul.fetch.http_source import HttpSource
 from longhaul.fetch.lists.reading import Listed
 from longhaul.fetch.mirrors import Mirror, MirrorError, TransientError
 from longhaul.fetch.settings import MOST_CONNECTIONS
+from longhaul.fetch.sources import Sources
 
 # With this many files for each connection waiting to be tried again, no new one is begun: a host
 # that is down gets a few dozen requests, not the whole list.
@@ -64,8 +64,8 @@ class Lanes(Generic[T]):
     def __init__(
         self,
         files: Sequence[Listed],
-        fetch: Callable[[HttpSource, Listed], T],
-        connect: Callable[[], AbstractContextManager[HttpSource]],
+        fetch: Callable[[Sources, Listed], T],
+        connect: Callable[[], AbstractContextManager[Sources]],
         *,
         connections: int,
         retries: int,
@@ -106,9 +106,9 @@ class Lanes(Generic[T]):
     def _run(self) -> None:
         try:
             while host := self._next_turn():
-                with self._connect() as http:
+                with self._connect() as sources:
                     while wish := host.take():
-                        self._attempt(host, http, *wish)
+                        self._attempt(host, sources, *wish)
         except Exception as error:
             self._results.put(error)
 
@@ -117,9 +117,9 @@ class Lanes(Generic[T]):
             return None if self._stopped.is_set() else self._turns.popleft()
         return None
 
-    def _attempt(self, host: _Host, http: HttpSource, listed: Listed, mirror: Mirror) -> None:
+    def _attempt(self, host: _Host, sources: Sources, listed: Listed, mirror: Mirror) -> None:
         try:
-            self._results.put((listed, self._fetch(http, listed)))
+            self._results.put((listed, self._fetch(sources, listed)))
         except TransientError as error:
             mirror.postpone(error, self._retries, monotonic())
             if mirror.is_given_up:

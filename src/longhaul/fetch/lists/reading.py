@@ -1,5 +1,6 @@
 """Reading a list of addresses, as people save one."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from longhaul.errors import LonghaulError
 from longhaul.fetch.addresses import (
     LONGEST_ADDRESS,
     fingerprint,
+    host_of,
     origin,
     public_address,
     text_fault,
@@ -25,7 +27,8 @@ _COLUMNS = ("url", "urls", "uri", "address", "addresses", "link", "links", "href
 _EMPTY_ROW = re.compile(r"""[\s,;|"']*""")
 _COMMENT = re.compile(r"(^|\s)#.*")
 _NUMBERED = re.compile(
-    r"(https?://[^/?#]+/[^?#]*?)\{([0-9]{1,9})\.\.([0-9]{1,9})\}(.*)", re.IGNORECASE
+    r"((?!file:)[a-z][a-z0-9]*://[^/?#]+/[^?#]*?)\{([0-9]{1,9})\.\.([0-9]{1,9})\}(.*)",
+    re.IGNORECASE,
 )
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 
@@ -98,7 +101,7 @@ def _addresses(text: str, where: str) -> Iterator[Listed]:
 
 def _lines(text: str, where: str) -> Iterator[tuple[int, str]]:
     """The text's lines, or the cells of a table's column of addresses."""
-    above = re.split("(?im)^[^#\n]*https?://", text, maxsplit=1)[0]
+    above = re.split(r"(?im)^(?:[^#\n]*https?|\w+)://", text, maxsplit=1)[0]
     table = find_table(text, where, lambda cells: any(plain_name(c) in _COLUMNS for c in cells))
     lines = text.split("\n")
     header = table.header.number if table else 0
@@ -120,21 +123,25 @@ def _lines(text: str, where: str) -> Iterator[tuple[int, str]]:
 
 
 def _listed(url: str, where: str) -> Listed:
-    source, name = origin(url), public_address(url)
+    host, name = host_of(url), public_address(url)
     if "\ufffd" in url:
         raise LonghaulError(f"{where} is not UTF-8. Save the list as UTF-8.")
-    if source is None:
+    if host is None:
         # Not file:// either, or a list from elsewhere could name this machine's files.
         raise LonghaulError(
-            f"{where} is not an http(s) address: {name[:80]!r}. Give each in full. Start any "
-            "other line with #, or put it above a header with the column url."
+            f"{where} is not an http(s) address: {name[:80]!r}. Give each in full, as https://… or "
+            "s3://…. Start any other line with #, or put it above a header with the column url."
         )
-    if re.search(r"[\s\x00-\x1f]|[,;]$|[,;]https?://", url):
+    if re.search(r"[\s\x00-\x1f]|[,;]$|[,;](?:https?|s3|gs|ftp)://", url):
         raise LonghaulError(
             f"{where} has more than an address. Put one on each line, with nothing beside it, and "
             "write a space in it as %20."
         )
     if fault := text_fault(url):
         raise LonghaulError(f"{where} {fault}")
-    has_query = "?" in url.partition("#")[0]
-    return Listed(f"{name}?{fingerprint(url)[:16]}" if has_query else name, url, source[1])
+    if not origin(url) and url != name:
+        # Before an @ may stand a container or a user's home, and after a # more of a key.
+        name += f"?{hashlib.sha256(url.encode()).hexdigest()[:16]}"
+    elif "?" in url.partition("#")[0]:
+        name += f"?{fingerprint(url)[:16]}"
+    return Listed(name, url, host)
