@@ -184,7 +184,7 @@ def test_a_token_does_not_follow_an_overridden_address_to_another_host(load):
 
 def test_a_password_in_a_bad_address_stays_out_of_the_message(load):
     with pytest.raises(LonghaulError) as error:
-        load({f"{STAR}.files.scan.url": "ftp://me:hunter2@example.org/scan"})
+        load({f"{STAR}.files.scan.url": "htp://me:hunter2@example.org/scan"})
     assert "hunter2" not in str(error.value)
 
 
