@@ -250,6 +250,19 @@ class TestUnpacking:
         assert job() == FILES
         assert "scan: what was unpacked so far is damaged" in caplog.text
 
+    @pytest.mark.parametrize("moved", ["", "files", "files/d0"])
+    def test_nothing_is_deleted_beside_the_work_or_behind_a_link_in_it(self, moved, tmp_path):
+        job = Unpacking(tmp_path, tar(FILES))
+        job.stop(60)
+        (link := next(job.work.iterdir()) / moved).symlink_to(link.rename(tmp_path / "mine"))
+        for folder in (tmp_path / "mine", job.work / "decompress-notes"):
+            folder.mkdir(exist_ok=True)
+            (folder / "notes").write_bytes(b"mine")
+        before = read_tree(tmp_path / "mine")
+        assert job() == FILES
+        assert read_tree(tmp_path / "mine") == before
+        assert read_tree(job.work / "decompress-notes") == {"notes": b"mine"}
+
     def test_work_on_another_source_is_dropped(self, tmp_path):
         Unpacking(tmp_path, tar(FILES)).stop(60)
         other = {name: data[::-1] for name, data in FILES.items()}

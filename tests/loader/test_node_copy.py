@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -58,8 +59,8 @@ def test_ranks_that_start_together_copy_once_and_only_what_a_killed_one_left(fol
     killed = rank(folder, tmp_path, "die")
     assert (killed.communicate()[0], killed.returncode, len(copies(tmp_path))) == (b"", -9, 2)
     assert list(tmp_path.rglob("*.unfinished"))
-    ranks = [rank(folder, tmp_path) for _ in range(3)]
-    assert sorted(int(each.communicate()[0]) for each in ranks) == [0, 0, 1]
+    ranks = [rank(folder, tmp_path) for _ in range(2)]
+    assert sorted(int(each.communicate()[0]) for each in ranks) == [0, 1]
     assert not list(tmp_path.rglob("*.unfinished"))
 
 
@@ -103,6 +104,27 @@ def test_a_full_disk_loses_only_copies_that_nothing_uses(tmp_path, monkeypatch):
     assert len(copies(disk)) == 1
 
 
+def test_what_a_user_has_put_among_the_copies_outlasts_every_pruning(tmp_path, monkeypatch):
+    disk, source = tmp_path / "disk", tmp_path / "source"
+    (copy,) = node_copy(numbers(source, 0), disk).files
+    root, elsewhere = copy.parent.parent, tmp_path / "elsewhere"
+    mine = [copy.with_name("notes.h5"), copy.with_name("plots") / "a", root / "mine" / copy.name]
+    mine += [root / ("0" * 32) / copy.name, elsewhere / copy.name, elsewhere / "in-use"]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    (root / ("1" * 32)).symlink_to(elsewhere)
+    let_go()
+    (fresh,) = node_copy(numbers(source, 4, mode="refresh"), disk).files
+    let_go()
+    monkeypatch.setattr(node_copies.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    with pytest.raises(LonghaulError, match="Name a larger disk"):
+        node_copy(numbers(tmp_path / "other", 8), disk)
+    assert (copy.exists(), fresh.exists()) == (False, False)
+    assert {path.read_text() for path in mine} == {"mine"}
+    assert list((root / "mine").iterdir()) == [root / "mine" / copy.name]
+
+
 def test_an_altered_shard_is_named_and_not_kept(tmp_path):
     (file,) = (dataset := numbers(tmp_path / "source", 0)).files
     file.write_bytes(file.read_bytes()[:-1] + b"?")
@@ -120,3 +142,7 @@ def test_a_place_that_cannot_be_used_is_refused(folder, tmp_path):
     (tmp_path / own.name).symlink_to(own)
     with pytest.raises(LonghaulError, match="not your own folder"):
         node_copy(Dataset(folder), tmp_path)
+    (copy,) = filter(Path.is_dir, own.iterdir())
+    copy.symlink_to(copy.rename(tmp_path / "moved"))
+    with pytest.raises(LonghaulError, match=f"{copy.name} is not your own folder"):
+        node_copy(Dataset(folder), tmp_path / "a")

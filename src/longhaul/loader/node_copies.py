@@ -7,14 +7,15 @@ import fcntl
 import hashlib
 import logging
 import os
+import re
 import shutil
 import stat
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -34,6 +35,9 @@ FORMAT_VERSION = 1
 PIECE_BYTES = 2**24
 THREADS = 4
 LOOK_EVERY_S = 0.1
+IN_USE = "in-use"
+# Only what is named as we name a copy's folder, or a shard in it, is ever deleted.
+_FOLDER_NAME, _SHARD_NAME = re.compile(r"[0-9a-f]{32}"), re.compile(r"[0-9a-f]{32}-.+")
 
 # For each copy that this process uses, a descriptor with a shared lock that keeps it from deletion.
 _in_use: dict[Path, int] = {}
@@ -75,12 +79,17 @@ def _short_digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
+def _make_own_folder(folder: Path) -> None:
+    """A link would lead our deletions elsewhere."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode):
+        raise LonghaulError(f"{folder} is not your own folder. Name another place for the copy.")
+
+
 @contextmanager
 def _alone_in(root: Path, guard: Callable[[], None]) -> Iterator[None]:
-    root.mkdir(0o700, parents=True, exist_ok=True)
-    status = root.lstat()
-    if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode):
-        raise LonghaulError(f"{root} is not your own folder. Name another place for the copy.")
+    _make_own_folder(root)
     with (root / "lock").open("a") as lock:
         while not _takes(lock.fileno()):
             guard()
@@ -101,22 +110,21 @@ def _takes(descriptor: int) -> bool:
 
 
 def _is_unused(folder: Path) -> bool:
-    with (folder / "in-use").open("a") as lock:
+    with (folder / IN_USE).open("a") as lock:
         return _takes(lock.fileno())
 
 
 def _copy_missing(
     folder: Path, wanted: dict[Path, tuple[Path, Shard]], guard: Callable[[], None]
 ) -> None:
-    folder.mkdir(exist_ok=True)
+    _make_own_folder(folder)
     durable.remove_unfinished(folder)
     if _is_unused(folder):
-        for outdated in set(folder.iterdir()) - {folder / "in-use", *wanted}:
-            outdated.unlink()
+        _remove_shards(folder, but=wanted)
         if folder in _in_use:  # it was deleted by hand
             os.close(_in_use.pop(folder))
     if folder not in _in_use:
-        _in_use[folder] = os.open(folder / "in-use", os.O_RDWR)
+        _in_use[folder] = os.open(folder / IN_USE, os.O_RDWR)
         fcntl.flock(_in_use[folder], fcntl.LOCK_SH)
     os.utime(folder)
     missing = [
@@ -133,9 +141,21 @@ def _copy_missing(
         _copy_all(missing, guard, progress)
 
 
+def _remove_shards(folder: Path, but: Container[Path] = ()) -> None:
+    for path in list(folder.iterdir()):
+        is_ours = _SHARD_NAME.fullmatch(path.name) and stat.S_ISREG(path.lstat().st_mode)
+        if is_ours and path not in but:
+            path.unlink()
+
+
+def _is_copy(path: Path) -> bool:
+    is_named_so = _FOLDER_NAME.fullmatch(path.name) and not path.is_symlink()
+    return bool(is_named_so) and (path / IN_USE).is_file()
+
+
 def _make_room(root: Path, needed: int) -> None:
     """Delete the copies that nothing uses, the stalest first, until there is room."""
-    copies = sorted(filter(Path.is_dir, root.iterdir()), key=lambda each: each.stat().st_mtime)
+    copies = sorted(filter(_is_copy, root.iterdir()), key=lambda each: each.stat().st_mtime)
     unused = filter(_is_unused, copies)
     while (free := shutil.disk_usage(root).free) < needed:
         if (stalest := next(unused, None)) is None:
@@ -143,7 +163,11 @@ def _make_room(root: Path, needed: int) -> None:
                 f"The node's copy needs {in_units(needed)}, but {root.parent} has "
                 f"{in_units(free)} free. Name a larger disk, or leave node_copy out."
             )
-        shutil.rmtree(stalest)
+        durable.remove_unfinished(stalest)
+        _remove_shards(stalest)
+        (stalest / IN_USE).unlink()
+        with suppress(OSError):  # It holds something of the user's.
+            stalest.rmdir()
 
 
 def _copy_all(

@@ -3,6 +3,10 @@
 The file has no name, so the kernel frees it with its last user, however that ends. Processes meet
 at an abstract Unix socket, which has no file either. Whoever binds it fills the file, and then
 hands its descriptor to each process of the same user that connects.
+
+The libraries' shared memory would not do. `multiprocessing.shared_memory` has a name, which stays
+in /dev/shm when a whole job is killed, and which Python removes as soon as any one rank ends.
+torch's has no name, but reaches only a process's own children, not the ranks that srun starts.
 """
 
 import errno

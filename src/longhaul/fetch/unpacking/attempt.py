@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 KIND, VERSION = "unpacking", 1
 RECORD = "unpacking.json"
 
-_PREFIX = "decompress-"
+_PREFIX, _NAME_DIGITS = "decompress-", 12
 
 
 class Attempt:
@@ -33,7 +33,9 @@ class Attempt:
         work.mkdir(parents=True, exist_ok=True)
         self._target, self._identity = target, identity
         found: tuple[Path, State] | None = None
-        for leftover in sorted(work.glob(f"{_PREFIX}*")):
+        for leftover in sorted(work.glob(_PREFIX + "[0-9a-f]" * _NAME_DIGITS)):
+            if leftover.is_symlink():  # It is not ours, and would lead our deletions elsewhere.
+                continue
             # Renamed first, so that an owner who still runs can neither add to it nor publish it.
             self.folder = _new_name(work)
             try:
@@ -95,6 +97,9 @@ class Attempt:
     def _roll_back(self, state: State) -> bool:
         sizes = {in_root(path): size for path, (size, _) in state.contents.files.items()}
         folders = [*map(in_root, state.contents.folders)]
+        folders += {parent for name in state.begun for parent in parents(name)}
+        if any((self.folder / name).is_symlink() for name in (*folders, *state.begun)):
+            return False
         try:
             if not (
                 all(durable.has_size(self.folder / name, size) for name, size in sizes.items())
@@ -106,7 +111,6 @@ class Attempt:
             return False
         for name, size in state.begun.items():
             os.truncate(self.folder / name, size)
-        folders += [parent for name in state.begun for parent in parents(name)]
         self._remove_all_but({RECORD, *sizes, *state.begun, *folders})
         return True
 
@@ -122,9 +126,10 @@ class Attempt:
     def _remove_all_but(self, names: set[str], inside: str = "") -> None:
         for entry in list(os.scandir(self.folder / inside)):
             name = f"{inside}/{entry.name}" if inside else entry.name
+            is_folder = entry.is_dir(follow_symlinks=False)
             if name not in names:
-                (shutil.rmtree if entry.is_dir() else os.unlink)(entry.path)
-            elif entry.is_dir():
+                (shutil.rmtree if is_folder else os.unlink)(entry.path)
+            elif is_folder:
                 self._remove_all_but(names, name)
 
 
@@ -137,7 +142,7 @@ def _intact_state(record: dict[str, Any]) -> Any:
 
 
 def _new_name(work: Path) -> Path:
-    return work / f"{_PREFIX}{uuid.uuid4().hex[:12]}"
+    return work / f"{_PREFIX}{uuid.uuid4().hex[:_NAME_DIGITS]}"
 
 
 def _renamed(state: State) -> dict[str, tuple[int, str]]:
