@@ -5,7 +5,7 @@ dependencies:
   - python=3.12
   - pytorch-cpu=2.13
   - charset-normalizer>=3.4,<4
-  - fsspec>=2025.1
+  - fsspec>=2026.9
   - h5py>=3.16,<4
   - hdf5plugin>=5
   - imageio>=2.36,<3
@@ -27,7 +27,7 @@ dependencies:
   - urllib3>=2.6,<3
   - zstandard>=0.23
   # Downloads run here, and an extra cannot be added to an environment that Snakemake builds.
+  # gcsfs is left out: conda-forge has none that agrees with this torch on protobuf.
   - adlfs>=2024.12
-  - gcsfs>=2025.1
   - paramiko>=3.5
   - s3fs>=2025.1

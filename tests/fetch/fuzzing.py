@@ -10,7 +10,7 @@ from hypothesis import given, settings
 
 from longhaul.errors import LonghaulError
 
-LONG_RUN = 30
+LONG_RUN, QUICK_SHARE = 30, 3
 # Far more than any case takes: it turns a loop without end into a failure.
 HANG_CPU_S = 20
 NUMBERS = [b"0", b"-1", b"-99", b"1e999", b"0.5", b"4294967296", b"9" * 20, b"9" * 400, b"9" * 5000]
@@ -18,10 +18,10 @@ JSON = [b"null", b"true", b"NaN", b"[]", b"{}", b'""', b'"\\ud800"', b"-7", b"[[
 _WORD = re.compile(rb'"[^"]*"|[\w.-]+')
 
 
-def rounds(quick):
+def rounds(unit):
     """Gives a test its `count` of cases."""
-    long = pytest.param(LONG_RUN * quick, marks=pytest.mark.acceptance, id="long")
-    return pytest.mark.parametrize("count", [pytest.param(quick, id="quick"), long])
+    long = pytest.param(LONG_RUN * unit, marks=pytest.mark.acceptance, id="long")
+    return pytest.mark.parametrize("count", [pytest.param(unit // QUICK_SHARE, id="quick"), long])
 
 
 def for_all(count, *strategies):

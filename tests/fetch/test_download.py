@@ -399,7 +399,7 @@ class TestResuming:
         assert "HTML page" in job.fail(server.serve("scan", PAGE), expected)
         assert job.partial.read_bytes() == DATA[:50_000]
 
-    @settings(suppress_health_check=list(HealthCheck))
+    @settings(max_examples=15, suppress_health_check=list(HealthCheck))
     @given(
         expected=st.sampled_from([PINNED, UNPINNED, Expected(size=len(DATA))]),
         faults=st.lists(

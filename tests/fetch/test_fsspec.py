@@ -6,8 +6,10 @@ import re
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler
+from socketserver import BaseRequestHandler
 from urllib.parse import unquote, urlsplit
 
+import paramiko
 import pytest
 from pyftpdlib.authorizers import DummyAuthorizer
 from pyftpdlib.handlers import FTPHandler
@@ -188,6 +190,33 @@ def test_a_missing_package_is_named_by_its_extra(job, s3, monkeypatch, waits):
     monkeypatch.setattr(sys.modules["fsspec.registry"], "registry", {})
     assert "Install longhaul's extra `s3`" in job.fail(SCAN)
     assert not waits
+
+
+def test_sftp_gives_a_password_only_to_a_server_whose_key_is_known(job, tmp_path, monkeypatch):
+    key, passwords = paramiko.ECDSAKey.generate(), []
+
+    class Refusing(BaseRequestHandler, paramiko.ServerInterface):
+        def handle(self):
+            with paramiko.Transport(self.request) as transport:
+                transport.add_server_key(key)
+                transport.start_server(server=self)
+                transport.join()
+
+        def check_auth_password(self, username, password):
+            passwords.append(password)
+            return paramiko.AUTH_FAILED
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+    with Listener(Refusing) as server:
+        url = f"sftp://me:hunter%402@127.0.0.1:{(port := server.server_address[1])}/scan"
+        assert "known_hosts" in job.fail(url)
+        assert not passwords
+        (tmp_path / ".ssh").mkdir()
+        entry = f"[127.0.0.1]:{port} {key.get_name()} {key.get_base64()}\n"
+        (tmp_path / ".ssh" / "known_hosts").write_text(entry)
+        assert "access is denied" in job.fail(url)
+    assert passwords == ["hunter@2"]
 
 
 def test_ftp_logs_in_resumes_and_shows_no_password(job, ftp, caplog, waits):

@@ -137,7 +137,7 @@ def members_of(packed):
     ]
 
 
-@rounds(1000)
+@rounds(2000)
 def test_what_tarfile_and_zipfile_raise_is_one_error_and_a_member_has_its_stated_size(count):
     damaged = map(with_checksums, mutants([*tars(), *zips()], count, TAR_WORDS + ZIP_WORDS))
     for _, sizes in outcomes(members_of, damaged):
@@ -148,7 +148,7 @@ def unzstd(packed):
     return zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True).read()
 
 
-@rounds(200)
+@rounds(500)
 @pytest.mark.parametrize(
     ("name", "theirs"),
     [("gz", gzip.decompress), ("bz2", bz2.decompress), ("xz", lzma.decompress), ("zst", unzstd)],
@@ -169,7 +169,7 @@ def test_a_damaged_stream_gives_what_its_library_gives_or_an_error(name, theirs,
         assert content.startswith(theirs_or_none(theirs, packed) or b"")
 
 
-@rounds(120)
+@rounds(300)
 def test_any_damage_at_any_level_gives_the_files_and_their_digests_or_leaves_nothing(count):
     inner = tar({"in.zip": zipped(FILES), "again": hardlink("in.zip"), "x.gz": gz(b"x")})
     samples = [inner, *tars(), *zips(), *(packed for packed, _ in SAMPLES.values())]
@@ -180,7 +180,7 @@ def test_any_damage_at_any_level_gives_the_files_and_their_digests_or_leaves_not
         assert files
 
 
-@rounds(30)
+@rounds(60)
 def test_no_names_and_links_reach_outside_the_target(count, tmp_path):
     """Whatever leads out, leads to the test's own folder."""
     parts = st.sampled_from(["a", "a", "b", "b.gz", "kept", "..", ".", "", "unpacking.json"])

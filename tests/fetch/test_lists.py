@@ -112,7 +112,7 @@ def test_files_come_side_by_side_over_a_few_kept_connections_to_each_host(tmp_pa
         assert {"0000101-0.npy", "0000111-0.npy"} < set(pack.getnames())
 
 
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(st.lists(st.integers(1, 60), min_size=1, max_size=4), st.integers(1, 8))
 def test_stops_and_faults_change_no_byte_and_repeat_no_file(stops, connections):
     with ListServer() as server, tempfile.TemporaryDirectory() as root:

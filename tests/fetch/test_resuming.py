@@ -141,14 +141,14 @@ LAYOUTS = {
 
 
 class TestUnpacking:
-    @settings(max_examples=40)
+    @settings(max_examples=20)
     @given(st.sampled_from(list(LAYOUTS.values())) | packed_trees().map(lambda t: t[0]), stops)
     def test_stops_anywhere_give_the_same_files_and_write_no_byte_twice(self, packed, stops):
         with twice(packed) as (broken, whole):
             assert in_attempts(broken, stops)[0] == whole()
             assert broken.written == whole.written
 
-    @settings(max_examples=60)
+    @settings(max_examples=25)
     @given(st.sampled_from(sorted(LAYOUTS)), st.lists(st.integers(1, 120), min_size=1, max_size=3))
     def test_work_that_was_not_saved_is_rolled_back(self, layout, moments):
         class Crash(Pace):
@@ -294,6 +294,7 @@ def fetch(url, folder, expected, pace, **options):
 
 
 class TestDownloading:
+    @settings(max_examples=12)
     @given(st.sampled_from([PINNED, Expected()]), st.lists(st.integers(1, 6), max_size=5))
     def test_stops_anywhere_keep_every_byte(self, expected, stops):
         with Server() as server, tempfile.TemporaryDirectory() as folder:

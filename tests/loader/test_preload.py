@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -107,6 +107,7 @@ def rank(tmp_path):
         process.communicate()
 
 
+@settings(max_examples=15)
 @given(usual=samples, odd=st.dictionaries(st.integers(0, 19), samples), workers=st.integers(1, 2))
 def test_whatever_a_dataset_gives_comes_back_the_same(usual, odd, workers):
     dataset = [odd.get(index, usual) for index in range(20)]

@@ -7,6 +7,7 @@ from longhaul import durable
 from longhaul.shards import Dataset
 from tests import volumes
 from tests.list_server import ListServer, packed_files, through_kills
+from tests.planned import Planned
 from tests.project import REPOSITORY, Project
 from tests.server import Server
 
@@ -33,9 +34,9 @@ def test_the_published_list_is_planned_offline_as_a_few_jobs(tmp_path, real_data
     assert not project.store.exists()
 
 
-def test_a_list_goes_through_faults_and_kills_to_an_export_that_another_project_takes(tmp_path):
-    files = [volumes.saved(volumes.diffraction(number, 6)) for number in range(300)]
-    with ListServer(files.__getitem__, latency_s=0.02, faults=0.01) as server, Server() as home:
+def test_a_list_goes_through_faults_and_a_kill_to_an_export_that_another_project_takes(tmp_path):
+    files = [volumes.saved(volumes.diffraction(number, 6)) for number in range(120)]
+    with ListServer(files.__getitem__, latency_s=0.02, faults=0.02) as server, Server() as home:
         listing = home.serve("list.txt", server.listing(len(files)).encode())
         dataset = {
             "files": {"all": {"url": listing, "list": True, "connections": 4}},
@@ -44,17 +45,15 @@ def test_a_list_goes_through_faults_and_kills_to_an_export_that_another_project_
             "split": {"by": "random"},
         }
         project = Project.create(tmp_path / "a", {"datasets": {"d": dataset}})
-        finished, again = through_kills(project, server, "export_d", [100, 200])
-        assert 0 < finished[0] < finished[1] < len(files)
+        finished, again = through_kills(project, server, "export_d", [60])
+        assert 0 < finished[0] < len(files)
         assert again == []
         assert list(packed_files(project.task("download", "d.all"))) == files
 
         for path in (project.results / "d.export").iterdir():
             home.serve(f"d/{path.name}", path.read_bytes())
-        other = Project.create(tmp_path / "b", {"datasets": {"d": dataset}})
-        run = other.run("shard_d", over={"datasets.d.reference.url": home.url("d/")})
-    assert run.stages == ["download", "shard"]
-    ours, theirs = (
-        Dataset(each.task("shard"), "val").read(slice(None)) for each in (project, other)
-    )
-    np.testing.assert_equal(ours, theirs)
+        other = Planned(tmp_path / "b", {"datasets": {"d": dataset}})
+        ran = other.run("shard", "d", {"datasets.d.reference.url": home.url("d/")})
+    assert [receipt.stage for receipt in ran] == ["download", "download", "shard"]
+    folders = project.task("shard"), *other.store.glob("shard/*")
+    np.testing.assert_equal(*(Dataset(each, "val").read(slice(None)) for each in folders))

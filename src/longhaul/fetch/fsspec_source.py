@@ -85,6 +85,10 @@ def _connect(url: str) -> Any:
     if parts.scheme in _WITH_LOGINS and parts.password is not None:
         options |= {"username": unquote(parts.username or ""), "password": unquote(parts.password)}
         url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+    if _EXTRAS.get(parts.scheme) == "sftp":
+        from longhaul.fetch.known_hosts import KnownHosts
+
+        options["host_key_policy"] = KnownHosts()
     system, path = fsspec.url_to_fs(url, **options)
     if _EXTRAS.get(parts.scheme) == "s3":
         from botocore.exceptions import NoCredentialsError
