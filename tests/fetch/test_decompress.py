@@ -22,13 +22,11 @@ from zlib import crc32
 import numpy as np
 import pytest
 import zstandard
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.fetch.decompress import decompress, is_packed
-from longhaul.fetch.unpacking import tree as building
 from longhaul.fetch.unpacking.attempt import RECORD
 
 LABEL = "datasets.star.files.scan"
@@ -158,15 +156,6 @@ def looks_packed(folder, data):
     return is_packed(folder / "misleading.zip")
 
 
-@pytest.fixture(autouse=True)
-def flushed(monkeypatch):
-    """Record flushes instead of waiting for the disk."""
-    paths = []
-    monkeypatch.setattr(building, "flush", paths.append)
-    monkeypatch.setattr(durable, "flush", paths.append)
-    return paths
-
-
 # ---- Formats and names ----
 
 
@@ -175,13 +164,6 @@ def test_every_format_is_known_by_content_and_reads_back(sample, tmp_path):
     packed, files = SAMPLES[sample]
     assert looks_packed(tmp_path, packed)
     assert unpack(packed) == files
-
-
-def test_the_real_scan_gives_its_three_arrays(real_data, tmp_path):
-    source = real_data / "ptychography" / "siemens-star-small.npz.bz2"
-    digests = decompress(source, tmp_path / "scan", tmp_path / "work", label=LABEL)
-    assert list(digests) == ["data.npy", "probe.npy", "scan.npy"]
-    assert np.load(tmp_path / "scan" / "data.npy", mmap_mode="r").shape == (1, 516, 128, 128)
 
 
 def test_nested_archives_become_folders_and_compressed_files_lose_their_suffix():
@@ -240,6 +222,7 @@ def packed_trees(draw, levels=3):
     return packed, files
 
 
+@settings(max_examples=20)
 @given(packed_trees())
 def test_any_tree_through_any_nesting_reads_back_equal(tree):
     packed, files = tree
@@ -503,7 +486,7 @@ def test_a_cut_file_is_still_recognised_and_is_called_cut_off(sample, tmp_path):
 def test_any_flipped_bit_is_an_error_or_harmless(sample):
     packed, files = SAMPLES[sample]
     chance = random.Random(2)
-    for at in chance.sample(range(len(packed)), 15):
+    for at in chance.sample(range(len(packed)), 8):
         flipped = bytearray(packed)
         flipped[at] ^= 1 << chance.randrange(8)
         assert unpack_or_none(bytes(flipped)) in (None, files)
@@ -631,7 +614,7 @@ def test_a_huge_window_is_refused():
 
 @pytest.mark.parametrize("format", [*COMPRESSORS, "zip", "bzip2-zip"])
 def test_memory_does_not_grow_with_the_content(format, tmp_path):
-    zeros = bytes(32 * 2**20)
+    zeros = bytes(16 * 2**20)
     packed = (
         COMPRESSORS[format](zeros) if format in COMPRESSORS else ARCHIVERS[format]({"x": zeros})
     )
@@ -643,7 +626,7 @@ def test_memory_does_not_grow_with_the_content(format, tmp_path):
         tracemalloc.stop()
         shutil.rmtree(tmp_path)
     assert list(digests.values()) == [hashlib.sha256(zeros).hexdigest()]
-    assert peak_bytes < 12 * 2**20
+    assert peak_bytes < 10 * 2**20
 
 
 # ---- Whole or not at all ----

@@ -55,7 +55,8 @@ def second():
 
 
 @pytest.fixture(autouse=True)
-def token(monkeypatch, waits):
+def logins(monkeypatch, tmp_path, waits):
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     monkeypatch.setenv("DATA_TOKEN", TOKEN)
 
 

@@ -74,7 +74,7 @@ def test_data_passes(head):
 
 def test_planning_imports_no_library_that_downloads():
     program = (
-        "import sys, longhaul.plan.sources; from longhaul.fetch.settings import Source; "
+        "import sys, longhaul.fetch.lists.reading; from longhaul.fetch.settings import Source; "
         "Source(url=['https://example.org/a', 'doi:10.5281/zenodo.7/a', 'file:///a']); "
         "sys.exit(bool({'requests', 'fsspec', 'pooch'} & set(sys.modules)))"
     )

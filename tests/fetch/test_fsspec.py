@@ -16,6 +16,7 @@ from pyftpdlib.handlers import FTPHandler
 from pyftpdlib.ioloop import IOLoop
 from pyftpdlib.servers import FTPServer
 
+from longhaul.durable import file_digest
 from longhaul.fetch import fsspec_source
 from longhaul.fetch.lists.reading import read_list
 from longhaul.pacing import Paused
@@ -167,6 +168,13 @@ def test_each_fault_of_a_bucket_is_named_and_only_a_passing_one_is_retried(job, 
     s3.status, s3.ignores_ranges = None, True
     assert "another range" in job.fail(SCAN, retries=1)
     assert waits == [1]
+
+
+def test_a_reference_dataset_may_lie_in_a_bucket(s3, exported, tmp_path):
+    s3.objects |= {f"d/{path.name}": path.read_bytes() for path in exported.iterdir()}
+    project = Planned(tmp_path, {"datasets": {"d": {"reference": {"url": "s3://bucket/d"}}}})
+    *_, receipt = project.run("download", "d")
+    assert receipt.outputs["manifest.json"]["sha256"] == file_digest(exported / "manifest.json")
 
 
 def test_a_range_of_objects_is_a_list(s3, tmp_path):

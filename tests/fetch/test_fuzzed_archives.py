@@ -18,12 +18,10 @@ import pytest
 import zstandard
 from hypothesis import strategies as st
 
-from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.fetch.archives import recognise, tar_members, zip_members
 from longhaul.fetch.compression import Stream, decoded
 from longhaul.fetch.decompress import decompress
-from longhaul.fetch.unpacking import tree
 from tests.fetch.fuzzing import for_all, mutants, outcomes, rounds
 from tests.fetch.test_decompress import (
     ARCHIVERS,
@@ -66,12 +64,6 @@ ZIP_WORDS = [
 ]
 # A size that is true is refused by `decompress` before it is read.
 MOST_BYTES = 2**20
-
-
-@pytest.fixture(autouse=True)
-def no_flushes(monkeypatch):
-    monkeypatch.setattr(tree, "flush", os.stat)
-    monkeypatch.setattr(durable, "flush", os.stat)
 
 
 def with_checksums(packed):

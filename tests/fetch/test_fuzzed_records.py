@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import os
 import re
 import shutil
 import tarfile
@@ -11,7 +10,6 @@ from unittest.mock import patch
 
 import pytest
 
-from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.fetch import compression
 from longhaul.fetch.addresses import host_of
@@ -24,7 +22,6 @@ from longhaul.fetch.lists.reading import read_list
 from longhaul.fetch.partial import STATE_NAME, Partial
 from longhaul.fetch.reference import DEEPEST_PROVENANCE, Reference, read_reference
 from longhaul.fetch.resuming import Version
-from longhaul.fetch.unpacking import tree
 from longhaul.fetch.unpacking.attempt import RECORD
 from longhaul.pacing import Pace, Paused
 from tests.fetch.fuzzing import JSON, mutants, outcomes, rounds
@@ -35,12 +32,6 @@ from tests.server import NO_FAULT, Server
 
 A, B = "https://example.org/a.npy", "http://me:hunter2@example.org:81/b?v=2"
 CONTENTS = {"a": b"first", "b": b"", "c": b'["a", 1, ""]\n'}
-
-
-@pytest.fixture(autouse=True)
-def no_flushes(monkeypatch):
-    monkeypatch.setattr(tree, "flush", os.stat)
-    monkeypatch.setattr(durable, "flush", os.stat)
 
 
 def as_file(path, read):

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 from urllib3.util import parse_url
 
-from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.fetch import addresses, http_replies
 from longhaul.fetch.download import Expected, download
@@ -59,8 +58,7 @@ def reply(status, body, *headers):
 
 @rounds(70)
 @pytest.mark.parametrize("sha256", [hashlib.sha256(DATA).hexdigest(), None], ids=["pinned", "not"])
-def test_any_reply_gives_a_whole_file_or_an_error(sha256, count, tmp_path, monkeypatch, waits):
-    monkeypatch.setattr(durable, "flush", os.stat)
+def test_any_reply_gives_a_whole_file_or_an_error(sha256, count, tmp_path, waits):
     packed, cut = gzip.compress(DATA, mtime=0), reply(200, DATA[:20], "Content-Length: 60")
     samples = [
         cut,

@@ -10,27 +10,11 @@ import pytest
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
-from tests import volumes
 from tests.fetch.test_fuzzed_archives import Marking
 from tests.planned import Planned
 from tests.server import Server
 
 EXPERIMENTS = {"e": {"dataset": "d", "model": {"name": "autophasenn", "size": 32}}}
-
-
-@pytest.fixture(scope="module")
-def exported(tmp_path_factory):
-    (folder := tmp_path_factory.mktemp("exporter") / "volumes").mkdir()
-    for number in range(3):
-        (folder / f"{number}.npy").write_bytes(volumes.saved(volumes.diffraction(number, 8)))
-    dataset = {
-        "files": {"all": {"path": str(folder)}},
-        "fields": {"diffraction": {"file": "all", "members": "*"}},
-        "prepare": [{"upsample": {"size": 32}}],
-        "split": {"by": "range", "train": [0, 1], "val": [1, 2], "test": [2, 3]},
-    }
-    Planned(folder.parent, {"datasets": {"d": dataset}}).run("export", "d")
-    return folder.parent / "results" / "d.export"
 
 
 def imported(exported, tmp_path, forge):

@@ -22,7 +22,7 @@ from longhaul.fetch import compression
 from longhaul.fetch.decompress import decompress
 from longhaul.fetch.download import Expected, download
 from longhaul.fetch.partial import PARTIAL_NAME, STATE_NAME
-from longhaul.fetch.unpacking import checkpoints, tree
+from longhaul.fetch.unpacking import checkpoints
 from longhaul.fetch.unpacking.attempt import RECORD
 from longhaul.pacing import Pace, Paused
 from tests.fetch.downloading import DATA, PINNED
@@ -58,8 +58,6 @@ stops = st.lists(st.integers(1, 60), min_size=1, max_size=6)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(compression, "CHUNK_BYTES", 1000)
     monkeypatch.setattr(checkpoints, "RESTARTS_APART_BYTES", 1)
-    monkeypatch.setattr(tree, "flush", os.stat)
-    monkeypatch.setattr(durable, "flush", os.stat)
 
 
 def in_streams(pack, data):

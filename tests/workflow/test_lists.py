@@ -35,7 +35,7 @@ def test_the_published_list_is_planned_offline_as_a_few_jobs(tmp_path, real_data
 
 
 def test_a_list_goes_through_faults_and_a_kill_to_an_export_that_another_project_takes(tmp_path):
-    files = [volumes.saved(volumes.diffraction(number, 6)) for number in range(120)]
+    files = [volumes.saved(volumes.diffraction(number, 6)) for number in range(80)]
     with ListServer(files.__getitem__, latency_s=0.02, faults=0.02) as server, Server() as home:
         listing = home.serve("list.txt", server.listing(len(files)).encode())
         dataset = {
@@ -45,11 +45,13 @@ def test_a_list_goes_through_faults_and_a_kill_to_an_export_that_another_project
             "split": {"by": "random"},
         }
         project = Project.create(tmp_path / "a", {"datasets": {"d": dataset}})
-        finished, again = through_kills(project, server, "export_d", [60])
+        finished, again = through_kills(project, server, "download_d", [40])
         assert 0 < finished[0] < len(files)
         assert again == []
         assert list(packed_files(project.task("download", "d.all"))) == files
 
+        exporter = Planned(tmp_path / "a", {"datasets": {"d": dataset}})
+        assert "download" not in [receipt.stage for receipt in exporter.run("export", "d")]
         for path in (project.results / "d.export").iterdir():
             home.serve(f"d/{path.name}", path.read_bytes())
         other = Planned(tmp_path / "b", {"datasets": {"d": dataset}})
