@@ -84,7 +84,8 @@ class _Headers:
         return self._stream.position - self._start
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= _MAX_HEADER_BYTES + 2 * BLOCK_BYTES - self.tell():
+        # Later Pythons ask for a longer header 1 MiB at a time.
+        if not 0 <= size < _MAX_HEADER_BYTES + BLOCK_BYTES - self.tell():
             raise self._too_large()
         is_pax = self._last[156:157] in _PAX_TYPES and is_tar_header(self._last)
         self._last = self._stream.read(size)
