@@ -1,6 +1,7 @@
 """Lists through real Snakemake, in miniature. `make acceptance` runs them at full size."""
 
 import numpy as np
+import pytest
 import yaml
 
 from longhaul import durable
@@ -34,6 +35,8 @@ def test_the_published_list_is_planned_offline_as_a_few_jobs(tmp_path, real_data
     assert not project.store.exists()
 
 
+# In `make test`, tests/crash kills a list's job, and takes its export.
+@pytest.mark.acceptance
 def test_a_list_goes_through_faults_and_a_kill_to_an_export_that_another_project_takes(tmp_path):
     files = [volumes.saved(volumes.diffraction(number, 6)) for number in range(80)]
     with ListServer(files.__getitem__, latency_s=0.02, faults=0.02) as server, Server() as home:
