@@ -73,6 +73,7 @@ def source(group, study, stages, from_a_path, *, here, same, other):
     free |= {"url": ["$server/gone", f"${study}_mirror"], "token_env": "STUDY_TOKEN"}
     return [
         *cases(FREE, study, group, free | {"retries": 0, "timeout_s": 30}),
+        *cases(LAYOUT, study, group, {"confirm": True}, "download"),
         *decides(stages, study, group, pins | {"url": ELSEWHERE}, unpinned),
         *cases(FREE, study, group, {"path": same}, given=local),
         *decides(from_a_path, study, group, {"path": other}, local),

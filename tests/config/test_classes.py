@@ -233,7 +233,8 @@ def test_free_and_layout_settings_change_no_bit_of_a_model_or_its_predictions(si
     assert list(changed.bits("shard").values()) != list(usual.bits("shard").values())
     for case in cases:
         recorded = flattened(changed.receipt(case.stages.split()[0]).settings)
-        assert recorded[case.key.removeprefix("datasets.*.")] == case.value
+        if case.stages != "download":
+            assert recorded[case.key.removeprefix("datasets.*.")] == case.value
 
 
 def test_the_threads_that_numpy_began_with_change_no_bit_of_a_score(site, monkeypatch):

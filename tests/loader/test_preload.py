@@ -241,13 +241,14 @@ def test_datasets_that_only_look_alike_share_nothing():
     assert [each[50] for each in [preload(Hidden(50)), preload(Hidden(51))]] == [1, 0]
 
 
-def test_random_samples_are_warned_of_and_each_call_draws_its_own():
+def test_random_samples_are_refused_or_else_each_call_draws_its_own():
     class Random(list):
         def __getitem__(self, index):
             return np.random.random(2)
 
-    with pytest.warns(UserWarning, match="augment them afterwards"):
-        train, val = (preload(Random([0])) for _ in range(2))
+    with pytest.raises(LonghaulError, match="augment them afterwards"):
+        preload(Random([0]))
+    train, val = (preload(Random([0]), allow_random=True) for _ in range(2))
     assert (train[0] != val[0]).all()
 
 

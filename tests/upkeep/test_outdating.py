@@ -1,5 +1,6 @@
 """A result never mixes two makings of one task."""
 
+import hashlib
 import json
 import shutil
 
@@ -145,3 +146,55 @@ def test_an_input_that_was_edited_in_the_store_is_not_read(site):
     site.edit({"experiments.star.train.seed": 5})
     with pytest.raises(LonghaulError, match=r"shard-00000\.h5 has been changed.*longhaul verify"):
         site.make("train_star")
+
+
+@pytest.fixture
+def pinned(tmp_path):
+    with Server() as server:
+        content = npy(tmp_path, 1)
+        source = {
+            "url": server.serve("a/x.npy", content),
+            "sha256": hashlib.sha256(content).hexdigest(),
+        }
+        dataset = {"files": {"x": source}, "fields": {"frames": {"file": "x"}}}
+        run = [{"name": "s", "command": "cp {files.x} ."}]
+        config = {"datasets": {"d": dataset}, "experiments": {"e": {"dataset": "d", "run": run}}}
+        site = Site.create(tmp_path, config)
+        site.make("export_d"), site.make("run_e")
+        site.source, site.mirror = source, server.serve("b/x.npy", content)
+        site.other = server.serve("c/x.npy", npy(tmp_path, 2))
+        yield site
+
+
+def over(site, target, **source):
+    (site.folder / "over.yaml").write_text(
+        json.dumps({"datasets": {"d": {"files": {"x": source}}}})
+    )
+    return site.make(target, "over.yaml")
+
+
+def test_another_file_does_not_inherit_the_checksum_and_with_it_the_data(pinned):
+    md5 = hashlib.md5((pinned.folder / "x.npy").read_bytes()).hexdigest()
+    for source in ({}, {"md5": md5}):
+        with pytest.raises(LonghaulError, match=r"(?s)inherited checksum.*wrong sha256"):
+            over(pinned, "export_d", url=pinned.other, **source)
+        assert not (pinned.results / "d.export/manifest.json").exists()
+    with pytest.raises(LonghaulError, match=r"typo\.npy does not exist"):
+        over(pinned, "export_d", path="typo.npy")
+    over(pinned, "export_d", url=pinned.other, sha256=None)
+    assert exported(pinned) == 2
+
+
+def test_a_mirror_is_fetched_once_unless_it_is_vouched_for_and_repeats_nothing(pinned):
+    assert over(pinned, "export_d", url=pinned.mirror, sha256=pinned.source["sha256"]) == []
+    assert over(pinned, "export_d", url=[pinned.mirror, pinned.source["url"]]) == []
+    assert over(pinned, "export_d", url=pinned.mirror) == ["download"]
+    purge(pinned, "store/download")
+    assert [over(pinned, target, url=pinned.mirror) for target in ("export_d", "run_e")] == [[], []]
+
+
+def test_a_sweep_over_addresses_confirms_each_new_one(pinned):
+    urls = [pinned.source["url"], pinned.other]
+    pinned.edit({"experiments.e.matrix": {"dataset.files.x.url": urls}})
+    with pytest.raises(LonghaulError, match="inherited checksum"):
+        pinned.make("run_e")

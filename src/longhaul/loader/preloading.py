@@ -7,7 +7,6 @@ import operator
 import os
 import pickle
 import shutil
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -124,6 +123,7 @@ def preload(
     workers: int = 1,
     key: str | None = None,
     guard: Callable[[], None] = lambda: None,
+    allow_random: bool = False,
 ) -> Preloaded:
     """The same samples, from one copy in shared memory for all of this node's processes.
 
@@ -146,6 +146,11 @@ def preload(
         ) from None
     is_ours = isinstance(dataset, Dataset | Crops) and is_batched(dataset)
     source = (_Batches if is_ours else _Samples)(dataset, fields)
+    if source.is_random and not allow_random:
+        raise LonghaulError(
+            "preload: sample 0 differs each time that it is read, and only one reading would be "
+            "kept. Preload the raw samples, and augment them afterwards; or pass allow_random=True."
+        )
     if key is None:
         likeness, is_certain = likeness + source.likeness, is_certain and not source.is_random
     job = [os.environ.get(name) for name in JOB_VARIABLES]
@@ -166,11 +171,6 @@ class _Samples:
         self.likeness = digest([_values(example) for example in examples])
         self.is_random = digest(_values(self._sample(0))) != digest(_values(examples[0]))
         if self.is_random:
-            warnings.warn(
-                "preload: sample 0 differs each time that it is read, and only one reading is "
-                "kept. Preload the raw samples, and augment them afterwards.",
-                stacklevel=3,
-            )
             self.likeness = ""
         self.layout = lay_out(template_of(examples), len(dataset))
         records = [_divided(self.layout, *each)[1] for each in zip(indices, examples, strict=True)]

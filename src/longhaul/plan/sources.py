@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from longhaul.config.dataset import FileSettings
+from longhaul.config.dataset import FileSettings, LayeredSource
 from longhaul.errors import LonghaulError
 from longhaul.fetch.addresses import file_name, file_path, is_local
 from longhaul.fetch.lists.reading import is_numbered, numbered, read_list
@@ -70,7 +70,7 @@ def _plan_source(
     return SourceTasks(fetched, replace(fetched, identity=decompress.identity))
 
 
-def plan_reference(dataset: str, source: Source, digests: Path) -> Task:
+def plan_reference(dataset: str, source: LayeredSource, digests: Path) -> Task:
     """The task that fetches an exported dataset's shards."""
     label = f"datasets.{dataset}.reference"
     if source.url:
@@ -112,13 +112,18 @@ def _plan_numbered(name: str, label: str, source: FileSettings, allow_missing: i
     return Task("download", name, settings, options=options, check=check)
 
 
-def _fetched(name: str, label: str, source: Source, digests: Path) -> Task | LocalFile:
+def _fetched(name: str, label: str, source: LayeredSource, digests: Path) -> Task | LocalFile:
     if path := _local_path(source):
         return _local_file(label, path, source, digests)
     # Only the first address names an unpinned file, so that mirrors can come and go. It is stored
     # as a checksum, since it may hold a password or a signature.
     content = _strongest_pin(source) or {"address": checksum((source.url or ())[0])}
-    return Task("download", name, content, options=_options(label, source))
+    if not (source.confirm and source.pins):
+        return Task("download", name, content, options=_options(label, source))
+    # It is fetched under a key of its own, and all that follows keeps its key.
+    label += " (it has a new url, and an inherited checksum: for another file, set that too)"
+    layout = {"url": checksum((source.url or ())[0])}
+    return Task("download", name, content, {}, layout, _options(label, source), is_own_gate=True)
 
 
 def _options(label: str, source: Source) -> dict[str, Any]:
@@ -163,7 +168,7 @@ def _absence(label: str, path: Path, fault: str) -> str:
     return f"{label}: {path} {fault}. Correct the path; a relative one starts in {Path.cwd()}."
 
 
-def _local_file(label: str, path: Path, source: Source, digests: Path) -> LocalFile:
+def _local_file(label: str, path: Path, source: LayeredSource, digests: Path) -> LocalFile:
     absence = None
     if path.is_file():
         sha256 = _checked_digest(label, path, source, digests)
@@ -172,7 +177,7 @@ def _local_file(label: str, path: Path, source: Source, digests: Path) -> LocalF
         fault = "is a folder, not a file" if path.is_dir() else "does not exist"
         absence = _absence(label, path, fault)
         sha256 = last_digest(path, digests) or ""
-        if not (sha256 or source.pins):
+        if not (sha256 or (source.pins and not source.confirm)):
             raise LonghaulError(absence)
     # The same bytes have the same identity, whether they are downloaded or local.
     content = _strongest_pin(source) or {"sha256": sha256}

@@ -8,6 +8,7 @@ from typing import Any
 
 from longhaul import durable
 from longhaul.stages.job import Job
+from longhaul.store.description import download_note
 from longhaul.store.versions import stamp, unstamp
 
 VERSION = 1
@@ -16,7 +17,7 @@ VERSION = 1
 class FirstDownload:
     def __init__(self, job: Job, kind: str, name: str) -> None:
         """`name` is what the note holds."""
-        self.path = Path(job.description.state, "downloads", f"{job.description.key[:32]}.json")
+        self.path = download_note(Path(job.description.state), job.description.key)
         self._kind, self._name = kind, name
 
     def read(self) -> Any:
