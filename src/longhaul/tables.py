@@ -2,14 +2,18 @@
 
 import codecs
 import csv
+import io
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, zip_longest
-from typing import NamedTuple
+from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple
 
 from longhaul.errors import LonghaulError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 SPACES = " "
 # A comma may also stand within a number, so it is tried last.
@@ -19,15 +23,10 @@ LINES_BEFORE_HEADER, LONGEST_HEADER = 100, 2**18
 LONGEST_LINE = 2**24
 # Those that a short row lacks count too.
 MOST_CELLS = 50_000_000
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff\x1a]")
 # A unit in brackets stays with the name before it.
-_WORD = re.compile(r'"[^"]*"|\S+(?:\s+[(\[][^\s)\]]*[)\]])?')
+_WORD = re.compile(r'"[^"]*"|\S+(?:\s+[(\[][^)\]]{0,20}[)\]])?')
 _LINE = re.compile(r"[^\n]+\n?|\n")
 _PLAIN = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 # 1,234 and 1.234 may each be a fraction, or over a thousand.
@@ -37,30 +36,21 @@ _GROUPED = re.compile(
 )
 
 
-def _encoding(head: bytes) -> str | None:
-    if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-        return marked
-    if b"\0" not in head:
-        return "utf-8"
-    # UTF-16 with no mark, of mostly Latin letters.
-    for name, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
-        if head[high::2].count(0) > 0.45 * len(head) and 0 not in head[low::2]:
-            return name
-    return None
-
-
 def is_text(head: bytes) -> bool:
     """Whether a file that starts with these bytes may be."""
-    encoding = _encoding(head[:512])
-    return bool(encoding) and not re.search("[\0-\x08]", head.decode(encoding or "", "replace"))
+    is_marked = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+    return is_marked or not re.search(rb"[\x01-\x08]|\0\0", head)
 
 
 def decoded(content: bytes, fallback: str = "cp1252") -> str:
-    """With plain line ends, and without the characters that no editor shows."""
-    try:
-        text = content.decode(encoding := _encoding(content[:512]) or "utf-8")
-    except UnicodeDecodeError:
-        text = content.decode(fallback if encoding == "utf-8" else encoding, "replace")
+    """With plain line ends, and without the characters that no editor shows.
+
+    `fallback` is the encoding of what is not Unicode. A table has too few letters to guess it by.
+    """
+    from charset_normalizer import from_bytes
+
+    found = from_bytes(content, cp_isolation=UNICODE, preemptive_behaviour=False).best()
+    text = content.decode(found.encoding if found else fallback, "replace")
     return _INVISIBLE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -85,35 +75,64 @@ class Table:
     def names(self) -> list[str]:
         return [plain_name(cell) for cell in self.header.cells]
 
-    def rows(self, cure: str = "Quote or remove them") -> Iterator[Line]:
-        """Those below the header that hold something, each with as many cells as it has."""
-        names, width = self.names, len(self.header.cells)
-        _check_cells(width * self.text.count("\n"), self.where)
-        has_names = any(names)
-        for number, cells in lines(self.text, self.separator, self.where, self.header.number):
-            is_comment = "".join(cells).startswith("#") and (
-                re.match(r"#(\s|#|$)", cells[0]) or sum(map(bool, cells)) < width
+    def frame(self, cure: str = "Quote or remove them") -> "DataFrame":
+        """The rows below the header, as text, by their lines and the places of their columns."""
+        import pandas as pd
+
+        width, skip = len(self.header.cells), self.header.number
+        _check_size(self.text, width * self.text.count("\n"), self.where)
+        *above, body = f"{self.text}\n".split("\n", skip)
+        mark = re.escape(self.separator)
+        again = f"|{re.escape(above[-1])}" if any(self.names) else ""
+        # A spreadsheet's errors, such as #DIV/0!, start as comments do.
+        comment = r'[ \t"]*+(?!#N/A|#[A-Z/0]+[!?])[#%].*'
+        # Comments, the rules of a pasted table, the header again, and empty cells at a row's end.
+        unwanted = rf"(?im)^(?:{comment}|[-=`+: {mark}]++{again})$|(?<!{mark}){mark}++$"
+        # The first row decides the number of columns, and stands for the header's line.
+        rows = f"{self.separator.join('0' * width)}\n{re.sub(unwanted, '', body)}"
+        try:
+            cells = pd.read_csv(
+                io.BytesIO(rows.replace("\0", "\ufffd").encode(errors="replace")),
+                sep=r"\s+" if self.separator == SPACES else self.separator,
+                header=None,
+                dtype=object,
+                na_filter=False,
+                skip_blank_lines=False,
+                skipinitialspace=True,
+                low_memory=False,
             )
-            is_header = has_names and all(
-                a == b for a, b in zip_longest(map(plain_name, cells), names, fillvalue="")
-            )
-            # A table that was pasted from a page may bring its rules and fences.
-            is_rule = re.fullmatch("[-=`]+", "".join(cells))
-            if is_comment or is_header or is_rule:
-                continue
-            if any(cells[width:]):
-                raise LonghaulError(f"{self.at(number)} has more cells than the header. {cure}.")
-            yield Line(number, (cells + [""] * width)[:width])
+        except pd.errors.ParserError as error:
+            if found := re.search(r"fields in line (\d+)", str(error)):
+                at = self.at(skip + int(found[1]) - 1)
+                raise LonghaulError(f"{at} has more cells than the header. {cure}.") from None
+            at = self.at(skip + int(re.findall(r"\d+", f"1 {error}")[-1]))
+            raise LonghaulError(f"{at} is not CSV (a quote is not closed). Correct it.") from None
+        cells = cells.set_axis(cells.index + skip).map(str.strip).astype(object).iloc[1:]
+        return cells[cells.to_numpy().astype(bool).any(axis=1)]
 
     def records(
         self, columns: Collection[str], cure: str = "Quote or remove them"
     ) -> Iterator[tuple[int, dict[str, str]]]:
-        """Each row's line, and its cells in those of the `columns` that the table has."""
-        names = self.names
+        """Each row's line, and its cells in those of the `columns` that the table has.
+
+        For tables that name files. Planning reads those, and must not import pandas.
+        """
+        names, width = self.names, len(self.header.cells)
         if twice := [name for name in columns if names.count(name) > 1]:
             raise LonghaulError(f"{self.where} has two columns {twice[0]}. Keep one.")
         places = {name: names.index(name) for name in columns if name in names}
-        for number, cells in self.rows(cure):
+        _check_size("", width * self.text.count("\n"), self.where)
+        for number, found in lines(self.text, self.separator, self.where, self.header.number):
+            cells = found + [""] * (width - len(found))
+            # A name may start with # too.
+            is_comment = "".join(cells).startswith("#") and (
+                re.match(r"#(\s|#|$)", cells[0]) or sum(map(bool, cells)) < width
+            )
+            is_rule = re.fullmatch("[-=`]+", "".join(cells))
+            if is_comment or is_rule or list(map(plain_name, cells[:width])) == names:
+                continue
+            if any(cells[width:]):
+                raise LonghaulError(f"{self.at(number)} has more cells than the header. {cure}.")
             yield number, {name: cells[place] for name, place in places.items()}
 
     def at(self, line: int) -> str:
@@ -153,18 +172,18 @@ def split(line: str, separator: str) -> list[str]:
 
 def lines(text: str, separator: str, where: str, skip: int = 0) -> Iterator[Line]:
     """Those after the first `skip` that hold something."""
-    start = max((line.end() for line in islice(_LINE.finditer(text), skip)), default=0)
+    _check_size(text, text.count(separator), where)
+    text = f"{text}\n".split("\n", skip)[-1]
     if separator == SPACES:
-        numbered = enumerate(_bounded_lines(text, start, where, skip), skip + 1)
-        found = (Line(number, split(line, SPACES)) for number, line in numbered)
-        yield from (line for line in found if any(line.cells))
-        return
-    _check_cells(text.count(separator), where)
-    if '" ' in text:
-        text, start = _without_spaces_after_quotes(text[start:], separator), 0
+        text = text.replace("\t", SPACES)
+    elif '" ' in text:
+        # To csv, a space after a quote is an error. Whole cells are matched, to keep those within.
+        inner = f"[^{re.escape(separator)}\n]"
+        text = re.sub(rf'(?<!{inner}) *+("(?:[^"]++|"")*+")(?: ++(?!{inner}))?', r"\1", text)
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-    rest = _bounded_lines(text, start, where, skip)
-    reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
+    # One at a time: a StringIO would hold four bytes for each character of the text.
+    each = (line[0] for line in _LINE.finditer(text))
+    reader = csv.reader(each, delimiter=separator, skipinitialspace=True, strict=True)
     # A row is known by its first line, which is where to look for a quote that is never closed.
     number = skip + 1
     try:
@@ -176,29 +195,17 @@ def lines(text: str, separator: str, where: str, skip: int = 0) -> Iterator[Line
         raise LonghaulError(f"{where}, line {number}, is not CSV ({error}). Correct it.") from None
 
 
-def _bounded_lines(text: str, start: int, where: str, skipped: int) -> Iterator[str]:
-    """One at a time: a StringIO would hold four bytes for each character of the text."""
-    for number, line in enumerate(_LINE.finditer(text, start), skipped + 1):
-        if line.end() - line.start() > LONGEST_LINE:
-            raise LonghaulError(
-                f"{where}, line {number}, is longer than {LONGEST_LINE:,} characters. Put each "
-                "row on a line of its own."
-            )
-        yield line[0]
-
-
-def _without_spaces_after_quotes(text: str, separator: str) -> str:
-    """To csv they are an error. Whole cells are matched, so that no space within one is lost."""
-    mark = re.escape(separator)
-    quoted_cell = rf'(?<![^{mark}\n]) *+("(?:[^"]++|"")*+")(?: ++(?![^{mark}\n]))?'
-    return re.sub(quoted_cell, r"\1", text)
-
-
-def _check_cells(count: int, where: str) -> None:
-    if count > MOST_CELLS:
+def _check_size(text: str, cells: int, where: str) -> None:
+    if cells > MOST_CELLS:
         raise LonghaulError(
             f"{where} has more than {MOST_CELLS:,} cells. Remove the columns that are not needed, "
             "or split it."
+        )
+    if len(text) > LONGEST_LINE and (long := re.search(f"(?m)^.{{{LONGEST_LINE + 1}}}", text)):
+        number = text.count("\n", 0, long.start()) + 1
+        raise LonghaulError(
+            f"{where}, line {number}, is longer than {LONGEST_LINE:,} characters. Put each row on "
+            "a line of its own."
         )
 
 
