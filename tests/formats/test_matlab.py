@@ -1,4 +1,5 @@
-import zlib
+import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -6,10 +7,7 @@ import pytest
 import scipy.io
 
 from longhaul.errors import LonghaulError
-from longhaul.formats.matlab import variables
 from longhaul.formats.members import Member
-from longhaul.formats.signatures import format_of, is_hdf5
-from longhaul.formats.spans import Span
 from tests.beamline import FRAMES, POSITIONS, assert_is_the_scan, samples_at, write_matlab_73
 
 # SciPy's own tests bring files that MATLAB itself wrote.
@@ -63,36 +61,16 @@ def test_a_cut_off_file_is_named(saved):
         Member(path, "").open(None, "it").read_all()
 
 
-def numbers_by_scipy(name, value):
-    if type(value) is np.ndarray and value.size == 1 and value.dtype.names:
-        # SciPy puts a prefix before a name that is repeated.
-        for field in (field for field in value.dtype.names if field[0] != "_"):
-            yield from numbers_by_scipy(f"{name}.{field}", value.flat[0][field])
-    elif type(value) is np.ndarray and value.size and value.dtype.kind in "biufc":
-        yield name, value
+def test_version_4_is_read(tmp_path):
+    scipy.io.savemat(tmp_path / "a.mat", {"probe": PROBE, "note": "text"}, format="4")
+    np.testing.assert_array_equal(Member(tmp_path / "a.mat", "").open(None, "it").read_all(), PROBE)
 
 
-@pytest.mark.skipif(not FROM_MATLAB.is_dir(), reason="this SciPy came without its tests' data")
-@pytest.mark.filterwarnings("ignore")
-def test_every_file_in_scipys_collection_gives_what_scipy_gives():
-    spans = [Span(path) for path in sorted(FROM_MATLAB.glob("*.mat"))]
-    compared = 0
-    for span in (span for span in spans if format_of(span) == "MATLAB" and not is_hdf5(span)):
-        try:
-            loaded = [scipy.io.loadmat(span.path, mat_dtype=each).items() for each in (False, True)]
-        except (ValueError, zlib.error):
-            continue
-        values, typed = (
-            dict(pair for n, v in each if n[0] != "_" for pair in numbers_by_scipy(n, v))
-            for each in loaded
-        )
-        found = {n: v for n, v in variables(span, "it").items() if not isinstance(v, str)}
-        assert found.keys() == values.keys(), span
-        for name, array in found.items():
-            np.testing.assert_array_equal(array.read_all(), values[name])
-            assert array.read_all().real.dtype == typed[name].dtype.newbyteorder("=")
-            compared += 1
-    assert compared > 50
+def test_a_crash_of_scipys_reader_is_one_error(tmp_path, monkeypatch):
+    scipy.io.savemat(tmp_path / "a.mat", {"probe": PROBE})
+    monkeypatch.setattr(scipy.io, "loadmat", lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(LonghaulError, match=r"^it is a damaged MATLAB file"):
+        Member(tmp_path / "a.mat", "").open(None, "it")
 
 
 ANGLES = np.pi / 4 * np.arange(9.0)[None]
@@ -104,6 +82,13 @@ ANGLES = np.pi / 4 * np.arange(9.0)[None]
     [
         ("test3dmatrix_6.1_SOL2", None, np.arange(1.0, 25).reshape(2, 3, 4, order="F")),
         ("test3dmatrix_7.4_GLNX86", None, np.arange(1.0, 25).reshape(2, 3, 4, order="F")),
+        ("testcomplex_4.2c_SOL2", None, np.exp(1j * ANGLES)),
+        (
+            "teststruct_7.4_GLNX86",
+            "teststruct.complexfield",
+            np.array([[2**0.5, np.e, np.pi]]) * (1 + 1j),
+        ),
+        ("teststructnest_7.4_GLNX86", "teststructnest.one", np.array([[1.0]])),
         ("testcomplex_7.4_GLNX86", None, np.exp(1j * ANGLES)),
         ("testhdf5_7.4_GLNX86", "testdouble", ANGLES),
         ("teststruct_6.1_SOL2", "teststruct.doublefield", np.array([[2**0.5, np.e, np.pi]])),

@@ -1,25 +1,32 @@
 """MATLAB's files. An array has the shape that `size` gives it, whichever version saved it."""
 
+import math
+import os
+import pickle
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.arrays import Array, choose_array
-from longhaul.formats.hdf5 import array_at
-from longhaul.formats.hdf5_tree import Node, opened
-from longhaul.formats.limits import MOST_DEPTH
-from longhaul.formats.matlab5 import read_variables
+from longhaul.formats.limits import MOST_DEPTH, allocating, require_plausible
 from longhaul.formats.npy import LoadedArray
 from longhaul.formats.signatures import is_hdf5
 from longhaul.formats.spans import Span
 
+if TYPE_CHECKING:
+    from longhaul.formats.hdf5_tree import Node
+
 NUMBERS = {"double", "single", "logical"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
+OTHERS = {"sparse": "sparse", "struct": "an array of structs"}
+# A variable's or a field's name, with its array or else what it is.
+Found = tuple[str, Array | str]
 
 
 def open_matlab(span: Span, wanted: str | None, where: str) -> Array:
@@ -43,13 +50,17 @@ def variables(span: Span, where: str, only: str | None = None) -> dict[str, Arra
     """Each variable, and each field of a struct: its array, or else what it is."""
     if not is_hdf5(span):
         return dict(_loaded(span, span.path.stat().st_ctime_ns, where, only))
+    from longhaul.formats.hdf5_tree import opened
+
     with opened(span, where) as root:
         tops = (node for node in root.own_children() if not node.path.startswith("/#"))
         wanted, seen = (node for node in tops if only in (None, node.path[1:])), {root.item}
         return dict(each for node in wanted for each in _in_hdf5(node, seen))
 
 
-def _in_hdf5(node: Node, seen: set[Any]) -> Iterator[tuple[str, Array | str]]:
+def _in_hdf5(node: "Node", seen: set[Any]) -> Iterator[Found]:
+    from longhaul.formats.hdf5 import array_at
+
     name, kind = node.path[1:].replace("/", "."), node.text("MATLAB_class")
     if "MATLAB_sparse" in node.item.attrs:
         yield name, "sparse"
@@ -75,10 +86,79 @@ def _in_hdf5(node: Node, seen: set[Any]) -> Iterator[tuple[str, Array | str]]:
 
 # Before version 7.3, a variable can only be read whole. A job opens each several times.
 @lru_cache(maxsize=4)
-def _loaded(
-    span: Span, changed_ns: int, where: str, only: str | None
-) -> tuple[tuple[str, Array | str], ...]:
-    return tuple(
-        (name, v if isinstance(v, str) else LoadedArray(v.shape, v.dtype, v, is_matlab=True))
-        for name, v in read_variables(span, where, only)
-    )
+def _loaded(span: Span, changed_ns: int, where: str, only: str | None) -> tuple[Found, ...]:
+    import scipy.io  # noqa: F401  # once, and not in each child
+
+    # SciPy believes the sizes in a file, and one damaged byte can crash it. So a child reads.
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.close(reading)
+            with open(writing, "wb") as pipe:
+                pickle.dump(_read(span, where, only), pipe, protocol=5)
+        finally:
+            os._exit(0)
+    os.close(writing)
+    try:
+        with open(reading, "rb") as pipe, allocating(0, where):
+            found: tuple[Found, ...] | str = pickle.load(pipe)
+    except (EOFError, pickle.UnpicklingError):
+        found = f"{where} is a damaged MATLAB file, or too large for the memory. Check both."
+    finally:
+        os.waitpid(child, 0)
+    if isinstance(found, str):
+        raise LonghaulError(found)
+    return found
+
+
+def _read(span: Span, where: str, only: str | None) -> tuple[Found, ...] | str:
+    """Or the error's message."""
+    try:
+        with span.open() as stream, warnings.catch_warnings(action="ignore"):
+            return tuple(_by_scipy(stream, only, span.length(), where))
+    except LonghaulError as error:
+        return str(error)
+    except Exception as error:  # SciPy reports damage as whatever it runs into
+        return f"{where} is a damaged or cut-off MATLAB file ({error}). Get a whole copy."
+
+
+def _by_scipy(stream: BinaryIO, only: str | None, file_bytes: int, where: str) -> Iterator[Found]:
+    from scipy.io import loadmat, whosmat
+
+    for name, shape, kind in whosmat(stream):
+        # The workspace of function handles is no variable of the user's.
+        if only not in (None, name) or name.startswith("__"):
+            continue
+        if kind not in NUMBERS and (kind, shape) != ("struct", (1, 1)):
+            yield name, OTHERS.get(kind, f"of class {kind}")
+            continue
+        like = np.empty(0, bool if kind in ("logical", "struct") else kind)
+        require_plausible(shape, like.itemsize, file_bytes, where)
+        with allocating(math.prod(shape) * like.itemsize, where):
+            stored = loadmat(stream, variable_names=[name])[name]
+            # MATLAB stores whole numbers in the smallest type. Only this gives the classes of a
+            # struct's fields, and it drops their imaginary parts.
+            if kind == "struct":
+                like = loadmat(stream, variable_names=[name], mat_dtype=True)[name]
+            yield from _fields(name, stored, like)
+
+
+def _fields(name: str, value: Any, like: Any) -> Iterator[Found]:
+    """`like` has the types that MATLAB shows."""
+    if type(value) is not np.ndarray:
+        yield name, "sparse" if hasattr(value, "nnz") else "an object"
+    elif not value.size:
+        yield name, "empty"
+    elif value.dtype.kind in "biufc":
+        dtype = np.result_type(like.dtype, np.complex64 if value.dtype.kind == "c" else bool)
+        yield name, LoadedArray(value.shape, dtype, value.astype(dtype, copy=False), is_matlab=True)
+    elif not value.dtype.names:
+        yield name, "of class cell" if value.dtype.kind == "O" else "of class char"
+    elif value.size > 1:
+        yield name, OTHERS["struct"]
+    elif name.count(".") >= MOST_DEPTH:
+        yield name, f"a struct within {MOST_DEPTH} others"
+    else:
+        # SciPy puts _ before a name that is repeated. The first counts.
+        for field in (field for field in value.dtype.names if field[0] != "_"):
+            yield from _fields(f"{name}.{field}", value.flat[0][field], like.flat[0][field])
