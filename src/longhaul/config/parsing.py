@@ -34,7 +34,7 @@ TEXT_TAG, INT_TAG, FLOAT_TAG, BOOL_TAG, NULL_TAG, MAP_TAG, MERGE_TAG = (
 # What a word processor or a web page leaves in a key or a value, and nobody means.
 STRAYS = {
     "\ufffd": "is not UTF-8. Save it as UTF-8 text",
-    "[\u200b\u2060\ufeff\xad]": "has an invisible character. Type that line again",
+    "\xad": "has an invisible character. Type that line again",
     "^[“”„‘’]": 'has curly quotes. Type straight ones, as "this"',
     "^[–—−][ .\\d]": "has a long dash. Type a plain -",
     "^\\w+：": "has a full-width colon. Type a plain one, and a space",
@@ -70,7 +70,7 @@ class _Loader(yaml.SafeLoader):
         super().__init__(text)
         self._spaced = re.sub(r"[ \t]+", _as_spaces_if_a_gap, text) + "\0"
         self._size = self._level = 0
-        self._sizes: dict[str, int] = {}  # of each finished node that has an anchor
+        self._sizes: dict[yaml.Node | None, int] = {}  # of each finished node
 
     def peek(self, index: int = 0) -> str:
         # The scanner decides by this, and takes a value's characters from the text as it is.
@@ -86,18 +86,14 @@ class _Loader(yaml.SafeLoader):
         self._level -= 1
         if not isinstance(event, yaml.AliasEvent):
             self._size += limits.weight(getattr(event, "value", None))
-            self._sizes[event.anchor] = self._size - before
-        elif size := self._sizes.get(str(event.anchor)):
+            self._sizes[node] = self._size - before
+        elif size := self._sizes.get(node):
             self._size += size
         else:
             raise UnclearError(event.start_mark, "has a group that holds itself. Remove its alias")
         if self._size > limits.MOST_VALUES:
             raise UnclearError(event.start_mark, f"is where the file {limits.TOO_MANY}")
         return node
-
-    def compose_document(self) -> yaml.Node | None:
-        self._sizes.clear()
-        return super().compose_document()
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:

@@ -1,6 +1,5 @@
 """A config file as people type, paste and save it: its values, or the line that is unclear."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import yaml
 from longhaul.config.limits import read_bounded
 from longhaul.config.parsing import UnclearError, parsed
 from longhaul.errors import LonghaulError
+from longhaul.tables import decoded
 
 CURES = {
     "alias": 'put a pattern in quotes, as "*"',
@@ -24,9 +24,11 @@ CURES = {
 
 def read_values(path: Path) -> dict[str, Any]:
     try:
-        text = _decoded(read_bounded(path))
+        # Bytes of another encoding do no harm in a comment, and are refused anywhere else.
+        text = decoded(read_bounded(path), fallback="utf-8").rstrip("\0")
     except OSError as error:
         raise LonghaulError(f"{path} cannot be read ({error.strerror}). Check its path.") from None
+    text = re.sub(r"(?s)\A(\s*)```\w* *(\n.*\n)```\s*\Z", r"\1\2", text)
     lines = text.split("\n")
     for number, line in enumerate(lines, 1):
         # They come with pasted text. YAML takes them for letters, and blames a later line.
@@ -44,17 +46,6 @@ def read_values(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict | None):
         raise LonghaulError(f"{path} must hold keys and values, such as `experiments:`.")
     return values or {}
-
-
-def _decoded(content: bytes) -> str:
-    """Without what means nothing, and with each line at its number."""
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Bytes of another encoding do no harm in a comment. STRAYS finds them anywhere else.
-    text = content.decode("utf-16" if is_wide else "utf-8", errors="replace")
-    text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a\0")
-    # Each of several files that were joined may bring its byte-order mark.
-    text = re.sub(r"(?m)^\ufeff", "", text)
-    return re.sub(r"(?s)\A(\s*)```\w* *(\n.*\n)```\s*\Z", r"\1\2", text)
 
 
 def _in_words(error: yaml.MarkedYAMLError, lines: list[str]) -> str:
