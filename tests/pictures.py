@@ -1,5 +1,8 @@
 """Folders of images and masks, and configs that read them."""
 
+import struct
+import zlib
+
 import numpy as np
 from PIL import Image
 
@@ -10,6 +13,16 @@ SHAPE = (12, 20)
 
 def grey(seed, shape=SHAPE):
     return np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
+
+
+def deep_png(bands):
+    """Of 16 bits, which Pillow writes only in grey. `bands` is (2 to 4, H, W)."""
+    rows = np.moveaxis(bands, 0, -1).astype(">u2")
+    header = struct.pack(">IIBB3x", *bands.shape[:0:-1], 16, {2: 4, 3: 2, 4: 6}[len(bands)])
+    pixels = zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
+    chunks = (b"IHDR" + header, b"IDAT" + pixels, b"IEND")
+    framed = ((len(c) - 4).to_bytes(4) + c + zlib.crc32(c).to_bytes(4) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
 def save(path, values, **options):

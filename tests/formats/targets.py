@@ -154,6 +154,7 @@ def pictures(folder):
     colour, exif = np.dstack([GREY] * 3), Image.Exif()
     exif[0x0112] = 6
     seeds = [picture(v, kind) for v in (GREY, GREY > 0, colour) for kind in ("PNG", "TIFF")]
+    seeds += [picture(GREY, kind) for kind in ("GIF", "BMP", "PPM", "WEBP")]
     seeds += [picture(colour, "JPEG", exif=exif), picture(GREY, "JPEG", progressive=True)]
     seeds += [saved(Image.fromarray(colour).quantize(3).save, kind) for kind in ("PNG", "TIFF")]
     seeds += [saved(tifffile.imwrite, colour.astype(np.uint16), photometric="rgb")]
@@ -187,7 +188,7 @@ def columns(folder):
         table = read_columns(member.span("it"), "it")
         table.require_order_of_frames()
         for place in table.axes():
-            assert table.column(place).read_all().shape == (len(table.rows),)
+            assert table.column(place).read_all().shape == (len(table.cells),)
 
     return case
 

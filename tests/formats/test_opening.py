@@ -103,9 +103,3 @@ def test_a_name_that_is_not_utf_8_spoils_no_other(tmp_path):
     with h5py.File(tmp_path / "a.h5", "a") as file:
         file[b"\xb5m"] = 1
     assert Member(tmp_path / "a.h5", "").open(None, "it").shape == VALUES.shape
-
-
-def test_a_colour_image_is_not_taken_for_a_volume(tmp_path):
-    tifffile.imwrite(tmp_path / "a.tif", np.zeros((9, 8, 3), np.uint8), photometric="rgb")
-    with pytest.raises(LonghaulError, match="is a colour image"):
-        Member(tmp_path / "a.tif", "").open(None, "it")

@@ -13,6 +13,8 @@ from longhaul.errors import LonghaulError
 from longhaul.formats.limits import allocating
 
 NAMES_LISTED = 10
+# A last axis that is no longer than this holds an image's channels, and not its columns.
+MOST_CHANNELS_LAST = 4
 # A slice for each axis, with its start and stop, and no step.
 Box = tuple[slice, ...]
 
@@ -25,6 +27,19 @@ class Array:
     # In MATLAB, the samples may as well be counted by the last axes.
     is_matlab: bool = field(default=False, kw_only=True)
     called: str = field(default="An array", kw_only=True)  # in an error
+    # As the file declares them: that the last two axes are an image's, and which are its channels.
+    holds_images: bool = field(default=False, kw_only=True)
+    channel_axes: tuple[int, ...] = field(default=(), kw_only=True)
+
+    def without_channels(self) -> "Array":
+        """Itself, for a use in which channels would pass for frames or slices."""
+        if self.channel_axes:
+            count = math.prod(self.shape[axis] for axis in self.channel_axes)
+            raise LonghaulError(
+                f"{self.called} declares {count} channels or colours, where one number for each "
+                "pixel is needed. Save one channel; or, if they are frames, a plain stack."
+            )
+        return self
 
     def read_all(self) -> NDArray[Any]:
         """The whole array, in C order and this machine's byte order."""

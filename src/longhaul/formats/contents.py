@@ -10,19 +10,19 @@ import numpy as np
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.arrays import Array, natural_order
-from longhaul.formats.columns import NoTableError, read_columns
+from longhaul.formats.columns import read_columns
 from longhaul.formats.crops import is_index_header, read_crops
 from longhaul.formats.hdf5 import array_at
 from longhaul.formats.hdf5_tree import Node, as_text, links_in, opened
+from longhaul.formats.headers import NoTableError
 from longhaul.formats.limits import MOST_TEXT_BYTES
 from longhaul.formats.matlab import variables
 from longhaul.formats.members import Member
 from longhaul.formats.opening import open_array
 from longhaul.formats.pictures import read_picture
 from longhaul.formats.run_lengths import is_runs_header, read_run_lengths
-from longhaul.formats.signatures import Format, format_of
+from longhaul.formats.signatures import PICTURES, Format, format_of
 from longhaul.formats.spans import Span
-from longhaul.formats.tiff import opened_tiff
 from longhaul.tables import SEPARATORS, SPACES, decoded, find_table
 
 # An array of up to so many values is shown with them.
@@ -57,7 +57,7 @@ def contents_of(member: Member, where: str) -> Contents:
     kind = format_of(span)
     if kind == "HDF5":
         with opened(span, where) as root:
-            links = {path: link for path, link, _ in links_in(root)}
+            links = links_in(root)
             paths = sorted(links, key=natural_order)
             return Contents(kind, [e for path in paths for e in _in_hdf5(root, path, links[path])])
     if kind == "MATLAB":
@@ -67,16 +67,22 @@ def contents_of(member: Member, where: str) -> Contents:
         )
     if kind == "text":
         return _in_text(span, where)
-    if kind in ("PNG", "JPEG") or (kind == "TIFF" and _is_colour(span, where)):
+    if kind in PICTURES and (kind != "TIFF" or _is_one_picture(span, where)):
         colours = read_picture(span, where).colours
         note = f"{len(colours)} channels" * (len(colours) > 1)
         return Contents(kind, [Entry(None, colours.shape[1:], colours.dtype, note=note)])
-    return Contents(kind, [_entry(None, open_array(span, None, where))])
+    array = open_array(span, None, where)
+    shape = tuple(side for axis, side in enumerate(array.shape) if axis not in array.channel_axes)
+    if array.channel_axes:
+        note = f"{math.prod(array.shape[axis] for axis in array.channel_axes)} channels"
+        return Contents(kind, [Entry(None, shape, array.dtype.newbyteorder("="), note=note)])
+    return Contents(kind, [_entry(None, array)])
 
 
-def _is_colour(span: Span, where: str) -> bool:
-    with opened_tiff(span, where) as file:
-        return file.pages.first.axes.endswith("S")
+def _is_one_picture(span: Span, where: str) -> bool:
+    """Whether a TIFF is one image of several channels."""
+    array = open_array(span, None, where)
+    return 0 < len(array.channel_axes) == len(array.shape) - 2
 
 
 def _entry(name: str | None, array: Array, note: str = "") -> Entry:
@@ -113,7 +119,7 @@ def _array_in_hdf5(node: Node, note: str) -> Entry:
     filters = [as_text(plan.get_filter(n)[3]) for n in range(plan.get_nfilters())]
     notes = [note, *(name.partition(";")[0].partition(" filter")[0] for name in filters)]
     if dataset.is_virtual:
-        files = {plan.get_virtual_filename(n) for n in range(plan.get_virtual_count())} - {"."}
+        files = {each.file_name for each in dataset.virtual_sources()} - {"."}
         others = f" and {len(files) - 1:,} more" * (len(files) > 1)
         notes.append(f"virtual, from {min(files)}{others}" if files else "virtual")
     return _entry(node.path, array, ", ".join(filter(None, notes)))
@@ -139,7 +145,7 @@ def _in_text(span: Span, where: str) -> Contents:
         return Contents("text", [])
     for place, name in enumerate(columns.names):
         called = name or str(place + 1)
-        if not any(cells[place] for _, cells in columns.rows):
+        if not any(columns.cells[place]):
             continue
         try:
             values = columns.column(place).read_all()

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.arrays import Array, Box, choose_array, joined, listing, require_numbers
-from longhaul.formats.hdf5_tree import Node, links_in, opened
+from longhaul.formats.hdf5_tree import Node, links_in, opened, own_arrays
 from longhaul.formats.limits import allocating, require_plausible
 from longhaul.formats.spans import Span
 from longhaul.formats.units import unit_named
@@ -96,7 +96,7 @@ def _array_at(node: Node, layers: int, open_source: Callable[[Node], Array]) -> 
         raise LonghaulError(f"{where} lies in raw files ({files}). Copy it in, with h5repack.")
     dtype = _dtype(dataset.dtype)
     require_numbers(dtype, where)
-    unit = unit_named(node.text("units") or node.text("unit") or node.text("Units")) or None
+    unit = unit_named(node.unit) or None
     if dataset.is_virtual:
         return replace(open_virtual(node, dtype, open_source), unit=unit)
     if dataset.shape is None:
@@ -120,13 +120,12 @@ def _dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
 
 def _images(root: Node) -> list[str]:
     """With the links to other files, which may be."""
-    names: dict[Any, str] = {}
-    for path, link, item in links_in(root):
-        if isinstance(link, h5py.ExternalLink):
-            names[path] = path
-        elif isinstance(item, h5py.Dataset) and (item.is_virtual or item.ndim > 1):
+    links, names = links_in(root), dict[Any, str]()
+    for path, item in own_arrays(root, links):
+        if item.is_virtual or item.ndim > 1:
             names.setdefault(item, path)
-    return list(names.values())
+    others = [path for path, link in links.items() if isinstance(link, h5py.ExternalLink)]
+    return sorted([*names.values(), *others])
 
 
 def _require_plausible(dataset: h5py.Dataset, file_bytes: int, where: str) -> None:

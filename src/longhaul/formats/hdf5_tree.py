@@ -7,6 +7,7 @@ Run as a program, this prints the files that others link to, for a planner that 
 import itertools
 import json
 import math
+import os
 import posixpath
 import sys
 from collections.abc import Callable, Container, Iterator
@@ -57,6 +58,10 @@ class Node:
         """Flat, and empty if the attribute holds anything else."""
         found = self._attribute(attribute, lambda dtype: dtype.kind in "biuf")
         return np.ravel(() if found is None else found)
+
+    @property
+    def unit(self) -> str:
+        return self.text("units") or self.text("unit") or self.text("Units")
 
     @property
     def own_text(self) -> str:
@@ -185,23 +190,23 @@ def opened(span: Span, where: str) -> Iterator[Node]:
             ) from None
 
 
-def links_in(root: Node) -> Iterator[tuple[str, Any, Any]]:
-    """Every path in this one file, with the link that it is and, for a hard link, its item."""
-    seen = {root.item}
+def links_in(root: Node) -> dict[str, Any]:
+    """Every path in this one file, with its link. Names that are not UTF-8 are left out."""
+    names: list[str | bytes] = []
 
-    # The library's own walk has no limit on its depth, and overruns the stack.
-    def below(group: Node, depth: int) -> Iterator[tuple[str, Any, Any]]:
-        if depth > MOST_DEPTH:
-            raise LonghaulError(f"{root.file} nests over {MOST_DEPTH} groups. Save it with fewer.")
-        for name in sorted(group.names):
-            link, path = group.link(name), posixpath.join(group.path, name)
-            item = group.item[name] if isinstance(link, h5py.HardLink) else None
-            yield path, link, item
-            if isinstance(item, h5py.Group) and item not in seen:
-                seen.add(item)
-                yield from below(replace(group, item=item, path=path), depth + 1)
+    # True ends the walk, which would otherwise overrun the library's stack.
+    def note(name: str | bytes) -> bool | None:
+        names.append(name)
+        return os.fsencode(name).count(b"/") > MOST_DEPTH or None
 
-    return below(root, 0)
+    if root.item.visit_links(note):
+        raise LonghaulError(f"{root.file} nests over {MOST_DEPTH} groups. Save it with fewer.")
+    return {f"/{name}": root.link(name) for name in names if isinstance(name, str)}
+
+
+def own_arrays(root: Node, links: dict[str, Any]) -> Iterator[tuple[str, h5py.Dataset]]:
+    items = ((p, root.item[p]) for p, link in links.items() if isinstance(link, h5py.HardLink))
+    return ((path, item) for path, item in items if isinstance(item, h5py.Dataset))
 
 
 def source_file(name: str) -> str:
@@ -211,16 +216,13 @@ def source_file(name: str) -> str:
 
 def targets(span: Span) -> list[str] | None:
     """The other files that this one names. None if it cannot be read."""
-    found = set()
     try:
         with opened(span, "") as root:
-            for _, link, item in links_in(root):
-                if isinstance(link, h5py.ExternalLink):
-                    found.add(link.filename)
-                elif isinstance(item, h5py.Dataset) and item.is_virtual:
-                    plan = item.id.get_create_plist()
-                    numbers = range(plan.get_virtual_count())
-                    found |= {source_file(plan.get_virtual_filename(n)) for n in numbers}
+            links = links_in(root)
+            found = {each.filename for each in links.values() if hasattr(each, "filename")}
+            for _, item in own_arrays(root, links):
+                sources = item.virtual_sources() if item.is_virtual else ()
+                found |= {source_file(each.file_name) for each in sources}
     except (LonghaulError, OSError):
         return None
     return sorted(found - {SAME_FILE})

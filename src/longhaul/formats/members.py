@@ -201,7 +201,8 @@ class Files:
         return found
 
     def open(self, ref: ArrayRef) -> Array:
-        return self.find(ref).open(ref.array, self.describe(ref), planning=self.planning)
+        array = self.find(ref).open(ref.array, self.describe(ref), planning=self.planning)
+        return array.without_channels()
 
     def describe(self, ref: ArrayRef) -> str:
         return self.where(ref.file, ref.member)

@@ -6,11 +6,9 @@ from longhaul.errors import LonghaulError
 from longhaul.formats.arrays import Array
 from longhaul.formats.columns import open_table
 from longhaul.formats.npy import LoadedArray, open_npy, open_npz
-from longhaul.formats.signatures import JPEG, PNG, TIFF
+from longhaul.formats.signatures import PICTURES
 from longhaul.formats.signatures import format_of as format_of
 from longhaul.formats.spans import Span
-
-PICTURES = (PNG, JPEG, *TIFF)
 
 
 class LeftToTheJob(Exception):
@@ -28,15 +26,10 @@ def _open(span: Span, wanted: str | None, where: str, planning: bool, first: boo
     kind = format_of(span)
     if kind == "npz":
         return open_npz(span, wanted, where, first=first)
+    if planning and kind in ("text", "HDF5", "MATLAB", *PICTURES):
+        raise LeftToTheJob
     if kind == "text":
         return open_table(span, wanted, where)
-    if kind == "JPEG":
-        raise LonghaulError(
-            f"{where} is a JPEG, which only the fields image and label take, by `members`. Use "
-            "those, or save it as TIFF."
-        )
-    if planning and kind in ("HDF5", "MATLAB", "TIFF", "PNG"):
-        raise LeftToTheJob
     if kind == "HDF5":
         from longhaul.formats.hdf5 import open_hdf5
 
@@ -50,7 +43,7 @@ def _open(span: Span, wanted: str | None, where: str, planning: bool, first: boo
 
         array = open_tiff(span, where)
     else:
-        array = _open_png(span, where) if kind == "PNG" else open_npy(span, where)
+        array = _open_picture(span, where) if kind in PICTURES else open_npy(span, where)
     if wanted is not None:
         raise LonghaulError(
             f"{where} is a single array, so it has no array {wanted}. Leave `array` out."
@@ -58,13 +51,15 @@ def _open(span: Span, wanted: str | None, where: str, planning: bool, first: boo
     return array
 
 
-def _open_png(span: Span, where: str) -> Array:
+def _open_picture(span: Span, where: str) -> Array:
     from longhaul.formats.pictures import read_picture
 
-    colours = read_picture(span, where).colours
-    if (colours != colours[0]).any():
+    picture = read_picture(span, where)
+    if picture.is_lossy:
         raise LonghaulError(
-            f"{where} is a colour image, which only the field image takes, by `members`. Use "
-            "that, or save one number for each pixel."
+            f"{where} is a JPEG or the like, which only the fields image and label take, by "
+            "`members`. Use those, or save it as TIFF."
         )
-    return LoadedArray(colours.shape[1:], colours.dtype, colours[0])
+    is_grey = (picture.colours == picture.colours[0]).all()
+    values, channels = (picture.colours[0], ()) if is_grey else (picture.colours, (0,))
+    return LoadedArray(values.shape, values.dtype, values, holds_images=True, channel_axes=channels)

@@ -1,4 +1,4 @@
-"""Images and masks in PNG, JPEG and TIFF files."""
+"""Images and masks, each in a file of its own."""
 
 import io
 import math
@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tifffile
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile
 
 from longhaul.errors import LonghaulError
+from longhaul.formats.arrays import MOST_CHANNELS_LAST
 from longhaul.formats.limits import MOST_BYTES_AT_ONCE, allocating, require_plausible
-from longhaul.formats.signatures import JPEG, TIFF
+from longhaul.formats.signatures import format_of
 from longhaul.formats.spans import Span
-from longhaul.formats.tiff import opened_tiff, page_values, require_last_page
+from longhaul.formats.tiff import Layout, array_in, layout_of, opened_tiff, turned
 
 # Pillow's own limit is below the size of a stitched micrograph.
 Image.MAX_IMAGE_PIXELS = MOST_BYTES_AT_ONCE
@@ -22,31 +23,40 @@ WHITE = 255
 # JPEG blurs the edges in a black and white mask, and seldom by more than this.
 JPEG_DRIFT = 56
 MOST_JPEG_GREYS = 0.05
+# Pillow keeps 8 of the 16 bits in these kinds of PNG. Decoding again in this mode gives the others.
+LOW_BYTES = {"RGB;16B": "RGB;16L", "RGBA;16B": "RGBA;16L", "LA;16B": "RGBA"}
+# Their samples are neither bands nor red, green and blue. Pillow turns them into those.
+_COLOUR_SPACES = (PHOTOMETRIC.SEPARATED, PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB)
 
 
 @dataclass(frozen=True)
 class Picture:
-    colours: NDArray[Any]  # (channels, H, W), as a viewer shows them
+    colours: NDArray[Any]  # (channels, H, W)
     indices: NDArray[np.uint8] | None = None  # (H, W), into a palette that is not all grey
     is_opaque: bool = True
     is_lossy: bool = False
 
 
 def read_picture(span: Span, where: str) -> Picture:
-    head = span.head(4)
-    if head.startswith(TIFF) and (deep := _deep_tiff(span, where)):
-        return deep
+    if (kind := format_of(span)) == "TIFF":
+        with opened_tiff(span, where) as file:
+            layout, page = layout_of(file, where), file.pages.first
+            _require_one_image(layout, where)
+            if page.photometric not in _COLOUR_SPACES or page.bitspersample != 8:
+                return _from_tiff(file, layout, span, where)
     try:
         with span.open() as stream, allocating(span.length(), where):
-            content = io.BytesIO(stream.read())
+            content = stream.read()
         # Decoding alone checks no checksum of a PNG's pixels.
-        Image.open(content, formats=("PNG", "JPEG", "TIFF")).verify()
-        with Image.open(content, formats=("PNG", "JPEG", "TIFF")) as image:
-            pixel_bytes = 1 if image.mode == "L" else 4
-            require_plausible(image.size[::-1], pixel_bytes, span.length(), where)
-            with allocating(math.prod(image.size) * pixel_bytes, where):
-                ImageOps.exif_transpose(image, in_place=True)
-                return _from_pillow(image, is_lossy=head.startswith(JPEG))
+        _opened(content, kind).verify()
+        image = _opened(content, kind)
+        # A camera may put previews after a JPEG.
+        if kind not in ("JPEG", "TIFF") and (frames := getattr(image, "n_frames", 1)) > 1:
+            raise LonghaulError(f"{where} is an animation of {frames} frames. Save each by itself.")
+        pixel_bytes = 1 if image.mode == "L" else 4
+        require_plausible(image.size[::-1], pixel_bytes, span.length(), where)
+        with allocating(math.prod(image.size) * pixel_bytes, where):
+            return _from_pillow(image, content)
     except LonghaulError:
         raise
     except Exception as error:  # each of its decoders has errors of its own
@@ -54,45 +64,101 @@ def read_picture(span: Span, where: str) -> Picture:
         raise LonghaulError(f"{where} is a damaged image{cause}. Get a whole copy.") from None
 
 
-def _from_pillow(image: Image.Image, *, is_lossy: bool) -> Picture:
+def _opened(content: bytes, kind: str) -> ImageFile.ImageFile:
+    return Image.open(io.BytesIO(content), formats=("PPM" if kind == "Netpbm" else kind,))
+
+
+def _from_pillow(image: ImageFile.ImageFile, content: bytes) -> Picture:
+    codec, _, offset, stored_as = image.tile[0] if image.tile else (None, None, 0, None)
+    is_lossy = image.format in ("JPEG", "MPO") or image.info.get("compression") == "jpeg"
+    is_lossy |= image.format == "WEBP" and b"VP8 " in content[:4096]
+    if codec == "ppm" and isinstance(stored_as, tuple):
+        # Pillow would stretch these values to the range of their type.
+        shape = (image.height, image.width, len(image.getbands()))
+        dtype = np.dtype("u1" if stored_as[-1] <= WHITE else ">u2")
+        values = np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape)
+        return Picture(values.transpose(2, 0, 1).astype(dtype.newbyteorder("=")))
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.format == "PNG" and stored_as in LOW_BYTES:
+        again = _opened(content, "PNG")
+        again.tile = [each._replace(args=LOW_BYTES[stored_as]) for each in again.tile]
+        ImageOps.exif_transpose(again, in_place=True)
+        high, low = (np.asarray(each).transpose(2, 0, 1) for each in (image, again))
+        if stored_as == "LA;16B":
+            high, low = low[::2], low[1::2]
+        bands = high.astype(np.uint16) << 8 | low
+        return Picture(bands) if len(bands) == 3 else _without_alpha(bands, len(bands) - 1)
     if image.mode == "L" or image.mode.startswith(("I", "F")):
         values = np.asarray(image)
-        return Picture(values[None].astype(values.dtype.newbyteorder("=")), is_lossy=is_lossy)
-    palette = np.reshape(image.getpalette() or [], (-1, 3))
-    is_grey = image.mode in ("1", "LA") or (image.mode == "P" and not np.ptp(palette, 1).any())
+        dtype = np.dtype(np.uint16) if image.format == "PPM" and image.mode == "I" else values.dtype
+        return Picture(values[None].astype(dtype.newbyteorder("=")), is_lossy=is_lossy)
     *colours, alpha = np.moveaxis(np.asarray(image.convert("RGBA")), -1, 0)
+    is_opaque = bool(alpha.min() == alpha.max())
+    if image.mode == "P":
+        palette = np.reshape(image.getpalette() or [], (-1, 3))
+        return _with_palette(np.asarray(image), palette, np.stack(colours), is_opaque=is_opaque)
     return Picture(
-        np.stack(colours[:1] if is_grey else colours),
-        np.asarray(image) if image.mode == "P" and not is_grey else None,
-        bool(alpha.min() == alpha.max()),
-        is_lossy,
+        np.stack(colours[: 1 if image.mode in ("1", "LA") else 3]), None, is_opaque, is_lossy
     )
 
 
-def _deep_tiff(span: Span, where: str) -> Picture | None:
-    """One of more than 8 bits, which Pillow may cut down. None if Pillow reads it exactly."""
-    with opened_tiff(span, where) as file:
-        require_last_page(file)
-        page = file.pages.first
-        if sum(not each.is_reduced for each in map(_as_page, file.pages)) > 1:
-            raise LonghaulError(
-                f"{where} is a stack of {len(file.pages)} pages. Name it with `member` in place "
-                "of `members`, or save one image in each file."
-            )
-        lacks_codec = page.compression not in tifffile.TIFF.DECOMPRESSORS
-        is_plain = page.samplesperpixel == 1 and page.dtype in (np.uint16, np.float32)
-        if page.bitspersample <= 8 or (lacks_codec and is_plain):
-            return None
-        values = page_values(page, span, where)
-        if values.ndim != 2 + ("S" in page.axes) or not values.size or values.dtype.kind == "c":
-            raise LonghaulError(f"{where} is {values.dtype} {values.shape}. Save one real image.")
-    channels = np.moveaxis(values, page.axes.index("S"), 0) if "S" in page.axes else values[None]
-    has_alpha = any(kind != tifffile.EXTRASAMPLE.UNSPECIFIED for kind in page.extrasamples)
-    return Picture(channels[:-1] if has_alpha else channels)
+def _with_palette(
+    indices: NDArray[Any], palette: NDArray[Any], colours: NDArray[Any], *, is_opaque: bool = True
+) -> Picture:
+    if is_inverted(palette):
+        return Picture(indices[None], None, is_opaque)
+    if not np.ptp(palette, 1).any():
+        return Picture(colours[:1], None, is_opaque)
+    return Picture(colours, indices, is_opaque)
 
 
-def _as_page(page: tifffile.TiffPage | tifffile.TiffFrame) -> tifffile.TiffPage:
-    return page.aspage()
+def is_inverted(palette: NDArray[Any]) -> bool:
+    """Whether it is the look-up table with which Fiji shows a mask's objects in black."""
+    return len(palette) == WHITE + 1 and bool((np.arange(WHITE, -1, -1) == palette.T).all())
+
+
+def _without_alpha(bands: NDArray[Any], place: int) -> Picture:
+    return Picture(np.delete(bands, place, 0), None, bool(bands[place].min() == bands[place].max()))
+
+
+def _has_channels_last(layout: Layout) -> bool:
+    """As an array of H × W × 2 that was saved with no word on its axes."""
+    return layout.axes == "QYX" and layout.shape[-1] <= MOST_CHANNELS_LAST < layout.shape[0]
+
+
+def _require_one_image(layout: Layout, where: str) -> None:
+    sides = zip(layout.axes, layout.shape, strict=True)
+    count = math.prod(side for axis, side in sides if axis not in "CSYX")
+    if count > 1 and not _has_channels_last(layout):
+        raise LonghaulError(
+            f"{where} is a stack of {count} images. Name it with `member` in place of `members`; "
+            "or, if its pages are channels, save it as a hyperstack that says so."
+        )
+
+
+def _from_tiff(file: TiffFile, layout: Layout, span: Span, where: str) -> Picture:
+    page, values = file.pages.first, array_in(file, layout, span, where).read_all()
+    if not values.size or values.dtype.kind == "c":
+        raise LonghaulError(f"{where} is {values.dtype} {values.shape}. Save one real image.")
+    if layout.axes.endswith("S") or _has_channels_last(layout):
+        values = np.moveaxis(values, -1, -3)
+    bands = turned(values.reshape(-1, *values.shape[-2:]), page.tags.valueof("Orientation"))
+    # In ImageJ, a palette only says how the values are shown.
+    if page.photometric == PHOTOMETRIC.PALETTE and not file.is_imagej and page.bitspersample <= 8:
+        palette, indices = np.asarray(page.colormap).T, bands[0].astype(np.uint8)
+        palette = (palette >> 8 * bool(palette.max() > WHITE)).astype(np.uint8)
+        return _with_palette(indices, palette, palette.T[:, indices])
+    if bands.dtype == bool:
+        bands = bands * np.uint8(WHITE)
+    extras = enumerate(page.extrasamples, page.samplesperpixel - len(page.extrasamples))
+    alpha = next((n for n, kind in extras if kind != EXTRASAMPLE.UNSPECIFIED), None)
+    if alpha is not None and len(bands) == page.samplesperpixel:
+        picture = _without_alpha(bands, alpha)
+        # tifffile calls the fourth band of any array alpha. Transparency comes in 8 bits, last.
+        is_array = file.is_shaped and not (bands.dtype == np.uint8 and layout.axes.endswith("S"))
+        if picture.is_opaque or not is_array:
+            return picture
+    return Picture(bands, is_lossy=page.compression == COMPRESSION.JPEG)
 
 
 def as_mask(picture: Picture, where: str) -> NDArray[np.uint8]:
@@ -100,7 +166,10 @@ def as_mask(picture: Picture, where: str) -> NDArray[np.uint8]:
     if picture.indices is not None:
         return picture.indices
     mask = picture.colours[0]
-    if (picture.colours != mask).any() or not (picture.is_opaque or mask.min() < mask.max()):
+    is_coloured = (picture.colours != mask).any()
+    if is_coloured and picture.is_lossy:
+        is_coloured = np.ptp(picture.colours, axis=0).max() > JPEG_DRIFT
+    if is_coloured or not (picture.is_opaque or mask.min() < mask.max()):
         raise LonghaulError(
             f"{where} marks its classes by colour or transparency. Save it in grey, or with a "
             "palette."
@@ -110,8 +179,8 @@ def as_mask(picture: Picture, where: str) -> NDArray[np.uint8]:
         is_faint = 0 < mask.max() <= WHITE // 2
         if is_faint or (drift > JPEG_DRIFT).mean() > MOST_JPEG_GREYS:
             raise LonghaulError(
-                f"{where} is a JPEG that is not black and white, so its classes have been "
-                "blurred. Save the masks as PNG."
+                f"{where} is not black and white, and its compression has blurred its "
+                "classes. Save the masks as PNG."
             )
         mask = np.where(mask > WHITE // 2, WHITE, 0)
     if mask.dtype == np.uint16 and np.isin(mask, (0, 2**16 - 1)).all():

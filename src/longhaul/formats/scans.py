@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -142,15 +143,19 @@ def _rank(node: Node) -> int:
     if not node.item.is_virtual:
         return int(node.item.ndim)
     # Asked for its shape, the library would look for the sources.
-    plan = node.item.id.get_create_plist()
-    return len(plan.get_virtual_vspace(0).shape) if plan.get_virtual_count() else 0
+    return next((len(each.vspace.shape) for each in node.item.virtual_sources()), 0)
 
 
-def _signal(group: Node, get: Callable[[Node, str], Node | None]) -> Node | None:
+def _signal(
+    group: Node, get: Callable[[Node, str], Node | None], *, may_be_single: bool = True
+) -> Node | None:
     found = get(group, group.text("signal") or "data") or get(group, "data")
     if found and _rank(found) > 2:
         return found
-    return group if numbered_stacks(group) else None
+    if numbered_stacks(group):
+        return group
+    is_image = found and _rank(found) == 2 and not found.item.is_virtual
+    return found if found and is_image and may_be_single and min(found.item.shape) > 3 else None
 
 
 def _stacks(entry: Node, detectors: list[Node]) -> Iterator[Node | None]:
@@ -161,12 +166,15 @@ def _frames(entry: Node, detectors: list[Node], *, must_choose: bool) -> Node | 
     """If they must be chosen, a broken link is an error and never a reason to take others."""
     data = _groups([entry], "data")
     first = (f"{entry.path}/data_1", f"{entry.path}/{entry.text('default')}")
-    for groups in (*([g for g in data if g.path == path] for path in first), data, detectors):
+    places = (*([g for g in data if g.path == path] for path in first), data, detectors)
+    get = Node.get if must_choose else _get
+    # Beside a stack, an array of two axes is a map or a spectrum, and not a single frame.
+    for may_be_single, groups in product((False, True), places):
         found: list[Node] = []
-        for stack in (_signal(group, Node.get if must_choose else _get) for group in groups):
+        for stack in (_signal(group, get, may_be_single=may_be_single) for group in groups):
             if stack and not any(_same(stack, each) for each in found):
                 found.append(stack)
-        if len(found) > 1 and must_choose:
+        if len(found) > 1 and must_choose and not may_be_single:
             names = listing([each.path for each in found])
             raise LonghaulError(f"{entry.file} holds {names}. Say which, with `array`.")
         if found:

@@ -1,33 +1,42 @@
 """Telling a file's format by its content."""
 
+import re
 from typing import Literal
 
 from longhaul.formats.spans import Span
 from longhaul.tables import is_text
 
-TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-PNG, JPEG = b"\x89PNG", b"\xff\xd8\xff"
 HDF5 = b"\x89HDF\r\n\x1a\n"
 # Bytes 124 to 128 of versions 5 and 7.3, in either byte order.
 MATLAB = (b"\0\1IM", b"\1\0MI", b"\0\2IM", b"\2\0MI")
+# Version 4 starts with a variable: its type, rows, columns, whether it is complex, and its name.
+MATLAB_4 = re.compile(
+    rb"(?s)([\0-\x34]\0{3}.{8}[\x00\x01]\0{3}.\0{3}|\0\0[\x03\x04].{9}\0{3}[\x00\x01]\0{3}.)[A-Za-z]\w*\0"
+)
 HEAD_BYTES = 4096 + len(HDF5)
 SMALLEST_USER_BLOCK = 512
 
-Format = Literal["npy", "npz", "TIFF", "PNG", "JPEG", "MATLAB", "HDF5", "text", "unknown"]
-_STARTS: dict[bytes | tuple[bytes, ...], Format] = {
-    b"\x93NUMPY": "npy",
-    b"PK\3\4": "npz",
-    TIFF: "TIFF",
-    PNG: "PNG",
-    JPEG: "JPEG",
+Format = Literal[
+    "npy", "npz", "TIFF", "PNG", "JPEG", "GIF", "BMP", "WebP", "Netpbm", "MATLAB", "HDF5", "text",
+    "unknown",
+]  # fmt: skip
+PICTURES: dict[Format, bytes] = {
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+    "PNG": rb"\x89PNG",
+    "JPEG": rb"\xff\xd8\xff",
+    "GIF": rb"GIF8[79]a",
+    "BMP": rb"BM.{12}[\x0c-\x7c]\0{3}",
+    "WebP": rb"RIFF.{4}WEBP",
+    "Netpbm": rb"P[456]\s++(#[^\n]*+\s++)*+\d++\s++\d++\s",
 }
+_STARTS: dict[Format, bytes] = {"npy": rb"\x93NUMPY", "npz": rb"PK\x03\x04", **PICTURES}
 
 
 def format_of(span: Span) -> Format:
     head = span.head(HEAD_BYTES)
     if kind := _by_start(head):
         return kind
-    if head.startswith(MATLAB, 124) and 0 not in head[:4]:
+    if (head.startswith(MATLAB, 124) and 0 not in head[:4]) or MATLAB_4.match(head):
         return "MATLAB"
     if _has_hdf5(span, head):
         return "HDF5"
@@ -41,7 +50,7 @@ def is_hdf5(span: Span) -> bool:
 
 
 def _by_start(head: bytes) -> Format | None:
-    return next((kind for start, kind in _STARTS.items() if head.startswith(start)), None)
+    return next((kind for kind, start in _STARTS.items() if re.match(start, head, re.S)), None)
 
 
 def _has_hdf5(span: Span, head: bytes) -> bool:

@@ -1,10 +1,10 @@
-"""TIFF images and stacks."""
+"""TIFF images and stacks: the values that are stored, on the axes that the file declares."""
 
 import logging
 import math
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,12 +12,16 @@ from typing import Any
 import numpy as np
 import tifffile
 from numpy.typing import NDArray
+from tifffile import PHOTOMETRIC, TIFF, TiffFile, TiffPage
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.arrays import Array, require_numbers
 from longhaul.formats.limits import allocating, out_of_memory, require_plausible
 from longhaul.formats.npy import plain_array
 from longhaul.formats.spans import Span
+
+# ImageJ can overlay no more.
+MOST_COMPOSITE_CHANNELS = 8
 
 _reading = threading.local()
 
@@ -34,55 +38,141 @@ logging.getLogger("tifffile").addFilter(_note_errors)
 
 
 @dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    axes: str  # tifffile's letters: C and S are channels, and I and Q are not declared
+    pages: Sequence[int] = ()  # their numbers in the file
+    offset: int | None = None  # in place of those, where all values lie one after another
+
+
+@dataclass(frozen=True)
 class _PagedArray(Array):
     span: Span
-    page_size: int
+    pages: Sequence[int]
 
     def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
-        size = self._sample_size(sample_axes)
-        first, skipped = divmod(start * size, self.page_size)
-        numbers = range(first, -(-stop * size // self.page_size))
+        size, each = self._sample_size(sample_axes), math.prod(self.shape) // len(self.pages)
+        first, skipped = divmod(start * size, each)
+        numbers = self.pages[first : -(-stop * size // each)]
         with opened_tiff(self.span, self.called) as file:
-            if _is_for_pillow(file):
-                pages = list(_by_pillow(self.span, numbers, self.page_size))
-            else:
-                found = (file.pages[number].aspage() for number in numbers)
-                pages = [page_values(page, self.span, self.called) for page in found]
-            values = np.stack(pages).reshape(len(numbers) * self.page_size)
+            values = _decoded(file, numbers, self.span, self.called).reshape(len(numbers) * each)
         return values[skipped : skipped + (stop - start) * size]
 
 
-def page_values(page: tifffile.TiffPage, span: Span, where: str) -> NDArray[Any]:
+def open_tiff(span: Span, where: str) -> Array:
+    with opened_tiff(span, where) as file:
+        layout, page = layout_of(file, where), file.pages.first
+        array, axes = array_in(file, layout, span, where), layout.axes
+        # Unless it is told the axes, tifffile takes a stack of three or four images for colour
+        # planes, and any stack that it saves for ImageJ or as OME for channels.
+        if file.is_shaped and "axes" not in (file.shaped_metadata or [{}])[0]:
+            axes = axes.replace("SYX", "QYX")
+        is_long = "C" in axes and layout.shape[axes.index("C")] > MOST_COMPOSITE_CHANNELS
+        if is_long and page.software == "tifffile.py":
+            axes = axes.replace("C", "Q")
+    if axes.endswith("S"):
+        *stack, rows, columns, samples = range(len(axes))
+        array, axes = array.transposed((*stack, samples, rows, columns)), f"{axes[:-3]}SYX"
+    channels = tuple(n for n, axis in enumerate(axes) if axis in "CS" and array.shape[n] > 1)
+    return replace(array, channel_axes=channels, holds_images=True)
+
+
+def layout_of(file: TiffFile, where: str) -> Layout:
+    """Without thumbnails, or the smaller levels of a pyramid."""
+    count = _count_pages(file)
+    series = [each for each in file.series if not each.keyframe.is_reduced] or file.series
+    first, page = series[0], file.pages.first
+    if len(series) == 1 and first.dataoffset is not None and first.size >= count * page.size:
+        return Layout(first.shape, first.axes, offset=first.dataoffset)
+    pages = [each for each in map(_as_page, file.pages) if page.is_reduced or not each.is_reduced]
+    if len({(each.shape, each.dtype) for each in pages}) > 1:
+        raise LonghaulError(f"{where} has pages of several sizes or types. Save one stack.")
+    numbers = {each.offset: each.index for each in pages}
+    declared = [numbers.get(each.offset, -1) if each else -1 for one in series for each in one]
+    is_whole = sorted(declared) == list(numbers.values())
+    is_whole &= sum(each.size for each in series) == len(pages) * page.size
+    if is_whole and len(series) == 1:
+        return Layout(first.shape, first.axes, declared)
+    if not any("C" in each.axes for each in series):
+        # A detector that appends its frames one by one makes a series of each.
+        return Layout((len(pages), *page.shape), f"I{page.axes}", list(numbers.values()))
+    if not is_whole or len({(each.shape, each.axes) for each in series}) > 1:
+        raise LonghaulError(
+            f"{where} declares channels that its pages do not fit, or that lie in other files. "
+            "Save it as one hyperstack."
+        )
+    return Layout((len(series), *first.shape), f"I{first.axes}", declared)
+
+
+def _as_page(page: TiffPage | tifffile.TiffFrame) -> TiffPage:
+    return page.aspage()
+
+
+def array_in(file: TiffFile, layout: Layout, span: Span, where: str) -> Array:
+    """It can be read after the file is closed."""
+    dtype = np.dtype(file.series[0].dtype).newbyteorder(file.byteorder)
+    if layout.offset is not None:
+        return plain_array(span, layout.offset, layout.shape, dtype, where)
+    require_numbers(dtype, where)
+    require_plausible(layout.shape, dtype.itemsize, span.length(), where)
+    return _PagedArray(layout.shape, dtype, span, layout.pages, called=where)
+
+
+def _decoded(file: TiffFile, numbers: Sequence[int], span: Span, where: str) -> NDArray[Any]:
     """A page is decoded whole, and so is each of its tiles, which may be the larger."""
-    itemsize = -(-page.bitspersample // 8)
-    for shape in (page.shape, page.chunks):
-        require_plausible(shape, itemsize, span.length(), where)
-    with allocating(max(page.size, math.prod(page.chunks)) * itemsize, where):
-        return page.asarray()
+    pages = [file.pages[number].aspage() for number in numbers]
+    for page in pages:
+        for shape in (page.shape, page.chunks):
+            require_plausible(shape, -(-page.bitspersample // 8), span.length(), where)
+    largest = max(max(p.size, math.prod(p.chunks)) * p.bitspersample // 8 for p in pages)
+    with allocating(largest, where):
+        if _is_for_pillow(pages[0], file.byteorder):
+            return np.stack(list(_by_pillow(span, pages)))
+        return np.stack([page.asarray() for page in pages])
 
 
-def _is_for_pillow(file: tifffile.TiffFile) -> bool:
-    """tifffile needs a further package for LZW. Pillow reads these types exactly."""
-    page = file.pages.first
-    is_lacking = page.compression not in tifffile.TIFF.DECOMPRESSORS
-    exact = (np.uint8, np.uint16, *([np.int32, np.float32] if file.byteorder == "<" else []))
-    is_plain = page.photometric == tifffile.PHOTOMETRIC.MINISBLACK and page.samplesperpixel == 1
-    is_upright = page.tags.valueof("Orientation", 1) == 1 and page.bitspersample % 8 == 0
-    return is_lacking and is_plain and is_upright and page.dtype in exact
+def _is_for_pillow(page: TiffPage, byteorder: str) -> bool:
+    """tifffile needs a further package for LZW and others. Pillow has them, for these types."""
+    has_codecs = page.compression in TIFF.DECOMPRESSORS and page.predictor in (1, 2)
+    if has_codecs and page.bitspersample not in (2, 4):
+        return False
+    if page.photometric == PHOTOMETRIC.RGB:
+        is_plain = page.extrasamples in ((), (tifffile.EXTRASAMPLE.UNASSALPHA,))
+        return is_plain and page.dtype == np.uint8
+    if page.samplesperpixel > 1:
+        return page.extrasamples == (tifffile.EXTRASAMPLE.UNASSALPHA,) and page.dtype == np.uint8
+    exact = (bool, np.uint8, np.uint16, *([np.int16, np.int32, np.float32] * (byteorder == "<")))
+    return page.dtype in exact
 
 
-def _by_pillow(span: Span, numbers: range, page_size: int) -> Iterator[NDArray[Any]]:
+def _by_pillow(span: Span, pages: Sequence[TiffPage]) -> Iterator[NDArray[Any]]:
+    """It gives a page as a viewer shows it, which is undone here."""
     from PIL import Image
 
     with span.open() as stream, Image.open(stream, formats=("TIFF",)) as image:
-        for number in numbers:
-            image.seek(number)
-            if math.prod(image.size) != page_size:
-                raise ValueError(f"page {number} states two sizes")
-            yield np.asarray(image)
+        for page in pages:
+            image.seek(page.index)
+            if math.prod(image.size) * len(image.getbands()) != page.size:
+                raise ValueError(f"page {page.index} states two sizes")
+            values, orientation = np.atleast_3d(np.asarray(image)), page.tags.valueof("Orientation")
+            values = turned(values.transpose(2, 0, 1), {6: 8, 8: 6}.get(orientation, orientation))
+            if page.photometric == PHOTOMETRIC.MINISWHITE and image.mode in ("1", "L"):
+                values = ~values
+            if image.mode == "L" and page.bitspersample < 8:
+                values = values // (255 // (2**page.bitspersample - 1))
+            values = values.transpose(1, 2, 0) if page.axes.endswith("S") else values
+            # Pillow's True is the byte 255.
+            yield values != 0 if image.mode == "1" else values.astype(page.dtype)
 
 
-def require_last_page(file: tifffile.TiffFile) -> None:
+def turned(images: NDArray[Any], orientation: int | None) -> NDArray[Any]:
+    """(…, H, W), upright by TIFF's and EXIF's tag."""
+    images = images.swapaxes(-1, -2) if orientation in (5, 6, 7, 8) else images
+    down, across = (-1 if orientation in each else 1 for each in ((3, 4, 7, 8), (2, 3, 6, 7)))
+    return images[..., ::down, ::across]
+
+
+def _count_pages(file: TiffFile) -> int:
     """Each page says where the next lies. tifffile would follow a circle of them for ever."""
     form, stream = file.tiff, file.filehandle
     offset, seen = file.pages.first.offset, set()
@@ -96,34 +186,16 @@ def require_last_page(file: tifffile.TiffFile) -> None:
             (tags,) = struct.unpack(form.tagnoformat, stream.read(form.tagnosize))
             stream.seek(min(offset + form.tagnosize + tags * form.tagsize, stream.size))
             (offset,) = struct.unpack(form.offsetformat, stream.read(form.offsetsize))
-
-
-def open_tiff(span: Span, where: str) -> Array:
-    with opened_tiff(span, where) as file:
-        require_last_page(file)
-        series, page = file.series[0], file.pages.first
-        if page.axes.endswith("S"):
-            raise LonghaulError(f"{where} is a colour image. Save one number for each pixel.")
-        shape, dtype = tuple(series.shape), np.dtype(series.dtype).newbyteorder(file.byteorder)
-        require_numbers(dtype, where)
-        if len(file.series) == 1 and series.dataoffset is not None:
-            return plain_array(span, series.dataoffset, shape, dtype, where)
-        if len({(each.shape, each.dtype) for each in file.pages}) > 1:
-            raise LonghaulError(f"{where} has pages of several sizes or types. Save one stack.")
-        # A detector that appends its frames one by one makes a series of each.
-        if math.prod(shape) != len(file.pages) * page.size:
-            shape = (len(file.pages), *page.shape)
-        require_plausible(shape, dtype.itemsize, span.length(), where)
-        return _PagedArray(shape, dtype, span, page.size, called=where)
+    return len(seen)
 
 
 @contextmanager
-def opened_tiff(span: Span, where: str) -> Iterator[tifffile.TiffFile]:
+def opened_tiff(span: Span, where: str) -> Iterator[TiffFile]:
     _reading.faults = faults = list[str]()
     # Given a file of its own, tifffile would open those that an OME or Micro-Manager header names.
     with replace(span, size=span.length()).open() as stream:
         try:
-            with tifffile.TiffFile(stream) as file:
+            with TiffFile(stream) as file:
                 yield file
         except LonghaulError:
             raise

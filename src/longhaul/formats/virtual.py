@@ -1,4 +1,9 @@
-"""HDF5's virtual datasets: arrays that are pieced together from parts of others."""
+"""HDF5's virtual datasets: arrays that are pieced together from parts of others.
+
+h5py gives the mappings, and the reading is done here. HDF5 finds a source only by its path on this
+machine, and so not in a list's pack, nor where a copied folder has it; and it fills in for one that
+is missing or too short.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -119,7 +124,7 @@ def _clipped(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def open_virtual(node: Node, dtype: np.dtype[Any], open_source: Callable[[Node], Array]) -> Array:
     """Every source is opened now, so that a missing or short one is an error before any work."""
-    plan, where = node.item.id.get_create_plist(), f"{node.file}: {node.path}"
+    where = f"{node.file}: {node.path}"
 
     @cache
     def source_in(file: str, path: str) -> Array:
@@ -129,14 +134,13 @@ def open_virtual(node: Node, dtype: np.dtype[Any], open_source: Callable[[Node],
             return open_source(here.in_file(source_file(file), source_file(path)))
 
     shape, found, selections = None, [], _Selections(where)
-    for number in range(plan.get_virtual_count()):
-        file, space = plan.get_virtual_filename(number), plan.get_virtual_vspace(number)
+    for space, file, path, source_space in node.item.virtual_sources():
         if space.get_select_type() == h5s.SEL_NONE:
             continue
-        source = source_in(file, plan.get_virtual_dsetname(number))
+        source = source_in(file, path)
         if source.dtype.kind == "c" and dtype.kind != "c":
             raise _unfit(where, "takes complex numbers for real ones")
-        taken = selections.axes(plan.get_virtual_srcspace(number), source.shape, None)
+        taken = selections.axes(source_space, source.shape, None)
         size = math.prod(map(len, taken))
         given = selections.axes(space, space.shape, size)
         fits = len(taken) == len(source.shape) and size == math.prod(map(len, given))

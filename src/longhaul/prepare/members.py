@@ -124,7 +124,7 @@ class MemberSamples:
                 array = member.open(field.array, where, planning=self._files.planning)
             if 0 in array.shape:
                 raise LonghaulError(f"{where} is an empty array. Save it again.")
-            opened.append((name, where, array))
+            opened.append((name, where, array.without_channels() if name in VOLUMES else array))
         return opened
 
 

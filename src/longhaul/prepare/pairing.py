@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from longhaul.errors import LonghaulError, listed_faults
 
-ENDING = re.compile(r"\.(png|jpe?g|tiff?|np[yz]|h5|hdf5|\*)$", re.IGNORECASE)
+ENDING = re.compile(
+    r"\.(png|jpe?g|tiff?|gif|bmp|webp|p[bgpn]m|mat|np[yz]|h5|hdf5|\*)$", re.IGNORECASE
+)
 WILDCARD = re.compile(r"[*?]|\[.+?\]")
 
 

@@ -12,7 +12,7 @@ from longhaul.errors import LonghaulError
 from longhaul.formats.arrays import Array
 from longhaul.formats.columns import read_columns
 from longhaul.formats.members import ArrayRef, Files, member_name
-from longhaul.formats.opening import format_of
+from longhaul.formats.opening import LeftToTheJob, format_of
 from longhaul.formats.products import Product, open_product, product_refs
 from longhaul.formats.units import HC_KEV_M, METRES, PIXELS
 from longhaul.prepare.fields import ArrayField
@@ -99,6 +99,8 @@ def _find(field: ArrayField, files: Files, where: str) -> _Found:
         return member.open(name, label, planning=files.planning)
 
     if format_of(span := member.span(label)) == "text":
+        if files.planning:
+            raise LeftToTheJob
         table = read_columns(span, label)
         table.require_order_of_frames()
         return _pair(*map(table.column, map(table.place, names) if names else table.axes()))
@@ -191,11 +193,17 @@ def _pixel_m(
     """The object's pixel, down and across: λ·z / (n·p) for a frame of n pixels of size p."""
     scale = field.scale or Scale()
     stated = scale.geometry or Geometry()
-    known = {name: value for scan in scans for name, value in scan.values.items()}
-    known |= (product.values if product else {}) | stated.stated
     sides = [f"{axis}_pixel_m" for axis in ("row", "column")]
-    known |= dict.fromkeys(sides, stated.detector_pixel_m) if stated.detector_pixel_m else {}
-    lacking = [name for name in ("energy_kev", "distance_m", *sides) if name not in known]
+    needed = ("energy_kev", "distance_m", *sides)
+    in_file = {name: value for scan in scans for name, value in scan.values.items()}
+    in_file |= product.values if product else {}
+    # Only with a `unit` does the config overrule the file. Otherwise it fills in what that lacks.
+    if not field.unit and (in_file.keys() >= set(needed) or (product and product.pixel_m)):
+        stated = Geometry()
+    in_config = stated.stated
+    in_config |= dict.fromkeys(sides, stated.detector_pixel_m) if stated.detector_pixel_m else {}
+    known = in_file | in_config if field.unit else in_config | in_file
+    lacking = [name for name in needed if name not in known]
     if stated.pixel_size_m:
         down = across = stated.pixel_size_m
     elif product and product.pixel_m and _agrees(stated, product):
@@ -204,9 +212,18 @@ def _pixel_m(
         faults = {scan.faults[name] for scan in scans for name in lacking if name in scan.faults}
         keys = dict.fromkeys("detector_pixel_m" if name in sides else name for name in lacking)
         raise LonghaulError(
-            f"{where} are in {unit}, but the object's pixel size is not known"
+            f"{where} are in {unit}, but "
+            + (
+                "the object's pixel size is not known"
+                if field.unit or stated.stated
+                else "the file does not give the object's pixel size"
+            )
             + "".join(f": {fault}" for fault in sorted(faults)[:1])
-            + (". State" if field.unit else f". Add `unit: {unit}` to the field, and state")
+            + (
+                ". State"
+                if field.unit or stated.stated
+                else f". Add `unit: {unit}` to the field, and state"
+            )
             + " the dataset's geometry.pixel_size_m"
             + (f", or its {' and '.join(keys)}." if keys and frames else ".")
         )

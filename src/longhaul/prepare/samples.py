@@ -44,8 +44,6 @@ VOLUMES = frozenset({DIFFRACTION, MAGNITUDE, INTENSITY, OBJECT})
 IMAGE = "image"
 LABEL = "label"
 MEMBER = "member"
-# A last axis that is no longer than this holds an image's channels, and not its columns.
-MOST_CHANNELS_LAST = 4
 # Fields that preparation adds: whether a sample has a label, and whether a step made it up.
 LABELLED = "labelled"
 SYNTHETIC = "synthetic"
@@ -92,8 +90,9 @@ class Samples:
         stacks, self._masks = {}, {}
         for name, field in fields.items():
             if name != POSITIONS and isinstance(field, ArrayField | MembersField):
-                where = f"{self._where}.{name}"
-                stacks[name] = open_stack(field, files, 3 if name in VOLUMES else 2, where)
+                where, rank = f"{self._where}.{name}", 3 if name in VOLUMES else 2
+                is_plain = name in (LABEL, *VOLUMES) or (name == FRAMES and is_scan(fields))
+                stacks[name] = open_stack(field, files, rank, where, may_have_channels=not is_plain)
                 self._masks[name] = masks_of(field, stacks[name], files, where)
         if isinstance(source := fields.get(POSITIONS), ArrayField):
             found = read_positions(source, files, stacks.get(FRAMES), f"{self._where}.{POSITIONS}")
@@ -183,7 +182,7 @@ class Samples:
         shape, axes = stack.array.shape, stack.sample_axes
         if axes is None and name in VOLUMES:
             axes = max(len(shape) - 3, 0)
-        elif axes is None and name in (IMAGE, LABEL):
+        elif axes is None and self._holds_images(name, stack):
             axes = max(len(shape) - 2, 0)
         elif axes is None:
             axes = max(len(shape) - (1 if name == POSITIONS else 2), 1)
@@ -193,6 +192,12 @@ class Samples:
                 f"first {axes} axes. Check the member, and `sample_axes`."
             )
         return axes
+
+    def _holds_images(self, name: str, stack: Stack) -> bool:
+        """Otherwise an array of two axes is a table, with a row for each sample."""
+        if name in (IMAGE, LABEL) or (name in (FRAMES, LABELS) and stack.array.holds_images):
+            return True
+        return name == FRAMES and self._arrays.keys() <= {FRAMES, POSITIONS}
 
     def _common_grid(self, grids: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
         counts = {name: math.prod(grid) for name, grid in grids.items()}

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
+from longhaul.formats.arrays import MOST_CHANNELS_LAST
 from longhaul.formats.members import ArrayRef, Files, Member
-from longhaul.formats.opening import PICTURES
 from longhaul.formats.run_lengths import Runs, painted, read_run_lengths
+from longhaul.formats.signatures import PICTURES, format_of
 from longhaul.prepare.members import MemberSamples, Row
 from longhaul.prepare.pairing import keyed, masks_of, stem
 from longhaul.prepare.rocking_curves import RockingCurves, are_rocking_curves
@@ -19,7 +20,6 @@ from longhaul.prepare.samples import (
     IMAGE,
     LABEL,
     MEMBER,
-    MOST_CHANNELS_LAST,
     Batch,
     FieldSource,
     MembersField,
@@ -171,7 +171,7 @@ class ImageSamples(MemberSamples):
     def _picture(self, member: Member, field: MembersField, where: str) -> "Picture":
         from longhaul.formats.pictures import Picture, read_picture  # here, to keep plans quick
 
-        if (span := member.span(where)).head(8).startswith(PICTURES):
+        if format_of(span := member.span(where)) in PICTURES:
             picture = read_picture(span, where)
         else:
             values = member.open(field.array, where, planning=self._files.planning).read_all()

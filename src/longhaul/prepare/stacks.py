@@ -1,6 +1,6 @@
 """A field as one array, with its samples on the first axes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -59,11 +59,20 @@ def images_among(files: Files, field: MembersField) -> dict[str, Member]:
     return {n: member for n, member in found if not n.lower().endswith(NOTES)} or dict(found)
 
 
-def open_stack(field: ArrayField | MembersField, files: Files, rank: int, where: str) -> Stack:
+def open_stack(
+    field: ArrayField | MembersField,
+    files: Files,
+    rank: int,
+    where: str,
+    *,
+    may_have_channels: bool = False,
+) -> Stack:
     """A sample has `rank` axes, unless the field says otherwise. `where` names the field."""
     if isinstance(field, ArrayField):
         stack = _opened(files.find(field), field.array, files.describe(field), files)
         array, axes = stack.array, field.sample_axes
+        if axes is None and array.channel_axes:
+            return _with_channels(array, where, is_allowed=may_have_channels)
         if axes is None:
             array = _samples_first(array, rank, where)
         elif 0 < -axes <= len(array.shape):
@@ -78,9 +87,22 @@ def open_stack(field: ArrayField | MembersField, files: Files, rank: int, where:
         pieces = [_Unopened(shape, dtype, each, field.array, n) for n, each in members.items()]
     else:
         opened = (_opened(each, field.array, n, files).array for n, each in members.items())
-        pieces = [_samples_first(array, rank, where) for array in opened]
+        pieces = [_samples_first(array.without_channels(), rank, where) for array in opened]
     axes = 1 if len(shape) <= rank else None
     return Stack(joined(pieces, list(members)), axes, first.scan, member)
+
+
+def _with_channels(array: Array, where: str, *, is_allowed: bool) -> Stack:
+    """Each sample is (channels, H, W), wherever the file has its channels."""
+    *leading, rows, columns = range(len(array.shape))
+    counting = [axis for axis in leading if axis not in array.channel_axes]
+    if not is_allowed:
+        raise LonghaulError(
+            f"{where} takes one number for each pixel, but {array.called} of shape {array.shape} "
+            "declares channels or colours. Save one channel; or, if they are not channels, say "
+            "how many axes count samples, with `sample_axes`."
+        )
+    return Stack(array.transposed((*counting, *array.channel_axes, rows, columns)), len(counting))
 
 
 def _opened(member: Member, name: str | None, where: str, files: Files) -> Stack:
@@ -90,6 +112,7 @@ def _opened(member: Member, name: str | None, where: str, files: Files) -> Stack
         name = scan.frames
     is_frames = scan and scan.frames == f"/{(name or '').strip('/')}"
     array = member.open(name, where, planning=files.planning)
+    array = replace(array, holds_images=True) if is_frames else array
     return Stack(array, None, scan if is_frames else None, member)
 
 

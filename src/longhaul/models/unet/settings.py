@@ -4,9 +4,10 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from longhaul.formats.arrays import MOST_CHANNELS_LAST
 from longhaul.models.settings import InferSettings, ModelSettings
 from longhaul.own.settings import BuiltIn, EitherLoss, OwnLoss
-from longhaul.prepare.samples import IMAGE, LABEL, MOST_CHANNELS_LAST, Shapes
+from longhaul.prepare.samples import IMAGE, LABEL, Shapes
 from longhaul.prepare.step import UnfitError, describe
 from longhaul.schema import Effect, Pair
 
