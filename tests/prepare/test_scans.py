@@ -1,6 +1,8 @@
 import bz2
 import io
 import re
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -177,6 +179,32 @@ def test_geometry_is_in_the_key_when_it_decides_the_positions_and_is_never_passe
         np.testing.assert_equal(prepared(project, over).read(slice(None))["positions"], expected)
 
 
+@pytest.mark.parametrize("kind", ["table", "HDF5", "archive"])
+def test_geometry_is_in_the_key_if_the_file_states_a_unit(tmp_path, kind):
+    def project(unit):
+        (folder := tmp_path / unit).mkdir()
+        np.save(folder / "f.npy", FRAMES)
+        (folder / "p.csv").write_text(table(f"y ({unit}),x ({unit})", columns=POSITIONS))
+        write_hdf5(folder / "p.h5", {"p": (POSITIONS, {"units": unit})})
+        fields = {"frames": "f", "positions": "p.h5" if kind == "HDF5" else "p.csv"}
+        path = Path(shutil.make_archive(folder, "tar", folder)) if kind == "archive" else folder
+        return project_of(path, {n: {"file": "scan", "member": m} for n, m in fields.items()})
+
+    in_um, in_px, keys = project("um"), project("px"), set()
+    for size in (1, 2):
+        over = {"datasets.d.geometry.pixel_size_m": size * 1e-6}
+        found = prepared(in_um, over).read(slice(None))["positions"]
+        np.testing.assert_allclose(found, POSITIONS / size)
+        keys.add(in_px.plan(over).datasets["d"].prepare.identity)
+    # A plan cannot look into an archive.
+    assert len(keys) == (2 if kind == "archive" else 1)
+
+
+def test_a_single_frame_is_one_sample(tmp_path):
+    path = write_hdf5(tmp_path / "a.cxi", cxi(FRAMES[0], POSITIONS[:1]))
+    np.testing.assert_array_equal(samples_at(path).read(0, 1)["frames"], FRAMES[:1])
+
+
 def test_positions_are_in_the_pixels_of_frames_as_they_are_reconstructed_tomorrow_too(tmp_path):
     scan = scans.simulated()
     padded = np.pad(scan["frames"].repeat(2, 1).repeat(2, 2), ((0, 0), (8, 8), (8, 8)))
@@ -216,6 +244,7 @@ def from_folder(folder, members="*.tif", **field):
 
 
 NUMBERED = np.column_stack([np.arange(12), POSITIONS])
+COUNTED = np.array([[n, *row] for n, row in enumerate(POSITIONS.tolist())], object)
 IN_UM = POSITIONS[:, ::-1] * 2
 
 
@@ -239,6 +268,27 @@ IN_UM = POSITIONS[:, ::-1] * 2
         (table("x [mm]  y [mm]", " ", IN_UM / 1000, "{:.9f}"), {"unit": "mm"}),
         (table("x,y\nnm,nm", columns=IN_UM * 1000), {"unit": "nm"}),
         (table(columns=IN_UM * 1e-6), {"unit": "metres"}),
+        (table("Motor X    Motor Y", " "), {}),
+        (table("Stage X Stage Y", " "), {}),
+        (table("Stage X\tStage Y", "  "), {}),
+        (table("# x, y", " "), {}),
+        (table("# Gold star, second try\n# Operator: A B", " ", POSITIONS), {}),
+        (table("Piezo A   Piezo B", " "), {"axes": ["piezo_b", "piezo a"]}),
+        (table("# x y", ","), {}),
+        (table("% Columns: x y\n% second try", " "), {}),
+        (table("#S 1 mesh\n#N 2\n#L sample x  sample y", " "), {}),
+        (table("# x, y\nPiezo A,Piezo B"), {"axes": ["piezo_b", "piezo a"]}),
+        (table("# rows, then columns, of scan 7", " ", POSITIONS), {}),
+        (table(separator=" ").replace("\n", " # fine\n").replace(" # fine", "", 1), {}),
+        (table().replace("\n", ",,\n") + "x,y,,\n# the end, or so, I think\n", {}),
+        (table(",row,col", columns=COUNTED), {}),
+        (table('"row" "col"', " ", COUNTED), {}),
+        (table("x_um,y_um", columns=IN_UM), {}),
+        (table("x um y um", " ", IN_UM), {}),
+        (table("# X pos [um] Y position [um]", " ", IN_UM), {}),
+        (table("# x y\n# um um", " ", IN_UM), {}),
+        (table("# Units: microns\nx,y", columns=IN_UM), {}),
+        (table("# positions in µm", " ", POSITIONS * 2), {}),
     ],
 )
 def test_images_in_a_folder_go_with_a_table_however_it_was_saved(folder, content, field):
@@ -252,11 +302,15 @@ def test_images_in_a_folder_go_with_a_table_however_it_was_saved(folder, content
         (table("a,b"), "has the columns a, b. Say which"),
         (table("", columns=NUMBERED), "has 3 columns. Say which"),
         (table() + "1,\n", "line 14, has '' for y"),
+        (table("nan,1"), "line 1, has 'nan' for column 1"),
+        (table() + "#DIV/0!,1\n", "line 14, has '#DIV/0!' for x"),
         (table() + "1,nan\n", "line 14, has 'nan' for y"),
         (table() + '"1,234",5\n', "line 14, has '1,234' for x, which may be a fraction or over"),
         (table("x;y", ";").replace(".", ",") + "1.234;5\n", "has '1.234' for x, which may be"),
         (table().replace(".", ","), "line 2, has more cells than the header"),
-        (table("x_um,y_um"), "are in um, but .* Add `unit: um`"),
+        (table("# X and then Y, of scan 7", " "), "2 columns, under the line '# X and then Y"),
+        (table("n Sample X Sample Y", " ", NUMBERED), "3 columns, under the line 'n Sample X"),
+        (table() + '1,"2\n3,4\n', "line 14, is not CSV"),
         (table("frame,y,x", columns=NUMBERED[::-1]), "line 3, has the frame 10.0 after 11.0"),
         (table() + "1,2\n", "frames has 12, positions has 13"),
     ],

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from longhaul.formats.units import METRES
+from longhaul.formats.units import METRES, PIXELS
 from longhaul.prepare.fields import ArrayField, FieldSource, MembersField, is_stacked, mask_of
 from longhaul.prepare.geometry import Geometry, Scale
 from longhaul.prepare.images import Bin, Crop, Resize
@@ -62,7 +62,8 @@ def with_scale(
             s for s in steps_on(FRAMES, before_reconstruct) if isinstance(s, Crop | Bin | Resize)
         ]
         steps = decisive(sizing) if any(isinstance(step, Crop) for step in sizing) else None
-    counts = has_lengths(fields) and geometry.stated
+    # With no `unit`, the file may state one. The plan leaves the geometry out where it does not.
+    counts = field.unit != PIXELS and geometry.stated
     scale = Scale(geometry=geometry if counts else None, steps=steps)
     return {
         **fields,
