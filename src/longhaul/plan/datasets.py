@@ -14,11 +14,13 @@ from longhaul.errors import LonghaulError
 from longhaul.formats.members import FILE_ROLE, Files, Member, members_in, members_of, single_member
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, Reconstruct
 from longhaul.own.keying import TaskCode
+from longhaul.plan.fields import FieldFiles
 from longhaul.plan.provenance import lineage
 from longhaul.plan.runs import Named, RunList
 from longhaul.plan.sources import SourceTasks, name_of, plan_reference, plan_source
 from longhaul.plan.success import gated
 from longhaul.plan.task import LocalFile, Task
+from longhaul.prepare.fields import FieldSource
 from longhaul.prepare.origin import WHILE_LOADING
 from longhaul.prepare.samples import FRAMES, LABELS, POSITIONS, is_scan
 from longhaul.prepare.splits import RandomSplit, Split
@@ -31,6 +33,8 @@ DEFAULT_GZIP_LEVEL = 4
 LABELS_SUFFIX = ".labels"
 # The scope of a stage's version, for a detector's frames with their positions.
 SCAN = "scan"
+# And for files that an earlier version read otherwise.
+MISREAD = "misread"
 SPLIT_OF_SYNTHETIC = RandomSplit(by="random", val=0.04, test=0)
 
 
@@ -118,7 +122,7 @@ class DatasetTasks:
         """From the files to what the model is given."""
         steps = (*self.settings.prepare, *self.variant.steps)
         return Recipe(
-            fields=self.settings.scaled_fields,
+            fields=self._fields,
             python=self.settings.python,
             prepare=steps,
             allow_missing=self.settings.allow_missing,
@@ -306,8 +310,21 @@ class DatasetTasks:
             options=self._options(survey),
             resources=Resources(threads=self.settings.workers),
             check=self.check,
-            scope=SCAN if is_scan(recipe.fields) else "",
+            scope=self._scope(recipe),
         )
+
+    def _scope(self, recipe: Recipe) -> str:
+        if is_scan(recipe.fields):
+            return SCAN
+        return MISREAD if self._field_files.were_misread(recipe.fields) else ""
+
+    @property
+    def _field_files(self) -> FieldFiles:
+        return FieldFiles(self.settings.files, self._source, self.digests)
+
+    @cached_property
+    def _fields(self) -> dict[str, FieldSource]:
+        return self._field_files.without_idle_geometry(self.settings.scaled_fields)
 
     def _reconstruct(
         self,
@@ -319,7 +336,7 @@ class DatasetTasks:
         before = self.settings.steps_before_reconstruct
         needed = {FRAMES, POSITIONS, *[LABELS] * (step.image == LABELS)}
         recipe = Recipe(
-            fields={n: each for n, each in self.settings.scaled_fields.items() if n in needed},
+            fields={n: each for n, each in self._fields.items() if n in needed},
             prepare=(
                 *(s for s in before if isinstance(s, FieldStep) and needed & {*s.writes}),
                 step,

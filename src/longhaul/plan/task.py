@@ -34,6 +34,7 @@ STAGE_VERSIONS = {
 # name, or a kind of dataset. To raise a whole stage, take a number above all of its rows here.
 SCOPED_VERSIONS: dict[tuple[str, str], int] = {
     ("prepare", "scan"): 5,
+    ("prepare", "misread"): 5,
     ("train", "ptychonn"): 3,
     ("infer", "ptychonn"): 2,
     ("infer", "autophasenn"): 2,
