@@ -49,7 +49,9 @@ def decoded(content: bytes, fallback: str = "cp1252") -> str:
     """
     from charset_normalizer import from_bytes
 
-    found = from_bytes(content, cp_isolation=UNICODE, preemptive_behaviour=False).best()
+    # Any few bytes would pass for Chinese in UTF-16, where digits and line ends hold a zero.
+    possible = UNICODE if 0 in content else ["utf_8"]
+    found = from_bytes(content, threshold=0.5, cp_isolation=possible).best()
     text = content.decode(found.encoding if found else fallback, "replace")
     return _INVISIBLE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
 
