@@ -129,6 +129,8 @@ class Solver:
     batch, and may raise to stop the work.
     """
 
+    # The steps are so small that torch's bookkeeping for gradients would be much of their time.
+    @torch.inference_mode()
     def __init__(
         self,
         start: Estimate,
@@ -158,6 +160,7 @@ class Solver:
         for batch in self._batches(rows, BATCH_PIXELS):
             yield self._frames[batch], self._magnitudes_at(self._positions[batch])
 
+    @torch.inference_mode()
     def run_pass(self, steps: Steps, seed: int, rows: Indices | None = None) -> float:
         """Fit those frames, or all, once each. The order depends on the seed and the pass."""
         rows = np.arange(len(self._frames)) if rows is None else rows
@@ -178,6 +181,7 @@ class Solver:
         self._errors.append(float(misfits.sum()) / (counts or 1))
         return float(self._errors[-1])
 
+    @torch.inference_mode()
     def match_flux(self) -> None:
         """Scale the probe, so that the valid pixels hold as many counts as were measured."""
         measured, modelled = 0.0, 0.0
@@ -186,6 +190,7 @@ class Solver:
             modelled += float((theirs * validity(ours)).square().sum())
         self._probe *= (measured / (modelled or 1)) ** 0.5
 
+    @torch.inference_mode()
     def locate(self, rows: Indices, step: float) -> None:
         """Refine the positions of frames that are to have no say in the object or the probe."""
         self._fit(rows, Steps(image=0, positions=step))
