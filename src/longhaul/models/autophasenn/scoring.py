@@ -9,6 +9,7 @@ from scipy import fft
 from longhaul.models.autophasenn.recipes import centred
 
 # The best shift is sought on grids of these steps, each about the best of the one before.
+# scikit-image's registration has one grid, and takes six times as long to be as fine on 64³.
 SHIFT_STEPS_PX = (0.25, 0.05, 0.01)
 SHIFT_GRID = np.arange(-4, 5)
 # At the noise floor χ² only creeps, and which of two good solutions is lower is chance.

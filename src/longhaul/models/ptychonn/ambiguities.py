@@ -13,6 +13,7 @@ from longhaul.models.ptychonn.reconstruction import Reconstruction
 
 AMPLITUDE_PERCENTILE = 99.9
 SAME_PROBE = 0.9
+SHIFTS_A_PIXEL = 200
 
 Image = NDArray[Any]
 Mask = NDArray[np.bool_]
@@ -107,22 +108,13 @@ def _phase_plane(image: Image, region: Mask) -> tuple[NDArray[np.float64], float
 
 def _shift_between(moving: Image, fixed: Image, region: Mask) -> NDArray[np.float64]:
     """By how much `moving` must shift to match `fixed`, to a fraction of a pixel."""
-    from scipy import optimize  # here, because it is slow to import and few jobs need it
+    from skimage.registration import phase_cross_correlation  # here, because few jobs need it
 
-    spectra = [fft.fft2(np.where(region, z - z[region].mean(), 0)) for z in (fixed, moving)]
-    cross = spectra[0] * spectra[1].conj()
-    if not cross.any():
+    pair = [np.where(region, z - z[region].mean(), 0) for z in (fixed, moving)]
+    if not all(each.any() for each in pair):
         return np.zeros(2)
-    rows, columns = (2j * np.pi * fft.fftfreq(n) for n in cross.shape)
-    peak = np.array(np.unravel_index(np.abs(fft.ifft2(cross)).argmax(), cross.shape))
-    whole = (peak + np.array(cross.shape) // 2) % cross.shape - np.array(cross.shape) // 2
-    total = np.abs(cross).sum()
-
-    def mismatch(shift: NDArray[np.float64]) -> float:
-        return -float(abs(np.exp(rows * shift[0]) @ cross @ np.exp(columns * shift[1])) / total)
-
-    bounds = [(n - 1, n + 1) for n in whole]
-    return np.asarray(optimize.minimize(mismatch, whole, bounds=bounds, method="Powell").x)
+    found = phase_cross_correlation(*pair, upsample_factor=SHIFTS_A_PIXEL, normalization=None)  # type: ignore[no-untyped-call]
+    return np.asarray(found[0], np.float64)
 
 
 def _shifted(image: Image, shift: NDArray[np.float64]) -> Image:
