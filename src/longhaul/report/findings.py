@@ -1,7 +1,6 @@
 """Reading what results hold. Users' stages write these files too, so none of them is trusted."""
 
 import base64
-import csv
 import io
 import math
 from collections.abc import Mapping
@@ -117,24 +116,23 @@ def _read_history(findings: Findings, path: Path, censor: Censor) -> None:
     )
     if table is None:
         raise ValueError("it needs a column named epoch, and one for each loss.")
-    names, separator = [cell.lower() for cell in table.header.cells], table.separator
-    lines = text.split("\n")[table.header.number :]
-    require_few(path, len(names) * len(lines))
-    rows = csv.DictReader(lines, names, delimiter=separator)
-    kept = [row for row in rows if math.isfinite(_number(row["epoch"], separator))]
-    if not kept:
+    names = [cell.lower() for cell in table.header.cells]
+    require_few(path, len(names) * text.count("\n"))
+    numbers = table.frame().map(_number, separator=table.separator).astype(float)
+    places = {name: place for place, name in enumerate(names)}
+    kept = numbers[np.isfinite(numbers[places["epoch"]])]
+    if kept.empty:
         raise ValueError("it has no row with a number for epoch.")
     losses = [name for name in names if "loss" in name]
     if left_out := set(losses[MOST_CURVES:]):
         findings.warnings.append(f"Only {MOST_CURVES} of {len(losses):,} losses are shown.")
     shown = (name for name in names if name not in left_out)
-    findings.history = {censor(n): [_number(row[n], separator) for row in kept] for n in shown}
+    findings.history = {censor(n): kept[places[n]].tolist() for n in shown}
 
 
-def _number(cell: str | None, separator: str) -> float:
+def _number(cell: str, separator: str) -> float:
     try:
-        text = (cell or "").strip().strip('"')
-        return float(text if separator == "," else text.replace(",", "."))
+        return float(cell if separator == "," else cell.replace(",", "."))
     except ValueError:
         return math.nan
 
