@@ -14,6 +14,7 @@ from longhaul.trained import load_model
 from tests import microscope
 from tests.microscope import OBJECT, OVERFLOW, PROBE, agreement, beam, blobs, dataset, scan
 from tests.planned import Planned
+from tests.undrawn import drawn, undrawn  # noqa: F401
 
 TRAINED = {
     "model": {"name": "ptychonn", "width": 8},
@@ -113,6 +114,7 @@ def test_a_dimmer_scan_with_a_new_gap_comes_out_right(project):
     assert np.nanmean(tifffile.imread(folder / "amplitude.tif")) == pytest.approx(0.85, abs=0.1)
 
 
+@pytest.mark.usefixtures("drawn")
 def test_a_stronger_specimen_gets_its_whole_phase_or_is_refused(project):
     arrays = swapped(scan(blobs(2, radians=2.8)))
     folder, metrics = further(project, arrays)

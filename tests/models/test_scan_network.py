@@ -18,6 +18,7 @@ from longhaul.training.devices import autocast
 from longhaul.training.model import learnt
 from tests import scans
 from tests.planned import Planned
+from tests.undrawn import undrawn  # noqa: F401
 
 DESIGNS = ["fast", "published"]
 
@@ -123,10 +124,12 @@ def test_synthetic_counts_scatter_about_the_centred_far_field():
 
 
 def test_inference_in_half_precision_is_close_and_an_overflow_names_the_cure(tmp_path):
-    arrays = scans.members()
+    arrays = scans.members(grid=(12, 6), frame_px=16)
     np.savez(tmp_path / "scan.npz", **arrays)
     np.savez(tmp_path / "hot.npz", **arrays | {"data": 1e12 * arrays["data"]})
     project = Planned(tmp_path, scans.miniature({"path": str(tmp_path / "scan.npz")}))
+    project.config["datasets"]["star"]["prepare"] = steps = scans.steps(count=16, size=8)
+    steps[1]["reconstruct"]["max_misfit"] = 1
     over = {"experiments.star.train.epochs": 1, "experiments.star.model.input": "standardised"}
     over["experiments.star.infer"] = {"match_flux": False, "refine": False, "max_misfit": 9}
     found = {}

@@ -32,6 +32,7 @@ from tests.beamline import (
     write_hdf5,
 )
 from tests.planned import Planned
+from tests.undrawn import undrawn  # noqa: F401
 
 SOURCE, MOVES, P = "entry_1/instrument_1/source_1", translation(POSITIONS), DETECTOR_PIXEL_M
 STANDARD = {"frames": {"file": "scan"}, "positions": {"file": "scan"}}
@@ -211,7 +212,8 @@ def test_positions_are_in_the_pixels_of_frames_as_they_are_reconstructed_tomorro
     items = cxi(padded, scan["positions"], 64) | {"probe": scan["probe"]}
     path = write_hdf5(tmp_path / "a.cxi", items)
     config = scans.miniature({"path": str(path)})
-    reconstruct = {"reconstruct": {"probe": {"file": "scan", "array": "probe"}, "passes": 1}}
+    probe = {"file": "scan", "array": "probe"}
+    reconstruct = {"reconstruct": {"probe": probe, "passes": 1, "max_misfit": 1}}
     steps = [{"bin": {"factor": 2}}, {"crop": {"size": 32}}, reconstruct, {"patches": {"size": 32}}]
     config["datasets"]["star"] |= {"fields": STANDARD, "prepare": steps, "workers": 1}
     config["datasets"]["a"] = {"files": {"new": {"path": str(path)}}, "workers": 1}

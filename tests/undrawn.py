@@ -1,0 +1,18 @@
+"""For tests of what is computed, in which drawing a figure would be a fifth of the time."""
+
+from pathlib import Path
+
+import pytest
+from matplotlib.figure import Figure
+
+
+@pytest.fixture(autouse=True)
+def undrawn(request, monkeypatch):
+    """Figures are put together, but their files stay empty, unless a test asks for `drawn`."""
+    if "drawn" not in request.fixturenames:
+        monkeypatch.setattr(Figure, "savefig", lambda _, path, **options: Path(path).touch())
+
+
+@pytest.fixture
+def drawn():
+    pass
