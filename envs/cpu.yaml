@@ -8,7 +8,6 @@ dependencies:
   - fsspec>=2026.9
   - h5py>=3.16,<4
   - hdf5plugin>=5
-  - imageio>=2.36,<3
   - jinja2=3.1
   - matplotlib-base>=3.9,<4
   - numpy=2

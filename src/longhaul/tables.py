@@ -45,7 +45,8 @@ def is_text(head: bytes) -> bool:
 def decoded(content: bytes, fallback: str = "cp1252") -> str:
     """With plain line ends, and without the characters that no editor shows.
 
-    `fallback` is the encoding of what is not Unicode. A table has too few letters to guess it by.
+    `fallback` is the encoding of what is not Unicode. It is not left to the library, which takes a
+    zero-width space in UTF-8 for three letters of Windows-1252.
     """
     from charset_normalizer import from_bytes
 

@@ -367,7 +367,13 @@ def success():
 
 def own_stages(group, study):
     decisive = {"command": "ls {code}", "params": {"word": "b"}, "env": {"MOOD": "b"}}
-    free = {"name": "renamed", "save_s": 5, "secrets": ["A"], "code": ["tool.*"]}
+    free = {
+        "name": "renamed",
+        "save_s": 5,
+        "secrets": ["A"],
+        "untracked": ["B"],
+        "code": ["tool.*"],
+    }
     free |= {"git.url": "copy/repository", "git.ref": "other"}
     remote = {f"{group}.git": {"url": "https://example.org/repository"}}
     git = {"git.url": ELSEWHERE, "git.ref": "other", "git.commit": "a" * 40}
@@ -413,7 +419,12 @@ def sabath():
         *decides("run", "sabath", model, of_a_model),
         *decides("download run", "sabath", model, {"git": {"url": ELSEWHERE}}),
         *cases(FREE, "sabath", data, {"manifest": "copy/data.json"}),
-        *cases(FREE, "sabath", model, {"manifest": "copy/model.json", "secrets": ["A"]}),
+        *cases(
+            FREE,
+            "sabath",
+            model,
+            {"manifest": "copy/model.json", "secrets": ["A"], "untracked": ["B"]},
+        ),
     ]
 
 

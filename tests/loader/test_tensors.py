@@ -163,6 +163,12 @@ def test_joined_graphs_keep_their_edges_within_each(tmp_path, order):
     assert (batch["x_owner"][batch["edge_index"]] == batch["edge_index_owner"]).all()
 
 
+@pytest.mark.parametrize("name", ["edge_list", "edges_src", "connectivity", "idx_i", "e"])
+def test_edges_under_another_name_are_not_joined_in_silence(tmp_path, name):
+    with pytest.raises(LonghaulError, match="may number the nodes"):
+        list(Loader(molecules(tmp_path, name), 3, transforms=[Concatenate(name, 1)]))
+
+
 def test_integers_that_may_be_edges_must_name_their_nodes(tmp_path):
     dataset = molecules(tmp_path, "bonds", "atoms")
 

@@ -12,9 +12,11 @@ import scipy
 from longhaul.errors import LonghaulError
 from longhaul.own.packages import package_version
 from longhaul.shards import Dataset
+from longhaul.store import system_files
 
 STEP = """
-import os, sqlite3, subprocess, tempfile
+import os, runpy, sqlite3, subprocess, tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 import h5py, numpy as np
 
@@ -46,6 +48,7 @@ def level(study, step="steps.py:plus", **settings):
 def save_darks(folder, value):
     np.save(folder / "dark.npy", value)
     (folder / "dark.txt").write_text(str(value))
+    (folder / "dark.py").write_text(f"dark = {value}")
     with h5py.File(folder / "dark.h5", "w") as file:
         file["dark"] = value
     with sqlite3.connect(folder / "dark.db") as base:
@@ -59,6 +62,9 @@ def save_darks(folder, value):
         ("dark.npy", 'np.load(Path.cwd() / "dark.npy")'),
         ("dark.npy", 'or_zero(lambda: np.load("dark.npy"))'),
         ("../dark.npy", 'np.load(Path.cwd().parent / "dark.npy")'),
+        ("dark.npy", 'next(ThreadPoolExecutor().map(np.load, ["dark.npy"]))'),
+        ("dark.py", 'runpy.run_path("dark.py")["dark"]'),
+        ("dark.txt", 'int(subprocess.check_output("cat dark.txt", shell=True))'),
         ("dark.h5", 'h5py.File("dark.h5")["dark"][()]'),
         ("dark.db", 'sqlite3.connect("dark.db").execute("pragma user_version").fetchone()[0]'),
         ("dark.txt", 'int(subprocess.check_output(["cat", "dark.txt"]))'),
@@ -69,7 +75,7 @@ def test_a_file_that_is_in_no_key_is_refused_until_it_is_listed(study, name, rea
     study.write({"steps.py": STEP.format(read)})
     save_darks(folder, 1)
     with pytest.raises(
-        LonghaulError, match=rf"steps.py, line \d+, reads .*{Path(name).name}.*`code`"
+        LonghaulError, match=rf"steps.py(, line \d+,|:plus) reads .*{Path(name).name}.*`code`"
     ):
         level(study)
     assert level(study, code=name) == 1
@@ -91,6 +97,23 @@ def test_a_variable_that_it_reads_is_in_the_key_and_a_token_is_not(study, monkey
         assert level(study) == gain
     monkeypatch.setenv("API_TOKEN", "second")
     assert (level(study), study.ran) == (2, [])
+
+
+def test_a_cache_in_the_home_folder_may_be_a_link(study, monkeypatch, tmp_path):
+    save_darks(study.folder.parent, 5)
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/.cache").symlink_to(study.folder.parent)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    study.write({"steps.py": STEP.format('np.load(Path.home() / ".cache/dark.npy")')})
+    assert level(study) == 5
+    system_files._folders.cache_clear()
+
+
+def test_a_variable_that_is_listed_is_keyed_whatever_its_name(study, monkeypatch):
+    study.write({"steps.py": STEP.format('int(os.environ["DARK_KEY"])')})
+    for value in (1, 2):
+        monkeypatch.setenv("DARK_KEY", str(value))
+        assert level(study, code="$DARK_KEY") == value
 
 
 def test_the_order_of_a_mapping_in_params_is_in_the_key(study):
@@ -153,4 +176,6 @@ def test_a_credential_that_a_model_would_carry_is_refused(study):
         LonghaulError, match=r"its hf_token, which results/ would hold.*os\.environ"
     ):
         study.plan({"experiments.e.model.params.hf_token": "Zq123456"})
-    study.plan({"experiments.e.model.params.pad_token": "[PAD]"})
+    with pytest.raises(LonghaulError, match="its db_pwd"):
+        study.plan({"experiments.e.model.params.db_pwd": "Zq123456"})
+    study.plan({"experiments.e.model.params": {"pad_token": "[PAD]", "image_key": "entry/data"}})

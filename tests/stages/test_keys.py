@@ -10,6 +10,8 @@ from longhaul.config.load import load_config
 from longhaul.plan.targets import Plan
 from longhaul.report import ledger
 from longhaul.shards import Dataset
+from longhaul.store.folders import Store
+from longhaul.store.lease import leased
 from tests.stages.bench import stage
 
 
@@ -104,7 +106,28 @@ def test_a_file_that_is_left_among_the_inputs_is_found_by_no_other_stage(bench):
     leave = stage("two", "cd {stages.one}; mkdir cache; touch cache/a log.txt")
     bench.stages(stage("one", "touch x"), leave, stage("three", "ls {stages.one} > seen")).run()
     assert bench.result("three/seen") == "x\n"
-    assert (bench.task("run", "e.two") / "added/0-cache/a").exists()
+    assert list(bench.task("run", "e.two").glob("added/*/files/cache/a"))
+
+
+def test_such_a_file_stays_while_another_stage_reads_that_input(bench):
+    one = stage("one", "touch x")
+    bench.stages(one, stage("two", "touch {stages.one}/index; exit 75"))
+    plan = bench.plan()
+    bench.error()
+    two = plan.runs["e"].task("two")
+    index = bench.task("run", "e.one") / "files/index"
+    # As while that stage is at work.
+    note = {
+        "format": "longhaul-beside-inputs",
+        "format_version": 1,
+        "inputs": {index.parents[1].name: []},
+    }
+    (bench.task("run", "e.two") / "work/beside-inputs.json").write_text(json.dumps(note))
+    with leased(Store(bench.store).lock(two.key)):
+        bench.stages(one, stage("other", "touch {stages.one}/index")).run()
+        assert index.exists()
+    bench.stages(one, stage("two", "touch {stages.one}/index; exit 75")).error()
+    assert not index.exists()
 
 
 def test_a_python_datasets_parts_are_keyed_by_linked_files(bench):

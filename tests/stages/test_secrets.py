@@ -26,9 +26,12 @@ def holding(word, *folders):
         {"command": 'echo "$G" > g', "env": {"G": "$GAIN"}},
         {"command": 'echo "$GAIN" > g', "env": {"GAIN": "${GAIN}"}},
         {"command": 'echo "${GAIN:-0}" > g'},
+        {"command": "echo $((GAIN * 1)) > g"},
+        {"command": "python {code}/gain.py > g", "code": "gain.py"},
     ],
 )
 def test_a_variable_is_in_the_key_unless_it_is_a_secret(bench, monkeypatch, reading):
+    (bench.folder / "gain.py").write_text("import os; print(os.environ['GAIN'])")
     for declared, seen in (([], ["1", "2"]), (["GAIN"], ["1", "1"])):
         bench.stages(stage("s", **reading, secrets=declared))
         for gain, expected in zip("12", seen, strict=True):
@@ -38,9 +41,11 @@ def test_a_variable_is_in_the_key_unless_it_is_a_secret(bench, monkeypatch, read
 
 
 def test_a_token_and_what_places_a_job_are_in_no_key(bench, monkeypatch):
-    env = {"LOGIN": "$MINE", "JOB": "$SLURM_JOB_NAME"}
-    bench.stages(stage("s", ': "$HF_TOKEN" "$PATH" "$TMPDIR"', env=env, secrets="LOGIN")).run()
-    for name in ("MINE", "SLURM_JOB_NAME", "HF_TOKEN", "TMPDIR"):
+    env = {"LOGIN": "$MINE", "JOB": "$SLURM_JOB_NAME", "PATH": "/a:$PATH", "AT": "$SCRATCH"}
+    bench.stages(
+        stage("s", ': "$HF_TOKEN" "$PATH" "$TMPDIR"', env=env, secrets="LOGIN", untracked="SCRATCH")
+    ).run()
+    for name in ("MINE", "SLURM_JOB_NAME", "HF_TOKEN", "TMPDIR", "SCRATCH"):
         monkeypatch.setenv(name, "other")
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:/other")
     assert bench.run() == []
@@ -67,7 +72,7 @@ def test_no_secret_reaches_the_store_the_results_or_snakemakes_log(tmp_path):
     run = stage(
         "s",
         "set -x; : {params.api_token} --password Zq1pass; env; set +x; echo 1 > x; : Zq3 -pZq2",
-        env={"WANDB_KEY": "Zq4value", "DB_PWD": "$MINE", "ID": "Zq5abcdefgh12345678"},
+        env={"WANDB_KEY": "Zq4value", "DB_PWD": "$MINE", "ID": "Zq5 any text"},
         params={"api_token": "Zq6value", "method": "shown", "other": "Zq7", "lr": 0.25},
         success=[{"sh": "echo Zq8; : Zq9"}],
         secrets=["MINE"],
@@ -116,7 +121,13 @@ def test_a_command_keeps_its_outline():
 
 
 @pytest.mark.parametrize(
-    "values", [{"run.s.env.DB_PWD": "Zq"}, {"run.s.command": "a Zq"}, {"run.s.env": {"KEY": "Zq"}}]
+    "values",
+    [
+        {"run.s.env.LOGIN": "Zq"},
+        {"run.s.params.db_pwd": "Zq"},
+        {"run.s.command": "a Zq"},
+        {"run.s.env": {"KEY": "Zq"}},
+    ],
 )
 def test_a_points_name_holds_no_command_or_credential(values):
     assert "Zq" not in point_name("e", values)

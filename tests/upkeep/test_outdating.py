@@ -198,3 +198,53 @@ def test_a_sweep_over_addresses_confirms_each_new_one(pinned):
     pinned.edit({"experiments.e.matrix": {"dataset.files.x.url": urls}})
     with pytest.raises(LonghaulError, match="inherited checksum"):
         pinned.make("run_e")
+
+
+@pytest.mark.parametrize(
+    "reading",
+    [
+        {"command": "cat {params.dir}/dark.txt > x", "params": {"dir": "DATA"}},
+        {"command": 'cat "$D"/dark.txt > x', "env": {"D": "DATA"}},
+        {"command": "cat DATA/*.txt > x"},
+    ],
+)
+def test_a_named_file_counts_for_what_follows_after_a_purge_too(tmp_path, reading):
+    reading = json.loads(json.dumps(reading).replace("DATA", str(tmp_path)))
+    config = {"datasets": {"d": {"run": [{"name": "a", **reading}]}}}
+    config["experiments"] = {
+        "e": {"dataset": "d", "run": [{"name": "b", "command": "cp {stages.a}/x ."}]}
+    }
+    site = Site.create(tmp_path, config)
+    for content in (b"1", b"2"):
+        (tmp_path / "dark.txt").write_bytes(content)
+        site.make("run_e")
+        assert site.result("e/b/x") == content
+        purge(site, "store")
+
+
+def test_a_named_file_that_changes_between_attempts_or_stages_is_not_mixed_in(tmp_path):
+    dark, go = tmp_path / "dark.txt", tmp_path / "go"
+    first = {"name": "a", "command": [f"cat {dark} > x", f"test -d {go}; cat {dark} >> x"]}
+    site = Site.create(tmp_path, {"experiments": {"e": {"run": [first]}}})
+    dark.write_text("1")
+    with pytest.raises(LonghaulError, match="command 2 of 2"):
+        site.make("run_e")
+    dark.write_text("2"), go.mkdir()
+    site.make("run_e")
+    assert site.result("e/a/x") == b"22"
+
+    second = {"name": "b", "command": f"echo 3 >> {dark}"}
+    site.edit({"experiments.e.run": [first, second]})
+    with pytest.raises(LonghaulError, match=r"dark\.txt has changed since .*`untracked`"):
+        site.make("run_e")
+    site.edit({"experiments.e.run": [first | {"untracked": str(dark)}, second]})
+    site.make("run_e")
+    assert site.make("run_e") == []
+
+
+def test_a_purged_stage_comes_back_from_another_experiments_results(tmp_path):
+    site = Site.create(tmp_path, {"experiments": {"e": {"run": [DRAW]}, "c": {"run": [DRAW]}}})
+    site.make("run_e")
+    purge(site, "store")
+    site.make("run_c")
+    assert site.result("c/draw/n.txt") == site.result("e/draw/n.txt")

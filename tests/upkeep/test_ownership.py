@@ -130,7 +130,10 @@ def test_a_last_copy_that_is_not_whole_is_kept_until_gc(small):
     small.edit(stages(2))
     small.make("run_e")
     (kept,) = small.store.glob("superseded/run/*/files/n.txt")
+    mine = put(kept.with_name("notes.md"))
+    small.says("gc", "--yes")
     assert kept.read_text() == "1\n"
+    mine.unlink()
     small.says("gc", "--yes")
     assert not kept.exists()
 
@@ -143,6 +146,12 @@ def test_a_result_stays_while_the_new_config_reads_it(small):
     with pytest.raises(LonghaulError, match="exited with 1"):
         small.make("run_e")
     assert shown(small)["e/a/n.txt"] == "1\n"
+
+
+def test_an_experiment_that_becomes_a_sweep_leaves_no_results_under_its_name(small):
+    small.edit({"experiments.e.matrix": {"run.a.params.n": [2]}})
+    small.make("run_e")
+    assert sorted(shown(small)) == ["e-n_2/a/n.txt", "e-n_2/a/other.txt"]
 
 
 def test_gc_in_another_shell_keeps_what_a_variable_decided(small, monkeypatch):

@@ -14,10 +14,11 @@ from pydantic.json_schema import SkipJsonSchema
 
 from longhaul.config.parsing import is_text_key
 from longhaul.schema import Effect, Settings, checksum, flattened
-from longhaul.store.redaction import looks_secret, redacted
+from longhaul.store.redaction import TOKEN, looks_secret, redacted
 
 NAME_CHARACTERS, WORD_CHARACTERS, TAG_CHARACTERS = 80, 24, 6
 NUMBER = re.compile(r"[-+]?(\d{1,99}(\.\d{0,99})?|\.\d{1,99})([eE][-+]?\d{1,2})?", re.ASCII)
+WORD_OR_NUMBER = re.compile(rf"[a-z_]{{1,16}}|{NUMBER.pattern}")
 PLAIN = re.compile(r"[A-Za-z0-9_-]+")
 
 
@@ -97,7 +98,9 @@ def _safe_word(key: str, value: Any) -> str:
     is_group = redacted({last: value}) != {last: value} and not isinstance(value, dict)
     names = flattened(value) if isinstance(value, dict | list) else {}
     has_secret = any(looks_secret(n) and isinstance(names[n], str) for n in names)
-    if (is_users and isinstance(value, str)) or is_group or has_secret:
+    is_variable = re.search(r"\benv\.", key) and not WORD_OR_NUMBER.fullmatch(str(value))
+    is_odd = is_users or is_variable or TOKEN.fullmatch(str(value))
+    if (is_odd and isinstance(value, str)) or is_group or has_secret:
         return checksum(as_text(value))[:TAG_CHARACTERS]
     return _word(value)
 

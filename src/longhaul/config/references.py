@@ -12,12 +12,11 @@ from longhaul.config.step_order import order_fault
 from longhaul.own.settings import each_in
 from longhaul.prepare.origin import geometry_conflict
 from longhaul.schema import flattened
+from longhaul.store.redaction import looks_secret
 
-# Narrow, since it refuses: a language model has a `pad_token`.
-CREDENTIAL = re.compile(
-    r"passw(or)?d|secret|api_?key|(access|private)_?key|^token$"
-    r"|(api|access|auth|bearer|hf|hub|github|gitlab|wandb)_?(token|key)",
-    re.IGNORECASE,
+# A language model's special tokens, and the key of an entry in a dict or a file.
+NO_CREDENTIAL = re.compile(
+    r"(pad|[be]os|unk|cls|sep|mask)_token=.*|(\w+_)?key=[a-z_/]+\d?", re.DOTALL
 )
 
 
@@ -47,7 +46,8 @@ def _stored_credentials(config: Config) -> Faults:
     for where, own in ((place, code) for place in stored for code in each_in(stored[place])):
         for key, value in flattened(own.params).items():
             name = key.rpartition(".")[2]
-            if isinstance(value, str) and CREDENTIAL.search(name) and name not in config.public:
+            is_harmless = name in config.public or NO_CREDENTIAL.fullmatch(f"{name}={value}")
+            if isinstance(value, str) and looks_secret(name) and not is_harmless:
                 yield where, f"gives {own.reference} its {key}, which results/ would hold. {cure}"
 
 

@@ -53,6 +53,8 @@ class RunStage(Settings):
     env: dict[Variable, Annotated[str, BeforeValidator(_as_text)]] = Field(default_factory=dict)
     # Variables that are in no key, and masked in the log.
     secrets: Annotated[Variables, Effect.NONE] = ()
+    # Further variables, and files or folders by their whole paths, that do not count.
+    untracked: Annotated[Lines, Effect.NONE] = ()
     # These two count by their content.
     code: Annotated[Lines, Effect.NONE] = ()
     git: Annotated[Repository | None, Effect.NONE] = None

@@ -13,11 +13,12 @@ from longhaul.shards import Ragged
 # As PyTorch Geometric names them.
 EDGES = re.compile(r"(.+_)?edge_index|face")
 NODES = ("x", "pos", "z", "nodes")
-# Integers under such a name may number nodes.
+# Integers under such a name may number nodes, unless it is of a property.
 MAYBE_EDGES = re.compile(
-    r"(.+_)?(edge|bond|face|link|pair|triangle|sender|receiver|neighbou?r)s?|src|dst|.*ind(ex|ices)",
-    re.IGNORECASE,
+    r"(?<![a-z])(edge|bond|face|link|pair|triangle|sender|receiver|neighbo|connect|adj|src|dst|idx)"
+    r"|ind(ex|ices)"
 )
+PROPERTY = re.compile(r"type|attr|feat|weight|label|order|length|mask|class")
 
 
 def node_offsets(
@@ -26,7 +27,7 @@ def node_offsets(
     """What to add to each sample's values of `field`. None if they do not number nodes."""
     edges: Ragged = batch[field]
     is_integer = edges.values.dtype.kind in "iu"
-    if nodes is False or (nodes is None and not (is_integer and _may_be_edges(field))):
+    if nodes is False or (nodes is None and not (is_integer and _may_be_edges(batch, field))):
         return None
     if not isinstance(nodes, str):
         nodes = next((name for name in NODES if name in batch and EDGES.fullmatch(field)), None)
@@ -46,8 +47,13 @@ def node_offsets(
     return np.cumsum(counts) - counts
 
 
-def _may_be_edges(field: str) -> bool:
-    return bool(EDGES.fullmatch(field) or MAYBE_EDGES.fullmatch(field))
+def _may_be_edges(batch: Mapping[str, Any], field: str) -> bool:
+    shapes = batch[field].shapes
+    are_pairs = shapes.shape[1] == 2 and bool((shapes == 2).all(0).any())
+    is_named_so = MAYBE_EDGES.search(field.lower()) or (
+        are_pairs and batch.keys() & {*NODES} - {field}
+    )
+    return bool(EDGES.fullmatch(field) or (is_named_so and not PROPERTY.search(field.lower())))
 
 
 def _rows(batch: Mapping[str, Any], name: str, samples: int) -> NDArray[np.int64]:

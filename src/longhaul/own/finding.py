@@ -77,7 +77,7 @@ def find(own: OwnCode, project: Path) -> Found:
         syntax.require_name(tree, name.partition(".")[0], str(entry.name))
         if (known := syntax.keywords(tree, name)) is not None:
             syntax.require_params(own.reference, own.params, known)
-    for called, path in named_files("code", own.code, project).items():
+    for called, path in named_files("code", [n for n in own.code if n[:1] != "$"], project).items():
         search.add(search.placed(path, called))
         search.follow_imports()
     root = entry.path.parents[len(entry.name.parts) - 1] if entry else project.absolute()

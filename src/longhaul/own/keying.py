@@ -44,7 +44,8 @@ class TaskCode:
                 add_once(known, name, path)
         self._sha256s = dict(Code.of(own.reference, found.files).sha256s) | self._sha256s
         digests = {name: self._sha256s[name] for name in sorted(found.files)}
-        variables = variable_digests(worth_keying(found.variables))
+        listed = [name[1:] for name in own.code if name.startswith("$")]
+        variables = variable_digests([*worth_keying(found.variables), *listed])
         digests |= {f"${name}": digest for name, digest in variables.items()}
         if orders := list(_orders(list(own.params.values()))):
             digests[ORDER] = checksum(orders)

@@ -58,6 +58,7 @@ class Jobs:
         self._relied_on: dict[Task, Sources] = {}
         self._relied_on_before: dict[Task, Sources] = {}  # by targets that were planned earlier
         self.to_be_made: list[Task] = []
+        self._indexes = cache(_indexes_in)
 
     @property
     def run(self) -> str:
@@ -83,16 +84,14 @@ class Jobs:
         self._needed, self._relied_on = {}, {}
         return True
 
-    def outdated_meanwhile(self) -> list[Task]:
-        """Once the jobs are over: the tasks that were taken as done, and are outdated now."""
-        store = Store(self._store.root)
-        return [
-            task
-            for task, sources in (self._relied_on_before | self._relied_on).items()
-            if self._remade.keys() & sources
-            and (receipt := store.folder(task.stage, task.name, task.key).receipt())
-            and store.outdates(receipt)
-        ]
+    def outdated_meanwhile(self) -> list[Receipt]:
+        """Once the jobs are over: the tasks that this command has needed, and that are outdated."""
+        store, relied_on = Store(self._store.root), self._relied_on_before | self._relied_on
+        taken = (task for task, sources in relied_on.items() if self._remade.keys() & sources)
+        receipts = (
+            store.folder(t.stage, t.name, t.key).receipt() for t in (*self.to_be_made, *taken)
+        )
+        return [receipt for receipt in receipts if receipt and store.outdates(receipt)]
 
     def failed_gates(self) -> set[str]:
         """The keys of the checks that this command has run, and that did not hold."""
@@ -205,15 +204,18 @@ class Jobs:
             for key in remade
         )
 
-    def _copy_of(self, task: Task) -> Receipt | None:
-        """The receipt of a copy in results/ that can take the place of a purged task."""
+    def _copy_of(self, task: Task) -> tuple[Path, str, Receipt] | None:
+        """A copy in results/ that can take the place of a purged task: its folder and place too."""
+        self._copies.pop(task.key, None)
         if not task.shown_in:
             return None
-        copy = self._results_in(task.shown_in[0]).holding(task.shown_in[1], task.key)
-        if not copy or self._store.outdates(copy) or self._may_be_outdated(task, copy):
-            self._copies.pop(task.key, None)
-            return None
-        return copy
+        # Experiments may share a task.
+        others = (f for f, text in self._indexes(task.shown_in[0].parent) if task.key in text)
+        for folder in (task.shown_in[0], *others):
+            for place, copy in self._results_in(folder).with_key(task.key):
+                if not (self._store.outdates(copy) or self._may_be_outdated(task, copy)):
+                    return folder, place, copy
+        return None
 
     def _open_gates(self, source: Task | LocalFile) -> list[str]:
         files = []
@@ -245,9 +247,9 @@ class Jobs:
             settings=task.settings | task.layout,
             options=task.options,
         )
-        if task.shown_in and (copy := self._copy_of(task)):
-            self._copies[task.key] = copy
-            copies = (str(task.shown_in[0]), task.shown_in[1])
+        if found := self._copy_of(task):
+            self._copies[task.key] = found[2]
+            copies = (str(found[0]), found[1])
             folder = self._store.folder(task.stage, task.name, task.key)
             lost = "found damaged" if folder.damage_path.exists() else "purged"
             job = PlannedJob(message=f"{title}: {lost}, so it comes back from {copies[0]}")
@@ -306,6 +308,15 @@ class Jobs:
         if folder not in self._results:
             self._results[folder] = Results(folder)
         return self._results[folder]
+
+
+def _indexes_in(results: Path) -> list[tuple[Path, str]]:
+    """As text, which is far quicker to search than to parse."""
+    found = []
+    for index in results.glob(f"*/{INDEX}"):
+        with suppress(OSError):
+            found.append((index.parent, index.read_text("utf-8", "replace")))
+    return found
 
 
 def is_ticket(file: str) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,12 +11,14 @@ from longhaul.config.placeholders import CODE, STAGES
 from longhaul.config.resources import Resources
 from longhaul.config.run import RunStage
 from longhaul.config.success import Condition
+from longhaul.errors import LonghaulError
 from longhaul.fetch.git import Repository, local_commit
+from longhaul.own import syntax
 from longhaul.plan.success import gated, layout_seen
 from longhaul.plan.task import LocalFile, Task
 from longhaul.schema import checksum, decisive
 from longhaul.store.code import Code, named_files
-from longhaul.store.variables import read_by, variable_digests
+from longhaul.store.variables import SEARCH_PATHS, read_by, variable_digests, worth_keying
 
 RUN = "run"
 # The roles of the inputs that no placeholder names.
@@ -72,7 +75,7 @@ class RunList:
         settings |= _as_seen(named) | {"env_order": _order_of(stage.env)}
         resources = Resources(**self.resources.given | stage.resources.given)
         setup = resources.setup if "setup" in resources.given else self.site_setup
-        settings["environment"] = variable_digests(_variables_read(stage), setup)
+        settings["environment"] = variable_digests(_variables_read(stage, code), setup)
         task = Task(
             RUN,
             name,
@@ -82,6 +85,7 @@ class RunList:
                 "label": f"{label} ({stage.name})",
                 "save_s": stage.save_s,
                 "secrets": sorted(_secrets(stage)),
+                "untracked": list(stage.untracked),
                 "seen_as": {role: each.seen_as for role, each in named.items()},
             },
             resources=resources,
@@ -97,6 +101,7 @@ class RunList:
             params=stage.params,
             with_code=[GIT],
             secrets=stage.secrets,
+            untracked=stage.untracked,
         )
 
     def _named(self, placeholder: str) -> Named | None:
@@ -122,13 +127,23 @@ def _as_seen(named: Mapping[str, Named]) -> dict[str, Any]:
     return {"layout_of": layouts, "name_of": names}
 
 
-def _variables_read(stage: RunStage) -> set[str]:
-    """Those that it takes from the environment, and that are no secrets."""
-    taken, given = read_by(stage.command) - stage.env.keys(), set[str]()
+def _variables_read(stage: RunStage, code: Code | None) -> set[str]:
+    """Those that it takes from the environment, and that are to count."""
+    taken, given = read_by(stage.command), set[str]()
+    for name, path in code.paths.items() if code else ():
+        # It may be for another Python than ours.
+        with suppress(LonghaulError):
+            taken |= (
+                worth_keying(syntax.variables(syntax.parsed(path, name)))
+                if name.endswith(".py")
+                else set()
+            )
+    taken -= stage.env.keys()
     for name, text in stage.env.items():
-        taken |= _named_in(text) - given
+        # A search path that it only extends is inherited in any case.
+        taken |= _named_in(text) - given - {name}.intersection(SEARCH_PATHS)
         given.add(name)
-    return taken - _secrets(stage)
+    return taken - _secrets(stage) - set(stage.untracked)
 
 
 def _secrets(stage: RunStage) -> set[str]:

@@ -26,6 +26,7 @@ def gated(
     params: Mapping[str, Any] | None = None,
     with_code: Sequence[str] = (),
     secrets: Sequence[str] = (),
+    untracked: Sequence[str] = (),
 ) -> Source:
     """The same task, with the same key, but what follows it waits for these conditions.
 
@@ -39,7 +40,7 @@ def gated(
     if named := {key: value for key, value in (params or {}).items() if f"{PARAMS}.{key}" in used}:
         settings["params"] = decisive(named)
     read = read_by(condition.sh or "" for condition in conditions)
-    if variables := variable_digests(read.difference(secrets)):
+    if variables := variable_digests(read.difference(secrets, untracked)):
         settings["environment"] = variables
     codes = []
     for condition, stated in zip(conditions, settings["conditions"], strict=True):
@@ -48,6 +49,7 @@ def gated(
             stated["code"] = dict(codes[-1].sha256s)
     inputs: dict[str, Task | LocalFile] = {SUBJECT: subject}
     options: dict[str, Any] = {"label": label, "file_name": file_name, "secrets": list(secrets)}
+    options["untracked"] = list(untracked)
     if file_name:
         settings["file_name"] = file_name
     borrows = any(CODE in named_in([each.sh or ""]) and not each.code for each in conditions)

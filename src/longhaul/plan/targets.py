@@ -18,6 +18,7 @@ from longhaul.plan.task import LocalFile, Task
 from longhaul.plan.withdrawal import Withdrawal
 from longhaul.store.digests import DIGESTS
 from longhaul.store.folders import Store
+from longhaul.store.outdating import changed_file
 
 # No experiment's name has a dot.
 EXPORT_SUFFIX = ".export"
@@ -73,9 +74,15 @@ class Plan:
         """Once all jobs have succeeded."""
         if outdated := self.jobs.outdated_meanwhile():
             self.withdraw()
+            title = f"{outdated[0].stage} {outdated[0].name}"
+            if file := changed_file(outdated[0]):
+                raise LonghaulError(
+                    f"{file} has changed since {title} read it. Run the same command again or, if "
+                    "that file is not to count, list it in the stage's `untracked`."
+                )
             raise LonghaulError(
-                f"What {outdated[0].stage} {outdated[0].name} was made from has just been made "
-                "again, with other bytes. Run the same command again, to renew it."
+                f"What {title} was made from has just been made again, with other bytes. Run the "
+                "same command again, to renew it."
             )
         self.jobs.forget()
 
@@ -171,6 +178,9 @@ class Plan:
         """Before anything is planned, since planning may fail too."""
         for name in experiments:
             self._withdrawal.expect(self._results / name, partial(self._shown, name))
+            if point := self._config.experiments[name].matrix:
+                # From when the sweep was one experiment.
+                self._withdrawal.expect(self._results / point.sweep, list)
             for dataset in (
                 self._config.experiments[name].datasets if name in self.experiments else ()
             ):

@@ -194,7 +194,10 @@ class Lineage:
             "name": receipt.name,
             "digest": receipt.digest,
             "settings": receipt.settings,
-            "inputs": receipt.inputs,
+            "inputs": {
+                role: {n: v for n, v in read.items() if n != FILES_READ}
+                for role, read in receipt.inputs.items()
+            },
             "outputs": dict(islice(receipt.outputs.items(), OUTPUTS_LISTED)),
             "files": len(receipt.outputs),
             "size": sum(output["size"] for output in receipt.outputs.values()),

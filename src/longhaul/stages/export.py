@@ -6,7 +6,6 @@ from longhaul import __version__, durable
 from longhaul.fetch.checksums import Expected
 from longhaul.fetch.reference import INDEX, Reference
 from longhaul.stages.job import Job, Outcome
-from longhaul.store.outdating import SOURCES
 
 
 def run(job: Job) -> Outcome:
@@ -33,7 +32,7 @@ def _with_findings(job: Job, task: dict[str, Any]) -> dict[str, Any]:
         return task
     return task | {
         "inputs": {
-            role: {name: read[name] for name in read if name != SOURCES}
+            role: {name: read[name] for name in read if name in ("identity", "key", "digest")}
             for role, read in receipt.inputs.items()
         },
         "digest": receipt.digest,

@@ -14,6 +14,7 @@ from longhaul.errors import LonghaulError
 from longhaul.pacing import Paused
 from longhaul.plan.runs import AFTER, GIT
 from longhaul.schema import checksum
+from longhaul.stages.commands.additions import Additions
 from longhaul.stages.commands.inputs import Untouched, copy_code, path_of
 from longhaul.stages.commands.named_files import NamedFiles
 from longhaul.stages.commands.quoting import Value, script
@@ -21,7 +22,6 @@ from longhaul.stages.commands.shell import Shell, ending
 from longhaul.stages.commands.workspace import Workspace
 from longhaul.stages.job import Job, Outcome
 from longhaul.store.allocations import IDLE_LIMIT
-from longhaul.store.outdating import FILES_READ
 from longhaul.store.redaction import redacted_command
 from longhaul.store.variables import variable_digests
 
@@ -34,16 +34,13 @@ def run(job: Job) -> Outcome:
     _require_variables_as_planned(job)
     commands, params = job.settings["command"], job.settings.get("params", {})
     shell, untouched = Shell(job, job.options["save_s"], commands), Untouched(job)
-    given = (*params.values(), *job.settings.get("env", {}).values())
-    texts = [
-        text for each in (commands, *given) for text in ([each] if isinstance(each, str) else each)
-    ]
-    named_files = NamedFiles(texts, job.store.root)
+    additions, named_files = Additions(job), NamedFiles(job, commands)
     commit = job.task(GIT).receipt.facts["commit"] if GIT in job.inputs else None
     # Two checkouts of a commit differ in git's own files.
     read = {role: each.digest for role, each in job.inputs.items() if role not in (AFTER, GIT)}
     fill = partial(copy_code, job, job.settings.get(names.CODE))
-    space = Workspace(job, checksum([read, commit]), fill)
+    space = Workspace(job, checksum([read, commit]), fill, starts_over=named_files.has_changed)
+    named_files.look()
     job.pace.begin(space.progress, "checkpoints")
     values: dict[str, Value] = {
         names.FOLDER: str(space.folder),
@@ -56,17 +53,17 @@ def run(job: Job) -> Outcome:
     space.make_ready()
     try:
         while space.command < len(commands):
-            _see_through(job, shell, space, values)
+            _see_through(job, shell, space, values, named_files)
     except (Paused, LonghaulError) as stop:
         # One that is paused may need them to go on.
         if not isinstance(stop, Paused):
-            untouched.take_away_additions()
+            additions.take_away()
         untouched.check(job.options["label"], space.abandon)
         raise
-    untouched.take_away_additions()
+    additions.take_away()
     untouched.check(job.options["label"], space.abandon)
-    facts, files = {"commit": commit} if commit else {}, named_files.read()
-    return Outcome(dict.fromkeys(space.outputs()), facts, {FILES_READ: files} if files else {})
+    facts = {"commit": commit} if commit else {}
+    return Outcome(dict.fromkeys(space.outputs()), facts, named_files.for_the_receipt)
 
 
 def _require_variables_as_planned(job: Job) -> None:
@@ -78,13 +75,20 @@ def _require_variables_as_planned(job: Job) -> None:
             raise LonghaulError(
                 f"{job.options['label']} reads ${changed[0]}, which is not in its job as it was "
                 "where the command was typed. Give `env` its value or, to leave it out of the key, "
-                "list it in `secrets`."
+                "list it in `untracked`."
             )
 
 
-def _see_through(job: Job, shell: Shell, space: Workspace, values: dict[str, Value]) -> None:
+def _see_through(
+    job: Job, shell: Shell, space: Workspace, values: dict[str, Value], named_files: NamedFiles
+) -> None:
     """Run the command under way until it is done."""
     commands, label, idle = job.settings["command"], job.options["label"], 0
+
+    def look() -> None:
+        space.look()
+        named_files.look()
+
     while True:
         if shell.must_stop():
             raise Paused
@@ -96,7 +100,7 @@ def _see_through(job: Job, shell: Shell, space: Workspace, values: dict[str, Val
         text = script(command, values | told, env, label)
         with job.folder.log.open("a", encoding="utf-8", errors="replace") as stream:
             print("$", redacted_command(command), file=stream)
-        code = shell.bash(text, space.folder, space.look)
+        code = shell.bash(text, space.folder, look)
         if code == 0:
             return space.finish_command()
         idle = 0 if space.progress > progress else idle + 1

@@ -24,7 +24,7 @@ from longhaul.store.allocations import Allocations, explained, timestamp
 from longhaul.store.description import Description
 from longhaul.store.folders import Store, TaskFolder
 from longhaul.store.lease import Lease, leased
-from longhaul.store.outdating import SOURCES, Ancestry
+from longhaul.store.outdating import FILES_READ, SOURCES, Ancestry, files_read
 from longhaul.store.receipt import Receipt, write_receipt
 from longhaul.store.redaction import redacted_receipt
 from longhaul.store.results import Results, copy_outputs
@@ -144,7 +144,14 @@ def _do(job: Job, launch: Launch, pace: JobPace, record: Allocations) -> Receipt
 def _input_record(job: Job, role: str) -> dict[str, Any]:
     source = job.description.inputs[role]
     key = source.get("key", source["identity"])
-    read, sources = job.inputs[role], {}
+    read = job.inputs[role]
+    record: dict[str, Any] = {
+        "identity": source["identity"],
+        "key": key,
+        "digest": read.digest,
+        SOURCES: {},
+    }
     if isinstance(read, TaskInput):
-        sources = Ancestry(job.store.find).passed_on(read.receipt, job.description.stage)
-    return {"identity": source["identity"], "key": key, "digest": read.digest, SOURCES: sources}
+        record[SOURCES] = Ancestry(job.store.find).passed_on(read.receipt, job.description.stage)
+        record |= {FILES_READ: files} if (files := files_read(read.receipt)) else {}
+    return record

@@ -16,6 +16,7 @@ from longhaul.formats.arrays import listing
 from longhaul.plan.success import SUBJECT
 from longhaul.schema import checksum, flattened
 from longhaul.stages.commands import expression
+from longhaul.stages.commands.additions import Additions
 from longhaul.stages.commands.figures import (
     HISTORY,
     Unreadable,
@@ -24,6 +25,7 @@ from longhaul.stages.commands.figures import (
     read_figures,
 )
 from longhaul.stages.commands.inputs import Untouched, copy_code, path_of
+from longhaul.stages.commands.named_files import NamedFiles
 from longhaul.stages.commands.quoting import Value, script
 from longhaul.stages.commands.shell import Shell, ending
 from longhaul.stages.commands.workspace import CODE_FOLDER
@@ -40,6 +42,8 @@ QUOTED_CHARACTERS = 200
 
 def run(job: Job) -> Outcome:
     checker, untouched, label = _Checker(job), Untouched(job), job.options["label"]
+    commands = [each["sh"] for each in job.settings["conditions"] if "sh" in each]
+    additions, named_files = Additions(job), NamedFiles(job, commands)
     passed, failed = list[dict[str, str]](), list[dict[str, str]]()
     for stated in job.settings["conditions"]:
         condition = Condition.model_validate({k: v for k, v in stated.items() if k != names.CODE})
@@ -50,7 +54,7 @@ def run(job: Job) -> Outcome:
         seen = " ".join(seen.split())
         shown = f"sh: {redacted_command(condition.sh)}" if condition.sh else str(condition)
         (passed if holds else failed).append({"condition": shown, "seen": seen})
-    untouched.take_away_additions()
+    additions.take_away()
     untouched.check(label)
     if failed:
         faults = "; ".join(f"`{each['condition']}` fails: {each['seen']}" for each in failed)
@@ -58,7 +62,7 @@ def run(job: Job) -> Outcome:
             f"{label}: {faults}. Nothing that depends on it will run. The work is kept in "
             f"{job.inputs[SUBJECT].path}: change the condition to check it again."
         )
-    return Outcome({}, {"conditions": passed})
+    return Outcome({}, {"conditions": passed}, named_files.for_the_receipt)
 
 
 class _Checker:

@@ -6,7 +6,7 @@ unpinned download, of a user's command, or of a model and its predictions. So a 
 is made again from the same sources outdates nothing: an upgrade of NumPy must not retrain a model.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from fnmatch import fnmatch
 from functools import cache, lru_cache
@@ -130,22 +130,29 @@ def file_record(path: Path) -> dict[str, Any]:
     return seen | {"sha256": _digest(path, *seen.values())}
 
 
+def files_read(receipt: Receipt) -> dict[str, dict[str, Any]]:
+    """Those that its command named, or an earlier task's, whose receipt may be purged."""
+    records = (*receipt.inputs.values(), receipt.run)
+    return {name: was for each in records for name, was in each.get(FILES_READ, {}).items()}
+
+
 def changed_file(receipt: Receipt) -> str | None:
-    """One that its command named, and that has other content now. One that is gone is archived."""
-    for name, was in receipt.run.get(FILES_READ, {}).items():
+    return first_changed(files_read(receipt))
+
+
+def first_changed(files: Mapping[str, Mapping[str, Any]]) -> str | None:
+    """One that has other content now. One that is gone has been archived."""
+    for name, was in files.items():
         with suppress(OSError):
-            status = Path(name).stat()
-            is_touched = (status.st_mtime_ns, status.st_ctime_ns) != (
-                was["mtime_ns"],
-                was["ctime_ns"],
-            )
-            if status.st_size != was["size"] or (
+            now = Path(name).stat()
+            is_touched = (now.st_mtime_ns, now.st_ctime_ns) != (was["mtime_ns"], was["ctime_ns"])
+            if now.st_size != was["size"] or (
                 is_touched and file_record(Path(name))["sha256"] != was["sha256"]
             ):
-                return str(name)
+                return name
     return None
 
 
-@lru_cache
+@lru_cache(4096)
 def _digest(path: Path, *_signature: int) -> str:
     return durable.file_digest(path)

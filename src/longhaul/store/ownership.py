@@ -27,8 +27,10 @@ log = logging.getLogger(__name__)
 MARKER, VERSION = ".longhaul-folder.json", 1
 # A folder that has no marker, as in a store of 0.1.0, holds one of these from its first moment on.
 RECORDS = (MARKER, "receipt.json", "work/allocations.json", "work/damaged.json", "code.json")
+# In a task's folder: what its command had left beside its inputs.
+ADDED = "added"
 # What a finished task's folder may hold besides its outputs.
-BESIDE_OUTPUTS = {"receipt.json", "log.txt", "work", "state.pt", "lineage.json", "code"}
+BESIDE_OUTPUTS = {"receipt.json", "log.txt", "work", "state.pt", "lineage.json", "code", ADDED}
 
 PART = re.compile(r"([0-9a-f]{2})/\1[0-9a-f]{62}\.(json|[0-9a-f]{16}\.h5)")
 NAMES_ID = re.compile(r"(config|command|job)-[0-9a-f]{8}([0-9a-f]{8}-\d+)?")
@@ -81,7 +83,9 @@ def set_aside_in(root: Path) -> Iterator[Path]:
     for path in sorted(root.glob(f"{DAMAGED}/*/*")):
         if is_ours(path) or is_ours(root / path.relative_to(root / DAMAGED)):
             yield path
-    yield from filter(is_ours, sorted(root.glob(f"{SUPERSEDED}/*/*")))
+    for path in sorted(root.glob(f"{SUPERSEDED}/*/*")):
+        if is_ours(path) and not users_file_in(TaskFolder(path)):
+            yield path
 
 
 def new_trash_folder(root: Path) -> Path:

@@ -22,6 +22,9 @@ COMMAND = "command"
 # A shorter value would match by chance.
 LEAST_SECRET_CHARACTERS = 6
 
+# Such a run of letters and digits is a secret under any name.
+TOKEN = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16,}")
+
 # Groups of values by name; and a command, or a list of them.
 _GROUPS, _COMMANDS = ("params", "env", "environment"), (COMMAND, "sh")
 _PLACEHOLDER = r"\{[a-z]+(?:\.[\w-]+)?\}"

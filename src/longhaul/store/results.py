@@ -79,6 +79,9 @@ class Results:
         here = [receipt for shown_place, receipt in self._shown if shown_place == place]
         return [each for each in here if not _as_shown(each).missing(self.folder / place)]
 
+    def with_key(self, key: str) -> Shown:
+        return [(p, each) for p, each in self._shown if each.key == key and self.holding(p, key)]
+
     def holding(self, place: str, key: str) -> Receipt | None:
         return next((receipt for receipt in self.receipts_in(place) if receipt.key == key), None)
 

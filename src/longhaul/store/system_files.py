@@ -1,5 +1,6 @@
 """Telling a machine's software, settings and caches from the data that a user's code reads."""
 
+import glob
 import os
 import re
 import sys
@@ -22,13 +23,13 @@ LIBRARY_FOLDERS = re.compile(r"(site|dist)-packages|.+\.(dist|egg)-info|torchind
 
 
 def is_system_file(path: Path) -> bool:
-    """`path` is a real path. Hidden folders in the user's home hold caches and credentials."""
-    home = os.path.realpath(os.path.expanduser("~"))
+    """Hidden folders in the home hold caches and credentials, and may be links to scratch."""
+    real = Path(os.path.realpath(path))
     # Data is staged in /dev/shm.
-    return not path.is_relative_to("/dev/shm") and (
-        any(map(LIBRARY_FOLDERS.fullmatch, path.parts))
-        or str(path).startswith(os.path.join(home, "."))
-        or any(map(path.is_relative_to, _folders()))
+    return not real.is_relative_to("/dev/shm") and (
+        any(map(LIBRARY_FOLDERS.fullmatch, real.parts))
+        or os.path.abspath(path).startswith(os.path.expanduser("~/."))
+        or any(map(real.is_relative_to, _folders()))
     )
 
 
@@ -39,4 +40,5 @@ def _folders() -> list[str]:
     below = ("bin", "lib", "lib64", "share", "ssl", "etc", "pyvenv.cfg")
     pythons = [f"{prefix}/{name}" for prefix in (sys.prefix, sys.base_prefix) for name in below]
     folders = [*SYSTEM_FOLDERS, *filter(os.path.isabs, caches), *pythons, *longhaul.__path__]
+    folders += glob.glob(os.path.join(glob.escape(os.path.expanduser("~")), ".*"))
     return list(map(os.path.realpath, folders))

@@ -9,12 +9,15 @@ from longhaul.store.redaction import looks_secret
 
 # They say where a job runs. In a key, they would have each allocation start over.
 OF_THE_JOB = re.compile(
-    r"(SLURMD?|SRUN|SBATCH|PMIX?|OMPI|NCCL|LONGHAUL|BASH|SSH)_\w*|\w+_(NUM_THREADS|VISIBLE_DEVICES)"
-    r"|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TMPDIR|HOSTNAME|(OLD)?PWD|SHLVL|_"
+    r"(SLURMD?|SRUN|SBATCH|PBS|LSB|LSF|FLUX|PMIX?|OMPI|NCCL|LONGHAUL|BASH|SSH|XDG)_\w*"
+    r"|\w+_(NUM_THREADS|VISIBLE_DEVICES)|MASTER_(ADDR|PORT)|LOCAL_(RANK|WORLD_SIZE)"
+    r"|TMPDIR|TMP|HOSTNAME|DISPLAY|(OLD)?PWD|SHLVL|_"
 )
 # Every command goes by these, whether or not it names them.
 SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
 IN_A_COMMAND = re.compile(r"\$\{?[#!]?([A-Za-z_]\w*)")
+# Where a variable needs no $.
+ARITHMETIC = re.compile(r"\(\((.{1,200}?)\)\)")
 
 
 def variable_digests(names: Iterable[str], setup: Sequence[str] = ()) -> dict[str, str]:
@@ -33,4 +36,6 @@ def worth_keying(names: Iterable[str]) -> set[str]:
 
 
 def read_by(commands: Iterable[str]) -> set[str]:
-    return worth_keying(name for command in commands for name in IN_A_COMMAND.findall(command))
+    text = "\n".join(commands)
+    bare = re.findall(r"[A-Za-z_]\w*", " ".join(ARITHMETIC.findall(text)))
+    return worth_keying([*IN_A_COMMAND.findall(text), *bare])

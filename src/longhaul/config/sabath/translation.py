@@ -40,6 +40,7 @@ class ModelChoice(DatasetChoice):
     git: dict[str, Any] = Field(default_factory=dict)
     env: dict[str, Any] = Field(default_factory=dict)
     secrets: Any = None
+    untracked: Any = None
 
 
 Choice = TypeVar("Choice", bound=DatasetChoice)
@@ -186,6 +187,7 @@ def _stage(model: ModelManifest, label: str, data: Data, choice: ModelChoice) ->
         "params": translation.params,
         "env": env,
         "secrets": choice.secrets,
+        "untracked": choice.untracked,
         "git": git,
         "success": success,
     }

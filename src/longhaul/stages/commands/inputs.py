@@ -1,12 +1,10 @@
 """A job's inputs as plain files and folders, which is how a command wants them."""
 
-import logging
 import os
 import re
 import shutil
 import tarfile
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from fnmatch import filter as matching
 from pathlib import Path
 from typing import Any
@@ -24,16 +22,10 @@ from longhaul.schema import checksum
 from longhaul.stages.download_git import CHECKOUT
 from longhaul.stages.job import Job, LocalFolder, LocalInput, TaskInput
 from longhaul.store.code import frozen
-from longhaul.store.folders import entries
-from longhaul.store.ownership import BESIDE_OUTPUTS, MARKER, remove_tree
-from longhaul.store.versions import stamp, unstamp
 from longhaul.store.withdrawing import withdraw
-
-log = logging.getLogger(__name__)
 
 # Their outputs lie in a subfolder.
 WITH_MEMBERS = ("decompress", "simulate", "run")
-KIND, VERSION, ADDED = "beside-inputs", 1, "added"
 COMPRESSED = re.compile(r"(?<=.)\.(gz|bz2|xz|zst|lz4)$", re.IGNORECASE)
 
 
@@ -110,20 +102,6 @@ class Untouched:
             for name, output in task.receipt.outputs.items()
         }
         self._before = {path: _look(path) for path in self._sha256s}
-        self._folders = {
-            task.path / above
-            for task in tasks
-            for name in task.receipt.outputs
-            for above in Path(name).parents
-        }
-        self._ours = {task.path / n for task in tasks for n in (*BESIDE_OUTPUTS, MARKER, ADDED)}
-        # From its first attempt, since one that was killed may have added some.
-        note = job.folder.work / "beside-inputs.json"
-        if not (stored := durable.read_json(note)):
-            stored = stamp(KIND, VERSION) | {"paths": sorted(map(str, self._listed()))}
-            if self._folders:
-                durable.write_json(note, stored)
-        self._entries = set(map(Path, unstamp(stored, KIND, VERSION, note)["paths"]))
 
     def check(self, label: str, on_change: Callable[[], None] = lambda: None) -> None:
         """`on_change` is called if the command may have read other bytes than it was to."""
@@ -145,22 +123,6 @@ class Untouched:
         for source in self._job.inputs.values():
             if isinstance(source, LocalInput):
                 source.check()
-
-    def take_away_additions(self) -> None:
-        """What a command has left beside an input is in no key, so no other stage may find it."""
-        for number, path in enumerate(sorted(self._listed() - self._entries)):
-            kept = self._job.folder.path / ADDED / f"{number}-{path.name}"[:200]
-            kept.parent.mkdir(exist_ok=True)
-            remove_tree(kept)
-            with suppress(FileNotFoundError):
-                shutil.move(path, kept)
-                log.info("It has left %s among its inputs, which is now %s.", path, kept)
-
-    def _listed(self) -> set[Path]:
-        """All in the inputs' folders that is no output."""
-        found = {folder / name for folder in self._folders for name in entries(folder)}
-        added = found - self._sha256s.keys() - self._folders - self._ours
-        return {path for path in added if path.name != "__pycache__"}
 
 
 def _look(path: Path) -> tuple[int, int] | None:

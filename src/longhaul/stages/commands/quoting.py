@@ -225,7 +225,8 @@ class _Filler:
         word, tabs = re.sub(r"""['"\\]""", "", opening[2]), r"\t*" if opening[1] else ""
         last = re.compile(rf"^{tabs}{re.escape(word)}$\n?", re.MULTILINE).search(text, start)
         stop, end = last.span() if last else (len(text), len(text))
-        if word == opening[2]:
+        # A backslash at a line's end only joins the word's two halves.
+        if word == opening[2].removesuffix("\\"):
             return self.fill(text[start:stop], DOCUMENT, depth + 1) + text[stop:end], end
         # With its word in quotes, it expands nothing, so the values themselves go in.
         body = readable(text[start:stop], self._values)

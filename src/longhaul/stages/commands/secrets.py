@@ -1,16 +1,13 @@
 """Keeping secrets out of a command's log, into which the command itself may print them."""
 
 import os
-import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from longhaul.report.privacy import secrets_in
 from longhaul.stages.commands.quoting import Value
-from longhaul.store.redaction import LEAST_SECRET_CHARACTERS, looks_secret
+from longhaul.store.redaction import LEAST_SECRET_CHARACTERS, TOKEN, looks_secret
 
-# Such a run of letters and digits is a secret under any name.
-TOKEN = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16,}")
 CHUNK_BYTES = 2**22
 
 

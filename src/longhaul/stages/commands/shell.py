@@ -21,6 +21,7 @@ from longhaul.stages.commands.processes import Processes, send, started
 from longhaul.stages.commands.quoting import Script
 from longhaul.stages.commands.secrets import LogMask, secret_values
 from longhaul.stages.job import Job
+from longhaul.store.redaction import redacted
 
 WARNING = signal.SIGUSR1
 POLL_S, LOOK_EVERY_S = 0.1, 2.0
@@ -50,7 +51,12 @@ class Shell:
         """`commands` are those that it will run, which may hold secrets."""
         self._job = job
         given = [job.settings.get(group, {}) for group in ("params", "env")]
-        secrets = secret_values(commands, given, job.options.get("secrets", ()))
+        hidden = [
+            name
+            for name, text in given[1].items()
+            if redacted({"env": {name: text}})["env"][name] != text
+        ]
+        secrets = secret_values(commands, given, [*job.options.get("secrets", ()), *hidden])
         self._mask = LogMask(job.folder.log, secrets)
         self.clock = job.pace.clock if isinstance(job.pace, JobPace) else Clock()
         # A short allocation must leave time for some work.

@@ -44,7 +44,9 @@ class _State:
 
 
 class Workspace:
-    def __init__(self, job: Job, inputs_digest: str, copy_code: Callable[[Path], None]) -> None:
+    def __init__(
+        self, job: Job, inputs_digest: str, copy_code: Callable[[Path], None], *, starts_over: bool
+    ) -> None:
         self._job, self._copy_code, self._root = job, copy_code, job.folder.path.absolute()
         self.folder, self.code = self._root / MEMBERS_FOLDER, self._root / CODE_FOLDER
         self._work = job.folder.work.absolute()
@@ -52,7 +54,11 @@ class Workspace:
         self._known: tuple[Entries, str] = {}, ""
         stored = durable.read_json(self._path)
         self._state = _State(**unstamp(stored, KIND, VERSION, self._path)) if stored else _State("")
-        if self._state.inputs != inputs_digest or job.folder.former_receipt_path.exists():
+        if (
+            starts_over
+            or self._state.inputs != inputs_digest
+            or job.folder.former_receipt_path.exists()
+        ):
             if stored:
                 log.info("Its inputs or outputs have been made anew or purged, so it starts over.")
             remove_tree(self._work / "checkpoints")
