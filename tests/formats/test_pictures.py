@@ -151,6 +151,7 @@ GREY_BANDS = {"photometric": "minisblack", "planarconfig": "contig"}
         (4, False, {"photometric": "rgb", "planarconfig": "separate"}),
         (2, False, {"ome": True, "metadata": {"axes": "CYX"}}),
         (2, True, {}),
+        (4, True, {"photometric": "rgb"}),
     ],
 )
 def test_every_band_of_a_tiff_is_kept(tmp_path, count, is_last, options, dtype, compression):
@@ -162,7 +163,7 @@ def test_every_band_of_a_tiff_is_kept(tmp_path, count, is_last, options, dtype, 
 
 def test_only_the_sample_that_is_alpha_is_dropped(tmp_path):
     options = {"photometric": "rgb", "extrasamples": ["unassalpha", "unspecified"]}
-    tifffile.imwrite(tmp_path / "a.tif", np.moveaxis(BANDS[:5], 0, -1), **options)
+    tifffile.imwrite(tmp_path / "a.tif", np.moveaxis(BANDS[:5], 0, -1), metadata=None, **options)
     np.testing.assert_array_equal(read(tmp_path / "a.tif").colours, BANDS[[0, 1, 2, 4]])
 
 

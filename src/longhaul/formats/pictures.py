@@ -35,6 +35,7 @@ class Picture:
     indices: NDArray[np.uint8] | None = None  # (H, W), into a palette that is not all grey
     is_opaque: bool = True
     is_lossy: bool = False
+    if_alpha: "Picture | None" = None  # the same, should its last band be transparency
 
 
 def read_picture(span: Span, where: str) -> Picture:
@@ -154,15 +155,15 @@ def _from_tiff(file: TiffFile, layout: Layout, span: Span, where: str) -> Pictur
     alpha = next((n for n, kind in extras if kind != EXTRASAMPLE.UNSPECIFIED), None)
     if alpha is not None and len(bands) == page.samplesperpixel:
         picture = _without_alpha(bands, alpha)
-        # tifffile calls the fourth band of any array alpha. Transparency comes in 8 bits, last.
-        is_array = file.is_shaped and not (bands.dtype == np.uint8 and layout.axes.endswith("S"))
-        if picture.is_opaque or not is_array:
-            return picture
+        # tifffile calls the fourth band of any array alpha.
+        is_array = file.is_shaped and page.photometric == PHOTOMETRIC.RGB
+        return picture if picture.is_opaque or not is_array else Picture(bands, if_alpha=picture)
     return Picture(bands, is_lossy=page.compression == COMPRESSION.JPEG)
 
 
 def as_mask(picture: Picture, where: str) -> NDArray[np.uint8]:
     """(H, W): palette indices or grey levels. White is 255 at any depth of bits."""
+    picture = picture.if_alpha or picture
     if picture.indices is not None:
         return picture.indices
     mask = picture.colours[0]
