@@ -77,6 +77,8 @@ def test_each_command_is_understood(site, page):
         if program == "snakemake":
             run = site.run("-n", *words)
             assert run.jobs or "--list-target-rules" in words, run.output
+        elif program == "export":
+            assert all(word.partition("=")[0].isidentifier() for word in words)
         elif words[0] == "onnx":
             assert program == "longhaul"
             assert f"{words[1]} does not exist" in site.says(*words, code=1)

@@ -30,7 +30,8 @@ def keys(over):
     ("over", "changed"),
     [
         ({"store": "elsewhere", "results": "shown"}, ""),
-        ({f"{SCAN}.url": "https://mirror.example.org/x", f"{SCAN}.md5": "0" * 32}, ""),
+        ({f"{SCAN}.url": "https://mirror.example.org/x", f"{SCAN}.md5": "0" * 32}, "download"),
+        ({f"{SCAN}.url": "https://mirror.example.org/x", f"{SCAN}.sha256": "ab" * 32}, ""),
         ({f"{SCAN}.sha256": "AB" * 32, f"{SCAN}.size": 5, f"{SCAN}.token_env": "T"}, ""),
         ({f"{SCAN}.retries": 0, f"{SCAN}.max_expanded_gb": 1, f"{STAR}.workers": 7}, ""),
         ({f"{STAR}.fields.frames.member": "data.npy", f"{STAR}.split.gap_px": "4.0"}, ""),

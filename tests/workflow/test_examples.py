@@ -51,7 +51,8 @@ def test_the_measured_star_goes_from_a_url_to_a_picture(shipped, server, real_da
     assert metrics["warnings"] == []
 
 
-def test_the_published_recipe_runs_on_files_of_the_papers_layout(shipped, server, tmp_path):
+@pytest.mark.parametrize("verb", ["shard", pytest.param("infer", marks=pytest.mark.acceptance)])
+def test_the_published_recipe_runs_on_files_of_the_papers_layout(shipped, server, tmp_path, verb):
     paths, name = scans.write_published_layout(tmp_path, lines=6), "ptychonn_published"
     over = {
         f"datasets.{name}.files.{file}": {
@@ -63,7 +64,7 @@ def test_the_published_recipe_runs_on_files_of_the_papers_layout(shipped, server
     }
     over[f"datasets.{name}.split"] = {"train": [0, 18], "val": [18, 24], "test": [[4, 6], [4, 6]]}
     over[f"experiments.{name}.train.epochs"] = 1
-    shipped.run(f"infer_{name}", files=[PUBLISHED], over=over)
+    shipped.run(f"{verb}_{name}", files=[PUBLISHED], over=over)
 
     test = Dataset(shipped.task("shard"), "test").read(slice(None))
     raw = np.load(paths["diffraction"])["arr_0"][5, 4, 32:-32, 32:-32]
@@ -71,5 +72,6 @@ def test_the_published_recipe_runs_on_files_of_the_papers_layout(shipped, server
     np.testing.assert_allclose(test["frames"][2], expected * (expected >= 3), rtol=1e-5)
     np.testing.assert_array_equal(test["labels"][2], np.load(paths["labels"])[5, 4])
     assert test["positions"].tolist() == [[12, 12], [12, 15], [15, 12], [15, 15]]
-    assert shipped.receipts("train")[0]["facts"]["parameters"] == 1_247_074
-    assert shipped.metrics(name)["pixel_size_m"] == 1e-8
+    if verb == "infer":
+        assert shipped.receipts("train")[0]["facts"]["parameters"] == 1_247_074
+        assert shipped.metrics(name)["pixel_size_m"] == 1e-8

@@ -77,7 +77,7 @@ def test_a_local_source_counts_by_its_bytes_alone(finished, scan_bytes):
     arrays["data"][0, 0, 0] ^= 1
     source.write_bytes(scans.npz(arrays))
     os.utime(source, ns=(times.st_atime_ns, times.st_mtime_ns))
-    run = finished.run("infer_star", over=over)
+    run = finished.run("-n", "infer_star", over=over)
     assert run.stages == [stage for stage in ALL_STAGES if stage != "download"]
     assert run.jobs["decompress star.scan"] == f"the content of {source.name} has changed"
 
@@ -139,7 +139,7 @@ def test_renaming_a_dataset_and_its_experiment_reruns_nothing(finished, config):
     assert finished.result("sun/model.pt") == finished.result("star/model.pt")
 
 
-@pytest.mark.parametrize("one_project", [False, True])
+@pytest.mark.parametrize("one_project", [False, pytest.param(True, marks=pytest.mark.acceptance)])
 def test_two_commands_at_once_on_one_store_do_each_task_once(
     config, unbroken, tmp_path, server, scan_bytes, one_project
 ):

@@ -24,6 +24,7 @@ def written(project, config):
 def test_it_outlasts_a_purge_of_the_store_and_runs_nothing_again(finished, config, server):
     source = config["datasets"]["star"]["files"]["scan"]
     over = {"datasets.star.files.scan.url": source["url"].replace("//", "//me:Zq1@") + "?sig=Zq2"}
+    over["datasets.star.files.scan.sha256"] = source["sha256"]
     assert finished.run("report", over=over).stages == ["report"]
     first, log = timings(finished.results), events(finished.results, "star")
     size = next(iter(finished.receipts("download")[0]["outputs"].values()))["size"]

@@ -191,7 +191,7 @@ def test_decompress_killed_anywhere_carries_on(stages, moment, tmp_path):
     stage = stages["decompress"]
     job = stage.job(tmp_path)
     setup = (
-        "from longhaul.fetch import compression; compression.CHUNK_BYTES = 2**16; "
+        "from longhaul.fetch import compression; compression.CHUNK_BYTES = 2**15; "
         "from longhaul.fetch.unpacking import checkpoints as c; "
         "c.SAVE_EVERY_S = c.WORK_PER_RECORD = 0"
     )

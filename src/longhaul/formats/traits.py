@@ -87,7 +87,10 @@ def _tiff_was_misread(span: Span, as_frames: bool) -> bool:
     with opened_tiff(span, "") as file:
         layout, page = layout_of(file, ""), file.pages.first
         is_grey = page.photometric == PHOTOMETRIC.MINISBLACK and page.samplesperpixel == 1
-        alphas = [(), *[(EXTRASAMPLE.UNASSALPHA,)] * (page.dtype == np.uint8 and not file.is_shaped)]
+        alphas = [
+            (),
+            *[(EXTRASAMPLE.UNASSALPHA,)] * (page.dtype == np.uint8 and not file.is_shaped),
+        ]
         is_colour = page.photometric == PHOTOMETRIC.RGB and page.extrasamples in alphas
         return not (
             (is_grey or (is_colour and layout.axes == "YXS"))

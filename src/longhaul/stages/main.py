@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from longhaul.cluster.clock import TIME, Clock
+from longhaul.importing import imported
 from longhaul.pacing import Paused, RankLostError
 from longhaul.stages.logs import in_words, log, log_to_terminal, title_of
 from longhaul.stages.show import show
@@ -64,14 +65,11 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def _run(given: argparse.Namespace, clock: Clock) -> None:
     description = thaw(given.ticket.with_suffix(".json"))
     if description.stage == "show":
-        return show(description)
-    if description.stage == "report":
-        from longhaul.stages.report import write_report
-
-        return write_report(description)
-    from longhaul.stages.serving import serve
-
-    return serve(given, description, clock)
+        show(description)
+    elif description.stage == "report":
+        imported("longhaul.stages.report").write_report(description)
+    else:
+        imported("longhaul.stages.serving").serve(given, description, clock)
 
 
 def _report(given: argparse.Namespace, message: str, *, quote_log: bool = False) -> None:
