@@ -186,7 +186,7 @@ def test_reconstruct_starts_again_from_a_damaged_checkpoint(stages, kept_bytes, 
     assert f"{checkpoint} is damaged" in caplog.text
 
 
-@pytest.mark.parametrize("moment", ["*/unpacking.json 19", "*/unpacking.json 40", "*/files 1"])
+@pytest.mark.parametrize("moment", ["*/unpacking.json 38", "*/unpacking.json 60", "*/files 1"])
 def test_decompress_killed_anywhere_carries_on(stages, moment, tmp_path):
     stage = stages["decompress"]
     job = stage.job(tmp_path)
