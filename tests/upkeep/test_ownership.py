@@ -1,7 +1,11 @@
 """longhaul deletes and overwrites only what it made, and shows only what the config gives."""
 
+import itertools
 import json
 import shutil
+from contextlib import suppress
+from functools import partial, partialmethod
+from pathlib import Path
 
 import pytest
 
@@ -202,3 +206,30 @@ def test_experiments_in_a_snakefiles_own_config_are_not_passed_over(small):
     assert (
         "mine.yaml is named by `configfile:`" in small.attempt("-n", "run_e", "-s", "a.smk").error
     )
+
+
+def test_a_stop_at_any_rename_or_deletion_loses_no_last_copy(small, tmp_path_factory, monkeypatch):
+    before, (receipt,) = shown(small), small.receipts()
+    shutil.rmtree(small.store)
+    for allowed in itertools.count():
+        site, calls = small.linked_copy(tmp_path_factory.mktemp("stopped") / "site"), []
+
+        def stopping(real, path, *others, calls=calls, allowed=allowed, **options):
+            calls += [path] * ("locks" not in path.parts)
+            if len(calls) > allowed and "locks" not in path.parts:
+                raise KeyboardInterrupt
+            return real(path, *others, **options)
+
+        site.edit(stages(2))
+        with site.planned("run_e") as run, monkeypatch.context() as patch:
+            for name in ("replace", "unlink"):
+                patch.setattr(Path, name, partialmethod(partial(stopping, getattr(Path, name))))
+            with suppress(KeyboardInterrupt):
+                run()
+        is_over = len(calls) <= allowed
+        site.edit(stages())
+        site.make("run_e")
+        assert (shown(site), receipt in site.receipts()) == (before, True)
+        if is_over:
+            break
+    assert allowed > 10
