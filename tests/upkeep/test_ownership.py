@@ -11,7 +11,9 @@ import pytest
 
 from longhaul.errors import LonghaulError
 from longhaul.store.ownership import MARKER
-from tests.project import LONGHAUL
+from longhaul.store.results import changing
+from longhaul.upkeep.project import STATE
+from tests.project import LONGHAUL, finish
 from tests.upkeep.site import Site
 
 KEY = "0123456789abcdef"
@@ -233,3 +235,11 @@ def test_a_stop_at_any_rename_or_deletion_loses_no_last_copy(small, tmp_path_fac
         if is_over:
             break
     assert allowed > 10
+
+
+def test_a_command_says_whom_it_waits_for_before_it_withdraws(small):
+    small.edit(stages(2))
+    with changing(Path("results/e"), small.folder / STATE):
+        command = small.start("run_e")
+        assert any("which is changing results/e" in line for line in command.stdout)
+    assert finish(command).code == 0

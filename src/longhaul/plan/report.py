@@ -47,7 +47,7 @@ class ReportPlan:
         """If the report was asked for, and the one that is there tells of other results."""
         if not (self._is_expected and (self._folder / PAGE).exists()):
             return
-        with changing(self._folder, self._state) as lease:
+        with changing(self._folder, self._state, aloud=True) as lease:
             ledger, current = Ledger(self._folder), None
             with suppress(LonghaulError):
                 current = edition(self._outline(), Store(self._store.root))

@@ -38,7 +38,7 @@ class Withdrawal:
                 continue
             real = os.path.realpath(folder)
             if not any(path.is_relative_to(real) for path in {*read, *_users_files(own)}):
-                with changing(folder, self._state) as lease:
+                with changing(folder, self._state, aloud=True) as lease:
                     Results(folder).withdraw(tasks, store, lease.check)
 
 

@@ -1,6 +1,7 @@
 """A results folder holds copies of tasks' outputs, and an index of which tasks they came from."""
 
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, replace
@@ -12,7 +13,7 @@ from longhaul.errors import LonghaulError
 from longhaul.schema import checksum
 from longhaul.store import ownership
 from longhaul.store.folders import Store, TaskFolder
-from longhaul.store.lease import Lease, leased
+from longhaul.store.lease import Lease, leased, living_owner
 from longhaul.store.outdating import Ancestry, among
 from longhaul.store.receipt import Receipt
 from longhaul.store.redaction import redacted_receipt
@@ -214,9 +215,14 @@ def originals(store: Store, tasks: Iterable[Mapping[str, Any]]) -> Originals:
     }
 
 
-def changing(folder: Path, state: Path) -> AbstractContextManager[Lease]:
-    """The lease on a results folder. `state` is its project's."""
+def changing(folder: Path, state: Path, *, aloud: bool = False) -> AbstractContextManager[Lease]:
+    """The lease on a results folder. `state` is its project's.
+
+    `aloud` is for Snakemake's own process, which shows nothing of our log.
+    """
     lock = state / "locks" / checksum(str(folder))[:16]
+    if aloud and (owner := living_owner(lock)):
+        print(f"Waiting for {owner}, which is changing {folder}.", file=sys.stderr)
     return leased(lock, owner_is="at work on the same results folder")
 
 
