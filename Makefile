@@ -1,16 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench acceptance lock
+.PHONY: run check test lint bench acceptance lock
 
 run: .venv/installed
 	$(BIN)/snakemake infer_ptychonn
 
 # The tests start hundreds of interpreters, which would each compile the source where
 # PYTHONDONTWRITEBYTECODE is set. An idle thread that spins would take a core from the other worker.
-test: .venv/installed-dev
-	$(BIN)/python -m compileall -q src
+PYTEST := $(BIN)/python -m compileall -q src && \
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# tests/slow.py says which tests this leaves out.
+check: lint
+	$(PYTEST) -m 'not slow' --durations 5
+
+test: .venv/installed-dev
+	$(PYTEST)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

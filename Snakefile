@@ -6,22 +6,18 @@ min_version("9.27")
 
 
 include: "rules/common.smk"
-include: "rules/cluster.smk"
-include: "rules/job.smk"
 include: "rules/fetch.smk"
 include: "rules/prepare.smk"
 include: "rules/train.smk"
 include: "rules/infer.smk"
 include: "rules/run.smk"
+include: "rules/publish.smk"
 include: "rules/report.smk"
 include: "rules/targets.smk"
-include: "rules/links.smk"
-include: "rules/result.smk"
-include: "rules/handlers.smk"
 
 
 rule all:
     """Train and infer every experiment, and write the report."""
-    default_target: MODULE is None
+    default_target: not pipeline.module
     input:
-        target(Plan.report),
+        pipeline.target(Plan.report),

@@ -16,15 +16,16 @@ import numpy as np
 
 from longhaul.models.ptychonn.network import build
 from longhaul.models.ptychonn.settings import PtychoNNSettings
-from longhaul.pacing import Pace
+from longhaul.preemption import Preemption
 from longhaul.prepare.samples import FRAMES, LABELS, SYNTHETIC
 from longhaul.shards import Dataset, write_manifest, write_shard
 from longhaul.store.folders import TaskFolder
 from longhaul.training.checkpoint import LATEST, Checkpoints
 from longhaul.training.devices import open_device
+from longhaul.training.distributed import ProcessGroup
 from longhaul.training.loop import Trainer
-from longhaul.training.ranks import Ranks
 from longhaul.training.settings import TrainSettings
+from longhaul.training.step import TrainStep
 
 TARGET = 0.01
 EPOCHS, SHAPE = 8, (64, 64)
@@ -66,7 +67,8 @@ def measure(root):
     folder = TaskFolder(root / "task")
     data, device = one_batch(root, settings.batch_size), open_device("bench", "auto", 0, 1)
     checkpoints = Checkpoints(folder, {}, lambda: None)
-    trainer = TimedTrainer("bench", model, settings, device, checkpoints, Pace(), Ranks())
+    step = TrainStep("bench", model, settings, device, ProcessGroup(), len(data))
+    trainer = TimedTrainer(step, checkpoints, Preemption())
     step_s = statistics.median(row["seconds"] for row in trainer.fit(data, None).history)
     # The first two lack the optimiser's state or the best weights.
     save_s, slowest_s = statistics.median(trainer.saves_s[2:]), max(trainer.saves_s)

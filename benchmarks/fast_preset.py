@@ -16,6 +16,7 @@ from benchmarks import real_scans
 from benchmarks.measuring import report, seconds_of
 from benchmarks.real_scans import NAME
 from benchmarks.solvers import ours
+from longhaul import registry
 from longhaul.models.ptychonn.canvas import Canvas
 from longhaul.models.ptychonn.stitching import Stitcher
 from longhaul.trained import load_model
@@ -24,8 +25,8 @@ OUTSIDE_S, RATE_TARGET, RATIO_TARGET = 15, 2000, 30
 ROUNDS = 3
 COPIES = 60
 TIME_IMPORTS = (
-    "import sys, time, longhaul.stages.serving; from longhaul.importing import imported\n"
-    "began = time.perf_counter(); list(map(imported, sys.argv[1:]))\n"
+    "import sys, time, longhaul.stages.serving; from longhaul.importing import import_module\n"
+    "began = time.perf_counter(); list(map(import_module, sys.argv[1:]))\n"
     "print(time.perf_counter() - began)"
 )
 LATER_IMPORTS = {"train": ["network"], "infer": ["network", "inference"]}
@@ -33,7 +34,8 @@ LATER_IMPORTS = {"train": ["network"], "infer": ["network", "inference"]}
 
 def imports_s(stage):
     later = [f"longhaul.models.ptychonn.{name}" for name in LATER_IMPORTS.get(stage, ())]
-    command = [sys.executable, "-c", TIME_IMPORTS, f"longhaul.stages.{stage}", *later]
+    later += ["longhaul.models.ptychonn.reconstruct"] if stage == "reconstruct" else []
+    command = [sys.executable, "-c", TIME_IMPORTS, registry.stage(stage).run.split(":")[0], *later]
     return float(subprocess.run(command, check=True, capture_output=True).stdout)
 
 

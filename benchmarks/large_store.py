@@ -18,12 +18,12 @@ import yaml
 
 from benchmarks.measuring import report
 from longhaul.config.load import load_config
-from longhaul.plan.targets import Plan
 from longhaul.store.folders import Store
 from longhaul.store.receipt import VERSION, read_receipt
 from longhaul.store.results import Results
 from longhaul.store.versions import stamp
 from tests import scans
+from tests.planned import plan_of
 from tests.project import LONGHAUL, Project
 
 EXPERIMENTS, VERSIONS = 200, 25
@@ -65,7 +65,7 @@ def fill(project, config):
     real = {s: read_receipt(project.task(s) / "receipt.json") for s in ("train", "infer")}
     store = Store(project.store)
     for version in range(1, VERSIONS + 1):
-        plan = Plan(load_config([configure(project, config, version)]), Path("."), dry_run=True)
+        plan = plan_of(load_config([configure(project, config, version)]), Path("."), dry_run=True)
         for tasks in plan.experiments.values():
             model = stand_in(tasks.train, real["train"], store)
             stand_in(tasks.infer("."), real["infer"], store, model)
@@ -73,7 +73,7 @@ def fill(project, config):
     for tasks in plan.experiments.values():
         both = (tasks.train, tasks.infer("."))
         folders = {(".", t.key): store.folder(t.stage, t.name, t.key) for t in both}
-        Results(tasks.results).show(folders, store, lambda: None)
+        Results(tasks.results).publish(folders, store, lambda: None)
 
 
 def cpu_s(project, *arguments, rounds=ROUNDS, **options):

@@ -11,7 +11,7 @@ from pathlib import Path
 import requests
 
 from longhaul.config.dataset import FileSettings
-from longhaul.fetch.lists.download import Asking, ListDownload
+from longhaul.fetch.lists.download import ConnectionOptions, ListDownload
 from longhaul.fetch.lists.reading import read_list
 from tests.list_server import ListServer
 
@@ -39,7 +39,7 @@ def in_turn(files, folder):
 
 def ours(files, folder):
     """With the default connections, up to the finished packs."""
-    asking = Asking(FileSettings(path="-").connections)
+    asking = ConnectionOptions(FileSettings(path="-").connections)
     ListDownload(files, folder, folder, label="list").run(asking)
     return FILES
 

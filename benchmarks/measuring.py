@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.processes import descendants
 from tests.project import REPOSITORY, finish
 
 KEPT = REPOSITORY / "results" / "acceptance"
@@ -53,8 +54,8 @@ def measured(project, *arguments, **options):
         run = reader.submit(finish, process, 3600)
         while not run.done():
             with suppress(psutil.Error):
-                root = psutil.Process(process.pid)
-                peak = max(peak, sum(p.memory_info().rss for p in [root, *root.children(True)]))
+                tree = map(psutil.Process, [process.pid, *descendants(process.pid)])
+                peak = max(peak, sum(p.memory_info().rss for p in tree))
             time.sleep(0.1)
     if run.result().code:
         sys.exit(run.result().output)

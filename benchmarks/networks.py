@@ -17,16 +17,18 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import plain
 from benchmarks.measuring import apart, report
+from longhaul import registry
 from longhaul.config.models import ModelChoice
-from longhaul.models import model_module
-from longhaul.pacing import Pace
+from longhaul.importing import import_object
+from longhaul.preemption import Preemption
 from longhaul.shards import Dataset, write_manifest, write_shard
 from longhaul.store.folders import TaskFolder
 from longhaul.training.checkpoint import Checkpoints
 from longhaul.training.devices import autocast, open_device, precision_on
+from longhaul.training.distributed import ProcessGroup
 from longhaul.training.loop import Trainer
-from longhaul.training.ranks import Ranks
 from longhaul.training.settings import TrainSettings
+from longhaul.training.step import TrainStep
 from tests import scans, volumes
 
 ROUNDS = 3
@@ -77,7 +79,7 @@ def theirs(case, samples):
 def built(case, samples):
     chosen = ModelChoice.model_validate({"model": case.settings}).model
     shapes = {name: values.shape[1:] for name, values in samples.items()}
-    return model_module(chosen.name, "network").build(chosen, shapes)
+    return import_object(registry.model(chosen.name).build)(chosen, shapes)
 
 
 def ours(case, samples, precision):
@@ -88,7 +90,8 @@ def ours(case, samples, precision):
         root = Path(scratch)
         write_manifest(root, [write_shard(root / "0.h5", [samples], len(inputs))])
         checkpoints = Checkpoints(TaskFolder(root / "task"), {}, lambda: None)
-        trainer = Trainer("bench", model, settings, device, checkpoints, Pace(), Ranks())
+        step = TrainStep("bench", model, settings, device, ProcessGroup(), len(inputs))
+        trainer = Trainer(step, checkpoints, Preemption())
         history = trainer.fit(Dataset(root), None).history
     training_s = statistics.mean(row["seconds"] for row in history[2:])
 

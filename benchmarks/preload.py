@@ -17,6 +17,7 @@ import psutil
 from torch.utils.data import DataLoader
 
 from longhaul.loader import Crops, Loader, preload
+from tests.processes import children
 
 SPEED_TARGET, MEMORY_TARGET = 100, 1.15
 SAMPLES, BATCH, WORKERS, RANKS = 410, 32, 4, 2
@@ -125,7 +126,7 @@ def pss_bytes(distinct, start_method):
         rank.start()
     barrier.wait()
     processes = [psutil.Process(rank.pid) for rank in ranks]
-    processes += [child for process in processes for child in process.children()]
+    processes += [psutil.Process(pid) for rank in ranks for pid in children(rank.pid)]
     assert len(processes) == RANKS * (1 + WORKERS)
     total = sum(process.memory_full_info().pss for process in processes)
     barrier.wait()

@@ -19,6 +19,7 @@ import psutil
 from benchmarks.measuring import picked, report
 from longhaul.store.digests import SETTLED_AFTER_S
 from tests.pictures import write_pairs
+from tests.processes import descendants
 from tests.project import SNAKEMAKE, Project, finish
 
 TIMES = 10
@@ -61,9 +62,9 @@ def costs_of(project, target, **options):
         while not run.done():
             with suppress(psutil.Error):
                 costs["snakemake"].note(snakemake)
-                for job in snakemake.children(recursive=True):
-                    if tickets := [word for word in job.cmdline() if word.endswith(".done")]:
-                        costs[Path(tickets[0]).parent.name].note(job)
+                for job in map(psutil.Process, descendants(command.pid)):
+                    if described := [word for word in job.cmdline() if word.endswith(".json")]:
+                        costs[Path(described[0]).parent.name].note(job)
             time.sleep(SAMPLE_EVERY_S)
     if run.result().code:
         sys.exit(run.result().output)

@@ -1,7 +1,7 @@
-# Three demonstrations, on simulated data. Replace them with your own, or lay a file over this one
-# with --configfile. The manual, which `longhaul init` points to, has every key.
-store: store
-results: results
+# Three demo experiments, on simulated data. Replace them with your own, or override parts of this
+# file with --configfile. The manual lists every key; `longhaul init` prints where it is installed.
+store: store      # the cache of every task's output
+results: results  # copies of the current config's results
 
 datasets:
   ptychonn:

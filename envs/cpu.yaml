@@ -18,10 +18,12 @@ dependencies:
   - pydantic>=2.9,<3
   - pyyaml=6
   - requests>=2.32,<3
+  - safetensors>=0.4.3
   - scikit-image>=0.24,<1
   - scipy>=1.15,<2
   - threadpoolctl=3
   - tifffile>=2024.8.30
+  - torchmetrics=1.9.0
   - tqdm=4
   - urllib3>=2.6,<3
   - zstandard>=0.23
@@ -30,3 +32,7 @@ dependencies:
   - adlfs>=2024.12
   - paramiko>=3.5
   - s3fs>=2025.1
+  # From PyPI, since conda-forge's protobuf for Python conflicts with this torch's libprotobuf.
+  - pip
+  - pip:
+      - tensorboard>=2.18,<3

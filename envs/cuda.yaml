@@ -18,6 +18,7 @@ dependencies:
   - pydantic>=2.9,<3
   - pyyaml=6
   - requests>=2.32,<3
+  - safetensors>=0.4.3
   - scikit-image>=0.24,<1
   - scipy>=1.15,<2
   - threadpoolctl=3
@@ -28,3 +29,6 @@ dependencies:
   - pip
   - pip:
       - torch==2.13.0
+      # From conda-forge, torchmetrics would bring a CPU build of torch.
+      - torchmetrics==1.9.0
+      - tensorboard>=2.18,<3

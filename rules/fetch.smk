@@ -1,24 +1,66 @@
 # Getting a dataset's files: download → decompress, or simulate.
 
 
-use rule job as download with:
+rule download:
+    """Fetch a file, a list of files, a git checkout or a reference dataset."""
+    input:
+        unpack(reads()),
     output:
-        ticket=touch(job_file("download", "done")),
+        receipt("download"),
     log:
-        job_file("download", "log"),
+        log_file("download/{task}"),
     # Compute nodes often have no internet.
     localrule: True
+    conda:
+        conda_env
+    threads: task_threads
+    resources:
+        **TASK_RESOURCES,
+    params:
+        **JOB_PARAMS,
+    message:
+        "{params.why}"
+    shell:
+        RUN_TASK
 
 
-use rule job as decompress with:
+rule decompress:
+    """Unpack an archive or a compressed file."""
+    input:
+        unpack(reads("file")),
     output:
-        ticket=touch(job_file("decompress", "done")),
+        receipt("decompress"),  # files/
     log:
-        job_file("decompress", "log"),
+        log_file("decompress/{task}"),
+    conda:
+        conda_env
+    threads: task_threads
+    resources:
+        **TASK_RESOURCES,
+    params:
+        **JOB_PARAMS,
+    message:
+        "{params.why}"
+    shell:
+        RUN_TASK
 
 
-use rule job as simulate with:
+rule simulate:
+    """Generate a file with a model's simulation."""
+    input:
+        unpack(reads()),
     output:
-        ticket=touch(job_file("simulate", "done")),
+        receipt("simulate"),  # files/
     log:
-        job_file("simulate", "log"),
+        log_file("simulate/{task}"),
+    conda:
+        conda_env
+    threads: task_threads
+    resources:
+        **TASK_RESOURCES,
+    params:
+        **JOB_PARAMS,
+    message:
+        "{params.why}"
+    shell:
+        RUN_TASK

@@ -1,31 +1,95 @@
-# From files to samples: reconstruct (for labels) → prepare → shard → export.
+# From files to samples: prepare → shard → export.
+
+from longhaul import registry
+from longhaul.stage import BUILT_IN
 
 
-use rule job as reconstruct with:
+rule prepare:
+    """Read a dataset's files as samples, and apply its steps, such as upsampling."""
+    input:
+        unpack(reads("files", "samples")),
     output:
-        ticket=touch(job_file("reconstruct", "done")),
+        receipt("prepare"),  # manifest.json, *.h5
     log:
-        job_file("reconstruct", "log"),
+        log_file("prepare/{task}"),
+    conda:
+        conda_env
+    threads: task_threads
+    resources:
+        **TASK_RESOURCES,
+    params:
+        **JOB_PARAMS,
+    message:
+        "{params.why}"
+    shell:
+        RUN_TASK
 
 
-use rule job as prepare with:
+rule shard:
+    """Split the samples into train, val and test, as HDF5 shards."""
+    input:
+        unpack(reads("samples")),
     output:
-        ticket=touch(job_file("prepare", "done")),
+        receipt("shard"),  # manifest.json, *.h5
     log:
-        job_file("prepare", "log"),
+        log_file("shard/{task}"),
+    conda:
+        conda_env
+    threads: task_threads
+    resources:
+        **TASK_RESOURCES,
+    params:
+        **JOB_PARAMS,
+    message:
+        "{params.why}"
+    shell:
+        RUN_TASK
 
 
-use rule job as shard with:
+rule export:
+    """Give the shards checksums and provenance, as a reference dataset."""
+    input:
+        unpack(reads("samples")),
     output:
-        ticket=touch(job_file("shard", "done")),
+        receipt("export"),
     log:
-        job_file("shard", "log"),
-
-
-use rule job as export with:
-    output:
-        ticket=touch(job_file("export", "done")),
-    log:
-        job_file("export", "log"),
+        log_file("export/{task}"),
     # It only links the shards.
     localrule: True
+    conda:
+        conda_env
+    threads: task_threads
+    resources:
+        **TASK_RESOURCES,
+    params:
+        **JOB_PARAMS,
+    message:
+        "{params.why}"
+    shell:
+        RUN_TASK
+
+
+# The stages that models bring, such as PtychoNN's `reconstruct`, which makes its labels.
+for model_stage in (stage for stage in registry.stages().values() if stage.name not in BUILT_IN):
+
+    rule:
+        name:
+            model_stage.name
+        input:
+            unpack(reads("files")),
+        output:
+            receipt(model_stage.name),
+        log:
+            log_file(f"{model_stage.name}/{{task}}"),
+        localrule: model_stage.local
+        conda:
+            conda_env
+        threads: task_threads
+        resources:
+            **TASK_RESOURCES,
+        params:
+            **JOB_PARAMS,
+        message:
+            "{params.why}"
+        shell:
+            RUN_TASK

@@ -1,24 +1,30 @@
-# What people look at: copies in results/, and the report page.
+# The report page.
+
+from longhaul.plan.targets import Plan
 
 
-use rule job as show with:
+rule write_report:
+    """Write one page with every experiment on it, the timings, and the event logs."""
+    input:
+        pipeline.report_inputs,
     output:
-        ticket=touch(job_file("show", "done")),
+        flag_file("report/page"),
+        published("report.html"),
+        published("timings.csv"),
     log:
-        job_file("show", "log"),
-    priority: 1
+        log_file("report/page"),
     localrule: True
-
-
-use rule job as write_report with:
-    output:
-        ticket=touch(job_file("report", "done")),
-    log:
-        job_file("report", "log"),
-    localrule: True
+    conda:
+        conda_env
+    params:
+        **JOB_PARAMS,
+    message:
+        "{params.why}"
+    shell:
+        RUN_JOB
 
 
 rule report:
-    """Write results/report.html, with every experiment on it; and the timings and event logs."""
+    """Train and infer every experiment, and write results/report.html."""
     input:
-        target(Plan.report),
+        pipeline.target(Plan.report),

@@ -1,15 +1,68 @@
-# From shards to a model. The shards of several datasets are joined first.
+# From shards to a model in results/.
 
 
-use rule job as join with:
+rule join:
+    """Join the shards of an experiment that has several datasets."""
+    input:
+        unpack(reads("samples")),
     output:
-        ticket=touch(job_file("join", "done")),
+        receipt("join"),  # manifest.json, *.h5
     log:
-        job_file("join", "log"),
+        log_file("join/{task}"),
+    conda:
+        conda_env
+    threads: task_threads
+    resources:
+        **TASK_RESOURCES,
+    params:
+        **JOB_PARAMS,
+    message:
+        "{params.why}"
+    shell:
+        RUN_TASK
 
 
-use rule job as train with:
+rule train:
+    """Train a model on shards, from scratch or from another training's weights."""
+    input:
+        unpack(reads("samples", "init_from")),
     output:
-        ticket=touch(job_file("train", "done")),
+        receipt("train"),  # model.pt, last.pt, history.csv
     log:
-        job_file("train", "log"),
+        log_file("train/{task}"),
+    conda:
+        conda_env
+    threads: task_threads
+    resources:
+        **TASK_RESOURCES,
+    params:
+        **JOB_PARAMS,
+    message:
+        "{params.why}"
+    shell:
+        RUN_TASK
+
+
+rule publish_model:
+    """Copy the best and the last weights, and the history, from the store to results/."""
+    input:
+        waits_for("publish/train/{experiment}", lambda plan, w: plan.train(w.experiment)),
+    output:
+        flag_file("publish/train/{experiment}"),
+        published("{experiment}/model.pt"),
+        published("{experiment}/last.pt"),
+        report(published("{experiment}/history.csv"), category="{experiment}"),
+    log:
+        log_file("publish/train/{experiment}"),
+    wildcard_constraints:
+        experiment=pipeline.files.experiments,
+    priority: 1
+    localrule: True
+    conda:
+        conda_env
+    params:
+        **JOB_PARAMS,
+    message:
+        "{params.why}"
+    shell:
+        RUN_JOB

@@ -1,9 +1,9 @@
-"""The SLURM plugin's executor, taught to see longhaul's jobs through.
+"""The SLURM plugin's executor, extended to monitor and resubmit longhaul's jobs.
 
-As it comes, the plugin starts a job under two more Snakemakes and srun, which pass no signal on;
-counts an allocation's end as a failure; waits for ever for a job that was cancelled or preempted;
-and knows only the jobs of its own command. Here it still makes the sbatch command from the job's
-resources, and runs any rule that is not longhaul's in its own way.
+The stock plugin starts a job under two more Snakemake processes and srun, which forward no signals;
+treats the end of an allocation as a failure; waits forever for a cancelled or preempted job; and
+knows only the jobs of its own command. Here the plugin still builds the sbatch command from the
+job's resources, and runs rules that are not longhaul's as it normally does.
 """
 
 import asyncio
@@ -24,14 +24,14 @@ from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.settings import DeploymentMethod
 
 from longhaul import slurm
-from longhaul.cluster.follow import OUTPUT_SUFFIX, SCRIPT_SUFFIX, Follower
-from longhaul.cluster.request import batch_script, for_sbatch, spread_of
+from longhaul.cluster.monitor import OUTPUT_SUFFIX, SCRIPT_SUFFIX, JobMonitor
+from longhaul.cluster.request import batch_script, for_sbatch, rank_layout
 from longhaul.errors import LonghaulError
 from longhaul.stages.logs import title_of
-from longhaul.store.description import FAULT_SUFFIX, thaw
+from longhaul.store.description import ERROR_SUFFIX, read_description
 
-# SLURM is asked soon after a change, and then ever more rarely.
-SHORTEST_WAIT_S, LONGEST_WAIT_S, WAIT_SHARE = 1.0, 30.0, 0.1
+# Poll SLURM soon after a change, and then back off.
+SHORTEST_WAIT_S, LONGEST_WAIT_S, WAIT_FRACTION = 1.0, 30.0, 0.1
 
 
 class _Resources(dict[str, Any]):
@@ -43,7 +43,7 @@ class _Resources(dict[str, Any]):
 
 class Executor(plugin.Executor):  # type: ignore[misc]
     def __init__(self, workflow: Any, logger: Any) -> None:
-        self._followers: dict[Any, Follower] = {}
+        self._monitors: dict[Any, JobMonitor] = {}
         self._plugin_waits_until_s = 0.0
         # Inside an allocation, the plugin deletes these with all other SLURM_ variables.
         site = {name: os.environ[name] for name in slurm.SITE_VARIABLES if name in os.environ}
@@ -54,8 +54,8 @@ class Executor(plugin.Executor):  # type: ignore[misc]
         super().run_jobs([job for job in jobs if not _is_ours(job)])
         for job in filter(_is_ours, jobs):
             self.run_job_pre(job)
-            ticket = Path(job.output.ticket)
-            self._followers[job] = Follower(ticket, partial(self._sbatch, job), self.logger.info)
+            path = Path(job.params.description)
+            self._monitors[job] = JobMonitor(path, partial(self._sbatch, job), self.logger.info)
 
     async def check_active_jobs(self, active_jobs: list[Any]) -> AsyncIterator[Any]:
         self._check_ours()
@@ -69,62 +69,66 @@ class Executor(plugin.Executor):  # type: ignore[misc]
         began_s = time.monotonic()
         while self.wait:
             await asyncio.sleep(0.1)
-            changed_s = max((f.changed_at_s for f in [*self._followers.values()]), default=began_s)
-            wait_s = min(max(SHORTEST_WAIT_S, WAIT_SHARE * (began_s - changed_s)), LONGEST_WAIT_S)
+            changed_s = max((f.changed_at_s for f in [*self._monitors.values()]), default=began_s)
+            wait_s = min(
+                max(SHORTEST_WAIT_S, WAIT_FRACTION * (began_s - changed_s)), LONGEST_WAIT_S
+            )
             if time.monotonic() - began_s >= wait_s:
                 return
 
     def cancel(self) -> None:
-        # This also ends the thread that submits, so no job can come after the list below.
+        # This also ends the submitting thread, so no job is submitted after those cancelled below.
         super().cancel()
-        if left := slurm.cancel(each.job_id for each in self._followers.values() if each.job_id):
-            self.logger.warning(f"SLURM does not answer. Try later: scancel {' '.join(left)}")
+        if left := slurm.cancel(each.job_id for each in self._monitors.values() if each.job_id):
+            self.logger.warning(f"SLURM is not responding. Try later: scancel {' '.join(left)}")
 
     def _check_ours(self) -> None:
-        # Listed first, so that the queue is no older than any of them.
-        followers = list(self._followers.items())
+        # List the monitors first, so that the queue is read after all their jobs were submitted.
+        monitors = list(self._monitors.items())
         try:
-            queue = slurm.my_jobs() if followers else []
-        except slurm.NotHere as error:
-            cure = "Run this on a cluster's login node, or without --profile slurm."
-            for job, _ in followers:
-                self._fail(job, f"This machine cannot submit to SLURM ({error}). {cure}")
+            queue = slurm.my_jobs() if monitors else []
+        except slurm.NotInstalledError as error:
+            fix = "Run this on a cluster's login node, or without --profile slurm."
+            for job, _ in monitors:
+                self._fail(job, f"This machine cannot submit to SLURM ({error}). {fix}")
             return
-        except slurm.NoAnswer as error:
-            self.logger.warning(f"SLURM does not answer ({error}). Waiting for it.")
-            for _, follower in followers:
-                follower.changed_at_s -= LONGEST_WAIT_S
+        except slurm.CommandError as error:
+            self.logger.warning(f"SLURM is not responding ({error}). Waiting for it.")
+            for _, monitor in monitors:
+                monitor.changed_at_s -= LONGEST_WAIT_S
             return
-        for job, follower in followers:
+        for job, monitor in monitors:
             try:
-                if self.wait and follower.is_done(queue):
-                    del self._followers[job]
-                    self.report_job_success(SubmittedJobInfo(job, follower.job_id))
+                if self.wait and monitor.is_done(queue):
+                    # Another project's job may have done the work.
+                    monitor.task.write_output()
+                    del self._monitors[job]
+                    self.report_job_success(SubmittedJobInfo(job, monitor.job_id))
             except OSError as error:
-                self.logger.warning(f"{error}. Trying on.")
+                self.logger.warning(f"{error}. Retrying.")
             except LonghaulError as error:
                 self._fail(job, str(error))
 
     def _fail(self, job: Any, message: str) -> None:
-        job_id = self._followers.pop(job).job_id
-        fault = Path(job.output.ticket).with_suffix(FAULT_SUFFIX)
-        fault.write_text(message, "utf-8", "backslashreplace")
-        self.logger.info(f"[{title_of(Path(job.output.ticket))}] Failed: {message}")
+        job_id = self._monitors.pop(job).job_id
+        error_file = Path(job.params.description).with_suffix(ERROR_SUFFIX)
+        error_file.write_text(message, "utf-8", "backslashreplace")
+        self.logger.info(f"[{title_of(Path(job.params.description))}] Failed: {message}")
         self.report_job_error(SubmittedJobInfo(job, job_id))
 
     def _sbatch(self, job: Any, name: str) -> str:
-        ticket = Path(job.output.ticket)
-        task, asked = thaw(ticket.with_suffix(".json")), dict(job.resources.items())
-        resources = _Resources(for_sbatch(task.stage, asked, os.cpu_count() or 1))
-        # Below 0, a profile's cpus_per_task has the plugin ask for none.
-        spread, threads = spread_of(task.stage, asked), max(resources["cpus_per_task"], 1)
-        options = [ticket, "--log", job.log[0], "--threads", threads * spread.ranks // spread.nodes]
-        options += [*spread.options.split(), "--batch", resources["runtime"]]
+        path = Path(job.params.description)
+        task, requested = read_description(path), dict(job.resources.items())
+        resources = _Resources(for_sbatch(task.stage, requested, os.cpu_count() or 1))
+        # If a profile sets cpus_per_task below 0, the plugin requests no number of CPUs.
+        layout, threads = rank_layout(task.stage, requested), max(resources["cpus_per_task"], 1)
+        options = [path, "--log", job.log[0], "--threads", threads * layout.ranks // layout.nodes]
+        options += [*layout.options.split(), "--batch", resources["runtime"]]
         setup = [*self._site_setup(job), *task.schedule["resources"].get("setup", ())]
         command = f"{job.params.command} {shlex.join(map(str, options))}"
-        script = ticket.with_suffix(SCRIPT_SUFFIX)
-        # SLURM keeps a copy of the script, and these lines may export a token.
-        lines = ticket.with_suffix(".setup")
+        script = path.with_suffix(SCRIPT_SUFFIX)
+        # The setup goes in a private file, since it may export a token and SLURM stores the script.
+        lines = path.with_suffix(".setup")
         lines.touch(0o600)
         lines.write_bytes(os.fsencode("\n".join([*setup, ""])))
         script.write_bytes(os.fsencode(batch_script(setup, lines, threads, command)))
@@ -135,8 +139,8 @@ class Executor(plugin.Executor):  # type: ignore[misc]
             validate_slurm_extra(request)
             params = {
                 "run_uuid": name,
-                "slurm_logfile": ticket.with_suffix(OUTPUT_SUFFIX),
-                "comment_str": f"rule_{job.name}_{ticket.stem}",
+                "slurm_logfile": path.with_suffix(OUTPUT_SUFFIX),
+                "comment_str": f"rule_{job.name}_{path.stem}",
                 "account": next(self.get_account_arg(request)) if resources.slurm_account else "",
                 "partition": self.get_partition_arg(request),
                 "workdir": os.getcwd(),
@@ -144,15 +148,15 @@ class Executor(plugin.Executor):  # type: ignore[misc]
             call = get_submit_command(request, params, settings, self._failed_nodes)
             sbatch, *words = shlex.split(call)
         except (WorkflowError, ValueError) as error:
-            raise slurm.NoAnswer(" ".join(str(error).split()).rstrip(".")) from None
-        # Should two commands submit one task at the same moment, only one job runs at a time.
+            raise slurm.CommandError(" ".join(str(error).split()).rstrip(".")) from None
+        # With singleton, if two commands submit the same task at once, only one job runs at a time.
         ours = ["--requeue", "--open-mode=append", "--dependency=singleton"]
         # The plugin would refuse a model such as v100-32.
         ours += [f"--gres={resources.gres}"] if resources.gres else []
-        return slurm.submitted_id(slurm.ask(sbatch, *ours, *words, os.path.abspath(script)))
+        return slurm.submitted_id(slurm.run_command(sbatch, *ours, *words, os.path.abspath(script)))
 
     def _site_setup(self, job: Any) -> list[str]:
-        """What Snakemake would have done before the job's command."""
+        """The shell lines that Snakemake would run before the job's command."""
         lines = [self.workflow.remote_execution_settings.precommand]
         methods = self.workflow.deployment_settings.deployment_method
         if DeploymentMethod.CONDA in methods and job.conda_env:
@@ -163,6 +167,6 @@ class Executor(plugin.Executor):  # type: ignore[misc]
 
 def _is_ours(job: Any) -> bool:
     """squeue would not show a job on another cluster, so that is left to the plugin."""
-    if job.is_group() or job.output.get("ticket") is None or job.params.get("why") is None:
+    if job.is_group() or job.params.get("description") is None or job.params.get("why") is None:
         return False
     return not any(job.resources.get(name) for name in ("cluster", "clusters", "slurm_cluster"))

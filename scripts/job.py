@@ -1,4 +1,4 @@
-"""Run one job: job.py PACKAGE_FOLDER TICKET --log FILE [OPTIONS]."""
+"""Run one job: job.py PACKAGE_FOLDER DESCRIPTION --log FILE [OPTIONS]."""
 
 import gc
 import importlib.util

@@ -7,7 +7,7 @@ from longhaul.config.dataset import DatasetSettings
 from longhaul.formats.members import Files, members_of, single_member
 from longhaul.plan.hdf5_links import linked_from
 from longhaul.prepare.samples import Samples
-from longhaul.store.digests import remembered_digest
+from longhaul.store.digests import cached_digest
 from longhaul.store.listings import list_folder
 
 ENERGY_J, DISTANCE_M, DETECTOR_PIXEL_M = 8000 * 1.602176634e-19, 2.0, 75e-6
@@ -88,7 +88,7 @@ def files_at(path):
     memory = path.parent / ".digests"
     if path.is_dir():
         return Files("d", {"scan": members_of(list_folder(path, memory))})
-    sha256 = remembered_digest(path, memory)
+    sha256 = cached_digest(path, memory)
     return Files(
         "d", {"scan": single_member(path, sha256, linked_from(path, sha256, memory).files)}
     )

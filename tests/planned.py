@@ -1,25 +1,54 @@
 """Running what a config plans in this process, where Snakemake would add only its seconds."""
 
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 
 import yaml
 
-from longhaul import durable
+from longhaul import durable, registry
 from longhaul.config.load import load_config
-from longhaul.pacing import Pace
+from longhaul.importing import import_object
+from longhaul.job import Job, open_inputs
+from longhaul.plan.invocation import Invocation
 from longhaul.plan.targets import Plan
-from longhaul.stages.job import Job, open_inputs
+from longhaul.preemption import Preemption
+from longhaul.stages.publish import publish
 from longhaul.stages.report import write_report
 from longhaul.stages.runner import _input_record
 from longhaul.stages.samples import open_samples
-from longhaul.stages.show import show
-from longhaul.store.description import thaw
+from longhaul.store.description import PUBLISH, REPORT, read_description
 from longhaul.store.folders import Store
 from longhaul.store.lease import Lease
 from longhaul.store.receipt import Receipt, write_receipt
 from tests.project import nested
+
+
+def plan_of(config, state, dry_run=False):
+    return Plan(config, Invocation(state, dry_run=dry_run))
+
+
+def in_order(plan, outputs, seen=None):
+    """The pending jobs behind those outputs, in an order that they can run in."""
+    invocation, seen = plan.jobs.invocation, set() if seen is None else seen
+    for output in outputs:
+        if output in invocation.pending and output not in seen:
+            seen.add(output)
+            yield from in_order(plan, invocation.jobs[output].needs.values(), seen)
+            yield invocation.jobs[output]
+
+
+def run_jobs(plan, outputs, run_task):
+    """Stands in for Snakemake. `run_task` is given each task's description, and its file."""
+    finished = vars(plan).setdefault("finished_jobs", set())
+    for job in in_order(plan, outputs, set(finished)):
+        description = read_description(path := plan.jobs.invocation.description_path(job.output))
+        if description.stage == PUBLISH:
+            publish(description)
+        elif description.stage == REPORT:
+            write_report(description)
+        else:
+            run_task(description, path)
+        finished.add(job.output)
 
 
 class Planned:
@@ -33,7 +62,7 @@ class Planned:
         files = [self.folder / "config.yaml", self.folder / "over.yaml"]
         for path, values in zip(files, (self.config, nested(over or {})), strict=True):
             path.write_text(yaml.safe_dump(values, sort_keys=False))
-        return Plan(load_config(files), self.folder / "state", dry_run=False)
+        return plan_of(load_config(files), self.folder / "state")
 
     def run(self, target, name, over=None, **options):
         """`target` is a method of Plan."""
@@ -47,35 +76,24 @@ class Planned:
         tasks = plan.experiments[experiment]
         task = (tasks.infer(place) if place else tasks.train).inputs["samples"]
         self._run(plan, [plan.jobs.need(task)], threads=threads)
-        reader = plan.jobs._description("train", experiment, options=tasks.train.options)
+        reader = plan.jobs.describe("train", experiment, options=tasks.train.options)
         inputs = {"samples": {"stage": task.stage, "name": task.name, "key": task.key}}
         job = self._job(replace(reader, inputs=inputs), threads)
         whole = open_samples(job)
         return whole if place else {split: open_samples(job, split) for split in whole.splits}
 
-    def _run(self, plan, needs, threads=1, pace=None):
-        for ticket in map(Path, needs):
-            if ticket.exists():
-                continue
-            self._run(plan, plan.jobs.planned("", ticket.stem).needs, threads, pace)
-            description = thaw(ticket.with_suffix(".json"))
-            if description.stage == "show":
-                show(description)
-            elif description.stage == "report":
-                write_report(description)
-            else:
-                self._do(self._job(description, threads, pace))
-            ticket.touch()
+    def _run(self, plan, needs, threads=1, preemption=None):
+        run_jobs(plan, needs, lambda task, _: self._do(self._job(task, threads, preemption)))
 
-    def _job(self, description, threads, pace=None):
+    def _job(self, description, threads, preemption=None):
         store = Store(self.store)
         folder = store.folder(description.stage, description.name, description.key)
         inputs, lease = open_inputs(description, store), Lease(self.folder / "no lease", 0)
-        return Job(description, store, folder, inputs, lease, threads, pace or Pace())
+        return Job(description, store, folder, inputs, lease, threads, preemption or Preemption())
 
     def _do(self, job):
         job.folder.work.mkdir(parents=True, exist_ok=True)
-        outcome = import_module(f"longhaul.stages.{job.description.stage}").run(job)
+        outcome = import_object(registry.stage(job.description.stage).run)(job)
         outputs = {
             path.relative_to(job.folder.path).as_posix(): {
                 "size": path.stat().st_size,

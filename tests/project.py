@@ -43,7 +43,7 @@ class Run:
     @property
     def stages(self):
         """The stages that did work: copying to results/ is none."""
-        return sorted({job.split()[0] for job in self.jobs} - {"show"})
+        return sorted({job.split()[0] for job in self.jobs} - {"publish"})
 
     @property
     def did_nothing(self):

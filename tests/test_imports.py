@@ -1,6 +1,7 @@
 """Imports point one way."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,9 +13,10 @@ import longhaul
 PACKAGE = Path(longhaul.__file__).parent
 # Each may import only those before it.
 ORDER = [
-    "errors", "importing", "paths", "durable", "hashing", "pacing", "slurm", "progress", "shards",
-    "schema", "tables", "store", "own", "fetch", "formats", "loader", "prepare", "training",
-    "report", "models", "config", "trained", "plan", "cluster", "stages", "upkeep", "cli",
+    "errors", "importing", "paths", "durable", "hashing", "preemption", "slurm", "progress",
+    "shards", "schema", "tables", "stage", "store", "usercode", "fetch", "formats", "job", "loader",
+    "prepare", "training", "report", "models", "plugin", "registry", "config", "trained", "plan",
+    "cluster", "stages", "maintenance", "compare", "cli", "workflow",
 ]  # fmt: skip
 
 
@@ -33,13 +35,19 @@ def test_every_part_of_the_package_has_a_place_in_the_order():
 
 
 @pytest.mark.parametrize("part", ORDER)
-def test_a_part_imports_only_earlier_ones_and_never_snakemake(part):
+def test_a_part_imports_only_earlier_ones(part):
     names = list(imports(part))
     ours = {inner for top, *rest in names if top == "longhaul" for inner in rest[:1]}
     assert ours - set(longhaul.__all__) <= set(ORDER[: ORDER.index(part) + 1])
-    assert "snakemake" not in {name[0] for name in names}
 
 
+def test_only_the_adapter_imports_snakemake():
+    pattern = re.compile(r"^ *(from|import) snakemake", re.MULTILINE)
+    found = [path for path in PACKAGE.rglob("*.py") if pattern.search(path.read_text())]
+    assert found == [PACKAGE / "workflow" / "adapter.py"]
+
+
+@pytest.mark.slow
 def test_the_library_imports_torch_only_when_it_is_asked_for_tensors():
     script = (
         "import sys; from longhaul.shards import *; from longhaul.loader import *\n"

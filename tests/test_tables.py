@@ -16,7 +16,7 @@ from longhaul.tables import (
     decoded,
     find_table,
     is_text,
-    plain_name,
+    normalise_name,
     read_number,
 )
 from tests.capped import refusals
@@ -38,7 +38,7 @@ def test_any_table_comes_back_however_it_was_saved(rows, separator, encoding, en
     writer = csv.writer(stream, delimiter=separator, lineterminator=ending, quoting=quoting)
     writer.writerows([["A title, of sorts"], ["", ""], ["First One", "SECOND"], *rows, ["", ""]])
     text = decoded(stream.getvalue().encode(encoding))
-    table = find_table(text, "it", lambda cells: "second" in map(plain_name, cells))
+    table = find_table(text, "it", lambda cells: "second" in map(normalise_name, cells))
     found = [(line, *row.values()) for line, row in table.records(["firstone", "second"])]
     assert found == list(table.frame().itertuples()) == [(n, *r) for n, r in enumerate(rows, 4)]
 
@@ -149,6 +149,7 @@ def test_any_number_comes_back(value, style):
     assert as_number(text) == float(text.replace(",", ""))
 
 
+@pytest.mark.slow
 def test_tables_past_a_limit_are_refused_within_a_cap_on_memory_and_time():
     setup = """
         from longhaul.tables import SPACES, find_table, read_number

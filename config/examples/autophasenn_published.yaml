@@ -9,7 +9,7 @@ datasets:
         url: https://raw.githubusercontent.com/YudongYao/AutoPhaseNN/3375cf98206a83f329faaf4c74eed924f3f4a2fe/TF2/aicdi_data.txt
         sha256: d9a060fe396162055dc353ca1d037518e514aa477065a631d74116a65e445a1c
         list: true
-        # limit: 2000  # to start with; raising it fetches and prepares only the rest
+        # limit: 2000  # to start with; raising it downloads and prepares only the new files
     fields:
       diffraction: {file: volumes, members: "*"}  # 32×32×32, complex
     prepare:

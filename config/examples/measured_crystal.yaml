@@ -1,12 +1,12 @@
 # A rocking curve from beamline 34-ID-C of the Advanced Photon Source, from the examples of cohere
-# (UChicago Argonne, a BSD-style licence). The network learns from simulated crystals, and its
-# prediction is refined. The crystal goes to results/measured_crystal/measured_crystal/.
+# (UChicago Argonne, a BSD-style licence). The network trains on simulated crystals, and its
+# prediction is refined. The result goes to results/measured_crystal/measured_crystal/.
 #   snakemake infer_measured_crystal --configfile config/examples/measured_crystal.yaml
 datasets:
   measured_crystal:
     files:
-      # 201 TIFFs, one an angle, which the commit in their address pins. The `path` of a folder or
-      # an archive, or an archive's `url`, serves as well.
+      # 201 TIFFs, one per angle, pinned by the commit in their URL. The `path` of a folder or an
+      # archive, or an archive's `url`, works too.
       scan:
         url: https://raw.githubusercontent.com/AdvancedPhotonSource/cohere-ui/43097f06d2af65896dfe52dca4f6179a75d0f169/example_data/AD34idcTIM2_example/Staff20-1a_S0054/Staff20-1a_S0054_{00000..00200}.tif
       dark:
@@ -45,5 +45,5 @@ experiments:
     train: {epochs: 3, batch_size: 8, lr: 1.5e-3, seed: 0, schedule: one_cycle}
     infer:
       datasets: [measured_crystal]
-      # `volumes` spares the simulated crystals. Every measured one is refined.
+      # `volumes: 1` refines only one simulated crystal. Measured crystals are always refined.
       refine: {cycles: 8, average: 5, volumes: 1}

@@ -13,7 +13,7 @@ datasets:
     prepare:
       # The cells are white in these masks, and the membranes black.
       - classes: {values: [255, 0]}
-    # Neighbouring slices are alike, so a random split would flatter the model.
+    # Neighbouring slices are similar, so a random split would inflate the scores.
     split: {by: range, train: [0, 21], val: [21, 24], test: [24, 30]}
 
 experiments:

@@ -20,7 +20,8 @@ datasets:
       - crop: {margin: 32}
       - resize: {size: 64}
       - threshold: {below: 3}
-    # The first 100 scan lines, of which the last 805 frames validate; the bottom right 60×60 points.
+    # Train on the first 100 scan lines, except their last 805 frames, which are for validation.
+    # Test on the bottom right 60×60 points.
     split:
       by: range
       train: [0, 15295]
@@ -32,6 +33,6 @@ experiments:
     dataset: ptychonn_published
     model: {name: ptychonn, design: published, width: 32, input: counts, phase: absolute, init: torch}
     train: {epochs: 60, batch_size: 64, lr: 1.0e-3, schedule: cyclic, half_cycle_epochs: 6}
-    # The paper has no refinement. Its frames are cut and its labels are in pixels of their own, so
-    # no probe need join the two: the misfit is reported, and does not stop the run.
+    # The paper has no refinement. Its frames are cropped and its labels have their own pixel size,
+    # so there may be no probe that fits both. The misfit is reported, but does not stop the run.
     infer: {stitch_px: 12, refine: false, max_misfit: 100}

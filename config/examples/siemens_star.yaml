@@ -14,7 +14,7 @@ datasets:
       # The labels come from the first 60% of the rows alone.
       - reconstruct: {probe: {file: scan, member: probe}, rows: [0, 0.6], passes: 24}
       - patches: {size: 32}
-      # Some 280 measured frames are too few to learn from.
+      # About 280 measured frames are too few to train on, so simulate more.
       - synthesise: {count: 8000}
       - bin: {factor: 2}
     split: {by: region, test: 0.4, gap_px: 32, val: 0.1}

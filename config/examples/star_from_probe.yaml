@@ -1,5 +1,5 @@
-# A model that is ready before its scan: it learns from the probe alone, on random objects, and then
-# images the measured Siemens star from the tests of Argonne's tike (BSD-3-Clause).
+# A model that is ready before the scan is taken: it trains on random objects and the probe alone. It
+# then images the measured Siemens star from the tests of Argonne's tike (BSD-3-Clause).
 #   snakemake infer_star_from_probe --configfile config/examples/star_from_probe.yaml
 datasets:
   star_from_probe:
@@ -12,9 +12,9 @@ datasets:
       positions: {file: scan, member: scan}
     prepare:
       - fftshift
-      # At a beamline, the probe comes from an earlier scan at the same beam. The one in this file is
-      # only a first guess, from another beam, so the top of the scan stands in for that scan. Of its
-      # reconstruction, nothing but the probe is used.
+      # At a beamline, the probe comes from an earlier scan with the same beam. This file's probe is
+      # only an initial guess from another beam, so the top of the scan stands in for that earlier
+      # scan. Only the probe of this reconstruction is used.
       - reconstruct: {probe: {file: scan, member: probe}, rows: [0, 0.35], passes: 24}
       - synthesise: {probe: reconstructed, count: 24000, size: 48, photons: [1.0e+5, 3.0e+6], defocus_px: [-3, 3]}
       - crop: {size: 96}

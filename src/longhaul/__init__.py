@@ -5,7 +5,7 @@ from pathlib import Path
 __all__ = ["SNAKEFILE", "__version__"]
 __version__ = "0.1.0"
 
-# A wheel carries the workflow inside the package. A checkout has it at its root.
+# A wheel bundles the workflow inside the package. A checkout has it at its root.
 _PACKAGE = Path(__file__).resolve().parent
-_CARRIED = _PACKAGE / "_workflow"
-SNAKEFILE = str((_CARRIED if _CARRIED.is_dir() else _PACKAGE.parent.parent) / "Snakefile")
+_BUNDLED = _PACKAGE / "_workflow"
+SNAKEFILE = str((_BUNDLED if _BUNDLED.is_dir() else _PACKAGE.parent.parent) / "Snakefile")

@@ -1,6 +1,7 @@
-"""Writing files so that a crash leaves the old content or the new, never a part of either.
+"""Atomic, crash-safe file writes, and reads that bypass NFS's caches.
 
-And reading them as they are now, where another node may have written them.
+A crash leaves a file's old content or its new content, never a mixture. Reads see what another node
+has just written.
 """
 
 import errno
@@ -16,20 +17,20 @@ from typing import Any, TypeVar
 
 UNFINISHED_SUFFIX = ".unfinished"
 UNFINISHED_PATTERN = f".*.{'[0-9a-f]' * 12}{UNFINISHED_SUFFIX}"
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# NFS refuses a read of a file that another node has just replaced.
-STALE_READS = 3
+DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# How often to retry ESTALE, which NFS returns for a file that another node has just replaced.
+STALE_RETRIES = 3
 
 T = TypeVar("T")
 
 
 def flush(path: Path) -> None:
-    """Force a file's bytes, or a folder's entries, to the disk."""
+    """Fsync a file's bytes, or a folder's entries."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
-        # Some network file systems have no such call for a folder.
+        # Some network file systems cannot fsync a folder.
         if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
             raise
     finally:
@@ -37,7 +38,7 @@ def flush(path: Path) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    """NFS may report the failure of a rename that it has done, if it had to ask twice."""
+    """Rename, ignoring the false ENOENT that NFS returns if it retransmits a successful rename."""
     inode = source.lstat().st_ino
     try:
         source.replace(target)
@@ -48,33 +49,34 @@ def rename(source: Path, target: Path) -> None:
 
 @contextmanager
 def replacing(path: Path, guard: Callable[[], None] | None = None) -> Iterator[Path]:
-    """Yield a name to write to, then flush that file and rename it to `path`.
+    """Write `path` atomically: yield a temporary path, then fsync it and rename it to `path`.
 
-    `guard` runs just before the rename, and raises to prevent it.
+    `guard` is called just before the rename, and can raise to prevent it.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:12]}{UNFINISHED_SUFFIX}")
+    temporary = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:12]}{UNFINISHED_SUFFIX}")
     try:
-        yield aside
-        flush(aside)
+        yield temporary
+        flush(temporary)
         if guard:
             guard()
-        rename(aside, path)
+        rename(temporary, path)
         flush(path.parent)
     except OSError as error:
-        # A failed write names no file, a failed copy its source, and nobody knows the one aside.
-        is_full = error.errno in NO_ROOM and (error.filename2 or not error.filename)
-        if is_full or str(error.filename) == str(aside):
+        # Make the error name `path`. A failed write names no file, a failed copy names its source,
+        # and the temporary name means nothing to the user.
+        is_full = error.errno in DISK_FULL_ERRNOS and (error.filename2 or not error.filename)
+        if is_full or str(error.filename) == str(temporary):
             error.filename = str(path)
             del error.filename2
         raise
     finally:
         with suppress(OSError):
-            aside.unlink()
+            temporary.unlink()
 
 
 def remove_unfinished(folder: Path) -> None:
-    """Delete what killed writers left in `folder`. Only its sole writer may call this."""
+    """Delete killed writers' temporary files. Only the folder's sole writer may call this."""
     for leftover in folder.glob(UNFINISHED_PATTERN):
         if not leftover.is_dir():
             leftover.unlink(missing_ok=True)
@@ -82,45 +84,45 @@ def remove_unfinished(folder: Path) -> None:
 
 def write_json(path: Path, value: Any, guard: Callable[[], None] | None = None) -> None:
     text = json.dumps(value, indent=2, allow_nan=False) + "\n"
-    with replacing(path, guard) as aside:
-        aside.write_text(text, encoding="utf-8")
+    with replacing(path, guard) as temporary:
+        temporary.write_text(text, encoding="utf-8")
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """Give a file that never changes a second name; copy it where hard links are refused."""
-    with replacing(target) as aside:
+    """Hard-link a file that never changes, or copy it where hard links are not allowed."""
+    with replacing(target) as temporary:
         try:
-            os.link(source, aside)
+            os.link(source, temporary)
         except FileExistsError:
-            pass  # The name is ours alone, so NFS has made the link and then asked again.
+            pass  # The name is unique, so NFS made the link and then retransmitted.
         except OSError:
-            shutil.copyfile(source, aside)
+            shutil.copyfile(source, temporary)
 
 
 def refresh(path: Path) -> None:
-    """Have an NFS client ask anew about a file or folder, which it does only on opening one."""
+    """Make an NFS client revalidate its cache of a file or folder, which it does on open()."""
     with suppress(OSError):
-        afresh(lambda place: os.close(os.open(place, os.O_RDONLY | os.O_NONBLOCK)), path)
+        retry_stale(lambda target: os.close(os.open(target, os.O_RDONLY | os.O_NONBLOCK)), path)
 
 
-def afresh(look: Callable[[Path], T], path: Path) -> T:
-    """`look(path)`, but a miss is checked: for a minute, NFS remembers that a name was absent."""
-    for _ in range(STALE_READS):
+def retry_stale(read: Callable[[Path], T], path: Path) -> T:
+    """Return `read(path)`, retrying on ENOENT or ESTALE. NFS caches a missing name for a minute."""
+    for _ in range(STALE_RETRIES):
         try:
-            return look(path)
+            return read(path)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ESTALE) or path.parent == path:
                 raise
             refresh(path.parent)
             if error.errno == errno.ENOENT:
                 break
-    return look(path)
+    return read(path)
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    """The object in a file that we wrote, or None if it has been purged, emptied or cut."""
+    """Read a JSON object that we wrote. Return None if the file is missing, empty or truncated."""
     try:
-        value = json.loads(afresh(Path.read_bytes, path))
+        value = json.loads(retry_stale(Path.read_bytes, path))
     except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
@@ -133,6 +135,6 @@ def file_digest(path: Path, algorithm: str = "sha256") -> str:
 
 def has_size(path: Path, size: int) -> bool:
     try:
-        return afresh(os.stat, path).st_size == size
+        return retry_stale(os.stat, path).st_size == size
     except (FileNotFoundError, NotADirectoryError):
         return False

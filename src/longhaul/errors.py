@@ -1,4 +1,4 @@
-"""The one kind of error that users see without a traceback."""
+"""The exception that users see as a message, without a traceback."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,10 @@ __all__ = ["LonghaulError"]
 
 
 class LonghaulError(Exception):
-    """A fault that the user can cure. The message names the file or key, and the cure."""
+    """An error that the user can fix. The message names the file or setting, and says how."""
 
 
-def listed_faults(faults: Sequence[str], most: int = 10) -> str:
-    """Lines to end a message with, where many files are at fault."""
-    more = [f"and {len(faults) - most:,} more"] if len(faults) > most else []
-    return "".join(f"\n  {line}" for line in [*faults[:most], *more])
+def format_problems(faults: Sequence[str], limit: int = 10) -> str:
+    """Format up to `limit` problems as indented lines, to append to an error message."""
+    more = [f"and {len(faults) - limit:,} more"] if len(faults) > limit else []
+    return "".join(f"\n  {line}" for line in [*faults[:limit], *more])

@@ -1,4 +1,4 @@
-"""Random numbers that are a pure function of a sample, in any release of NumPy."""
+"""A hash for per-sample random numbers that are the same in every NumPy release."""
 
 import hashlib
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 
 def hashed(numbers: NDArray[np.uint64], seed: str) -> NDArray[np.uint64]:
-    """SplitMix64 of each number. It is one-to-one, so different numbers never tie."""
+    """Return the seeded SplitMix64 hash of each uint64. It is a bijection, so there are no ties."""
     state = numbers * np.uint64(0x9E3779B97F4A7C15)
     state += np.uint64(int.from_bytes(hashlib.sha256(seed.encode()).digest()[:8], "little"))
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

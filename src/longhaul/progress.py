@@ -1,4 +1,4 @@
-"""Progress as a bar on a terminal, and as plain lines in a log."""
+"""Shows progress as a bar on a terminal, and as plain lines in a log."""
 
 import json
 import logging
@@ -17,23 +17,23 @@ log = logging.getLogger(__name__)
 LINE_EVERY_S, NOTE_EVERY_S = 15.0, 2.0
 NOTE, NOTE_VERSION = "progress.json", 1
 
-_note_path: Path | None = None
+_status_path: Path | None = None
 
 
-def note_progress_in(work: Path) -> None:
-    """Have this process keep a note there of how far it is, for `longhaul status`."""
-    global _note_path
-    _note_path = work / NOTE
+def set_progress_folder(work: Path) -> None:
+    """Have this process write its progress to a file in `work`, for `longhaul status`."""
+    global _status_path
+    _status_path = work / NOTE
 
 
 class Progress:
-    """Counts work done. Use it as a context manager; any thread may advance it."""
+    """Counts completed work. Use it as a context manager. Thread-safe."""
 
     def __init__(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
         """`unit` is a plural noun, or "B" for bytes. `done` is where a resumed job starts."""
         self._total, self._unit, self._done = total, unit, done
         self._done_at_start = done
-        self._began_s = self._last_line_s = self._last_note_s = time.monotonic()
+        self._began_s = self._last_line_s = self._last_status_s = time.monotonic()
         self._lock = threading.Lock()
         self._bar = tqdm(
             desc=label,
@@ -50,8 +50,8 @@ class Progress:
         with self._lock:
             self._done += amount
             self._bar.update(amount)
-            if time.monotonic() - self._last_note_s >= NOTE_EVERY_S:
-                self._note()
+            if time.monotonic() - self._last_status_s >= NOTE_EVERY_S:
+                self._write_status()
             if time.monotonic() - self._last_line_s >= LINE_EVERY_S:
                 self._last_line_s = time.monotonic()
                 of_total = f" of {self._total:,}" if self._total else ""
@@ -62,11 +62,11 @@ class Progress:
                     "bytes" if self._unit == "B" else self._unit,
                 )
 
-    def _note(self) -> None:
-        self._last_note_s = time.monotonic()
-        if _note_path is None:
+    def _write_status(self) -> None:
+        self._last_status_s = time.monotonic()
+        if _status_path is None:
             return
-        made, seconds = self._done - self._done_at_start, self._last_note_s - self._began_s
+        made, seconds = self._done - self._done_at_start, self._last_status_s - self._began_s
         note = {
             "format": "longhaul-progress",
             "format_version": NOTE_VERSION,
@@ -76,14 +76,14 @@ class Progress:
             "unit": "bytes" if self._unit == "B" else self._unit,
             "left_s": (self._total - self._done) * seconds / made if self._total and made else None,
         }
-        # It is not flushed, and its loss stops nothing: no work depends on it.
+        # No fsync, and errors are ignored: nothing but `longhaul status` depends on this file.
         with suppress(OSError):
-            aside = _note_path.with_name(f".{NOTE}.{os.getpid()}")
-            aside.write_text(json.dumps(note, default=float), encoding="utf-8")
-            aside.replace(_note_path)
+            temporary = _status_path.with_name(f".{NOTE}.{os.getpid()}")
+            temporary.write_text(json.dumps(note, default=float), encoding="utf-8")
+            temporary.replace(_status_path)
 
     def __enter__(self) -> Self:
-        self._note()
+        self._write_status()
         return self
 
     def __exit__(self, *_: object) -> None:

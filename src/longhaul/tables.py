@@ -1,4 +1,4 @@
-"""Text and tables, as people and their spreadsheets save them."""
+"""Reads text and tables in the many forms that editors and spreadsheets save them in."""
 
 import codecs
 import csv
@@ -16,20 +16,20 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 SPACES = " "
-# A comma may also stand within a number, so it is tried last.
+# A comma may also be part of a number, so it is tried last.
 SEPARATORS = ("\t", ";", "|", ",")
-LINES_BEFORE_HEADER, LONGEST_HEADER = 100, 2**18
-# In characters. One mask of a whole slide, as run lengths, takes a few million.
-LONGEST_LINE = 2**24
-# Those that a short row lacks count too.
-MOST_CELLS = 50_000_000
+LINES_BEFORE_HEADER, MAX_HEADER_CHARS = 100, 2**18
+# In characters. A run-length-encoded mask of a whole slide takes a few million.
+MAX_LINE_CHARS = 2**24
+# Includes the cells that short rows lack.
+MAX_CELLS = 50_000_000
 UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff\x1a]")
-# A unit in brackets stays with the name before it.
+# A unit in brackets stays with the name before it, as in "x (um)".
 _WORD = re.compile(r'"[^"]*"|\S+(?:\s+[(\[][^)\]]{0,20}[)\]])?')
 _LINE = re.compile(r"[^\n]+\n?|\n")
 _PLAIN = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
-# 1,234 and 1.234 may each be a fraction, or over a thousand.
+# Ambiguous: 1,234 and 1.234 may each be a decimal fraction or over a thousand.
 _UNCLEAR = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _GROUPED = re.compile(
     r"([-+]?[1-9][0-9]{0,2}([,.'’ \xa0\u202f])(?:[0-9]{3}\2){0,102}[0-9]{3})([.,]\d+)?"
@@ -37,28 +37,29 @@ _GROUPED = re.compile(
 
 
 def is_text(head: bytes) -> bool:
-    """Whether a file that starts with these bytes may be."""
-    is_marked = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
-    return is_marked or not re.search(rb"[\x01-\x08]|\0\0", head)
+    """Return whether a file that starts with these bytes may be text."""
+    has_bom = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+    return has_bom or not re.search(rb"[\x01-\x08]|\0\0", head)
 
 
 def decoded(content: bytes, fallback: str = "cp1252") -> str:
-    """With plain line ends, and without the characters that no editor shows.
+    """Decode text, normalise its line endings, and remove invisible characters.
 
-    `fallback` is the encoding of what is not Unicode. It is not left to the library, which takes a
-    zero-width space in UTF-8 for three letters of Windows-1252.
+    `fallback` is the encoding to use if it is not Unicode. charset_normalizer does not get to
+    choose that, because it reads a UTF-8 zero-width space as three Windows-1252 letters.
     """
     from charset_normalizer import from_bytes
 
-    # Any few bytes would pass for Chinese in UTF-16, where digits and line ends hold a zero.
+    # Almost any bytes are valid Chinese in UTF-16. Real UTF-16 tables have zero bytes, in digits
+    # and newlines.
     possible = UNICODE if 0 in content else ["utf_8"]
     found = from_bytes(content, threshold=0.5, cp_isolation=possible).best()
     text = content.decode(found.encoding if found else fallback, "replace")
     return _INVISIBLE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def plain_name(cell: str) -> str:
-    """A column's name, whatever its letter case, spaces and punctuation."""
+def normalise_name(cell: str) -> str:
+    """Normalise a column name: lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]", "", cell.casefold())
 
 
@@ -72,14 +73,14 @@ class Table:
     where: str
     text: str
     separator: str
-    header: Line  # with empty cells, if there is none; the rows start after its line
+    header: Line  # its cells are empty if there is no header; rows start after its line
 
     @property
     def names(self) -> list[str]:
-        return [plain_name(cell) for cell in self.header.cells]
+        return [normalise_name(cell) for cell in self.header.cells]
 
-    def frame(self, cure: str = "Quote or remove them") -> "DataFrame":
-        """The rows below the header, as text, by their lines and the places of their columns."""
+    def frame(self, hint: str = "Quote or remove them") -> "DataFrame":
+        """Return the rows below the header as text, indexed by line number and column position."""
         import pandas as pd
 
         width, skip = len(self.header.cells), self.header.number
@@ -89,9 +90,9 @@ class Table:
         again = f"|{re.escape(above[-1])}" if any(self.names) else ""
         # A spreadsheet's errors, such as #DIV/0!, start as comments do.
         comment = r'[ \t"]*+(?!#N/A|#[A-Z/0]+[!?])[#%].*'
-        # Comments, the rules of a pasted table, the header again, and empty cells at a row's end.
+        # Drop comments, a pasted table's ruled lines, repeated headers and trailing empty cells.
         unwanted = rf"(?im)^(?:{comment}|[-=`+: {mark}]++{again})$|(?<!{mark}){mark}++$"
-        # The first row decides the number of columns, and stands for the header's line.
+        # A dummy first row sets the number of columns, and takes the header's line.
         rows = f"{self.separator.join('0' * width)}\n{re.sub(unwanted, '', body)}"
         try:
             cells = pd.read_csv(
@@ -107,36 +108,36 @@ class Table:
         except pd.errors.ParserError as error:
             if found := re.search(r"fields in line (\d+)", str(error)):
                 at = self.at(skip + int(found[1]) - 1)
-                raise LonghaulError(f"{at} has more cells than the header. {cure}.") from None
+                raise LonghaulError(f"{at} has more cells than the header. {hint}.") from None
             at = self.at(skip + int(re.findall(r"\d+", f"1 {error}")[-1]))
             raise LonghaulError(f"{at} is not CSV (a quote is not closed). Correct it.") from None
         cells = cells.set_axis(cells.index + skip).map(str.strip).astype(object).iloc[1:]
         return cells[cells.to_numpy().astype(bool).any(axis=1)]
 
     def records(
-        self, columns: Collection[str], cure: str = "Quote or remove them"
+        self, columns: Collection[str], hint: str = "Quote or remove them"
     ) -> Iterator[tuple[int, dict[str, str]]]:
-        """Each row's line, and its cells in those of the `columns` that the table has.
+        """Yield each row's line number, and its cells in those of `columns` that the table has.
 
-        For tables that name files. Planning reads those, and must not import pandas.
+        This is for tables that list files. Planning reads those, and must not import pandas.
         """
         names, width = self.names, len(self.header.cells)
-        if twice := [name for name in columns if names.count(name) > 1]:
-            raise LonghaulError(f"{self.where} has two columns {twice[0]}. Keep one.")
-        places = {name: names.index(name) for name in columns if name in names}
+        if duplicated := [name for name in columns if names.count(name) > 1]:
+            raise LonghaulError(f"{self.where} has two columns {duplicated[0]}. Keep one.")
+        positions = {name: names.index(name) for name in columns if name in names}
         _check_size("", width * self.text.count("\n"), self.where)
         for number, found in lines(self.text, self.separator, self.where, self.header.number):
             cells = found + [""] * (width - len(found))
-            # A name may start with # too.
+            # A file name may also start with #.
             is_comment = "".join(cells).startswith("#") and (
                 re.match(r"#(\s|#|$)", cells[0]) or sum(map(bool, cells)) < width
             )
             is_rule = re.fullmatch("[-=`]+", "".join(cells))
-            if is_comment or is_rule or list(map(plain_name, cells[:width])) == names:
+            if is_comment or is_rule or list(map(normalise_name, cells[:width])) == names:
                 continue
             if any(cells[width:]):
-                raise LonghaulError(f"{self.at(number)} has more cells than the header. {cure}.")
-            yield number, {name: cells[place] for name, place in places.items()}
+                raise LonghaulError(f"{self.at(number)} has more cells than the header. {hint}.")
+            yield number, {name: cells[position] for name, position in positions.items()}
 
     def at(self, line: int) -> str:
         return f"{self.where}, line {line},"
@@ -148,12 +149,13 @@ def find_table(
     is_header: Callable[[list[str]], bool],
     separators: Sequence[str] = SEPARATORS,
 ) -> Table | None:
-    """The table below the first line whose cells are a header. A title may stand above that."""
+    """Return the table below the first line that `is_header` accepts. A title may precede it."""
     for number, line in enumerate(islice(_LINE.finditer(text), LINES_BEFORE_HEADER), 1):
-        if line.end() - line.start() > LONGEST_HEADER:
+        if line.end() - line.start() > MAX_HEADER_CHARS:
             continue
         bare = line[0].lstrip("#% ")
-        # A table of one column has no separator to find, and may have any in its cells.
+        # Try separators that occur in the line first. A one-column table has none, but its cells
+        # may.
         for separator in sorted(separators, key=lambda each: each not in bare):
             if is_header(cells := split(bare, separator)):
                 return Table(where, text, separator, Line(number, cells))
@@ -161,8 +163,8 @@ def find_table(
 
 
 def split(line: str, separator: str) -> list[str]:
-    """The cells of one line; none if it cannot be a table's."""
-    if len(line) > LONGEST_LINE:
+    """Split one line into cells. Return no cells if it cannot be a table row."""
+    if len(line) > MAX_LINE_CHARS:
         return []
     if separator == SPACES:
         return [word.strip('"') for word in _WORD.findall(line)]
@@ -174,20 +176,21 @@ def split(line: str, separator: str) -> list[str]:
 
 
 def lines(text: str, separator: str, where: str, skip: int = 0) -> Iterator[Line]:
-    """Those after the first `skip` that hold something."""
+    """Yield the non-empty rows after the first `skip` lines."""
     _check_size(text, text.count(separator), where)
     text = f"{text}\n".split("\n", skip)[-1]
     if separator == SPACES:
         text = text.replace("\t", SPACES)
     elif '" ' in text:
-        # To csv, a space after a quote is an error. Whole cells are matched, to keep those within.
+        # csv rejects a space after a closing quote. Match whole cells, to keep the spaces inside
+        # them.
         inner = f"[^{re.escape(separator)}\n]"
         text = re.sub(rf'(?<!{inner}) *+("(?:[^"]++|"")*+")(?: ++(?!{inner}))?', r"\1", text)
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-    # One at a time: a StringIO would hold four bytes for each character of the text.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
+    # Line by line, since a StringIO would use four bytes per character.
     each = (line[0] for line in _LINE.finditer(text))
     reader = csv.reader(each, delimiter=separator, skipinitialspace=True, strict=True)
-    # A row is known by its first line, which is where to look for a quote that is never closed.
+    # Number each row by its first line, which is where an unclosed quote would be.
     number = skip + 1
     try:
         for row in reader:
@@ -199,39 +202,39 @@ def lines(text: str, separator: str, where: str, skip: int = 0) -> Iterator[Line
 
 
 def _check_size(text: str, cells: int, where: str) -> None:
-    if cells > MOST_CELLS:
+    if cells > MAX_CELLS:
         raise LonghaulError(
-            f"{where} has more than {MOST_CELLS:,} cells. Remove the columns that are not needed, "
+            f"{where} has more than {MAX_CELLS:,} cells. Remove the columns that are not needed, "
             "or split it."
         )
-    if len(text) > LONGEST_LINE and (long := re.search(f"(?m)^.{{{LONGEST_LINE + 1}}}", text)):
+    if len(text) > MAX_LINE_CHARS and (long := re.search(f"(?m)^.{{{MAX_LINE_CHARS + 1}}}", text)):
         number = text.count("\n", 0, long.start()) + 1
         raise LonghaulError(
-            f"{where}, line {number}, is longer than {LONGEST_LINE:,} characters. Put each row on "
-            "a line of its own."
+            f"{where}, line {number}, is longer than {MAX_LINE_CHARS:,} characters. Put each row "
+            "on a line of its own."
         )
 
 
 def has_decimal_commas(cells: Iterable[str]) -> bool:
-    """Whether some number among these shows it, and none shows decimal points."""
+    """Return whether some of these numbers clearly use a decimal comma, and none a point."""
     marks = {
         max(".,", key=cell.rfind)
         for cell in cells
-        if ("," in cell or "." in cell) and not is_unclear(cell) and as_number(cell) is not None
+        if ("," in cell or "." in cell) and not is_ambiguous(cell) and as_number(cell) is not None
     }
     return marks == {","}
 
 
-def is_unclear(cell: str) -> bool:
+def is_ambiguous(cell: str) -> bool:
     return bool(_UNCLEAR.fullmatch(cell.replace("−", "-")))
 
 
 def as_number(cell: str) -> float | None:
-    """The finite number in a cell. A lone point or comma comes before the decimals."""
+    """Parse a finite number, or return None. A single point or comma is the decimal separator."""
     cell = cell.replace("−", "-")
     if cell.endswith(","):
         return None
-    if not is_unclear(cell) and (grouped := _GROUPED.fullmatch(cell)):
+    if not is_ambiguous(cell) and (grouped := _GROUPED.fullmatch(cell)):
         if (grouped[3] or "").startswith(grouped[2]):
             return None
         cell = grouped[1].replace(grouped[2], "") + (grouped[3] or "")
@@ -241,9 +244,9 @@ def as_number(cell: str) -> float | None:
 
 
 def read_number(cell: str, column: str, at: str, *, decimal_commas: bool) -> float:
-    """`at` names the line in an error."""
+    """Parse a number, or raise an error that starts with `at`, the file and line."""
     value = as_number(cell)
-    if is_unclear(cell) and ("," in cell) != decimal_commas:
+    if is_ambiguous(cell) and ("," in cell) != decimal_commas:
         raise LonghaulError(
             f"{at} has {cell!r} for {column}, which may be a fraction or over a thousand. Put a "
             "point before all decimals, and no separator of thousands."

@@ -9,26 +9,28 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
+from pydantic import ValidationError
 
+from longhaul import registry
 from longhaul.config.dataset import Recipe
 from longhaul.config.models import ModelChoice
 from longhaul.durable import file_digest
 from longhaul.errors import LonghaulError
-from longhaul.models import model_module
-from longhaul.models.own.network import OwnNetwork
-from longhaul.models.ptychonn.network import PtychoNN, from_version_1
+from longhaul.importing import import_object
 from longhaul.models.settings import ModelSettings
-from longhaul.own.finding import find
-from longhaul.own.running import running_from
-from longhaul.own.settings import OwnCode, split
+from longhaul.models.spec import ModelSpec
 from longhaul.paths import local_path
 from longhaul.prepare.detector import Detector
 from longhaul.prepare.origin import Origin
 from longhaul.prepare.samples import FRAMES
-from longhaul.prepare.step import UnfitError, describe
+from longhaul.prepare.step import FieldStep, UnfitError, describe
+from longhaul.schema import PLUGIN_VERSION
 from longhaul.store.versions import stamp, unstamp
 from longhaul.training.model import FILE_KIND, FILE_VERSION, Model, Weights
 from longhaul.training.tensors import load_tensors, save_tensors
+from longhaul.usercode.finding import find
+from longhaul.usercode.running import running_from
+from longhaul.usercode.settings import UserCode, split
 
 __all__ = ["load_model"]
 
@@ -36,7 +38,7 @@ Kind = TypeVar("Kind")
 
 
 class UnnamedCodeError(LonghaulError):
-    """The model needs code of the user's that the caller has not named."""
+    """The model needs user code that the caller has not allowed with `code=`."""
 
     def __init__(self, reference: str, allowed: Sequence[str]) -> None:
         super().__init__(reference, allowed)
@@ -44,7 +46,7 @@ class UnnamedCodeError(LonghaulError):
 
     def __str__(self) -> str:
         return (
-            f"The model needs the code {self.reference}, and a stored file never has code run. If "
+            f"The model needs the code {self.reference}, which is run only if you allow it. If "
             f"you trust it, name it: load_model(path, code={[*self._allowed, self.reference]!r})."
         )
 
@@ -61,14 +63,13 @@ class TrainedModel:
     origin: Origin
     epoch: int
     weights: Weights
-    # The user's own code that the caller has named. Nothing else that the file names is run.
+    # The user code that the caller has allowed. No other code that the file names is run.
     allowed: tuple[str, ...] = ()
     allow_edited: bool = False
 
     def network(self) -> torch.nn.Module:
         """The torch module, on the CPU and ready to evaluate. It takes prepared samples."""
-        network = self.built()
-        return network.module if isinstance(network, OwnNetwork) else network
+        return self.built().unwrapped()
 
     @torch.no_grad()
     def predict(self, raw_frames: ArrayLike) -> tuple[NDArray[Any], ...]:
@@ -76,16 +77,16 @@ class TrainedModel:
         frames, network, outputs = np.asarray(raw_frames), self.built(), []
         if isinstance(network, _TakesAnySize):
             return network.predict(frames)
-        if isinstance(network, OwnNetwork) and len(network.inputs) > 1:
-            raise LonghaulError(f"The model takes {' and '.join(network.inputs)}. Use network().")
-        takes_frames = network.fields[0] == FRAMES
-        shape = self.origin.raw_frame_shape if takes_frames else self.shapes[network.fields[0]]
+        fields = network.input_fields
+        if len(fields) > 1 or None in self.shapes.get(fields[0], [None]):
+            raise LonghaulError(f"The model takes {' and '.join(fields)}. Use network().")
+        takes_frames = fields[0] == FRAMES
+        shape = self.origin.raw_frame_shape if takes_frames else self.shapes[fields[0]]
         if takes_frames and not (shape or self.origin.frame_steps):
             shape = self.shapes[FRAMES]
         if frames.shape[1:] != (shape or frames.shape[-2:]) or not len(frames):
             raise _misshapen(shape, frames)
-        recipe = Recipe.model_validate({"prepare": self.origin.frame_steps if takes_frames else ()})
-        steps = [self._permitted(step) for step in recipe.frame_steps]
+        steps = [self._permitted(step) for step in self.frame_steps] if takes_frames else []
         batch_size, detector = self.settings.INFER().batch_size, takes_frames and self.detector
         for start in range(0, len(frames), batch_size):
             batch, valid = frames[start : start + batch_size], None
@@ -104,36 +105,48 @@ class TrainedModel:
                 raise _misshapen(self.shapes[FRAMES], batch)
             kind = np.complex64 if batch.dtype.kind == "c" else np.float32
             inputs = torch.from_numpy(batch.astype(kind))
-            if isinstance(network, PtychoNN) and valid is not None:
-                outputs.append(network.predicted(inputs, torch.from_numpy(valid)))
-            elif isinstance(network, OwnNetwork):
-                outputs.append(tuple(network.outputs_of(network(inputs), len(batch)).values()))
-            else:
-                outputs.append(network(inputs))
+            mask = None if valid is None else torch.from_numpy(valid)
+            outputs.append(network.predict_batch(inputs, valid=mask))
         return tuple(torch.cat(pieces).numpy() for pieces in zip(*outputs, strict=True))
 
     @property
+    def frame_steps(self) -> tuple[FieldStep, ...]:
+        """The steps from a raw frame to a prepared one. A plugin may have been upgraded since."""
+        steps = [
+            {key: value for key, value in step.items() if key != PLUGIN_VERSION}
+            for step in self.origin.frame_steps
+        ]
+        try:
+            return Recipe.model_validate({"prepare": steps}).frame_steps
+        except ValidationError:
+            names = ", ".join(str(step.get("step")) for step in steps)
+            raise LonghaulError(
+                f"The model prepares frames with the steps {names}, which cannot all be loaded. "
+                "Install the plugin that it was trained with."
+            ) from None
+
+    @property
     def detector(self) -> Detector | None:
-        """What tells the missing pixels in raw frames, if it was trained on a scan."""
+        """Finds the missing pixels in raw frames, if the model was trained on a scan."""
         if self.origin.detector:
             return self.origin.detector.at_any_flux()
-        return Detector() if self.settings.name == "ptychonn" else None
+        return Detector() if registry.model(self.settings.name).masks_missing_pixels else None
 
     def built(self) -> Model:
-        """As the trainer had it, so a user's module is still wrapped."""
+        """The trainer's `Model`. Unlike in `network()`, a user's module is still wrapped."""
         settings, root = self._permitted(self.settings)
         with running_from(root, keep=True):
             return restored(settings, self)
 
     def _permitted(self, settings: Kind) -> tuple[Kind, Path | None]:
-        """With the caller's code in place of what the file names, and the folder that holds it."""
-        if not isinstance(settings, OwnCode):
+        """The settings with the caller's code in place of the stored reference, and its folder."""
+        if not isinstance(settings, UserCode):
             return settings, None
         stored = settings.reference
-        namesakes = [name for name in self.allowed if split(name)[1] == split(stored)[1]]
-        if stored not in namesakes and len(namesakes) != 1:
+        folders_named = [name for name in self.allowed if split(name)[1] == split(stored)[1]]
+        if stored not in folders_named and len(folders_named) != 1:
             raise UnnamedCodeError(stored, self.allowed)
-        reference = stored if stored in namesakes else namesakes[0]
+        reference = stored if stored in folders_named else folders_named[0]
         found = find(settings.model_copy(update={settings.KEY: reference, "code": ()}), Path())
         digests = settings.code.values() if isinstance(settings.code, dict) else ()
         edited = [str(path) for path in found.files.values() if file_digest(path) not in digests]
@@ -153,8 +166,8 @@ def _misshapen(shape: tuple[int, ...], given: NDArray[Any]) -> LonghaulError:
 
 
 def restored(settings: ModelSettings, model: TrainedModel) -> Model:
-    """The network of those settings, with the model's weights."""
-    network: Model = model_module(settings.name, "network").build(settings, model.shapes)
+    """Build the network from these settings, and load the model's weights into it."""
+    network: Model = import_object(registry.model(settings.name).build)(settings, model.shapes)
     try:
         network.load_state_dict(model.weights)
     except RuntimeError as error:
@@ -187,14 +200,14 @@ def load_model(
         stored = load_tensors(path)
     except OSError as error:
         raise LonghaulError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    # Where `stored` is anything else, one of these lookups fails.
-    with suppress(AttributeError, KeyError, TypeError, ValueError):
+    # If the file holds anything but a model, one of these lookups fails.
+    with suppress(AttributeError, LookupError, TypeError, ValueError):
         if stored.get("format") == f"longhaul-{FILE_KIND}":
             record = unstamp(stored, FILE_KIND, FILE_VERSION, path)
-            if stored["format_version"] == 1 and record["model"]["name"] == "ptychonn":
-                record["model"], record["weights"] = from_version_1(
-                    record["model"], record["weights"]
-                )
+            spec = _spec_for(path, record["model"]["name"])
+            if migrate := spec.migrations.get(stored["format_version"]):
+                migrated = import_object(migrate)(record["model"], record["weights"])
+                record["model"], record["weights"] = migrated
             settings = ModelChoice.model_validate({"model": record["model"]}).model
             shapes = {name: tuple(shape) for name, shape in record["shapes"].items()}
             weights, origin = record["weights"], Origin.model_validate(record["origin"])
@@ -206,3 +219,10 @@ def load_model(
         f"{path} is damaged, or is no longhaul model. Name a training's model.pt; if it is one, "
         "`longhaul verify` has it made again."
     )
+
+
+def _spec_for(path: Path, name: str) -> ModelSpec:
+    try:
+        return registry.model(name)
+    except LonghaulError as error:
+        raise LonghaulError(f"{path} cannot be opened. {error}") from None

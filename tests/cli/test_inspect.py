@@ -64,6 +64,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.slow
 def test_the_config_that_is_printed_reads_the_scan(shown, tmp_path, name):
     WRITERS[name](tmp_path / name)
     text = shown(tmp_path / name)
@@ -138,14 +139,14 @@ def test_a_large_archive_is_listed_without_unpacking_it(shown, tmp_path, kind):
     (tmp_path / "in").mkdir()
     np.save(tmp_path / "in" / "frames", FRAMES)
     path = tmp_path / shutil.make_archive(tmp_path / "a", kind, tmp_path / "in")
-    with patch.object(sources, "MOST_PACKED_BYTES", 10):
+    with patch.object(sources, "MAX_PACKED_BYTES", 10):
         assert "frames  12×8×8 uint16" in shown(path)
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "is no file or folder"),
+        (None, "is not a local file or folder"),
         (b"", "is not a NumPy array, nor HDF5"),
         (b"\x89HDF\r\n\x1a\n\0", "damaged or cut-off HDF5"),
         (b"<!DOCTYPE html><html>", "an HTML page"),

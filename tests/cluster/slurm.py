@@ -19,7 +19,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from string import Template
 
-import psutil
+from tests.processes import SUBREAPER, kill_tree
 
 PACKAGES = "slurm-wlm slurmdbd munge mariadb-server"
 PATH = f"{os.environ['PATH']}:/usr/sbin"
@@ -82,11 +82,8 @@ class Cluster:
         return self
 
     def __exit__(self, *_):
-        for node in NODES:
-            self.kill_node(node)
-        for daemon in self._daemons.values():
-            _kill([psutil.Process(daemon.pid)] if daemon.poll() is None else [])
-            daemon.wait()
+        for daemon in reversed(self._daemons.values()):
+            kill_tree(daemon)
         shutil.rmtree(self.folder)
 
     def run(self, *command, check=True):
@@ -108,19 +105,11 @@ class Cluster:
 
     def kill_node(self, node):
         """As when its power fails: its daemon and its jobs get no warning."""
-        daemon = self._daemons.get(node)
-        alive = [psutil.Process(daemon.pid)] if daemon and daemon.poll() is None else []
-        # A step's manager leaves its parent, but listens in the node's own folder.
-        spool = f"{self.folder}/spool/{node}/"
-        sockets = psutil.net_connections("unix")
-        for pid in {each.pid for each in sockets if each.pid and each.laddr.startswith(spool)}:
-            with suppress(psutil.NoSuchProcess):
-                alive.append(psutil.Process(pid))
-        _kill(alive)
+        kill_tree(self._daemons[node])
 
-    def revive_node(self, node):
-        self._daemons[node].wait()
-        self._spawn(node, "slurmd", "-D", "-N", node)
+    def start_node(self, node):
+        # Each step's manager detaches from slurmd.
+        self._spawn(node, *SUBREAPER, "slurmd", "-D", "-N", node)
 
     def _configure(self):
         folder, user = self.folder, getpass.getuser()
@@ -182,7 +171,7 @@ class Cluster:
         self.run("sacctmgr", "-i", "add", "user", user, f"account={','.join(ACCOUNTS)}")
         self._spawn("slurmctld", "slurmctld", "-D")
         for node in NODES:
-            self._spawn(node, "slurmd", "-D", "-N", node)
+            self.start_node(node)
         idle = ("sinfo", "-h", "-p", "main", "-o", "%D %T")
         wait_for(lambda: self.run(*idle, check=False) == f"{len(NODES)} idle", 30)
 
@@ -198,18 +187,6 @@ class Cluster:
                 stderr=log,
                 start_new_session=True,
             )
-
-
-def _kill(processes):
-    """These and all that they started. They are stopped first, so that none sees another die."""
-    family = list(processes)
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            family += process.children(recursive=True)
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
 
 
 def _free_ports(*names):

@@ -11,13 +11,14 @@ import torch
 
 from tests import scans
 from tests.cluster.slurm import wait_for
+from tests.maintenance.site import Site
 from tests.project import Project, Run, kill
 
 PROBE = str(Path(__file__).with_name("probe"))
 EPOCHS, STEPS = 12, 120
 TRAIN, RESOURCES = "experiments.star.train", "experiments.star.resources"
 
-Step = namedtuple("Step", "time pid rank node")
+Step = namedtuple("Step", "time pid parent_pid rank node")
 
 
 def sharded(folder):
@@ -26,7 +27,10 @@ def sharded(folder):
     config = scans.miniature({"path": "scan.npz.bz2"})
     config["experiments"]["star"]["train"]["epochs"] = EPOCHS
     project = Project.create(folder, config)
-    project.run("shard_star")
+    Site(folder).make("shard_star")
+    # A lease is released by its file's time, so a copy would pass for held by this living process.
+    for claim in list(folder.rglob("*.claim")):
+        claim.unlink()
     return project
 
 
@@ -84,8 +88,8 @@ class Study:
             if command.process.poll() is None:
                 kill(command.process)
 
-    def slow_down(self, seconds=1.0):
-        (self.folder / "slow").write_text(str(seconds))
+    def slow_down(self, seconds=1.0, after_steps=0):
+        (self.folder / "slow").write_text(f"{seconds} {after_steps}")
 
     def speed_up(self):
         (self.folder / "slow").unlink()
@@ -93,7 +97,7 @@ class Study:
     def steps(self, rank=0):
         path = self.folder / "steps.txt"
         rows = map(str.split, path.read_text().splitlines() if path.exists() else [])
-        steps = [Step(float(row[0]), int(row[1]), int(row[2]), row[3]) for row in rows]
+        steps = [Step(float(row[0]), *map(int, row[1:4]), row[4]) for row in rows]
         return [step for step in steps if step.rank == rank]
 
     def new_steps(self, command, count=2, rank=0):

@@ -7,14 +7,13 @@ import os
 import subprocess
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from longhaul import slurm
-from longhaul.cluster.follow import Follower
+from longhaul.cluster.monitor import JobMonitor
 from longhaul.errors import LonghaulError
 from tests.stages.bench import Bench, stage
 
@@ -76,7 +75,7 @@ def test_any_reply_gives_jobs_or_none(rest):
     for job in slurm.queued_in(f"7|{rest}") + slurm.accounted_in(f"7|{rest}"):
         assert job.id.isdecimal()
         time.gmtime((job.started or 0) + (job.left_s or 0))
-    with suppress(slurm.NoAnswer):
+    with suppress(slurm.CommandError):
         assert slurm.submitted_id(rest).isdecimal()
 
 
@@ -97,8 +96,8 @@ def test_users_defaults_filter_no_command_and_still_reach_their_jobs(calls, monk
     filters = {"SQUEUE_PARTITION", "SCANCEL_STATE", "SINFO_PARTITION", "SACCT_FORMAT"}
     for name in (*filters, "SLURM_TIME_FORMAT", "SBATCH_WAIT", "SBATCH_ACCOUNT"):
         monkeypatch.setenv(name, "mine")
-    slurm.ask("scancel", "7")
-    slurm.ask("sbatch", "a.sh")
+    slurm.run_command("scancel", "7")
+    slurm.run_command("sbatch", "a.sh")
     (_, asking), (_, submitting) = calls
     assert (filters & set(asking), asking["SLURM_TIME_FORMAT"]) == (set(), "%s")
     assert submitting == {k: v for k, v in os.environ.items() if k != "SBATCH_WAIT"}
@@ -124,13 +123,13 @@ class Followed:
     def __init__(self, folder):
         self.bench = Bench(folder).stages(stage("a", "true"))
         plan = self.bench.plan()
-        ticket = Path(plan.jobs.need(plan.runs["e"].task("a")))
+        path = plan.jobs.invocation.description_path(plan.jobs.need(plan.runs["e"].task("a")))
         self.said, self.names, self.refusal = [], [], None
-        self.follower = Follower(ticket, self._submit, self.said.append)
+        self.follower = JobMonitor(path, self._submit, self.said.append)
 
     def _submit(self, name):
         if self.refusal:
-            raise slurm.NoAnswer(self.refusal)
+            raise slurm.CommandError(self.refusal)
         self.names.append(name)
         return "7"
 

@@ -9,8 +9,8 @@ from tests import tutorial
 from tests.browser import browser, find_chromium
 from tests.install.conftest import Installation
 from tests.install.test_wheel import build
+from tests.maintenance.site import flip_a_bit
 from tests.project import REPOSITORY, finish
-from tests.upkeep.site import flip_a_bit
 
 POINTS = ["mine-width_4", "mine-width_16"]
 GRAPH = "querySelector('text.kind').ownerSVGElement"
@@ -49,7 +49,7 @@ def test_a_new_user_gets_from_a_scan_to_a_report(request, tmp_path, profile):
     shown = longhaul("inspect", "data/scan.cxi")
     assert "bitshuffle" in shown
     assert "span 70.0 rows and 70.0 columns" in shown
-    assert "A mask clears 1 of the pixels" in shown
+    assert "as missing: 1 pixels of every frame" in shown
     config.write_text(shown[shown.index("datasets:") :] + tutorial.EXPERIMENT)
     model.write_text(tutorial.MODEL)
 
@@ -61,7 +61,8 @@ def test_a_new_user_gets_from_a_scan_to_a_report(request, tmp_path, profile):
     run = finish(command)
     assert bool(running[0]["allocation"]["job"]) == on_slurm, run.output
     assert run.code != 0
-    assert run.output.count("max: 0.0001` fails: val_loss is") == 2, run.output
+    errors = [line for line in run.output.splitlines() if line.startswith("Error:")]
+    assert sum("max: 0.0001` fails: val_loss is" in line for line in errors) == 2, run.output
     assert [task["stage"] for task in status() if task["state"] != "done"] == ["success"] * 2
     assert not (project.results / "report.html").exists()
 
@@ -89,7 +90,7 @@ def test_a_new_user_gets_from_a_scan_to_a_report(request, tmp_path, profile):
     weights = project.task("train", POINTS[0]) / "model.pt"
     sound = weights.read_bytes()
     flip_a_bit(weights)
-    assert "model.pt has another sha256" in longhaul("verify", code=1)
+    assert "model.pt has a different sha256" in longhaul("verify", code=1)
     assert "found damaged" in project.run(*report, **python).jobs[f"train {POINTS[0]}"]
     assert weights.read_bytes() == sound
     assert "Nothing is damaged" in longhaul("verify")

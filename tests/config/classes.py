@@ -131,10 +131,15 @@ def fields():
         *alone("raster", "positions", {"raster_step_px": 1}, {"raster_step_px": 2}, frames=array),
         *masks("array", array),
         *masks("members", members),
-        *decides(PREPARE_ON, "own", f"{DATASET}.python", OTHER_CODE),
+        *decides(PREPARE_ON, "own", f"{DATASET}.python", OTHER_CODE | RAGGED),
+        *decides(
+            f"prepare shard {TRAIN_ON}", "cells", DATASET, {"from_shards": "g"}, TWINS | FROM_SHARDS
+        ),
     ]
 
 
+RAGGED = {"ragged": {"image": 0}}
+FROM_SHARDS = {f"{DATASET}.fields": None, f"{DATASET}.from_shards": "f"}
 # Two files of the same bytes, so that naming the other brings no new task.
 TWINS = {f"{DATASET}.files": {name: {"simulate": {"name": "cells"}} for name in "fg"}}
 
@@ -155,7 +160,7 @@ def steps(group, stages):
         *step("fftshift", {}, field),
         *step("threshold", {"below": 1}, field | {"below": 2, "above": 9}),
         *step("cast", {"dtype": "uint8"}, field | {"dtype": "int8"}),
-        *step("classes", {"values": [0, 1]}, field | {"values": [1, 0]}),
+        *step("classes", {"values": [0, 1]}, field | {"values": [1, 0], "ignore": [2]}),
         *step("centre", {}, {"size": 48, "about": "mass", "bin": 2}),
         *step(
             "upsample",
@@ -167,7 +172,14 @@ def steps(group, stages):
             {},
             upsample | {"recipe": "noisy", "object_at": "middle", "noise": "fixed", "ratios": [2]},
         ),
-        *of_kind(stages, "cells", group, "own", NOISE, own | field | {"into": "other"}),
+        *of_kind(
+            stages,
+            "cells",
+            group,
+            "own",
+            NOISE,
+            own | field | {"into": "other", "ragged": {"frames": 0}},
+        ),
     ]
 
 
@@ -224,6 +236,9 @@ def steps_with_labels():
     ]
 
 
+SHUFFLED = {"group": "other", "pattern": "a", "val": 0.2, "seed": 1}
+
+
 def samples():
     def split(kind, base, values):
         return of_kind(SHARD_ON, "cells", f"{DATASET}.split", kind, {"by": kind} | base, values)
@@ -245,6 +260,8 @@ def samples():
         *steps_with_labels(),
         *split("range", {"train": [0, 4]}, {"train": [0, 5], "val": [6, 7], "test": [8, 9]}),
         *split("region", {"test": 0.2}, {"axis": "columns", "test": 0.3, "gap_px": 1, "val": 0.2}),
+        *split("group", {"group": "member"}, SHUFFLED | {"test": 0.2}),
+        *split("kfold", {"group": "member"}, SHUFFLED | {"folds": 3, "fold": 1}),
         *split("random", {}, {"val": 0.2, "test": 0.2, "seed": 1}),
         *decides(f"export {TRAIN_ON}", "scan", f"{DATASET}.geometry", geometry),
         *decides(RECONSTRUCT_ON, "scan", f"{DATASET}.geometry", geometry, lengths),
@@ -272,13 +289,26 @@ def models():
     autophasenn = {"size": 32, "width": 4, "design": "compact", "down": "stride", "error": "chi2"}
     autophasenn |= {"up": "transposed", "support": 0.2, "scale": "peak", "loss": "supervised"}
     unet = {"width": 4, "depth": 2, "image_shape": 64, "num_classes": 3, "loss": "bce"}
-    unet |= {"normalise": "zero_one", "augment": False, "brightness": 0.1}
+    unet |= {"normalise": "zero_one", "augment": False, "brightness": 0.1, "ignore_label": -1}
     return [
         *with_losses("ptychonn", "ptychonn", ptychonn),
         *with_losses("autophasenn", "autophasenn", autophasenn),
         *with_losses("unet", "unet", unet),
-        *with_losses("own", "own.py:Net", OTHER_CODE | {"input": "a", "target": "b", "loss": "l1"}),
+        *with_losses(
+            "own",
+            "own.py:Net",
+            OTHER_CODE | {"input": "a", "target": "b", "node_indices": {"a": "b"}, "loss": "l1"},
+        ),
+        *model(
+            "own",
+            {"name": "own.py:Net", "step": {"name": "own.py:noisy"}},
+            {f"step.{key}": value for key, value in OTHER_CODE.items()},
+        ),
     ]
+
+
+FINE_TUNING = {"init_weights.key": "a", "init_weights.rename": {"a": "b"}, "freeze": ["a"]}
+FINE_TUNING |= {"init_weights.include": ["a"], "init_weights.exclude": ["a"]}
 
 
 def training():
@@ -286,14 +316,41 @@ def training():
     decisive = {"epochs": 3, "patience": 1, "batch_size": 3, "micro_batch_size": 2, "lr": 0.1}
     decisive |= {"precision": "bf16", "weight_decay": 0.1, "seed": 1, "schedule": "constant"}
     decisive |= {"half_cycle_epochs": 1, "shuffle_block": 2, "init_from": "tool.txt"}
+    decisive |= {"sample_weights": "a", "balance_by": "a"}
     decay = {"decay_epochs": 1, "decay_factor": 0.1}
     free = {"node_copy": True, "preload": True, "checkpoint_every_s": 0}
     return [
         *decides(TRAIN_ON, "cells", group, decisive),
+        *decides(TRAIN_ON, "cells", group, FINE_TUNING, {f"{group}.init_from": "tool.txt"}),
         *decides(TRAIN_ON, "cells", group, decay, {f"{group}.schedule": "step"}),
         *decides(TRAIN_ON, "cells", group, decay, {f"{group}.schedule": "plateau"}),
+        *recipe(group),
         *cases(FREE, MODELS, group, free),
         *cases(ROUNDING, "own", group, {"device": "cpu"}),
+    ]
+
+
+def recipe(group):
+    def part(key, base, values):
+        given = {f"{group}.{key.removesuffix('[]')}": [base] if key.endswith("[]") else base}
+        return decides(TRAIN_ON, "cells", f"{group}.{key}", values, given)
+
+    own = {"name": "own.py:noisy"}
+    plain = {"clip_grad_norm": 1, "clip_grad_value": 1, "ema_decay": 0.9, "target": 0}
+    plain |= {"warmup_epochs": 1, "warmup_steps": 1, "drop_last": True}
+    metrics = {f"{group}.metrics": {"a": own, "b": own}}
+    monitored = metrics | {f"{group}.monitor": "a", f"{group}.mode": "min"}
+    milestones = {f"{group}.schedule": "milestones", f"{group}.milestones": [1]}
+    of_a_group = {"match": ["b"], "max_ndim": 1, "lr": 0.5, "weight_decay": 0, "params": {"eps": 1}}
+    return [
+        *decides(TRAIN_ON, "cells", group, plain),
+        *decides(TRAIN_ON, "cells", group, {"min_lr": 1e-5}, {f"{group}.schedule": "cosine"}),
+        *decides(TRAIN_ON, "cells", group, {"milestones": [2], "decay_factor": 0.1}, milestones),
+        *decides(TRAIN_ON, "cells", group, {"monitor": "b", "mode": "max"}, monitored),
+        *decides(TRAIN_ON, "cells", f"{group}.metrics.*", OTHER_CODE, metrics),
+        *part("optimizer[]", own, OTHER_CODE | {"match": ["a"]}),
+        *part("param_groups[]", {"match": ["a"]}, of_a_group),
+        *part("schedule", own, OTHER_CODE | {"interval": "step"}),
     ]
 
 

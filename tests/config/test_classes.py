@@ -19,16 +19,14 @@ from threadpoolctl import threadpool_limits
 import longhaul
 from longhaul.cluster import request
 from longhaul.cluster.clock import Clock
+from longhaul.config.resources import Resources
 from longhaul.config.sabath.manifests import DatasetManifest, ModelManifest
 from longhaul.errors import LonghaulError
 from longhaul.models.autophasenn import solving
-from longhaul.plan.asking import Asked, chosen, with_earlier
-from longhaul.plan.targets import Plan
+from longhaul.plan.selection import TaskCollector, select_targets, with_upstream
 from longhaul.schema import checksum, flattened
-from longhaul.stages.ranks import Launch
+from longhaul.stages.launch import Launch
 from longhaul.stages.runner import run_task
-from longhaul.stages.show import show
-from longhaul.store.description import thaw
 from longhaul.store.folders import Store
 from longhaul.store.redaction import redacted_command
 from tests.config.classes import (
@@ -44,6 +42,7 @@ from tests.config.classes import (
     Case,
 )
 from tests.config.studies import STUDIES, Site, config_with, put, study_of
+from tests.planned import plan_of, run_jobs
 from tests.project import REPOSITORY
 from tests.server import Server
 from tests.settings import REFUSED, all_settings, settings_of
@@ -73,30 +72,22 @@ class Run:
         self.store = self.folder / values.get("store", "store")
         self.results = self.folder / values.get("results", "results")
         config = site.config(values | {"store": str(self.store), "results": str(self.results)})
-        plan = Plan(config, self.folder / "state", dry_run=False)
-        for target in chosen(plan, only or targets(plan)):
-            self._run(plan, target(plan))
+        plan = plan_of(config, self.folder / "state")
+        for target in select_targets(plan, only or targets(plan)):
+            run_jobs(plan, target(plan), self._run)
 
-    def _run(self, plan, needs):
-        for ticket in (each for each in map(Path, needs) if not each.exists()):
-            job = plan.jobs.planned("", ticket.stem)
-            self._run(plan, job.needs)
-            description = thaw(ticket.with_suffix(".json"))
-            if description.stage == "show":
-                show(description)
-            else:
-                if description.stage in self.as_jobs:
-                    self._as_a_job(description.stage, ticket, job.resources)
-                else:
-                    launch = Launch(ticket, job.resources.threads or 1)
-                    run_task(description, launch, Clock(), lambda log: None)
-                self.ran.append(self._folder(description).receipt())
-            ticket.touch()
+    def _run(self, task, path):
+        resources = Resources(**task.schedule["resources"])
+        if task.stage in self.as_jobs:
+            self._as_a_job(task.stage, path, resources)
+        else:
+            run_task(task, Launch(path, resources.threads or 1), Clock(), lambda log: None)
+        self.ran.append(self._folder(task).receipt())
 
-    def _as_a_job(self, stage, ticket, resources):
-        spread = request.spread_of(stage, request.stated(resources))
+    def _as_a_job(self, stage, path, resources):
+        spread = request.rank_layout(stage, request.stated(resources))
         threads = resources.threads * spread.ranks // spread.nodes
-        job = [REPOSITORY / "scripts" / "job.py", Path(longhaul.__file__).parent, ticket]
+        job = [REPOSITORY / "scripts" / "job.py", Path(longhaul.__file__).parent, path]
         options = f"--log log --batch 60 --threads {threads} {spread.options}".split()
         env = os.environ | {"SLURM_JOB_NUM_NODES": str(spread.nodes)}
         # A container runs whichever `python` it finds.
@@ -146,9 +137,11 @@ class Proving(Site):
 
     def _tasks(self, text):
         config = self.config(json.loads(text))
-        plan = Plan(config, self.folder / "state", dry_run=True)
-        asked = Asked(Store(Path(config.store))).by(plan, chosen(plan, targets(plan)))
-        return with_earlier(asked.needed)
+        plan = plan_of(config, self.folder / "state", dry_run=True)
+        asked = TaskCollector(Store(Path(config.store))).by(
+            plan, select_targets(plan, targets(plan))
+        )
+        return with_upstream(asked.needed)
 
     def stages_that_differ(self, *configs):
         planned = (self.tasks(json.dumps(values)) for values in configs)

@@ -15,11 +15,11 @@ from longhaul.config.layers import layer_of
 from longhaul.config.load import config_of, load_config
 from longhaul.config.messages import MESSAGE_CHARACTERS
 from longhaul.errors import LonghaulError
-from longhaul.plan.asking import Asked, chosen, with_earlier
-from longhaul.plan.targets import Plan
+from longhaul.plan.selection import TaskCollector, select_targets, with_upstream
 from longhaul.store.folders import Store
 from tests.config.classes import CASES
 from tests.config.studies import MODEL_MANIFEST, Site, config_with, study_of
+from tests.planned import plan_of
 from tests.project import REPOSITORY
 from tests.server import Server
 from tests.settings import all_settings
@@ -71,19 +71,19 @@ def plan(*layers):
         config = config_of([layer_of(f"{n}.yaml", values) for n, values in enumerate(layers)])
     if config is None:
         return
-    planned = Plan(config, Path("state"), dry_run=True)
+    planned = plan_of(config, Path("state"), dry_run=True)
     store, results = Store(Path(config.store)), Path(config.results).resolve()
     for name in [*config.datasets, *config.experiments]:
         assert (results / name).resolve().parent == results
-    for target in chosen(planned, ["all", *(f"export_{name}" for name in config.datasets)]):
+    for target in select_targets(planned, ["all", *(f"export_{name}" for name in config.datasets)]):
         try:
             target(planned)
         except LonghaulError:
             continue
-        for task in with_earlier(Asked(store).by(planned, [target]).needed):
+        for task in with_upstream(TaskCollector(store).by(planned, [target]).needed):
             folder = store.folder(task.stage, task.name, task.key).path
             assert folder.resolve().parents[1] == store.root.resolve()
-            assert not task.shown_in or Path(*task.shown_in).resolve().is_relative_to(results)
+            assert not task.publish_to or Path(*task.publish_to).resolve().is_relative_to(results)
 
 
 def places(values, above=()):
@@ -275,7 +275,7 @@ def test_planning_runs_none_of_the_code_that_a_config_or_a_manifest_names(site):
     values = study_of(dataset, model="loud/net.py:f", success=checks, resources={"setup": shell})
     values["experiments"]["theirs"] = {"sabath": "b.json"}
     Path("loud.yaml").write_text(yaml.safe_dump(values))
-    planned = Plan(load_config(["loud.yaml"]), Path("state"), dry_run=True)
+    planned = plan_of(load_config(["loud.yaml"]), Path("state"), dry_run=True)
     assert planned.results("e")
     assert planned.results("theirs")
     assert not Path("was run").exists()

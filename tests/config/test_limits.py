@@ -8,9 +8,9 @@ import pytest
 from longhaul.config import limits
 from longhaul.config.layers import layer_of
 from longhaul.config.load import config_of
-from longhaul.plan.targets import Plan
 from tests.capped import refusals
 from tests.config.studies import CELLS, study_of
+from tests.planned import plan_of
 
 UNET = {"dataset": "d", "model": "unet"}
 
@@ -138,5 +138,5 @@ def test_the_longest_chain_of_tasks_within_the_limits_is_planned(tmp_path):
     run = [stage | {"name": f"after_{stage['name']}"} for stage in stages(limits.MOST_STAGES)]
     experiments[youngest]["run"] = [run[0] | {"command": "ls {metrics}"}, *run[1:]]
     values = {"store": str(tmp_path), "datasets": {"d": dataset}, "experiments": experiments}
-    plan = Plan(config_of([layer_of("c.yaml", values)]), tmp_path, dry_run=True)
-    assert plan.jobs.need(plan.runs[youngest].task(f"after_{last}")).endswith(".done")
+    plan = plan_of(config_of([layer_of("c.yaml", values)]), tmp_path, dry_run=True)
+    assert plan.jobs.is_pending(plan.runs[youngest].task(f"after_{last}"))

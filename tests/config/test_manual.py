@@ -12,7 +12,7 @@ PAGES = {
     r"\.success\b": "stages",
     r"resources\.": "clusters",
     r"\.run\[": "stages",
-    r"\.train\.\w+$": "training",
+    r"\.train\.[\w.*\[\]]+$": "training",
     r"\.(model|prepare\[\]|while_loading\[\])\(own\)|\.python\.|\.loss\.": "python",
     r"\((unet|cells)\)": "models segmentation",
     r"\(classes\)": "datasets segmentation",

@@ -195,4 +195,4 @@ def test_a_sweep_of_commands_has_targets_for_all_its_points(tmp_path):
     assert said == [b"1.10\n", b"1.1\n"]
     matrix = {"experiments.e.matrix": {"run.say.params.word": ["1.1", "new"]}}
     jobs = project.run("-n", "infer_e", "run_e", "train_e-word_1p1", over=matrix).jobs
-    assert [job for job in jobs if not job.startswith("show")] == ["run e-word_new.say"]
+    assert [job for job in jobs if not job.startswith("publish")] == ["run e-word_new.say"]

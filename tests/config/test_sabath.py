@@ -164,6 +164,7 @@ def load(config, over=None):
 
 
 @pytest.mark.parametrize("by", ["plan", pytest.param("snakemake", marks=pytest.mark.acceptance)])
+@pytest.mark.slow
 def test_a_model_runs_to_the_end_on_its_dataset(config, repository, tmp_path, by):
     project = Project.create(tmp_path / "my study", config())
     planned = Planned(project.folder, config())

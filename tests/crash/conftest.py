@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from tests.crash.miniature import served_config
-from tests.crash.ordeal import Unbroken
+from tests.crash.reruns import Unbroken
 from tests.server import Server
 
 

@@ -8,7 +8,7 @@ import re
 import subprocess
 import tarfile
 
-from longhaul.plan.task import STAGE_VERSIONS
+from longhaul.registry import stages
 from tests import scans, volumes
 from tests.planned import Planned
 from tests.project import Project
@@ -16,11 +16,11 @@ from tests.project import Project
 TARGETS = ("all", "export_star", "download_listed", "download_taken", "decompress_simulated")
 # A join takes two datasets and a model more, so test_several_datasets.py stops that.
 KINDS = (
-    *(stage for stage in STAGE_VERSIONS if stage != "join"),
+    *(stage for stage in stages() if stage != "join"),
     "list",
     "git",
     "reference",
-    "show",
+    "publish",
     "report",
 )
 AWKWARD_PROJECT, AWKWARD_STORE = 'Zoë\'s "new" project', 'it\'s a "store" {x} [a-z]* $HOME; -n'

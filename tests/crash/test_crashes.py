@@ -1,4 +1,4 @@
-"""The real workflow through kills and full disks. Run with -s to see what was struck."""
+"""The real workflow through kills and full disks. Run with -s to see which faults were injected."""
 
 import itertools
 import shutil
@@ -8,11 +8,11 @@ from random import Random
 
 import pytest
 
+from tests.crash.faults import BOUNDARIES, OTHER_MOMENTS
 from tests.crash.miniature import KINDS, project_in
-from tests.crash.ordeal import Ordeal, sabotage
-from tests.crash.orders import BOUNDARIES, OTHER_MOMENTS
+from tests.crash.reruns import Reruns, fault_env
 
-LEAST_KILLS, MOST_PASSES = 300, 12
+LEAST_KILLS, LEAST_WAITS, MOST_PASSES = 300, 10, 12
 RESUMING = {"list", "reference", "decompress", "simulate", "reconstruct", "prepare", "shard"}
 RESUMING |= {"train", "infer", "run"}
 FORKING = ("prepare", "shard")
@@ -29,110 +29,115 @@ LIBRARIES = [
     ("reconstruct", ".npz"),
     ("simulate", ".npy"),
     ("git", ".tar"),
-    ("show", "model.pt"),
+    ("publish", "model.pt"),
 ]
 
 
-def endured(unbroken, folder, orders, random=None, timed_kills=0, cores=1):
-    env = sabotage(folder, orders)
-    ordeal = Ordeal(unbroken, project_in(folder, unbroken.config), env, cores)
-    ordeal.endure(random, timed_kills)
-    ordeal.check_all_is_there()
-    ordeal.check_no_litter()
+def run_through(unbroken, folder, faults, random=None, timed_kills=0, cores=1):
+    env = fault_env(folder, faults)
+    reruns = Reruns(unbroken, project_in(folder, unbroken.config), env, cores)
+    reruns.run_until_done(random, timed_kills)
+    reruns.check_all_is_there()
+    reruns.check_gc_removes_leftovers()
     shutil.rmtree(folder)
-    return ordeal
+    return reruns
 
 
-def shown(ordeals):
-    """All their blows, after printing them by kind of job and moment."""
-    blows = [blow for ordeal in ordeals for blow in ordeal.blows]
-    counts = Counter((blow["kind"], blow["moment"]) for blow in blows)
+def shown(passes):
+    """All faults that took effect, after printing them by kind of job and moment."""
+    injected = [fault for reruns in passes for fault in reruns.injected]
+    counts = Counter((fault["kind"], fault["moment"]) for fault in injected)
     moments = sorted({moment for _, moment in counts})
     print("\n" + " " * 12, *moments, sep="  ")
     for kind in (*KINDS, "planning"):
         print(f"{kind:12}", *(f"{counts[kind, m]:{len(m)}}" for m in moments), sep="  ")
-    sites = {(blow["actor"], blow["moment"], blow["file"]) for blow in blows}
-    print(f"{len(blows)} blows at {len(sites)} sites:", dict(Counter(b["blow"] for b in blows)))
-    print(sum(each.waits for each in ordeals), "commands waited for a job that was at work.")
-    return blows
+    points = {(fault["actor"], fault["moment"], fault["file"]) for fault in injected}
+    print(
+        f"{len(injected)} faults at {len(points)} points:",
+        dict(Counter(b["effect"] for b in injected)),
+    )
+    print(sum(each.waits for each in passes), "commands waited for a job that was at work.")
+    return injected
 
 
-def unstruck(ordeals, moments):
-    struck = {(blow["kind"], blow["moment"]) for ordeal in ordeals for blow in ordeal.blows}
-    return [pair for pair in itertools.product(KINDS, moments) if pair not in struck]
+def not_hit(passes, moments):
+    hit = {(fault["kind"], fault["moment"]) for reruns in passes for fault in reruns.injected}
+    return [pair for pair in itertools.product(KINDS, moments) if pair not in hit]
 
 
 def test_a_kill_or_a_full_disk_in_each_kind_of_job_costs_nothing(unbroken, tmp_path, random):
-    sites, moments = unbroken.sites, itertools.cycle(BOUNDARIES)
-    orders = [sites.kill(random, kind, [next(moments)]) for kind in KINDS]
-    orders += [sites.kill_of_the_controller(random, "rename")]
-    orders += [sites.refusal(random, "decompress", ["flush"])]
-    orders += [sites.refusal(random, "run", ["rename"])]
-    orders += [sites.short_write(random, *library) for library in LIBRARIES[:2]]
-    ordeal = endured(unbroken, tmp_path / "pass", orders, random, timed_kills=1)
-    kills = [blow for blow in shown([ordeal]) if blow["blow"] != "full"]
-    assert {blow["kind"] for blow in kills} >= {*KINDS}
-    assert {blow["moment"] for blow in kills} >= {*BOUNDARIES}
-    assert {blow["blow"] for blow in kills} == {"job", "controller", "both"}
-    assert any("predictions.h5: File too large" in error for error in ordeal.errors)
+    points, moments = unbroken.points, itertools.cycle(BOUNDARIES)
+    faults = [points.kill(random, kind, [next(moments)]) for kind in KINDS]
+    faults += [points.kill_of_the_controller(random, "rename")]
+    faults += [points.refusal(random, "decompress", ["flush"])]
+    faults += [points.refusal(random, "run", ["rename"])]
+    faults += [points.short_write(random, *library) for library in LIBRARIES[:2]]
+    reruns = run_through(unbroken, tmp_path / "pass", faults, random, timed_kills=1)
+    kills = [fault for fault in shown([reruns]) if fault["effect"] != "full"]
+    assert {fault["kind"] for fault in kills} >= {*KINDS}
+    assert {fault["moment"] for fault in kills} >= {*BOUNDARIES}
+    assert {fault["effect"] for fault in kills} == {"job", "controller", "both"}
+    assert any("predictions.h5: File too large" in error for error in reruns.errors)
 
 
 @pytest.mark.acceptance
 def test_hundreds_of_kills_leave_nothing_lost_wrong_or_stuck(unbroken, tmp_path, random):
-    sites, seed = unbroken.sites, random.random()
+    points, seed = unbroken.points, random.random()
 
     def one_pass(number, cores, pairs):
         random = Random(f"{seed} {number}")
-        orders = [sites.kill(random, kind, [moment]) for kind, moment in pairs]
+        faults = [points.kill(random, kind, [moment]) for kind, moment in pairs]
         for kind in KINDS if cores == 1 else ():
-            orders.append(sites.kill(random, kind, OTHER_MOMENTS))
-            orders.append(sites.kill(random, kind, ["open", "rename"], delayed=True))
+            faults.append(points.kill(random, kind, OTHER_MOMENTS))
+            faults.append(points.kill(random, kind, ["open", "rename"], delayed=True))
         moments = (*BOUNDARIES, "open", "delete")
-        orders += [sites.kill_of_the_controller(random, moment) for moment in moments]
-        return endured(unbroken, tmp_path / str(number), orders, random, 12 // cores, cores)
+        faults += [points.kill_of_the_controller(random, moment) for moment in moments]
+        return run_through(unbroken, tmp_path / str(number), faults, random, 12 // cores, cores)
 
     pairs = [*itertools.product(KINDS, BOUNDARIES)]
     pairs += itertools.product(BESIDE, (*BOUNDARIES, "open", "delete"))
     # The task is done, and Snakemake has yet to learn of it.
     pairs += itertools.product(KINDS, ["exit"])
     with ThreadPoolExecutor(2) as workers:
-        ordeals = list(workers.map(one_pass, range(2), [1, 1], [pairs] * 2))
+        passes = list(workers.map(one_pass, range(2), [1, 1], [pairs] * 2))
     # With two cores, jobs run side by side and fork their workers.
-    while len(ordeals) < MOST_PASSES:
-        pairs = [*unstruck(ordeals, BOUNDARIES), *itertools.product(FORKING, BOUNDARIES)]
-        ordeals.append(one_pass(len(ordeals), 2, pairs))
-        is_enough = sum(len(each.blows) for each in ordeals) >= LEAST_KILLS
-        if is_enough and not unstruck(ordeals, BOUNDARIES):
+    while len(passes) < MOST_PASSES:
+        pairs = [*not_hit(passes, BOUNDARIES), *itertools.product(FORKING, BOUNDARIES)]
+        passes.append(one_pass(len(passes), 2, pairs))
+        is_enough = sum(len(each.injected) for each in passes) >= LEAST_KILLS
+        is_enough &= sum(each.waits for each in passes) >= LEAST_WAITS
+        if is_enough and not not_hit(passes, BOUNDARIES):
             break
 
-    kills = shown(ordeals)
+    kills = shown(passes)
     assert len(kills) >= LEAST_KILLS
-    assert not unstruck(ordeals, BOUNDARIES)
+    assert not not_hit(passes, BOUNDARIES)
     assert {kill["moment"] for kill in kills} == {*BOUNDARIES, *OTHER_MOMENTS, "timed"}
     assert (
-        min(sum(k["blow"] == blow for k in kills) for blow in ("job", "controller", "both")) >= 30
+        min(sum(k["effect"] == effect for k in kills) for effect in ("job", "controller", "both"))
+        >= 30
     )
     assert sum(kill["file"] is None for kill in kills) >= 15  # from outside, by the clock alone
-    assert sum(ordeal.waits for ordeal in ordeals) >= 10
-    assert set().union(*(ordeal.resumed for ordeal in ordeals)) >= RESUMING
+    assert sum(reruns.waits for reruns in passes) >= LEAST_WAITS
+    assert set().union(*(reruns.resumed for reruns in passes)) >= RESUMING
 
 
 @pytest.mark.acceptance
 def test_a_full_disk_anywhere_is_one_error_and_costs_nothing(unbroken, tmp_path, random):
-    sites = unbroken.sites
+    points = unbroken.points
     refusals = [
-        sites.refusal(random, kind, moments)
+        points.refusal(random, kind, moments)
         for kind in KINDS
         for moments in (["flush"], ["rename"], ["open", "link", "make folder"])
     ]
-    writes = [sites.short_write(random, kind) for kind in KINDS]
-    writes += [sites.short_write(random, *library) for library in LIBRARIES]
+    writes = [points.short_write(random, kind) for kind in KINDS]
+    writes += [points.short_write(random, *library) for library in LIBRARIES]
     with ThreadPoolExecutor(2) as workers:
         folders = (tmp_path / "refusals", tmp_path / "writes")
-        ordeals = list(workers.map(endured, [unbroken] * 2, folders, (refusals, writes)))
-    assert {blow["kind"] for blow in shown(ordeals)} == {*KINDS}
+        passes = list(workers.map(run_through, [unbroken] * 2, folders, (refusals, writes)))
+    assert {fault["kind"] for fault in shown(passes)} == {*KINDS}
     for _, ending in LIBRARIES:
-        assert any(f"{ending}: File too large" in error for error in ordeals[1].errors), ending
+        assert any(f"{ending}: File too large" in error for error in passes[1].errors), ending
 
 
 @pytest.mark.acceptance
@@ -140,15 +145,15 @@ def test_a_full_disk_anywhere_is_one_error_and_costs_nothing(unbroken, tmp_path,
 def test_two_controllers_on_one_store_do_each_task_once(
     unbroken, tmp_path, random, projects, kills
 ):
-    orders = [unbroken.sites.kill(random, kind, BOUNDARIES) for kind in KINDS * kills]
-    env = sabotage(tmp_path, orders)
+    faults = [unbroken.points.kill(random, kind, BOUNDARIES) for kind in KINDS * kills]
+    env = fault_env(tmp_path, faults)
     made = [project_in(tmp_path, unbroken.config, f"project {n}") for n in range(projects)]
-    ordeals = [Ordeal(unbroken, project, env) for project in (made[0], made[-1])]
+    passes = [Reruns(unbroken, project, env) for project in (made[0], made[-1])]
     with ThreadPoolExecutor(2) as workers:
-        list(workers.map(Ordeal.endure, ordeals))
-    for ordeal in ordeals:
-        ordeal.check_all_is_there()
-    assert len(shown(ordeals)) >= len(orders) / 2
-    assert any(ordeal.waits for ordeal in ordeals)
+        list(workers.map(Reruns.run_until_done, passes))
+    for reruns in passes:
+        reruns.check_all_is_there()
+    assert len(shown(passes)) >= len(faults) / 2
+    assert any(reruns.waits for reruns in passes)
     if not kills:
         assert {len(receipt["run"]["allocations"]) for receipt in made[0].receipts()} == {1}

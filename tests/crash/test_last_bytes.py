@@ -10,8 +10,8 @@ import pytest
 from longhaul import durable
 from longhaul.models.autophasenn.simulation import SimulatedCrystals
 from longhaul.models.ptychonn.simulation import SimulatedScan
-from longhaul.models.sweeps import Sweeps
-from longhaul.pacing import Pace
+from longhaul.models.resumable_batches import ResumableBatches
+from longhaul.preemption import Preemption
 from longhaul.report.tiff import write_tiff
 
 
@@ -31,7 +31,7 @@ def scan(folder):
 
 
 def crystal(folder):
-    sweeps = Sweeps(folder / "work", "test", Pace(), lambda: None)
+    sweeps = ResumableBatches(folder / "work", "test", Preemption(), lambda: None)
     return SimulatedCrystals(name="crystals", count=1, size=16).write(folder, lambda: None, sweeps)
 
 

@@ -28,7 +28,7 @@ from longhaul import __version__
 from longhaul.errors import LonghaulError
 from longhaul.fetch.download import Downloaded, Expected
 from longhaul.fetch.http_session import Session
-from longhaul.fetch.partial import PARTIAL_NAME, STATE_NAME, Partial, read_state
+from longhaul.fetch.partial import PARTIAL_NAME, STATE_NAME, PartialFile, read_state
 from longhaul.fetch.tokens import read_token
 from tests.fetch.downloading import CUT, DATA, LABEL, PINNED, SHA256, UNPINNED, Job
 from tests.server import Fault, Listener, Server, certified, dead_address
@@ -86,8 +86,10 @@ class TestVerifying:
         assert "expected 5 bytes, got 200000" in job.fail(url, Expected(size=5))
 
     def test_nothing_is_written_beyond_the_expected_size(self, job, server, monkeypatch):
-        written, append = [], Partial.append
-        monkeypatch.setattr(Partial, "append", lambda p, c: (written.append(len(c)), append(p, c)))
+        written, append = [], PartialFile.append
+        monkeypatch.setattr(
+            PartialFile, "append", lambda p, c: (written.append(len(c)), append(p, c))
+        )
         url = server.serve("scan", DATA, Fault(framing="chunked"))
         assert "expected 70000 bytes, got at least" in job.fail(url, Expected(size=70_000))
         assert 0 < sum(written) <= 70_000
@@ -113,7 +115,7 @@ class TestVerifying:
     @pytest.mark.parametrize(("body", "name"), [(PAGE, "HTML page"), (POINTER, "LFS pointer")])
     @pytest.mark.parametrize("expected", [PINNED, UNPINNED, Expected(size=len(DATA)), Expected(9)])
     @pytest.mark.parametrize("framing", ["length", "close"])
-    def test_a_stand_in_is_named_as_one(self, job, server, body, name, expected, framing):
+    def test_a_placeholder_is_named_as_one(self, job, server, body, name, expected, framing):
         message = job.fail(server.serve("scan", body, Fault(framing=framing)), expected)
         assert name in message
         assert "wrong" not in message
@@ -234,7 +236,7 @@ class TestPublishing:
         assert not job.partial.exists()
 
     def test_a_full_disk_is_not_retried_and_keeps_the_partial(self, job, server, monkeypatch):
-        append = Partial.append
+        append = PartialFile.append
 
         def append_until_full(partial, chunk):
             if partial.size >= 50_000:
@@ -243,7 +245,7 @@ class TestPublishing:
 
         url = server.serve("scan", DATA, first=[CUT])
         with monkeypatch.context() as patch:
-            patch.setattr(Partial, "append", append_until_full)
+            patch.setattr(PartialFile, "append", append_until_full)
             with pytest.raises(OSError, match="No space"):
                 job.run([url, url])
         assert job.fetch(url) == DATA
@@ -547,7 +549,7 @@ class TestAddresses:
         assert "not a regular file" in message
 
     @pytest.mark.parametrize(
-        ("urls", "cure"),
+        ("urls", "hint"),
         [
             ([], "Give a url"),
             (["data/scan.npz"], "https://"),
@@ -560,12 +562,12 @@ class TestAddresses:
             (["doi:zenodo.1/scan"], "doi:10.5281/"),
             (["file://data/scan"], "file:///"),
             (["http://me:pass/word@127.0.0.1/scan"], "Percent-encode"),
-            (["file:///data/a%00b"], "holds %00"),
+            (["file:///data/a%00b"], "contains %00"),
             (["file:///data/a\nb"], "a line break"),
         ],
     )
-    def test_a_bad_address_is_refused_with_its_cure(self, job, urls, cure):
-        assert cure in job.fail(urls)
+    def test_a_bad_address_is_refused_with_a_fix(self, job, urls, hint):
+        assert hint in job.fail(urls)
 
 
 class TestSecrets:

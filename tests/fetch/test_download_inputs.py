@@ -7,7 +7,7 @@ import pytest
 
 from longhaul.errors import LonghaulError
 from longhaul.fetch.addresses import origin, public_address
-from longhaul.fetch.stand_ins import refuse_stand_in
+from longhaul.fetch.placeholders import reject_placeholder
 
 
 @pytest.mark.parametrize(
@@ -44,15 +44,15 @@ def test_an_origin_is_scheme_host_and_port():
         "<html>".encode("utf-16"),
     ],
 )
-def test_a_page_is_refused_with_its_cure(head):
+def test_a_page_is_refused_with_a_fix(head):
     with pytest.raises(LonghaulError, match=r"^scan\.npz: .*HTML page.*direct link"):
-        refuse_stand_in(head, "scan.npz")
+        reject_placeholder(head, "scan.npz")
 
 
 @pytest.mark.parametrize("lead", [b"", b"\xef\xbb\xbf\n", b"# note\n"])
-def test_a_pointer_is_refused_with_its_cure(lead):
+def test_a_pointer_is_refused_with_a_fix(lead):
     with pytest.raises(LonghaulError, match=r"^scan\.npz: .*Git LFS pointer.*git lfs pull"):
-        refuse_stand_in(lead + b"version https://git-lfs.github.com/spec/v1\noid", "scan.npz")
+        reject_placeholder(lead + b"version https://git-lfs.github.com/spec/v1\noid", "scan.npz")
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_pointer_is_refused_with_its_cure(lead):
     ],
 )
 def test_data_passes(head):
-    refuse_stand_in(head, "scan.npz")
+    reject_placeholder(head, "scan.npz")
 
 
 def test_planning_imports_no_library_that_downloads():

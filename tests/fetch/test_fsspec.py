@@ -19,12 +19,12 @@ from pyftpdlib.servers import FTPServer
 from longhaul.durable import file_digest
 from longhaul.fetch import fsspec_source
 from longhaul.fetch.lists.reading import read_list
-from longhaul.pacing import Paused
+from longhaul.preemption import Paused
 from tests.fetch.downloading import DATA, PINNED, SHA256
 from tests.fetch.test_decompress import FILES, read_tree, tar
 from tests.list_server import packed_files
-from tests.paces import StopAt
 from tests.planned import Planned
+from tests.preemptions import StopAt
 from tests.server import Listener, Server
 
 SCAN = "s3://bucket/raw/scan"
@@ -113,7 +113,7 @@ def ftp(tmp_path):
 
 
 class AfterBytes(StopAt):
-    def must_stop(self, needed_s=0.0):
+    def should_stop(self, needed_s=0.0):
         return bool(self.done)
 
 
@@ -140,7 +140,7 @@ def test_a_public_bucket_needs_no_credentials(job, s3, monkeypatch):
 @pytest.mark.parametrize(("later", "again"), [(DATA, []), (DATA[::-1], [0])], ids=["same", "new"])
 def test_a_stopped_download_goes_on_unless_the_object_has_changed(job, s3, later, again):
     with pytest.raises(Paused):
-        job.run(SCAN, pace=AfterBytes())
+        job.run(SCAN, preemption=AfterBytes())
     s3.objects["raw/scan"] = later
     assert job.fetch(SCAN) == later
     assert s3.starts == [0, *again, 60_000, 120_000, 180_000]
@@ -158,7 +158,7 @@ def test_a_pinned_file_goes_on_from_a_bucket_where_http_broke_off(job, s3):
     assert s3.starts[0] == 50_000
 
 
-def test_each_fault_of_a_bucket_is_named_and_only_a_passing_one_is_retried(job, s3, waits):
+def test_each_bucket_error_is_named_and_only_a_transient_one_is_retried(job, s3, waits):
     message = job.fail(["s3://bucket/gone", "s3://bucket/raw"])
     assert "s3://bucket/gone: there is no such file" in message
     assert "s3://bucket/raw: this is not a file" in message
@@ -166,7 +166,7 @@ def test_each_fault_of_a_bucket_is_named_and_only_a_passing_one_is_retried(job, 
     assert "access is denied" in job.fail(SCAN)
     assert not waits
     s3.status, s3.ignores_ranges = None, True
-    assert "another range" in job.fail(SCAN, retries=1)
+    assert "a different range" in job.fail(SCAN, retries=1)
     assert waits == [1]
 
 
@@ -233,7 +233,7 @@ def test_ftp_logs_in_resumes_and_shows_no_password(job, ftp, caplog, waits):
     assert "access is denied" in seen
     url = f"ftp://me:hunter%402@{ftp}/scan"
     with pytest.raises(Paused):
-        job.run(url, pace=AfterBytes())
+        job.run(url, preemption=AfterBytes())
     seen += repr(job.run(url)) + job.leftovers().decode("latin-1") + caplog.text
     assert job.target.read_bytes() == DATA
     assert "resuming at byte 60,000" in seen

@@ -15,19 +15,19 @@ from longhaul.fetch import compression
 from longhaul.fetch.addresses import host_of
 from longhaul.fetch.decompress import decompress
 from longhaul.fetch.download import Expected, download
-from longhaul.fetch.lists.download import Asking, ListDownload
+from longhaul.fetch.lists.download import ConnectionOptions, ListDownload
 from longhaul.fetch.lists.journal import Journals, read_journal
-from longhaul.fetch.lists.packs import Held, pack_path, read_pack, write_pack
+from longhaul.fetch.lists.packs import StoredFile, pack_path, read_pack, write_pack
 from longhaul.fetch.lists.reading import read_list
-from longhaul.fetch.partial import STATE_NAME, Partial
-from longhaul.fetch.reference import DEEPEST_PROVENANCE, Reference, read_reference
+from longhaul.fetch.partial import STATE_NAME, PartialFile
+from longhaul.fetch.reference import MAX_PROVENANCE_DEPTH, Reference, read_reference
 from longhaul.fetch.resuming import Version
 from longhaul.fetch.unpacking.attempt import RECORD
-from longhaul.pacing import Pace, Paused
+from longhaul.preemption import Paused, Preemption
 from tests.fetch.fuzzing import JSON, mutants, outcomes, rounds
 from tests.fetch.test_decompress import FILES, NOISE, read_tree, tar
-from tests.fetch.test_fuzzed_replies import ADDRESS_WORDS
-from tests.paces import StopAt
+from tests.fetch.test_fuzzed_responses import ADDRESS_WORDS
+from tests.preemptions import StopAt
 from tests.server import NO_FAULT, Server
 
 A, B = "https://example.org/a.npy", "http://me:hunter2@example.org:81/b?v=2"
@@ -55,7 +55,7 @@ def journalled(folder):
 
 
 @rounds(1000)
-def test_a_damaged_list_gives_addresses_that_stand_in_it_or_an_error(count, tmp_path):
+def test_a_damaged_list_gives_addresses_that_it_contains_or_an_error(count, tmp_path):
     lists = [f"# mine\n{A}\n'{B}' # b\n", f'A title\nname;url\na;{A}\nb;"{B}"\n', f"url\n{A}\n{B}"]
     samples = [text.encode(encoding) for text in lists for encoding in ("utf-8", "utf-8", "utf-16")]
     read = as_file(tmp_path / "list", lambda path: read_list(path, None, "it")[0])
@@ -76,7 +76,7 @@ def test_no_address_in_a_list_names_a_file_or_a_member_outside_its_pack(tmp_path
     with Server() as server, patch.object(server, "take", lambda _: (b"data", NO_FAULT)):
         (tmp_path / "list").write_text("\n".join(map(server.url, names)))
         files, _ = read_list(tmp_path / "list", None, "it")
-        ListDownload(files, folder, folder, label="it").run(Asking(1))
+        ListDownload(files, folder, folder, label="it").run(ConnectionOptions(1))
     assert set(read_tree(tmp_path)) == {"list", "1/2/pack-00000.tar", "1/2/pack-00000.json"}
     with tarfile.open(folder / "pack-00000.tar") as pack:
         assert [bool(re.fullmatch(r"\d+-[\w.-]+", n)) for n in pack.getnames()] == [True] * 5
@@ -105,7 +105,7 @@ def test_a_damaged_index_gives_places_within_its_pack_or_no_pack(count, tmp_path
     for _, pack in outcomes(as_file(whole.index, read_pack), cases):
         assert pack is None or pack.files
         for file in pack.files.values() if pack else ():
-            assert isinstance(file, str | Held)
+            assert isinstance(file, str | StoredFile)
             assert isinstance(file, str) or len(b"".join(file.chunks())) == file.size
 
 
@@ -116,7 +116,7 @@ def test_a_download_with_a_damaged_record_gives_the_file_or_an_error(count, tmp_
 
     def stop_and_resume(record):
         shutil.rmtree(work, ignore_errors=True)
-        with Partial(work, Expected(), "it", Pace()) as partial:
+        with PartialFile(work, Expected(), "it", Preemption()) as partial:
             partial.begin(url, Version(len(NOISE), f"{status.st_ino}-{status.st_mtime_ns}"), 0)
             partial.append(NOISE[:300])
             partial.save()
@@ -135,7 +135,9 @@ def test_an_unpacking_with_a_damaged_record_gives_the_files_or_an_error(count, t
     (tmp_path / "source").write_bytes(tar(FILES))
     arguments = (tmp_path / "source", tmp_path / "target")
     with patch.object(compression, "CHUNK_BYTES", 300), pytest.raises(Paused):
-        decompress(*arguments, tmp_path / "stopped", label="it", identity="1", pace=StopAt(14))
+        decompress(
+            *arguments, tmp_path / "stopped", label="it", identity="1", preemption=StopAt(14)
+        )
     (record,) = tmp_path.glob(f"stopped/*/{RECORD}")
     assert b"a.txt" in record.read_bytes()
 
@@ -172,7 +174,7 @@ def test_a_damaged_reference_names_only_a_datasets_files_and_fits_a_receipt(coun
 
 def test_provenance_may_be_nested_just_up_to_its_limit(tmp_path):
     read, provenance = as_file(tmp_path / "index", lambda path: read_reference(path, "it")), {}
-    for _ in range(DEEPEST_PROVENANCE - 1):
+    for _ in range(MAX_PROVENANCE_DEPTH - 1):
         provenance = {"facts": provenance}
     assert read(index_of(provenance)).provenance == provenance
     with pytest.raises(LonghaulError, match="more than 100 levels"):

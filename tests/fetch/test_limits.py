@@ -6,8 +6,8 @@ import tarfile
 
 import pytest
 
-from longhaul.fetch.lists.reading import LARGEST_LIST_BYTES, MOST_LINES
-from longhaul.fetch.reference import LONGEST_INDEX_BYTES, MOST_VALUES
+from longhaul.fetch.lists.reading import MAX_LINES, MAX_LIST_BYTES
+from longhaul.fetch.reference import MAX_INDEX_BYTES, MAX_VALUES
 from tests.capped import refusals
 from tests.fetch.test_decompress import COMPRESSORS, FILES, gz, hardlink, tar, unpack, zipped, zst
 from tests.fetch.test_fuzzed_archives import gnu_sparse, pax_sparse
@@ -117,11 +117,11 @@ def test_a_file_of_many_small_streams_is_within_the_default_limits():
 
 def test_lists_and_references_past_a_limit_are_refused(tmp_path):
     cases = {
-        "large": (LARGEST_LIST_BYTES + 1, "more than 256 MiB"),
-        "lines": (b"\n" * (MOST_LINES + 1), "5,000,000 lines"),
+        "large": (MAX_LIST_BYTES + 1, "more than 256 MiB"),
+        "lines": (b"\n" * (MAX_LINES + 1), "5,000,000 lines"),
         "address": (b"https://example.org/" + b"a" * 2**20, "line 1, is longer than 16,384"),
-        "large index": (LONGEST_INDEX_BYTES + 1, "more than 64 MiB"),
-        "wide index": (b"[" + b"[]," * MOST_VALUES, "4,000,000 values"),
+        "large index": (MAX_INDEX_BYTES + 1, "more than 64 MiB"),
+        "wide index": (b"[" + b"[]," * MAX_VALUES, "4,000,000 values"),
         "deep index": (b"[" * 2**20, "is not the reference.json"),
     }
     assert_refused(tmp_path, READ, cases, memory_mb=600)

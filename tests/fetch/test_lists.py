@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 from longhaul.errors import LonghaulError
 from longhaul.fetch import mirrors
-from longhaul.fetch.lists import download, lanes
-from longhaul.fetch.lists.download import Asking, ListDownload
+from longhaul.fetch.lists import download, pool
+from longhaul.fetch.lists.download import ConnectionOptions, ListDownload
 from longhaul.fetch.lists.reading import read_list
-from longhaul.pacing import Paused
+from longhaul.preemption import Paused
 from tests.list_server import ListServer, numbered, packed_files
-from tests.paces import StopAt, in_attempts
 from tests.planned import Planned
+from tests.preemptions import StopAt, in_attempts
 from tests.server import Fault, Server, dead_address
 
 A, B = "https://example.org/a/x.npy", "https://example.org/b/x.npy"
@@ -28,7 +28,7 @@ def small_and_quick():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(download, "FILES_PER_PACK", 16)
         patch.setattr(mirrors, "FIRST_WAIT_S", 0.001)
-        patch.setattr(lanes, "POLL_S", 0.005)
+        patch.setattr(pool, "POLL_S", 0.005)
         yield
 
 
@@ -37,12 +37,12 @@ def listed(folder, text, limit=None):
     return read_list(Path(folder, "list.txt"), limit, "the list")[0]
 
 
-def fetch(folder, text, pace=None, allow_missing=0, **asking):
+def fetch(folder, text, preemption=None, allow_missing=0, **asking):
     work = Path(folder, "work")
     work.mkdir(parents=True, exist_ok=True)
-    job = ListDownload(listed(folder, text), Path(folder), work, label="it", pace=pace)
+    job = ListDownload(listed(folder, text), Path(folder), work, label="it", preemption=preemption)
     job.adopt(Path(folder), work)
-    return job.run(Asking(**{"connections": 4} | asking), allow_missing)
+    return job.run(ConnectionOptions(**{"connections": 4} | asking), allow_missing)
 
 
 def contents(folder):
@@ -121,7 +121,8 @@ def test_stops_and_faults_change_no_byte_and_repeat_no_file(stops, connections):
         server.asked.clear()
         server.faults = 0.15
         packs, _ = in_attempts(
-            lambda pace: fetch(broken, text, pace, connections=connections, retries=9), stops
+            lambda preemption: fetch(broken, text, preemption, connections=connections, retries=9),
+            stops,
         )
         assert [pack.sha256 for pack in packs] == [pack.sha256 for pack in expected]
         assert server.asked.total() == 40 + server.spoilt
@@ -144,7 +145,7 @@ def test_what_a_crash_has_spoilt_in_a_journal_is_fetched_again(tmp_path, damage)
 
 
 def test_a_stop_does_not_wait_for_a_silent_server(tmp_path, monkeypatch):
-    monkeypatch.setattr(lanes, "GRACE_S", 0.01)
+    monkeypatch.setattr(pool, "GRACE_S", 0.01)
     with ListServer() as server:
         server.stall_from = 5
         with pytest.raises(Paused):
@@ -171,7 +172,7 @@ def test_retry_after_holds_back_the_whole_host(tmp_path):
     assert time.monotonic() - began_s >= 1
 
 
-def test_pages_and_replies_of_no_length_are_faults_by_name(tmp_path):
+def test_pages_and_responses_of_no_length_fail_by_name(tmp_path):
     with Server() as server:
         server.serve("real", gzip.compress(b"data"), Fault(headers={"Content-Encoding": "gzip"}))
         urls = [

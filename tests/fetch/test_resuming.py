@@ -24,7 +24,7 @@ from longhaul.fetch.download import Expected, download
 from longhaul.fetch.partial import PARTIAL_NAME, STATE_NAME
 from longhaul.fetch.unpacking import checkpoints
 from longhaul.fetch.unpacking.attempt import RECORD
-from longhaul.pacing import Pace, Paused
+from longhaul.preemption import Paused, Preemption
 from tests.fetch.downloading import DATA, PINNED
 from tests.fetch.test_decompress import (
     COMPRESSORS,
@@ -36,7 +36,7 @@ from tests.fetch.test_decompress import (
     tar,
     zipped,
 )
-from tests.paces import StopAt, in_attempts
+from tests.preemptions import StopAt, in_attempts
 from tests.server import Fault, Server
 from tests.store.test_shared_file_systems import ask_twice
 
@@ -57,7 +57,7 @@ stops = st.lists(st.integers(1, 60), min_size=1, max_size=6)
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(compression, "CHUNK_BYTES", 1000)
-    monkeypatch.setattr(checkpoints, "RESTARTS_APART_BYTES", 1)
+    monkeypatch.setattr(checkpoints, "MIN_RESTART_GAP_BYTES", 1)
 
 
 def in_streams(pack, data):
@@ -73,7 +73,7 @@ class Unpacking:
         self.source.write_bytes(packed)
         self.read = self.written = 0
 
-    def __call__(self, pace=None, identity="same", **options):
+    def __call__(self, preemption=None, identity="same", **options):
         real_open, counts = Path.open, self
 
         class Counting:
@@ -109,7 +109,7 @@ class Unpacking:
                 self.work,
                 label="scan",
                 identity=identity,
-                pace=pace,
+                preemption=preemption,
                 **options,
             )
         files = read_tree(self.target)
@@ -149,13 +149,13 @@ class TestUnpacking:
     @settings(max_examples=25)
     @given(st.sampled_from(sorted(LAYOUTS)), st.lists(st.integers(1, 120), min_size=1, max_size=3))
     def test_work_that_was_not_saved_is_rolled_back(self, layout, moments):
-        class Crash(Pace):
+        class Crash(Preemption):
             """Saves at one question, and fails with no save a little later."""
 
             def __init__(self, nth):
                 self.left = nth + 7
 
-            def must_stop(self, needed_s=0.0):
+            def should_stop(self, needed_s=0.0):
                 self.left -= 1
                 clock.now += 10 * (self.left == 7)
                 if not self.left:
@@ -208,8 +208,8 @@ class TestUnpacking:
     )
     def test_a_late_stop_does_not_read_the_source_again(self, packed):
         with twice(packed) as (broken, whole):
-            files = whole(pace := StopAt())
-            broken.stop(pace.asked * 9 // 10)
+            files = whole(preemption := StopAt())
+            broken.stop(preemption.asked * 9 // 10)
             broken.read = 0
             assert broken() == files
             # A zip's directory is sought in its last 64 KiB.
@@ -220,13 +220,13 @@ class TestUnpacking:
     @pytest.mark.parametrize("nth", [30, 100])
     def test_the_limits_count_all_attempts_and_each_byte_once(self, packed, nth):
         with twice(packed) as (broken, whole):
-            files = whole(pace := StopAt())
+            files = whole(preemption := StopAt())
             exact = {"max_bytes": whole.written, "max_members": len(FILES)}
             for name in exact:
-                broken.stop(pace.asked * nth // 101)
+                broken.stop(preemption.asked * nth // 101)
                 with pytest.raises(LonghaulError, match="more than the limit"):
                     broken(**exact | {name: exact[name] - 1})
-            broken.stop(pace.asked * nth // 101)
+            broken.stop(preemption.asked * nth // 101)
             assert broken(**exact) == files
 
     @pytest.mark.parametrize(
@@ -281,13 +281,21 @@ class When(StopAt):
         super().__init__()
         self.condition = condition
 
-    def must_stop(self, needed_s=0.0):
+    def should_stop(self, needed_s=0.0):
         return self.condition()
 
 
-def fetch(url, folder, expected, pace, **options):
+def fetch(url, folder, expected, preemption, **options):
     target = Path(folder, "scan")
-    download([url], target, Path(folder, "work"), expected, label="scan", pace=pace, **options)
+    download(
+        [url],
+        target,
+        Path(folder, "work"),
+        expected,
+        label="scan",
+        preemption=preemption,
+        **options,
+    )
     return target.read_bytes()
 
 
@@ -298,17 +306,19 @@ class TestDownloading:
         with Server() as server, tempfile.TemporaryDirectory() as folder:
             url = server.serve("scan", DATA)
             with patch("longhaul.fetch.http_source.CHUNK_BYTES", 30_000):
-                data, paces = in_attempts(lambda pace: fetch(url, folder, expected, pace), stops)
+                data, paces = in_attempts(
+                    lambda preemption: fetch(url, folder, expected, preemption), stops
+                )
         assert data == DATA
         starts = [int((asked or "bytes=0-")[6:-1]) for asked in server.header("Range")]
         assert starts == sorted(starts)
-        assert set(starts) == {pace.began for pace in paces}
+        assert set(starts) == {preemption.began for preemption in paces}
 
     @pytest.mark.parametrize("framing", ["length", "chunked", "close"])
     def test_a_stop_does_not_wait_for_a_silent_server(self, framing, tmp_path):
         part = tmp_path / "work" / PARTIAL_NAME
         # Only the watcher is told, and only once the reader has nothing more to read.
-        pace = When(
+        preemption = When(
             lambda: (
                 threading.current_thread() is not threading.main_thread()
                 and durable.has_size(part, 50_000)
@@ -317,9 +327,9 @@ class TestDownloading:
         with Server() as server:
             url = server.serve("scan", DATA, first=[Fault(stall_after=50_000, framing=framing)])
             with pytest.raises(Paused):
-                fetch(url, tmp_path, PINNED, pace, timeout_s=3600)
-            assert pace.done == 50_000
-            assert fetch(url, tmp_path, PINNED, Pace()) == DATA
+                fetch(url, tmp_path, PINNED, preemption, timeout_s=3600)
+            assert preemption.done == 50_000
+            assert fetch(url, tmp_path, PINNED, Preemption()) == DATA
             assert server.header("Range") == [None, "bytes=50000-"]
 
     def test_a_stop_does_not_wait_for_a_reply(self, tmp_path):
@@ -341,8 +351,8 @@ class TestDownloading:
             url = server.serve("scan", DATA, fault)
             for nth in (3, 9):
                 with pytest.raises(Paused):
-                    fetch(url, tmp_path, Expected(), pace := StopAt(nth))
-        assert pace.done == pace.began
+                    fetch(url, tmp_path, Expected(), preemption := StopAt(nth))
+        assert preemption.done == preemption.began
 
     def test_the_record_of_a_newer_release_is_refused_by_name(self, tmp_path):
         with Server() as server:
@@ -351,4 +361,4 @@ class TestDownloading:
                 fetch(url, tmp_path, PINNED, StopAt(2))
             record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
             with pytest.raises(LonghaulError, match=f"{STATE_NAME} is a download of format 2"):
-                fetch(url, tmp_path, PINNED, Pace())
+                fetch(url, tmp_path, PINNED, Preemption())

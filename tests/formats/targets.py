@@ -28,7 +28,7 @@ from longhaul.formats.contents import contents_of
 from longhaul.formats.crops import read_crops
 from longhaul.formats.members import Member, members_of
 from longhaul.formats.pictures import as_mask, read_picture
-from longhaul.formats.run_lengths import painted, read_run_lengths
+from longhaul.formats.run_lengths import decode_mask, read_run_lengths
 from longhaul.formats.scans import read_scan
 from longhaul.formats.spans import Span
 from longhaul.store.listings import Listing
@@ -211,7 +211,7 @@ def run_lengths(folder):
         span = text_with(folder, seeds, rng).span("it")
         for rows in read_run_lengths(span.head(span.length()), "it").values():
             numbers = [list(map(int, row.text.split())) for row in rows]
-            mask = painted(rows, (4, 5), "it").T.ravel()
+            mask = decode_mask(rows, (4, 5), "it").T.ravel()
             runs = (run for each in numbers for run in zip(each[::2], each[1::2], strict=True))
             assert set(np.flatnonzero(mask) + 1) == {a + n for a, b in runs for n in range(b)}
 
@@ -316,7 +316,7 @@ def skimmed(folder):
     def case(rng):
         (folder / "it").write_bytes(damaged(rng.choice(seeds), rng))
         sources.is_too_large(folder / "it")
-        list(sources.skimmed(folder / "it"))
+        list(sources.list_large_archive(folder / "it"))
 
     return case
 

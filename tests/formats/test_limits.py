@@ -138,7 +138,11 @@ PAST_A_LIMIT = [
     (doubling_links, "read({!r}, '0/a')", "through over 32 others"),
     (in_hdf5(a=virtual((1, 1), (..., "a", (1, 1)))), READ_A, "is its own source"),
     (in_hdf5(a=virtual((1, 1), *[(..., "b", (1, 1))] * 9), b=ONE), READ_A, "several sources"),
-    (in_hdf5(a=virtual((2**16,) * 2, (np.s_[:1, :1], "b", (1, 1))), b=ONE), READ_A, "but gaps"),
+    (
+        in_hdf5(a=virtual((2**16,) * 2, (np.s_[:1, :1], "b", (1, 1))), b=ONE),
+        READ_A,
+        "entirely of gaps",
+    ),
     (in_hdf5(a=virtual((2**27,), (..., "b", (2**27,))), b=LONG), READ_A, "picks over"),
     (in_hdf5(a=virtual((2**27, 1, 1), (0, "b", (1, 1))), b=ONE), READ_A, "over 67,108,864 images"),
 ]

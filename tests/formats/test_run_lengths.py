@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from longhaul.errors import LonghaulError
-from longhaul.formats.run_lengths import painted, read_run_lengths
+from longhaul.formats.run_lengths import decode_mask, read_run_lengths
 from tests.pictures import encoded
 
 HEADER = "ImageId,ClassId,EncodedPixels\n"
@@ -14,7 +14,7 @@ PLAIN = HEADER + "é.jpg,1,1 3\né.jpg,4,6 1\n"
 
 def mask(content, shape=(2, 3)):
     content = content.encode() if isinstance(content, str) else content
-    return painted(read_run_lengths(content, "t.csv")["é.jpg"], shape, "t.csv")
+    return decode_mask(read_run_lengths(content, "t.csv")["é.jpg"], shape, "t.csv")
 
 
 @pytest.mark.parametrize(

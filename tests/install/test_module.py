@@ -109,5 +109,5 @@ def test_it_runs_on_a_cluster_beside_ones_own_rules(host):
     assert run.code == 0, "\n".join([run.output, *logs])
     assert "phase_correlation" in (host.folder / "summary.txt").read_text()
     assert all(f"rule_{name}" in jobs for name in ("imaging_train", "other_shard", "download"))
-    assert "show" not in jobs
+    assert "publish" not in jobs
     assert "localrules" not in run.output

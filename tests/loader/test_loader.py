@@ -61,6 +61,7 @@ def joined(parts):
     epoch=st.integers(0, 1000),
     data=st.data(),
 )
+@pytest.mark.slow
 def test_an_epoch_holds_each_sample_once_for_any_ranks_workers_and_resume_point(
     folder, split, batch_size, order, drop_last, seed, epoch, data
 ):
@@ -94,6 +95,7 @@ def test_an_epoch_holds_each_sample_once_for_any_ranks_workers_and_resume_point(
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn", "forkserver"])
+@pytest.mark.slow
 def test_any_start_method_and_worker_count_give_the_same_batches(folder, start_method):
     dataset, options = Dataset(folder), {"shuffle": True, "transforms": [Brightness(field="x")]}
     images = preload([{"x": np.full((2, 2), n)} for n in range(9)])
@@ -323,3 +325,28 @@ def test_a_wrong_setting_is_refused_at_once(folder, options, message):
 def test_a_step_outside_the_epoch_is_refused_at_once(folder, step):
     with pytest.raises(LonghaulError, match="an epoch has 3 steps"):
         Loader(Dataset(folder), 10).epoch(0, step)
+
+
+def test_weighted_epochs_follow_the_weights_and_depend_on_seed_and_epoch_alone(folder):
+    weights = np.arange(30) % 3  # The first sample has none, and so does every third.
+
+    def drawn(epoch, start=0, **options):
+        loader = Loader(Dataset(folder), 6, shuffle=True, weights=weights, workers=0, **options)
+        return [batch["id"] for batch in loader.epoch(epoch, start)]
+
+    counts = np.bincount(np.ravel([drawn(epoch) for epoch in range(100)]) % 3)
+    assert counts[0] == 0
+    assert counts[2] / counts[1] == pytest.approx(2, rel=0.15)
+    shares = [drawn(4, 2, rank=rank, ranks=2) for rank in range(2)]
+    np.testing.assert_array_equal(np.hstack(shares), drawn(4)[2:])
+    assert not np.array_equal(drawn(4), drawn(5))
+    assert not np.array_equal(drawn(4), drawn(4, seed=1))
+    state = Loader(Dataset(folder), 6, shuffle=True, weights=weights).state_dict()
+    with pytest.raises(LonghaulError, match="saved with weights"):
+        Loader(Dataset(folder), 6, shuffle=True).load_state_dict(state)
+
+
+@pytest.mark.parametrize("weights", [[1] * 29, [0] * 30, [-1, 2] * 15, [np.nan] * 30, ["a"] * 30])
+def test_weights_that_are_no_distribution_are_refused(folder, weights):
+    with pytest.raises(LonghaulError, match=r"^weights"):
+        Loader(Dataset(folder), 6, shuffle=True, weights=weights)

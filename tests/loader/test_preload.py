@@ -13,7 +13,6 @@ from types import SimpleNamespace
 
 import h5py
 import numpy as np
-import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -22,10 +21,11 @@ from hypothesis.extra import numpy as hnp
 
 from longhaul.errors import LonghaulError
 from longhaul.loader import Loader, preload, preloading
-from longhaul.loader.likeness import digest
-from longhaul.loader.nests import leaves, mapped
+from longhaul.loader.fingerprint import digest
+from longhaul.loader.pytree import tree_leaves, tree_map
 from longhaul.loader.transforms import Pad
-from longhaul.shards import Dataset, room
+from longhaul.shards import Dataset, free_memory
+from tests.processes import children
 
 Pair = namedtuple("Pair", "first second")
 
@@ -81,7 +81,7 @@ def described(nest):
             return f"{value.dtype} {value.shape} {value.tobytes()}"
         return f"{type(value)} {value}"
 
-    return type(nest), mapped(leaf, nest)
+    return type(nest), tree_map(leaf, nest)
 
 
 def files_mapped(process=None):
@@ -134,7 +134,7 @@ def test_shards_of_every_kind_of_field_give_the_same_batches_and_samples(graphs,
 
 def test_changing_a_sample_or_a_batch_changes_nothing_for_others():
     loaded = preload([(np.zeros(2), torch.zeros(2))] * 2)
-    for values in leaves([loaded[0], loaded.read([0, 1])]):
+    for values in tree_leaves([loaded[0], loaded.read([0, 1])]):
         values += 1
     assert not np.any(loaded.read(slice(None)))
 
@@ -150,8 +150,8 @@ def test_ranks_and_their_workers_map_one_file_that_was_filled_once(rank, tmp_pat
     ((total, file),) = {tuple(each.stdout.readline().split()) for each in ranks}
     assert int(total) == 1000 * 5050
     assert (tmp_path / "log").read_text().split().count("50") == 1
-    workers = [child for each in ranks for child in psutil.Process(each.pid).children()]
-    assert [files_mapped(worker.pid) for worker in workers] == [{file}] * 2
+    workers = [child for each in ranks for child in children(each.pid)]
+    assert [files_mapped(worker) for worker in workers] == [{file}] * 2
 
 
 def test_a_rank_takes_over_from_a_killed_one_and_no_file_is_ever_left(rank):
@@ -207,7 +207,7 @@ def test_likeness_sees_into_functions_and_past_what_cannot_be_pickled():
     assert digest(dataset(2)) == digest(dataset(2)) != digest(dataset(3))
 
 
-def test_a_fault_reaches_every_caller_and_a_later_call_starts_afresh():
+def test_an_error_reaches_every_caller_and_a_later_call_starts_over():
     class Flaky(list):
         def __getitem__(self, index):
             if index == 50 and os.environ.get("FLAKY"):
@@ -294,8 +294,8 @@ def test_a_cgroups_limit_counts_at_any_level_and_its_page_cache_does_not(
         (group / f"memory.{limit}").write_text(f"{most}\n")
         (group / f"memory.{use}").write_text("45000000\n")
         (group / "memory.stat").write_text(f"anon 1\n{prefix}inactive_file 15000000\n")
-    monkeypatch.setattr(room, "OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(room, "CGROUPS", tmp_path)
+    monkeypatch.setattr(free_memory, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(free_memory, "CGROUPS", tmp_path)
     assert len(preload(Huge(17))) == 17
     with pytest.raises(LonghaulError, match=r"job or container has room for 18.0 MB.*mem_mb"):
         preload(Huge(19))

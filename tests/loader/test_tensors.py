@@ -65,7 +65,7 @@ def test_torchs_own_loader_gives_our_batches_in_every_epoch(start_method):
 
 def test_what_has_no_row_for_each_sample_is_not_cut_into_samples(graphs):
     for transform in (Concatenate("nodes"), lambda batch, _: {"all": batch["nodes"].values}):
-        with pytest.raises(LonghaulError, match="not one row for each sample"):
+        with pytest.raises(LonghaulError, match="without one row per sample"):
             TorchDataset(graphs, transforms=[transform])[1]
 
 

@@ -12,7 +12,7 @@ from longhaul.loader.transforms import (
     Labels,
     Normalise,
     Tile,
-    transformed,
+    apply_transforms,
 )
 
 sides = st.tuples(st.integers(1, 7), st.integers(1, 7))
@@ -47,8 +47,8 @@ def test_a_sample_does_not_depend_on_its_batch(shape, target, rows):
         Labels("multilabel_bce", 3),
     ]
     batch, rows = pairs(6, shape), np.array(rows, int)
-    whole = transformed(batch, steps, draws(6))
-    part = transformed({name: v[rows] for name, v in batch.items()}, steps, Draws(0, 0, rows))
+    whole = apply_transforms(batch, steps, draws(6))
+    part = apply_transforms({name: v[rows] for name, v in batch.items()}, steps, Draws(0, 0, rows))
     np.testing.assert_equal(part, {name: values[rows] for name, values in whole.items()})
     np.testing.assert_equal(batch, pairs(6, shape))
     assert whole["label"].shape == (6, 3, *target)

@@ -10,14 +10,15 @@ import pytest
 import yaml
 
 from tests import scans, tutorial
+from tests.maintenance.site import Site
 from tests.manual.pages import PAGES, blocks
 from tests.project import LONGHAUL, Project
-from tests.upkeep.site import Site
 
 # These pages are one story each, which the named test follows.
 STORIES = {"docs/installing.md": "tests/install", "docs/tutorial.md": "tests/cluster/test_tutorial"}
-# `make acceptance ONLY=fresh_clone` types the first two, and tests/cluster the third.
-ELSEWHERE = ("make ", "source ", "longhaul submit ")
+# `make acceptance ONLY=fresh_clone` types the first two, and tests/cluster the third. The last
+# starts a server.
+ELSEWHERE = ("make ", "source ", "longhaul submit ", "tensorboard ")
 SMALL = {
     "datasets.ptychonn.files.scan.simulate": {"grid": [16, 12], "step_px": 3, "frame_px": 16},
     "datasets.ptychonn.prepare": [

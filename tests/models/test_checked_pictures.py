@@ -40,7 +40,7 @@ def further(project, arrays, **infer):
     over = {f"datasets.{name}": dataset(project.folder / f"{name}.npz", arrays)}
     plan = project.plan(over | {"experiments.e.infer": infer | {"datasets": [name]}})
     tasks = plan.experiments["e"]
-    project._run(plan, [plan.jobs.show("it", tasks.results, *[[tasks.infer(name)]] * 2)])
+    project._run(plan, plan.publisher.publish(tasks.results, *[[tasks.infer(name)]] * 2))
     return results(project, name)
 
 
@@ -125,13 +125,13 @@ def test_a_stronger_specimen_gets_its_whole_phase_or_is_refused(project):
 
 
 @pytest.mark.parametrize(
-    ("least_step", "kept"), [(refinement.LEAST_STEP_SHARE, "refined"), (2, "stitched")]
+    ("least_step", "kept"), [(refinement.MIN_STEP_SCALE, "refined"), (2, "stitched")]
 )
 def test_at_a_low_dose_the_picture_that_is_kept_is_the_truer_one(
     project, monkeypatch, least_step, kept
 ):
     """Long steps fit the noise, as only frames that they did not use can show."""
-    monkeypatch.setattr(refinement, "LEAST_STEP_SHARE", least_step)
+    monkeypatch.setattr(refinement, "MIN_STEP_SCALE", least_step)
     arrays = swapped(scan(seed=1, photons=300))
     folder, metrics = further(project, arrays, max_misfit=9 + least_step)
     errors = {

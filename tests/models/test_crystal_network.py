@@ -87,6 +87,7 @@ def test_the_published_design_has_the_loss_and_gradients_of_the_papers_layers(ba
         assert (one - other).norm() < 1e-2 * other.norm()
 
 
+@pytest.mark.slow
 def test_the_bare_name_gives_the_published_size():
     with torch.device("meta"):
         networks = build(AutoPhaseNNSettings(name="autophasenn"), {}), as_published(32, False)

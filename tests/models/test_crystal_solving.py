@@ -16,16 +16,16 @@ from longhaul.errors import LonghaulError
 from longhaul.models.autophasenn.inference import infer
 from longhaul.models.autophasenn.network import build
 from longhaul.models.autophasenn.refinement import random_start, refine
-from longhaul.models.autophasenn.scoring import aligned, errors, race
+from longhaul.models.autophasenn.scoring import aligned, errors, iterations_to_converge
 from longhaul.models.autophasenn.settings import AutoPhaseNNSettings, CrystalInference, Refinement
 from longhaul.models.autophasenn.simulation import SimulatedCrystals
 from longhaul.models.request import Request
-from longhaul.models.sweeps import Sweeps
-from longhaul.pacing import Pace, Paused
+from longhaul.models.resumable_batches import ResumableBatches
+from longhaul.preemption import Paused, Preemption
 from longhaul.prepare.origin import Origin
 from longhaul.shards import Dataset, write_manifest, write_shard
 from tests import volumes
-from tests.paces import StopAt, in_attempts
+from tests.preemptions import StopAt, in_attempts
 
 crystals = partial(SimulatedCrystals, name="crystals", size=16)
 quick = settings(max_examples=15, deadline=None, derandomize=True)
@@ -58,9 +58,9 @@ def test_phase_rad_bounds_the_strain():
 
 
 def test_a_stopped_simulation_carries_on_and_more_crystals_keep_the_first(tmp_path):
-    def write(name, count, pace):
-        sweeps = Sweeps(tmp_path / name / "work", "", pace, lambda: None)
-        return crystals(count=count).write(tmp_path / name, lambda: None, sweeps)
+    def write(name, count, preemption):
+        batches = ResumableBatches(tmp_path / name / "work", "", preemption, lambda: None)
+        return crystals(count=count).write(tmp_path / name, lambda: None, batches)
 
     with pytest.raises(Paused):
         write("more", 20, StopAt(2))
@@ -68,7 +68,7 @@ def test_a_stopped_simulation_carries_on_and_more_crystals_keep_the_first(tmp_pa
     assert len(others) == 6
     inode = kept.stat().st_ino
     purged.write_bytes(b"")
-    more, fewer = write("more", 20, Pace()), write("fewer", 12, Pace())
+    more, fewer = write("more", 20, Preemption()), write("fewer", 12, Preemption())
     assert kept.stat().st_ino == inode
     assert [(p.name, p.read_bytes()) for p in more[:12]] == [
         (p.name, p.read_bytes()) for p in fewer
@@ -136,10 +136,16 @@ def test_refine_may_be_a_switch():
 def test_the_race_counts_to_the_first_time_that_the_goal_is_met():
     random = np.array([[9, 5, 1.05, 7, 1], [9, 9, 9, 9, 2]])
     ours = np.array([[3, 1.1, 8, 8, 8], [3, 3, 3, 3, 3]])
-    assert list(race(ours, random).values()) == [(1 + 5) / 2, (2 + 4) / 2, 1, 1, 1]
+    assert list(iterations_to_converge(ours, random).values()) == [
+        (1 + 5) / 2,
+        (2 + 4) / 2,
+        1,
+        1,
+        1,
+    ]
 
 
-def inferred(folder, fields, pace=None, **settings):
+def inferred(folder, fields, preemption=None, **settings):
     if not (folder / "samples").exists():
         shard = write_shard(folder / "samples" / "0.h5", [fields], samples=len(fields["magnitude"]))
         write_manifest(folder / "samples", [shard])
@@ -158,7 +164,7 @@ def inferred(folder, fields, pace=None, **settings):
         splits=None,
         tasks={},
         folder=folder,
-        sweeps=Sweeps(folder / "work", "", pace or Pace(), lambda: None),
+        batches=ResumableBatches(folder / "work", "", preemption or Preemption(), lambda: None),
         guard=lambda: None,
     )
     paths = infer(request)

@@ -13,7 +13,7 @@ from longhaul.cli import inspect
 from longhaul.cli.inspecting.sources import members_at
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import ArrayRef, Files, single_member
-from longhaul.formats.opening import LeftToTheJob
+from longhaul.formats.opening import DeferredToJob
 from longhaul.formats.scans import read_scan
 from longhaul.formats.spans import Span
 from longhaul.models.ptychonn.given import object_shape, probe_shape, read_object, read_probe
@@ -117,6 +117,7 @@ def product_at(tmp_path, change):
 
 @pytest.mark.parametrize("write", [ptychodus, ptychodus_npz, ptychodus_cxi, pynx])
 @pytest.mark.parametrize(("probe", "image"), [(PROBE, IMAGE), (noise(3, 7, 8), noise(22, 31))])
+@pytest.mark.slow
 def test_a_patch_cut_at_a_position_is_the_one_that_the_program_lit(tmp_path, write, probe, image):
     write(tmp_path / "product", probe, image)
     with members_at(tmp_path / "product") as members:
@@ -256,7 +257,7 @@ def test_what_is_no_probe_is_refused(tmp_path, stored):
 
 def test_planning_leaves_hdf5_to_the_job(tmp_path):
     assert probe_shape(REF, Files("d", {})) is object_shape(REF, Files("d", {})) is None
-    with pytest.raises(LeftToTheJob):
+    with pytest.raises(DeferredToJob):
         probe_shape(REF, Files("d", product_at(tmp_path, {}).members, planning=True))
     script = (
         "import sys, longhaul.models.ptychonn.given; assert not {'h5py', 'torch'} & {*sys.modules}"

@@ -14,7 +14,7 @@ from scipy import ndimage
 from longhaul.config.dataset import DatasetSettings
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import Files, single_member
-from longhaul.models.autophasenn.binning import binned, bridged
+from longhaul.models.autophasenn.binning import binned, interpolate_gaps
 from longhaul.models.autophasenn.calibrated import Calibrated
 from longhaul.models.autophasenn.crystals import crystal as simulated
 from longhaul.models.autophasenn.lattice import Lattice
@@ -101,7 +101,7 @@ def test_a_rocking_curve_gives_the_size_displacement_and_strain_of_its_crystal(o
     magnitude = box["magnitude"]
     lattice = Lattice.of(Geometry(**BEAMLINE | other), box["binning"], magnitude.shape)
     # Refinement has tests of its own. Here it starts near the brick, and χ² tells if that is right.
-    depth, displacement, _ = brick(lattice.places_m((24,) * 3) * 1e9, bragg)
+    depth, displacement, _ = brick(lattice.coordinates_m((24,) * 3) * 1e9, bragg)
     start = (depth < 1) * np.exp(-0.7j * displacement * np.linalg.norm(bragg))
     crystal, history = refine(
         start.astype("c8"), magnitude, Refinement(cycles=3, average=3), box["valid"]
@@ -111,7 +111,7 @@ def test_a_rocking_curve_gives_the_size_displacement_and_strain_of_its_crystal(o
     fits = []
     for each in (crystal, np.flip(crystal).conj()):
         found = Calibrated(each, lattice)
-        places = lattice.places_m(each.shape) * 1e9
+        places = lattice.coordinates_m(each.shape) * 1e9
         places -= np.average(places.reshape(-1, 3), 0, np.abs(each).ravel())
         depth, displacement, strain = brick(places, bragg)
         assert found.inside[depth < 0.9].all()
@@ -126,14 +126,14 @@ def test_a_rocking_curve_gives_the_size_displacement_and_strain_of_its_crystal(o
     assert np.less(min(fits), (0.25, 0.25)).all(), fits
     assert max(fits)[0] > 1
     diameter_nm = np.cbrt(6 / np.pi * SIDES_NM.prod())
-    assert found.figures["diameter_m"] * 1e9 == pytest.approx(diameter_nm, rel=0.05)
+    assert found.metrics["diameter_m"] * 1e9 == pytest.approx(diameter_nm, rel=0.05)
 
 
 @pytest.fixture(scope="module")
 def wrapped():
     """The brick with three times its displacement, on a grid of its own."""
     lattice = Lattice.of(Geometry(**BEAMLINE), np.array([3, 2, 2]), (64,) * 3)
-    places = lattice.places_m((44,) * 3) * 1e9
+    places = lattice.coordinates_m((44,) * 3) * 1e9
     depth, displacement, strain = brick(places, lattice.bragg_per_m)
     phase = -3e-9 * displacement * np.linalg.norm(lattice.bragg_per_m)
     assert np.ptp(phase[depth < 1]) > 4 * np.pi
@@ -282,7 +282,7 @@ def test_gaps_in_a_slope_are_bridged_exactly(seed):
     slope = np.tensordot(random.random(3), np.indices((6, 7, 8)), 1).astype("f4")
     holed = slope.copy()
     holed[1:-1][random.random((4, 7, 8)) < 0.6] = np.nan
-    np.testing.assert_allclose(bridged(holed), slope, atol=1e-5)
+    np.testing.assert_allclose(interpolate_gaps(holed), slope, atol=1e-5)
 
 
 @pytest.mark.parametrize("fringes", [(3, 3, 3), (8, 4, 11)])
@@ -335,7 +335,7 @@ def test_a_field_that_does_not_suit_the_frames_is_refused(tmp_path, counts, sett
         ({"gamma_deg": None}, [], "lacks gamma_deg"),
         ({"rocking_step_deg": 0}, [], "does not move the Bragg peak"),
         ({"delta_deg": 0}, [], "does not move the Bragg peak"),
-        ({"detector_axes": ["y", "-y"]}, [], "along one line"),
+        ({"detector_axes": ["y", "-y"]}, [], "two parallel"),
         ({}, [{"bin": {"field": "intensity", "factor": 2}}], "make its voxel sizes wrong"),
     ],
 )

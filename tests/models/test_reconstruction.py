@@ -15,7 +15,7 @@ from longhaul.models.ptychonn import pie
 from longhaul.models.ptychonn.ambiguities import aligned, normalised
 from longhaul.models.ptychonn.canvas import Canvas
 from longhaul.models.ptychonn.diffraction import Frames, magnitudes_of
-from longhaul.models.ptychonn.fit import misfit
+from longhaul.models.ptychonn.misfit import misfit
 from longhaul.models.ptychonn.orientations import ORIENTATIONS, as_stated, oriented
 from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
 from longhaul.models.ptychonn.simulation import measure

@@ -10,12 +10,12 @@ from scipy import ndimage
 from benchmarks import plain
 from longhaul.errors import LonghaulError
 from longhaul.models.ptychonn.network import build
+from longhaul.models.ptychonn.rotation import Rotator
 from longhaul.models.ptychonn.settings import PtychoNNSettings, ScanInference
 from longhaul.models.ptychonn.synthesis import counted
-from longhaul.models.ptychonn.turning import Turner
 from longhaul.prepare.step import UnfitError
 from longhaul.training.devices import autocast
-from longhaul.training.model import learnt
+from longhaul.training.model import trained_tensors
 from tests import scans
 from tests.planned import Planned
 from tests.undrawn import undrawn  # noqa: F401
@@ -44,7 +44,7 @@ def test_the_published_design_has_the_outputs_and_gradients_of_the_papers_layers
     # The paper's loss is ours wherever a phase is off by less than half a turn.
     given["labels"] = torch.polar(given["labels"].abs(), given["labels"].angle() / 3)
     theirs = plain.PtychoNN(2)
-    theirs.load_state_dict(learnt(ours))
+    theirs.load_state_dict(trained_tensors(ours))
     torch.testing.assert_close(ours(given["frames"]), theirs(given["frames"]))
     ours.loss(given).backward()
     theirs.loss(given["frames"], given["labels"].abs(), given["labels"].angle()).backward()
@@ -110,7 +110,7 @@ def test_a_turned_patch_is_scipys(row, column, angle, hand):
     turn = np.array([[cos, -sin * hand], [sin, cos * hand]])
     offset = np.array([row, column]) - turn @ (np.array(size) // 2)
     expected = ndimage.affine_transform(image, turn, offset, size, order=1, mode="reflect")
-    found = Turner(image, size).patch(np.array([row, column]), angle, hand)
+    found = Rotator(image, size).patch(np.array([row, column]), angle, hand)
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
@@ -123,6 +123,7 @@ def test_synthetic_counts_scatter_about_the_centred_far_field():
     assert np.mean(frames.var(0) / mean) == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.slow
 def test_inference_in_half_precision_is_close_and_an_overflow_names_the_cure(tmp_path):
     arrays = scans.members(grid=(12, 6), frame_px=16)
     np.savez(tmp_path / "scan.npz", **arrays)

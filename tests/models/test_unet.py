@@ -1,3 +1,6 @@
+import json
+
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -9,13 +12,13 @@ from longhaul.errors import LonghaulError
 from longhaul.loader import Loader
 from longhaul.loader.transforms import LOSSES, NORMALISATIONS, Labels
 from longhaul.models.unet.inputs import class_indices, normalised
-from longhaul.models.unet.losses import loss_of
+from longhaul.models.unet.losses import loss_of, masked_loss_of
 from longhaul.models.unet.network import build
 from longhaul.models.unet.scoring import pixel_counts, summary
 from longhaul.models.unet.settings import UNetSettings
 from longhaul.models.unet.tiles import Tiling
 from longhaul.shards import write
-from tests.pictures import folder_project, grey, write_pairs
+from tests.pictures import folder_project, grey, save, write_pairs
 
 sizes = st.tuples(st.integers(1, 40), st.integers(1, 40))
 
@@ -66,6 +69,7 @@ def test_each_loss_is_what_its_name_says():
     ("loss", "normalise"),
     list(zip(LOSSES, ("zero_centered", "zero_one", "standard_score", "zero_one"), strict=True)),
 )
+@pytest.mark.slow
 def test_each_loss_learns_through_crops_and_turns_and_predicts_any_size(tmp_path, loss, normalise):
     count = 2 if loss == "bce" else 3
     model = network(loss=loss, normalise=normalise, num_classes=count)
@@ -81,6 +85,51 @@ def test_each_loss_learns_through_crops_and_turns_and_predicts_any_size(tmp_path
     found, confidence = model.eval().predict(unseen * 100)
     assert (found == unseen).mean() > 0.95
     assert 0.8 < confidence.mean() <= confidence.max() <= 1
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_ignored_pixels_are_in_no_loss_however_the_batch_is_cut(name):
+    count = 2 if name == "bce" else 3
+    logits = torch.randn(4, 1 if name == "bce" else 3, 4, 6, requires_grad=True)
+    classes = grey(0, (4, 4, 6)) % count
+    labels = torch.from_numpy(classes).long()
+    labels[0, :, 2:] = labels[1, :, 5:] = labels[2] = -1
+    whole = masked_loss_of(name, -1, logits, labels)
+    (gradient,) = torch.autograd.grad(whole, logits)
+    assert ((gradient == 0) == (labels[:, None] == -1)).all()
+    planes = torch.from_numpy(Labels(name, count)({"label": classes})["label"])
+    labelled = ((0, 2), (1, 5), (3, 6))
+    alone = [loss_of(name, logits[[n], ..., :k], planes[[n], ..., :k]) for n, k in labelled]
+    torch.testing.assert_close(whole, sum(alone) / 4)
+    first, rest = (masked_loss_of(name, -1, logits[r], labels[r]) for r in ([0], [1, 2, 3]))
+    torch.testing.assert_close(whole, (first + 3 * rest) / 4)
+
+
+def test_a_small_image_is_padded_with_the_ignored_label(tmp_path):
+    label = np.array([[[0, 1, 255, 1]] * 2], np.uint8)
+    samples = write(tmp_path / "d", {"image": grey(0, (1, 2, 4)), "label": label}, progress=False)
+    (batch,) = Loader(samples, 1, transforms=network(ignore_label=255).transforms(False)).epoch(0)
+    np.testing.assert_array_equal(
+        batch["label"][0], np.pad(label[0], ((3, 3), (2, 2)), constant_values=255)
+    )
+
+
+@pytest.mark.parametrize(
+    "loss", ["ssce_dice", {"name": "torch.nn:CrossEntropyLoss", "params": {"ignore_index": -1}}]
+)
+def test_a_workflow_scores_only_the_labelled_pixels(tmp_path, loss):
+    write_pairs(tmp_path / "data", [1, 2])
+    masks = np.where(np.arange(20) < 7, 9, np.stack([grey(1), grey(2)]) // 128 * 200)
+    for number, mask in enumerate(masks.astype(np.uint8), 1):
+        save(tmp_path / "data" / "label" / f"{number}.png", mask)
+    project = folder_project(tmp_path, prepare=[{"classes": {"values": [0, 200], "ignore": [9]}}])
+    with pytest.raises(LonghaulError, match=r"holds -1, .* set model\.ignore_label"):
+        project.run("infer", "e")
+    project.run("infer", "e", {"experiments.e.model": {"ignore_label": -1, "loss": loss}})
+    with h5py.File(tmp_path / "results" / "e" / "predictions.h5") as file:
+        right = (file["classes"][:] * 200 == masks)[..., 7:]
+    metrics = json.loads((tmp_path / "results" / "e" / "metrics.json").read_text())
+    assert metrics["accuracy"] == pytest.approx(right.mean())
 
 
 @pytest.mark.parametrize("share", [slice(1, 3), slice(0, 0)])
@@ -135,6 +184,7 @@ def test_scores_leave_out_the_background_and_a_class_that_is_nowhere():
     ("over", "complaint"),
     [
         ({"experiments.e.model": {"loss": "bce", "num_classes": 3}}, "bce tells only two apart"),
+        ({"experiments.e.model.ignore_label": 0}, "which is also a class"),
         ({"experiments.e.model.image_shape": [8, 9]}, "8×9, which cannot be halved"),
         ({"datasets.d.fields.label": None}, "unet needs the field label"),
         ({"datasets.d.prepare": [{"crop": {"field": "image", "size": 8}}]}, "on both fields"),

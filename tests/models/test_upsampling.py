@@ -10,7 +10,7 @@ from longhaul.models.autophasenn.steps import PUBLISHED_RATIOS, Centre, Oversamp
 from longhaul.prepare.images import FftShift
 from longhaul.prepare.noise import poisson
 from longhaul.prepare.step import Context, chain, shapes_after
-from longhaul.schema import decisive
+from longhaul.schema import key_settings
 from tests import volumes
 
 
@@ -131,7 +131,7 @@ def test_noise_goes_by_identity_seed_copy_and_only_if_fresh_by_epoch():
 
 
 def test_a_recipes_default_spelled_out_is_the_same_setting():
-    assert decisive(Upsample()) == decisive(Upsample(threshold=0.1, size=64, noise="fixed"))
+    assert key_settings(Upsample()) == key_settings(Upsample(threshold=0.1, size=64, noise="fixed"))
     assert Upsample(recipe="defect_free", crop=None) == Upsample(recipe="defect_free", crop=40)
     with pytest.raises(ValueError, match="has about, which places a crop, and no crop"):
         Upsample(about="mass")

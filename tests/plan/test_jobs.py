@@ -8,14 +8,14 @@ from contextlib import chdir
 
 import pytest
 
-from longhaul.config.survey import Survey
+from longhaul.config.preflight import Preflight
 from longhaul.errors import LonghaulError
-from longhaul.plan.jobs import ABANDONED_AFTER_S
+from longhaul.plan.invocation import ABANDONED_AFTER_S
 from longhaul.plan.provenance import lineage
 from longhaul.store import folders
 from tests import scans
 from tests.pictures import folder_project, write_pairs
-from tests.planned import Planned
+from tests.planned import Planned, in_order
 from tests.stages.bench import Bench, stage
 
 
@@ -27,13 +27,7 @@ def bench(tmp_path):
 
 def messages(plan, files):
     """Of these files' jobs, and of all before them."""
-    found, left = {}, [file for file in files if file.endswith(".done")]
-    while left:
-        if (ticket := left.pop()) not in found:
-            job = plan.jobs.planned("", os.path.basename(ticket).removesuffix(".done"))
-            found[ticket] = job.message
-            left += job.needs
-    return sorted(found.values())
+    return sorted(job.message for job in in_order(plan, files))
 
 
 def test_an_experiment_may_have_the_name_of_the_reports_job(tmp_path):
@@ -50,8 +44,8 @@ def test_an_experiment_may_have_the_name_of_the_reports_job(tmp_path):
 
 def test_a_sweep_surveys_its_files_once_for_each_model(tmp_path, monkeypatch):
     write_pairs(tmp_path / "data", range(3))
-    surveys, run = [], Survey.run
-    monkeypatch.setattr(Survey, "run", lambda self, files: surveys.append(run(self, files)))
+    surveys, run = [], Preflight.run
+    monkeypatch.setattr(Preflight, "run", lambda self, files: surveys.append(run(self, files)))
     matrix = {"train.seed": [1, 2, 3], "model.width": [2, 3]}
     folder_project(tmp_path).plan({"experiments.e.matrix": matrix}).report()
     assert len(surveys) == 2
@@ -97,14 +91,14 @@ def test_a_token_in_env_reaches_the_command_and_no_record(bench):
     assert "Zq7" not in json.dumps(lineage(plan.runs["e"].task("s")))
 
 
-def test_a_failed_commands_tickets_go_once_nothing_has_used_them_for_long(bench):
+def test_a_failed_commands_folder_goes_once_nothing_has_used_it_for_long(bench):
     plans = [bench.stages(stage("s", "true")).plan() for _ in range(4)]
     for plan in plans:
         plan.run("e")
-    old, running, fresh, own = (bench.folder / "state" / "runs" / plan.jobs.run for plan in plans)
+    old, running, fresh, own = (plan.jobs.invocation.folder for plan in plans)
     (bench.folder / "log.txt").touch()
     (running / "run" / "s.log").symlink_to(bench.folder / "log.txt")
     for path in (old, running, *old.rglob("*"), *running.rglob("*")):
         os.utime(path, (time.time() - ABANDONED_AFTER_S - 60,) * 2, follow_symlinks=False)
-    plans[-1].jobs.forget()
+    plans[-1].jobs.invocation.clean_up()
     assert set(own.parent.iterdir()) == {running, fresh}

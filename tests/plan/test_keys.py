@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from longhaul.config.layers import overlay
 from longhaul.config.settings import Config
-from longhaul.plan.targets import Plan
-from longhaul.schema import checksum, decisive
+from longhaul.schema import checksum, key_settings
 from tests import scans
+from tests.planned import plan_of
 from tests.project import nested
 
 BASE = scans.miniature({"url": "https://example.org/scan.npz", "sha256": "ab" * 32})
@@ -18,10 +18,11 @@ EVERYTHING = "download decompress reconstruct reference prepare shard train infe
 
 def keys(over):
     config = Config.model_validate(overlay(BASE, nested(over)))
-    plan = Plan(config, Path("unused"), dry_run=True)
+    plan = plan_of(config, Path("unused"), dry_run=True)
     data, experiment = plan.datasets["star"], plan.experiments["star"]
     source = data.sources["scan"]
-    tasks = [source.fetched, source.unpacked, data.reconstruction, data.reference, data.prepare]
+    tasks = [source.fetched, source.unpacked, data.step_tasks["reconstruction"]]
+    tasks += [data.scoring_tasks["reference"], data.prepare]
     tasks += [data.shard, experiment.train, experiment.infer(".")]
     return dict(zip(EVERYTHING.split(), (task.key for task in tasks), strict=True))
 
@@ -77,9 +78,9 @@ def test_an_unpinned_file_is_keyed_by_its_first_address():
 @given(st.dictionaries(st.text(), st.integers(-99, 99), min_size=1))
 def test_a_key_ignores_order_and_spelling_but_no_value(settings):
     respelt = {name: float(value) for name, value in reversed(settings.items())}
-    assert checksum(decisive(respelt)) == checksum(decisive(settings))
+    assert checksum(key_settings(respelt)) == checksum(key_settings(settings))
     changed = settings | {min(settings): 100}
-    assert checksum(decisive(changed)) != checksum(decisive(settings))
+    assert checksum(key_settings(changed)) != checksum(key_settings(settings))
 
 
 def test_first_weights_are_keyed_by_their_content_or_training_and_not_their_name(tmp_path):
@@ -87,7 +88,7 @@ def test_first_weights_are_keyed_by_their_content_or_training_and_not_their_name
         over = {f"experiments.{name}": each for name, each in others.items()}
         over["experiments.star.train.init_from"] = str(source)
         config = Config.model_validate(overlay(BASE, nested(over)))
-        return Plan(config, tmp_path, dry_run=True).experiments["star"].train.key
+        return plan_of(config, tmp_path, dry_run=True).experiments["star"].train.key
 
     for name, content in {"a.pt": b"1", "b.pt": b"1", "c.pt": b"2"}.items():
         (tmp_path / name).write_bytes(content)

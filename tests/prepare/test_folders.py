@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
+from longhaul.job import LocalFolder
 from longhaul.prepare.pairing import masks_of
 from longhaul.prepare.parts import stable_starts
 from longhaul.prepare.segmentation import member_names
-from longhaul.stages.job import LocalFolder
 from longhaul.store import listings
 from tests.pictures import SHAPE, encoded, folder_project, grey, save, write_pairs
 
@@ -160,8 +160,14 @@ def test_masks_are_found_by_name_in_any_order(patterns, images, masks):
             lambda data: save(data / "label" / "2.png", grey(0).T),
             r"label/2.png\) has 20×12 pixels, and its image image/2.png has 12×20",
         ),
-        (lambda data: save(data / "label" / "2.tif", grey(0)), "2.png and label/2.tif go by"),
-        (lambda data: save(data / "image" / "2.jpg", grey(0)), "2.jpg and image/2.png go by"),
+        (
+            lambda data: save(data / "label" / "2.tif", grey(0)),
+            "2.png and label/2.tif have the same base",
+        ),
+        (
+            lambda data: save(data / "image" / "2.jpg", grey(0)),
+            "2.jpg and image/2.png have the same base",
+        ),
         (lambda data: (data / "image" / "2.png").write_bytes(b""), r"image/2.png\) is not"),
         (
             lambda data: save(data / "image" / "2.png", grey(0, (*SHAPE, 3))),

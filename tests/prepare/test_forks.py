@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from longhaul.errors import LonghaulError
 from longhaul.stages.forks import forked
 
-def results(work, must_stop=bool):
-    with forked(work, 2, must_stop) as do, ThreadPoolExecutor(2) as threads:
+def results(work, should_stop=bool):
+    with forked(work, 2, should_stop) as do, ThreadPoolExecutor(2) as threads:
         return list(threads.map(do, range(2)))
 """
 
@@ -46,8 +46,8 @@ def test_copies_read_an_inherited_file_each_from_its_own_place(tmp_path):
 
 def test_a_stop_and_a_fault_cross_between_the_processes(tmp_path):
     script = """
-        def work(number, must_stop):
-            while not must_stop():
+        def work(number, should_stop):
+            while not should_stop():
                 time.sleep(0.01)
             raise LonghaulError(f"told to stop in part {number}")
         try:

@@ -19,8 +19,8 @@ from longhaul.shards import Dataset
 from longhaul.stages import screening
 from tests import volumes
 from tests.list_server import ListServer
-from tests.paces import in_attempts
 from tests.planned import Planned
+from tests.preemptions import in_attempts
 from tests.server import Fault, Server
 
 UPSAMPLE = [{"upsample": {"size": 32}}]
@@ -111,7 +111,7 @@ def test_every_placement_gives_the_same_samples_from_one_download(project, serve
 
 def test_steps_that_run_while_loading_work_on_a_nodes_copy_and_preloaded(project, tmp_path):
     fresh = project.samples("e", {LOADING: [{"upsample": {"size": 32, "noise": "fresh"}}]})
-    with pytest.raises(LonghaulError, match="new in each"):
+    with pytest.raises(LonghaulError, match="changes in each"):
         preload(fresh["train"])
     expected, near = fresh["val"].read(slice(None)), node_copy(fresh["val"], tmp_path / "disk")
     shutil.rmtree(project.store)
@@ -224,7 +224,8 @@ def test_unreadable_files_fail_by_name_unless_allowed_and_are_then_listed(projec
     with patch.object(screening, "BLOCK_ROWS", 8):
         project.run("download", "d", allowing(4))
         (receipt,), _ = in_attempts(
-            lambda pace: project.run("prepare", "d", allowing(4), pace=pace), [3, 9, 25]
+            lambda preemption: project.run("prepare", "d", allowing(4), preemption=preemption),
+            [3, 9, 25],
         )
     assert list(receipt.facts["missing"]) == [server.url(n) for n in (0, 7, 20, 30)]
     for name, batch in everything(project.samples("e", allowing(4))).items():
@@ -303,8 +304,14 @@ def test_an_export_says_where_it_came_from_and_is_fetched_through_faults(project
         (lambda files: files.pop("shard-00001.h5"), "does not list the files of one dataset"),
         (lambda files: files.pop("manifest.json"), "does not list the files of one dataset"),
         (lambda files: files["manifest.json"].pop("size"), r"is not the reference\.json"),
-        (lambda files: files.update({"../outside": files["manifest.json"]}), "is no file of"),
-        (lambda files: files.update({"receipt.json": files["manifest.json"]}), "is no file of"),
+        (
+            lambda files: files.update({"../outside": files["manifest.json"]}),
+            "not a dataset's file",
+        ),
+        (
+            lambda files: files.update({"receipt.json": files["manifest.json"]}),
+            "not a dataset's file",
+        ),
     ],
 )
 def test_an_unsound_reference_is_refused_and_writes_nowhere_else(project, exported, spoil, message):
@@ -320,7 +327,7 @@ def test_an_unsound_reference_is_refused_and_writes_nowhere_else(project, export
 def test_a_reference_with_no_split_cannot_be_trained_on_without_one(project):
     project.run("export", "d", {ONCE: UPSAMPLE, "datasets.d.split": None, "experiments.e": None})
     other, over = importing(project, {"path": str(project.folder / "results" / "d.export")})
-    with pytest.raises(LonghaulError, match="was exported without a split"):
+    with pytest.raises(LonghaulError, match="came without a split named train"):
         other.samples("e", over)
 
 
@@ -378,5 +385,7 @@ def test_training_while_loading_gives_the_weights_and_scores_of_stored_samples(p
     assert unbroken.facts["best_val_loss"] != stored[0]
     for folder in (project.store / "train", project.folder / "results"):
         shutil.rmtree(folder)
-    (resumed,), paces = in_attempts(lambda p: project.run("train", "e", fresh, pace=p), [2, 3])
+    (resumed,), paces = in_attempts(
+        lambda p: project.run("train", "e", fresh, preemption=p), [2, 3]
+    )
     assert (len(paces), resumed.outputs["last.pt"]) == (3, unbroken.outputs["last.pt"])

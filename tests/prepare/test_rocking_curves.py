@@ -5,7 +5,7 @@ import pytest
 import tifffile
 
 from longhaul.errors import LonghaulError
-from longhaul.fetch.lists.reading import numbered
+from longhaul.fetch.lists.reading import expand_range
 from longhaul.formats.members import Files, members_of
 from longhaul.prepare.fields import ArrayField, MembersField
 from longhaul.prepare.samples import Samples
@@ -73,7 +73,7 @@ def test_a_range_in_an_address_keeps_its_digits_and_must_rise():
     def names(text):
         return [
             each.url.removeprefix("http://localhost/")
-            for each in numbered(f"http://localhost/{text}", "")
+            for each in expand_range(f"http://localhost/{text}", "")
         ]
 
     assert names("a_{008..010}.tif") == ["a_008.tif", "a_009.tif", "a_010.tif"]

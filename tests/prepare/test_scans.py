@@ -145,7 +145,11 @@ def test_a_mask_may_be_one_for_each_frame_or_mark_the_good_pixels(tmp_path):
         ({f"{DETECTOR}/distance": None}, {}, "Add `unit: m` .* or its distance_m"),
         ({f"{DETECTOR}/distance": [1.0, 2.0]}, {"unit": "m"}, "distance varies from 1 to 2"),
         ({TRANSLATION: (MOVES, {"units": "mm"})}, {"unit": "m"}, "unit is m, but the file says mm"),
-        ({TRANSLATION: (MOVES, {"units": "steps"})}, {}, "are in steps, by the file"),
+        (
+            {TRANSLATION: (MOVES, {"units": "steps"})},
+            {},
+            "have the unit steps, which is not a length",
+        ),
         ({TRANSLATION: MOVES * 1e6}, {}, "cannot be a scan in pixels"),
         ({TRANSLATION: None, "entry_1/data_1/translation": None}, {}, "has no positions where"),
         ({"entry_2/instrument_1/name": "b"}, {}, "entries /entry_1, /entry_2. Say which"),

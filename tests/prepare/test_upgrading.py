@@ -75,13 +75,14 @@ def test_looking_into_files_imports_nothing_heavy(tmp_path):
         from pathlib import Path
         from longhaul.config.layers import layer_of
         from longhaul.config.load import config_of
+        from longhaul.plan.invocation import Invocation
         from longhaul.plan.targets import Plan
 
         files = {"frames": {"path": "f.npy"}, "positions": {"path": "p.csv"}}
         fields = {name: {"file": name} for name in files}
         dataset = {"files": files, "fields": fields, "geometry": {"pixel_size_m": 1e-7}}
         config = config_of([layer_of("c.yaml", {"datasets": {"d": dataset}})])
-        task = Plan(config, Path("state"), dry_run=True).datasets["d"].prepare
+        task = Plan(config, Invocation(Path("state"), dry_run=True)).datasets["d"].prepare
         task.check()
         assert task.settings["fields"]["positions"]["scale"]
         assert not {"pandas", "h5py", "torch"} & set(sys.modules)

@@ -20,19 +20,19 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from longhaul import SNAKEFILE, __version__
+from longhaul import SNAKEFILE, __version__, registry
 from longhaul.config.models import ModelChoice
+from longhaul.importing import import_object
 from longhaul.loader import Loader
-from longhaul.models import model_module
 from longhaul.prepare.origin import Origin
 from longhaul.shards import Dataset, write
 from longhaul.trained import TrainedModel, load_model, save_model
 from longhaul.training.checkpoint import Checkpoints
 from longhaul.training.model import weights_of
 from tests import pictures, scans
+from tests.maintenance.site import Site
 from tests.manual.pages import PAGE_PATTERNS
 from tests.project import REPOSITORY, Project
-from tests.upkeep.site import Site
 
 KEPT = Path(__file__).with_name("kept")
 RELEASES = ["0.1.0"]
@@ -113,7 +113,7 @@ def _make_models(folder):
     torch.manual_seed(0)
     for name, (given, field, shape) in MODELS.items():
         settings = ModelChoice.model_validate({"model": given | {"width": 2}}).model
-        network = model_module(settings.name, "network").build(settings, {field: shape})
+        network = import_object(registry.model(settings.name).build)(settings, {field: shape})
         model = TrainedModel(settings, {field: shape}, Origin(grid=(1,)), 1, weights_of(network))
         save_model(folder / f"{name}.pt", model, lambda: None)
 

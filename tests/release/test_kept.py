@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import numpy as np
 import pytest
@@ -13,8 +14,9 @@ from longhaul.shards import Dataset, write
 from longhaul.store.folders import TaskFolder
 from longhaul.trained import load_model
 from longhaul.training.checkpoint import LINEAGE, Checkpoints
-from longhaul.training.standing import Standing
 from longhaul.training.tensors import read_sealed, write_sealed
+from longhaul.training.train_state import TrainState
+from tests.maintenance.site import Site
 from tests.project import Project
 from tests.release.keeping import (
     CODECS,
@@ -26,7 +28,6 @@ from tests.release.keeping import (
     shuffled,
     unpack,
 )
-from tests.upkeep.site import Site
 
 
 def opened(name, folder):
@@ -73,7 +74,8 @@ def test_its_finished_training_is_continued_and_its_parts_are_used_again(unet):
     unet.edit({"experiments.cells.train.epochs": 4, "datasets.cells.shards.compression": "zstd"})
     assert unet.make("train_cells") == ["shard", "train"]
     longer = unet.result("cells/history.csv")
-    assert longer.startswith(history)
+    # The release's rows have no learning rate, which is the last column.
+    assert re.sub(rb",[^,\n]*\n", b"\n", longer).startswith(history)
     assert longer.count(b"\n") == history.count(b"\n") + 1
 
 
@@ -114,7 +116,7 @@ def test_its_checkpoint_opens(site):
     lineage = json.loads((folder / LINEAGE).read_text())
     lineage = {name: lineage[name] for name in ("task", "samples")}
     state = Checkpoints(TaskFolder(folder), lineage, lambda: None).load()
-    assert Standing(**state["standing"]).step == STEPS_BEFORE_THE_STOP
+    assert TrainState(**state["standing"]).step == STEPS_BEFORE_THE_STOP
     assert (
         state["weights"].keys()
         >= dict(load_model(site.results / "star/model.pt").network().named_parameters()).keys()

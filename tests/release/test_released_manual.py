@@ -13,14 +13,14 @@ import pytest
 import yaml
 
 from longhaul.config.layers import overlay
-from longhaul.plan.asking import Asked, chosen
+from longhaul.plan.selection import TaskCollector, select_targets
 from longhaul.store.folders import Store
 from tests import pictures, tutorial
+from tests.maintenance.site import Site
 from tests.manual.pages import blocks, named_files, pages_in
-from tests.own.conftest import study  # noqa: F401
 from tests.project import Project, nested
 from tests.release.keeping import RELEASES, unpack
-from tests.upkeep.site import Site
+from tests.usercode.conftest import study  # noqa: F401
 
 # A test below runs each of these pages' Python.
 WITH_PYTHON = "installing loader onnx ptychography python segmentation shards stages tutorial"
@@ -89,7 +89,7 @@ def planned_tasks(project, config):
     used = {name for each in plan.experiments.values() for name in each.places}
     with_fields = [name for name, each in plan.datasets.items() if each.settings.fields]
     targets = ["all", *(f"prepare_{name}" for name in with_fields if name not in used)]
-    return Asked(Store(project.store)).by(plan, chosen(plan, targets)).needed
+    return TaskCollector(Store(project.store)).by(plan, select_targets(plan, targets)).needed
 
 
 def test_every_config_is_planned(manual, project, real_data):
@@ -124,7 +124,7 @@ def test_every_longhaul_command_is_accepted(manual):
     assert lines
     for _, name, *words in (shlex.split(line, comments=True) for line in lines):
         parser = argparse.ArgumentParser(allow_abbrev=False)
-        importlib.import_module(f"longhaul.cli.{name}").declare(parser)
+        importlib.import_module(f"longhaul.cli.{name}").add_arguments(parser)
         _, unknown = parser.parse_known_args(words)
         assert not unknown or parser.get_default("passed_on") is not None
 

@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from longhaul.report.timings import _as_text
+from longhaul.report.timings import spreadsheet_text
 from tests.capped import refusals
 from tests.studies import Written, events, noise, picture
 
@@ -67,7 +67,7 @@ def test_markup_in_users_text_adds_nothing_to_the_page(tmp_path):
 @settings(max_examples=200)
 @given(st.text("=+-@＝;,\"' \t\r\na1", max_size=8))
 def test_no_cell_is_a_formula_whichever_separator_a_spreadsheet_takes(text):
-    written = _as_text(text)
+    written = spreadsheet_text(text)
     cells = [written, *written.split(";"), *next(csv.reader([written], delimiter=";"), [])]
     assert not [cell for cell in cells if cell.lstrip().startswith(tuple("=+-@＝"))]
     assert written.replace("'", "") == " ".join(text.splitlines()).replace("'", "")
@@ -127,16 +127,16 @@ def test_results_past_the_limits_cost_a_warning_and_little_memory_and_time(tmp_p
     assert limits == ["32 levels", "5,000,000 values", *["67,108,864 pixels"] * 2]
 
 
-def test_a_ledger_from_elsewhere_has_nothing_removed_but_event_logs(tmp_path):
+def test_a_manifest_from_elsewhere_has_nothing_removed_but_event_logs(tmp_path):
     written = Written(tmp_path / "project")
     written.report()
     names = ["mine.txt", "../mine.log", "mlperf.logs/../../mine.log", str(tmp_path / "mine.log")]
     (written.results / "mlperf.logs").mkdir()
-    ledger = written.results / ".report.json"
+    manifest = written.results / ".report.json"
     for name in names:
-        shutil.copy(ledger, written.results / name)
-    ledger.write_text(
-        json.dumps(json.loads(ledger.read_text()) | {"files": dict.fromkeys(names, 1)})
+        shutil.copy(manifest, written.results / name)
+    manifest.write_text(
+        json.dumps(json.loads(manifest.read_text()) | {"files": dict.fromkeys(names, 1)})
     )
     written.report()
     assert all((written.results / name).exists() for name in names)

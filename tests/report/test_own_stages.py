@@ -6,8 +6,6 @@ import shutil
 
 import pytest
 
-from longhaul.stages.report import write_report
-from longhaul.store.description import thaw
 from tests.server import Server
 from tests.stages.bench import Bench, stage
 from tests.stages.test_git import commit
@@ -25,10 +23,7 @@ def bench(tmp_path, monkeypatch):
 def report(bench):
     """The page; `bench.ran` has what was run for it."""
     plan, bench.ran = bench.plan(), []
-    *results, page = plan.report()
-    bench._run(plan, results)
-    if page.endswith(".done"):
-        write_report(thaw(bench.folder / page.replace(".done", ".json")))
+    bench._run(plan, plan.report())
     return (bench.folder / "results" / "report.html").read_text()
 
 

@@ -17,9 +17,9 @@ from PIL import Image
 from longhaul.errors import LonghaulError
 from longhaul.report import charts, graph, study, wording
 from longhaul.report.comparison import (
-    Candidate,
+    Compared,
     differing_settings,
-    leading_metrics,
+    main_metrics,
     named_settings,
 )
 from longhaul.report.figure import scale_bar_m
@@ -72,6 +72,32 @@ def test_a_training_that_carried_another_on_is_credited_with_its_own_epochs(writ
         *["epoch_start", "epoch_stop"] * 4,
         "run_stop",
     ]
+
+
+@pytest.mark.parametrize("reached", [2, None])
+def test_a_run_with_a_target_stops_when_it_is_reached_or_is_aborted(written, reached):
+    times = [{"training": EPOCH_S + n, "end": EPOCH_S + n + 1} for n in (1, 2)]
+    run = {"allocations": [attempt(0, 9, 0, 20)], "epoch_times": times}
+    training = written.task(
+        "train",
+        "a",
+        settings={"model": {"name": "unet"}, "train": {"monitor": "val_IoU", "target": 0.8}},
+        files={"history.csv": "epoch,val_loss,val_IoU\n1,2,0.5\n2,1,0.75\n"},
+        facts={"epochs_to_target": reached},
+        **run | {"time_to_target_s": reached and 2.5},
+    )
+    written.experiment("a", [training])
+    written.report()
+    logged = events(written.results, "a")
+
+    def values(key):
+        return [event["value"] for event in logged if event["key"] == key]
+
+    (stop,) = (event for event in logged if event["key"] == "run_stop")
+    ending = stop["metadata"]["status"], stop["time_ms"] / 1000 - EPOCH_S
+    assert ending == (("success", 3) if reached else ("aborted", 9))
+    assert values("eval_accuracy") == [0.5, 0.75]
+    assert values("time_to_target_s") == [2.5] * bool(reached)
 
 
 def test_weights_that_were_taken_over_have_the_time_of_their_training_once(written):
@@ -218,7 +244,7 @@ def test_experiments_that_are_left_out_are_named(written):
     assert re.search(r'not finished: b, c\.</p>\s*<section id="experiments"', written.report())
 
 
-def test_a_log_goes_with_its_experiment_and_a_newer_ledger_is_refused(written):
+def test_a_log_goes_with_its_experiment_and_a_newer_manifest_is_refused(written):
     for name in "ab":
         written.experiment(name, [written.task("run", name)])
     written.report()
@@ -226,8 +252,8 @@ def test_a_log_goes_with_its_experiment_and_a_newer_ledger_is_refused(written):
     written.experiments.clear()
     assert "holds no experiments" in written.report()
     assert [path.name for path in (written.results / "mlperf.logs").iterdir()] == ["mine.log"]
-    ledger = written.results / ".report.json"
-    ledger.write_text(json.dumps(json.loads(ledger.read_text()) | {"format_version": 2}))
+    manifest = written.results / ".report.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
     with pytest.raises(LonghaulError, match="Upgrade longhaul"):
         written.report()
 
@@ -235,7 +261,7 @@ def test_a_log_goes_with_its_experiment_and_a_newer_ledger_is_refused(written):
 def test_the_columns_are_what_differs_and_not_what_another_model_lacks():
     def row(model, dataset, own=(), theirs=(), **metrics):
         settings = {"model": model, "dataset": dataset, "train": {"seed": 0}} | dict(own)
-        return Candidate(named_settings(settings, dict(theirs)), metrics)
+        return Compared(named_settings(settings, dict(theirs)), metrics)
 
     rows = [
         row({"name": "a", "width": 8}, "x", mse=0.1, pixels=4, variance=1.0),
@@ -245,8 +271,8 @@ def test_the_columns_are_what_differs_and_not_what_another_model_lacks():
     binned = {"prepare": [{"step": "bin", "factor": 2}]}
     rows += [row({"name": "a", "width": 16}, "x", binned, mse=0.2, pixels=1, variance=1.0)]
     assert differing_settings(rows)[2:] == ["model.width", "prepare", "prepare.bin.factor"]
-    assert leading_metrics(rows) == ["mse", "variance", "dice", "pixels"]
-    assert leading_metrics([Candidate({}, {"test.top1": 0.5, "samples": 3})]) == ["test.top1"]
+    assert main_metrics(rows) == ["mse", "variance", "dice", "pixels"]
+    assert main_metrics([Compared({}, {"test.top1": 0.5, "samples": 3})]) == ["test.top1"]
 
 
 @given(
@@ -288,7 +314,7 @@ def test_a_long_history_keeps_its_spike():
     losses[54_321] = 2
     (line,) = charts.line_chart([charts.Series("", range(100_000), losses, "")], "", "").lines
     heights = [point.split()[1] for point in line.path[1:].split("L")]
-    assert (len(heights) <= charts.MOST_POINTS + 2, len(set(heights))) == (True, 2)
+    assert (len(heights) <= charts.MAX_POINTS + 2, len(set(heights))) == (True, 2)
 
 
 def test_numbers_round_into_the_next_unit():

@@ -15,7 +15,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longhaul.errors import LonghaulError
-from longhaul.shards import Dataset, Field, hdf5, maps, reader, room, write, write_manifest
+from longhaul.shards import (
+    Dataset,
+    Field,
+    free_memory,
+    hdf5,
+    mapping,
+    reader,
+    write,
+    write_manifest,
+)
 
 
 def open_shards(folder):
@@ -82,6 +91,7 @@ def test_a_reader_keeps_the_snapshot_that_it_opened(tmp_path, build, monkeypatch
     assert pickle.loads(pickle.dumps(dataset)).read([0])["id"].tolist() == [11]
 
 
+@pytest.mark.slow
 def test_files_open_late_stay_few_and_close(tmp_path, build, compression, monkeypatch):
     monkeypatch.setattr(hdf5, "MAX_OPEN_FILES", 3)
     monkeypatch.setattr(reader, "MAX_MAPPED_SHARDS", 3)
@@ -101,17 +111,18 @@ def test_files_open_late_stay_few_and_close(tmp_path, build, compression, monkey
 @pytest.mark.skipif(not os.path.exists("/sys/kernel/mm/transparent_hugepage"), reason="no THP")
 @pytest.mark.parametrize(("limit", "expected"), [(None, True), (2**22, False)])
 def test_huge_pages_are_asked_for_only_where_all_fits(tmp_path, monkeypatch, limit, expected):
-    monkeypatch.setattr(room, "cgroup_memory_free", lambda: limit)
+    monkeypatch.setattr(free_memory, "cgroup_memory_free", lambda: limit)
     dataset = write(tmp_path, {"x": np.ones((2, 2**20), "u1")})
     assert dataset[1]["x"].all()
     own = Path("/proc/self/smaps").read_text().split(str(dataset.files[0]))[1]
     assert ("hg" in re.search("VmFlags:(.*)", own)[1].split()) == expected
 
 
+@pytest.mark.slow
 def test_threads_read_right_while_evicting_each_other(tmp_path, build, compression, monkeypatch):
     monkeypatch.setattr(hdf5, "MAX_OPEN_FILES", 1)
     monkeypatch.setattr(reader, "MAX_MAPPED_SHARDS", 1)
-    monkeypatch.setattr(reader, "SPREAD_BYTES", 0)
+    monkeypatch.setattr(reader, "MIN_PARALLEL_BYTES", 0)
     samples = build([20] * 4, compression, width=2000)
     dataset = Dataset(tmp_path, threads=3)
     requests = np.random.default_rng(0).integers(0, 80, (40, 8))
@@ -240,7 +251,7 @@ def test_an_altered_block_fails_every_time_and_spares_the_others(tmp_path, build
 
 
 def test_a_shard_cut_under_a_wide_batch_is_an_error_and_not_a_signal(tmp_path, build, monkeypatch):
-    monkeypatch.setattr(maps, "LOOK_EVERY_S", 3600)
+    monkeypatch.setattr(mapping, "STAT_EVERY_S", 3600)
     build([2] * 20, width=2000)
     dataset = Dataset(tmp_path)
     dataset.read(slice(None))
@@ -250,7 +261,7 @@ def test_a_shard_cut_under_a_wide_batch_is_an_error_and_not_a_signal(tmp_path, b
 
 
 def test_a_cut_within_a_shards_last_page_gives_no_zeros(tmp_path, monkeypatch):
-    monkeypatch.setattr(maps, "LOOK_EVERY_S", 3600)
+    monkeypatch.setattr(mapping, "STAT_EVERY_S", 3600)
     dataset = write(tmp_path, {"x": np.arange(1, 13)}, shards=6)
     dataset.read(slice(None))
     path, size = dataset.files[3], dataset.shards[3].bytes
@@ -261,7 +272,7 @@ def test_a_cut_within_a_shards_last_page_gives_no_zeros(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("indices", [[26], slice(None)])
 def test_a_shard_altered_after_its_check_is_checked_again(tmp_path, build, monkeypatch, indices):
-    monkeypatch.setattr(maps, "LOOK_EVERY_S", 0 if indices == slice(None) else 3600)
+    monkeypatch.setattr(mapping, "STAT_EVERY_S", 0 if indices == slice(None) else 3600)
     samples = build([2] * 20)
     dataset, path = Dataset(tmp_path), tmp_path / "13.h5"
     dataset.read(slice(None))
@@ -272,6 +283,7 @@ def test_a_shard_altered_after_its_check_is_checked_again(tmp_path, build, monke
         dataset.read(indices)
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_anywhere_is_an_error_that_names_the_shard(tmp_path, compression):
     samples = [{"x": np.arange(3.0) + n, "r": np.ones(n), "t": "é" * n} for n in range(5)]
     fields = {"r": Field(float, (None,), "sparse")}
@@ -291,3 +303,20 @@ def test_a_flipped_bit_anywhere_is_an_error_that_names_the_shard(tmp_path, compr
     # A compressed stream has a few bits that no decoder looks at.
     assert len(unnoticed) <= (4 if compression else 0)
     assert set(unnoticed) <= {expected}
+
+
+def test_a_dataset_takes_a_slice_or_a_fields_name_and_prints_what_it_holds(tmp_path):
+    samples = [{"id": n, "atoms": np.full((n + 1, 3), n, "f4")} for n in range(5)]
+    whole = write(tmp_path / "d", samples, splits={"odd": [3, 1]}, shards=2, progress=False)
+    odd = Dataset(tmp_path / "d", "odd")
+    assert (odd["id"].tolist(), whole[-2::-2]["id"].tolist()) == ([3, 1], [3, 1])
+    np.testing.assert_array_equal(odd["atoms"][0], samples[3]["atoms"])
+    with pytest.raises(LonghaulError, match="has no field 'atom'"):
+        odd["atom"]
+    title, *fields, splits = repr(whole).splitlines()
+    assert title == f"Dataset('{tmp_path}/d'): 5 samples, from 2 shards"
+    assert (sorted(fields), splits) == (
+        ["  atoms: float32 (None, 3)", "  id: int64 ()"],
+        "Splits: odd",
+    )
+    assert "split 'odd'): 2 samples" in repr(odd)

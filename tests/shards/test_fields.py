@@ -13,7 +13,7 @@ from scipy import sparse
 
 from longhaul.errors import LonghaulError
 from longhaul.shards import Field, write, writer
-from longhaul.shards.values import Misfit, cast_exactly
+from longhaul.shards.values import ConversionError, cast_exactly
 
 DTYPES = [np.dtype(code) for code in "?bBhHiIlLefdFDgG"]
 SIZES = st.integers(0, 3)
@@ -181,7 +181,7 @@ def test_tensors_and_scipy_matrices_keep_their_values(tmp_path):
         ([[1]], [np.ma.array([1], mask=[1])], "has masked"),
     ],
 )
-def test_a_misfit_is_refused_by_index_and_field(tmp_path, good, bad, message, processes):
+def test_a_bad_value_is_refused_by_index_and_field(tmp_path, good, bad, message, processes):
     samples = [{"a": 0, "x": bad if n == 70 else good} for n in range(80)]
     with pytest.raises(LonghaulError, match=f"sample 70, field 'x' {message}"):
         write(tmp_path, samples, shards=2, processes=processes)
@@ -216,7 +216,7 @@ def test_a_cast_is_allowed_exactly_when_it_keeps_the_value():
             for target in DTYPES:
                 try:
                     found = exact(cast_exactly(np.array(value), target)[()])
-                except Misfit:
+                except ConversionError:
                     assert exact(np.array(value).astype(target)[()]) != exact(value)
                 else:
                     assert found == exact(value), (value, target)

@@ -92,13 +92,16 @@ PAST_A_LIMIT = [
     (claiming(2**40, 0, block_rows=2**40), "does not fit in"),
     (claiming(2**40, 1, size=2**50), "but was written with 1,125,899,906,842,624"),
     (claiming(1, 2**33), "does not fit in"),
-    (claiming(1, 2**50, size=2**60), "which no sample can be"),
+    (claiming(1, 2**50, size=2**60), "too large for a sample"),
     (claiming(1, 1, size=2**60), "cannot be mapped"),
     (edited(lambda d: d["fields"]["x"].update(shape=[1] * 40)), "field 'x' is dense"),
     (edited(lambda d: d["shards"][0].update(frame=[[0, 999]] * 10**4)), "for 'frame'"),
     (edited(lambda d: d["attributes"].update(a=json.loads("[" * 64 + "]" * 64))), "64 levels"),
     (in_place_of("manifest.json", lambda path: path.write_text("[" * 10**6)), "is damaged"),
-    (in_place_of("manifest.json", lambda path: hollow(path, b"{", 2**32)), "may have 536,870,912"),
+    (
+        in_place_of("manifest.json", lambda path: hollow(path, b"{", 2**32)),
+        "the limit of 536,870,912",
+    ),
     (in_place_of("manifest.json", os.mkfifo), "is not a plain file"),
     (in_place_of("", os.mkfifo), "is not a plain file"),
     (in_place_of("0.h5", os.mkfifo), "is not a plain file"),
@@ -167,7 +170,7 @@ def test_a_manifest_cannot_lead_a_read_past_the_end_of_an_array(tmp_path):
 def test_a_split_file_is_not_unpickled(tmp_path):
     np.save(stream := io.BytesIO(), np.array([Trap(tmp_path / "sprung")]))
     with_splits(tmp_path, stream.getvalue())
-    with pytest.raises(LonghaulError, match=r"no \.npy file of int64"):
+    with pytest.raises(LonghaulError, match=r"not a \.npy file of int64"):
         Dataset(tmp_path, "train")
     assert not (tmp_path / "sprung").exists()
 

@@ -20,4 +20,5 @@ def test_every_public_name_is_in_the_manual(tmp_path):
     things = dataset, dataset.shards[0], fields["r"], *dataset.read([0]).values()
     names = {*shards.__all__, *(name for each in things for name in dir(each) if name[0] != "_")}
     missing = {name for name in names if not re.search(rf"`(dataset\.)?{name}\b", PAGE)}
-    assert missing <= {"in_epoch", "shard_starts", "with_files"}  # the workflow's own
+    for_the_workflow = {"field_shape", "in_epoch", "shard_starts", "with_files"}
+    assert missing <= for_the_workflow

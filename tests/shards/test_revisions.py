@@ -7,11 +7,11 @@ import signal
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from longhaul.errors import LonghaulError
 from longhaul.shards import Dataset, clean, write
+from tests.processes import children, has_ended
 
 FORK = multiprocessing.get_context("fork")
 
@@ -190,21 +190,14 @@ def test_the_processes_of_a_killed_writer_end_with_it(tmp_path):
     child = FORK.Process(target=write, args=(tmp_path, Stuck(reading)), kwargs={"processes": 2})
     child.start()
     assert reading.wait(30)
-    workers = psutil.Process(child.pid).children()
+    workers = children(child.pid)
     child.kill()
     child.join()
-
-    def alive(worker):
-        try:
-            return worker.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
     deadline = time.monotonic() + 20
-    while any(map(alive, workers)) and time.monotonic() < deadline:
+    while not all(map(has_ended, workers)) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert workers
-    assert not any(map(alive, workers))
+    assert all(map(has_ended, workers))
 
 
 def test_only_a_refresh_replaces_a_damaged_manifest(tmp_path):

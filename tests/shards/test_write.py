@@ -126,7 +126,7 @@ def test_a_table_is_written_by_columns_and_never_rounded_as_one_array(tmp_path):
         write(tmp_path / "b", [table[["id", "x"]]])
 
 
-def test_a_misfit_in_a_column_is_refused_by_index(tmp_path):
+def test_a_bad_value_in_a_column_is_refused_by_index(tmp_path):
     column, fields = np.arange(300.0), {"id": Field("u1")}
     with pytest.raises(LonghaulError, match=r"sample 256, field 'id' holds 256\.0"):
         write(tmp_path, {"id": column}, fields=fields, shards=2)
@@ -174,10 +174,10 @@ def test_a_failing_process_adds_nothing(tmp_path, fault, error, message):
         ({"fields": "x"}, "fields is 'x'"),
         ({"fields": {"x": "f4"}}, "Field"),
         ({"fields": {"y": Field(int)}}, "sample 0 has the fields"),
-        ({"compression": {"y": "gzip"}}, "'y', which is no field"),
+        ({"compression": {"y": "gzip"}}, "'y', which is not a field"),
         ({"compression": "zstd", "level": 23}, "1 to 22"),
         ({"splits": {"train": [1]}}, "split 'train'"),
-        ({"splits": ["train"]}, "splits is no dict"),
+        ({"splits": ["train"]}, "splits is not a dict"),
         ({"samples": iter([{"x": 1}]), "splits": {"train": [1]}}, "split 'train'"),
         ({"samples": iter([{"x": 1}]), "shards": 2}, "iterator"),
         ({"samples": []}, "no sample"),

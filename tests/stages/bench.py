@@ -10,11 +10,9 @@ import pytest
 import longhaul
 from longhaul.cluster.clock import Clock
 from longhaul.errors import LonghaulError
-from longhaul.stages.ranks import Launch
+from longhaul.stages.launch import Launch
 from longhaul.stages.runner import run_task
-from longhaul.stages.show import show
-from longhaul.store.description import thaw
-from tests.planned import Planned
+from tests.planned import Planned, run_jobs
 from tests.project import REPOSITORY
 
 
@@ -53,8 +51,9 @@ class Bench(Planned):
     def start(self):
         """The job of the one stage that is to be run."""
         plan = self.plan()
-        (ticket,) = [plan.jobs.need(task) for task in plan.runs["e"].tasks.values()]
-        job = [REPOSITORY / "scripts" / "job.py", Path(longhaul.__file__).parent, ticket]
+        (output,) = [plan.jobs.need(task) for task in plan.runs["e"].tasks.values()]
+        path = plan.jobs.invocation.description_path(output)
+        job = [REPOSITORY / "scripts" / "job.py", Path(longhaul.__file__).parent, path]
         return subprocess.Popen([sys.executable, *job, "--log", "log"], start_new_session=True)
 
     @property
@@ -70,15 +69,8 @@ class Bench(Planned):
         return folder
 
     def _run(self, plan, needs):
-        for ticket in map(Path, needs):
-            if ticket.exists():
-                continue
-            self._run(plan, plan.jobs.planned("", ticket.stem).needs)
-            description = thaw(ticket.with_suffix(".json"))
-            if description.stage == "show":
-                show(description)
-            else:
-                self.ran.append(f"{description.stage} {description.name}")
-                launch = Launch(ticket, container=self.container)
-                run_task(description, launch, self.clock, lambda log: None)
-            ticket.touch()
+        def run(task, path):
+            self.ran.append(f"{task.stage} {task.name}")
+            run_task(task, Launch(path, container=self.container), self.clock, lambda log: None)
+
+        run_jobs(plan, needs, run)

@@ -95,7 +95,7 @@ def test_planning_asks_no_server(bench):
 @pytest.mark.parametrize(
     ("repository", "message"),
     [
-        ("ftp://a.invalid/b", "is no repository"),
+        ("ftp://a.invalid/b", "is not a repository"),
         ({"url": "repo", "ref": "--all"}, "must be a branch or a tag"),
         ({"url": "repo", "commit": "main"}, "use ref"),
         (".", "cannot be read by git"),

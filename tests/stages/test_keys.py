@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from longhaul.config.load import load_config
-from longhaul.plan.targets import Plan
-from longhaul.report import ledger
+from longhaul.report import manifest
 from longhaul.shards import Dataset
 from longhaul.store.folders import Store
 from longhaul.store.lease import leased
+from tests.planned import plan_of
 from tests.stages.bench import stage
 
 
@@ -45,7 +45,7 @@ def test_so_is_the_order_of_variables_where_one_reads_another(bench):
         (file := bench.folder / "e.json").write_text(
             json.dumps({"experiments": {"e": {"run": [stage("s", "echo $B", env=env)]}}})
         )
-        return Plan(load_config([file]), bench.folder, dry_run=True).runs["e"].task("s").key
+        return plan_of(load_config([file]), bench.folder, dry_run=True).runs["e"].task("s").key
 
     assert key(A="1", B="$A") != key(B="$A", A="1")
     assert key(A="1", B="$HOME") == key(B="$HOME", A="1")
@@ -70,7 +70,7 @@ def test_code_leaves_out_the_store_and_the_results(bench, pattern):
     for name in ("pyvenv.cfg", "b.sh"):
         (bench.folder / "venv" / name).touch()
     bench.stages(stage("s", "sh {code}/a.sh", code=pattern)).run()
-    for name in (ledger.FILE, "c.sh"):
+    for name in (manifest.FILE, "c.sh"):
         (bench.folder / "results" / name).touch()
     code = bench.plan().runs["e"].task("s").settings["code"]
     assert [name for name in code if name.endswith(".sh")] == ["a.sh"]
@@ -153,6 +153,6 @@ def test_a_sweeps_values_reach_a_command_as_typed(bench, name):
         f"experiments: {{e: {{run: [{{name: {name}, command: echo, params: {{v: 0}}}}], "
         f"matrix: {{run.{name}.params.v: [1.10, 1.1, yes, 1_000, 1e-3]}}}}}}"
     )
-    plan = Plan(load_config([file]), bench.folder, dry_run=True)
+    plan = plan_of(load_config([file]), bench.folder, dry_run=True)
     values = [each.task(name).settings["params"]["v"] for each in plan.runs.values()]
     assert values == ["1.10", "1.1", "yes", "1_000", "1e-3"]

@@ -28,7 +28,10 @@ def test_the_first_example_runs_and_its_condition_can_fail(tmp_path):
 def test_the_examples_with_a_model(tmp_path):
     (tmp_path / "scan.npz").write_bytes(scans.npz(scans.members()))
     config = scans.miniature({"path": "scan.npz"})
-    for example in (CONFIGS[2], CONFIGS[4]):
+    with_stage, with_checks = (
+        each for each in CONFIGS if "ptychonn" in each.get("experiments", {})
+    )
+    for example in (with_stage, with_checks):
         for group, entries in example.items():
             config[group]["star"] |= entries["ptychonn"]
     project, limit = Project.create(tmp_path, config), "experiments.star.success.infer"

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from longhaul.errors import LonghaulError
-from longhaul.stages.commands.quoting import MOST_SCRIPT_BYTES, script
+from longhaul.stages.commands.quoting import MAX_SCRIPT_BYTES, script
 from tests.capped import refusals
 
 # Each prints the value, and then a NUL.
@@ -136,7 +136,7 @@ def test_no_value_is_run_however_deep_it_stands(word):
 
 
 def test_a_script_may_be_as_long_as_an_argument_can():
-    room = MOST_SCRIPT_BYTES - len("".join(script("echo {v}", {"v": "x"}, {}, "the stage"))) + 1
+    room = MAX_SCRIPT_BYTES - len("".join(script("echo {v}", {"v": "x"}, {}, "the stage"))) + 1
     assert printed("echo {v}", {"v": "x" * room}) == "x" * room + "\n"
     with pytest.raises(LonghaulError, match="list that in `code`"):
         printed("echo {v}", {"v": "x" * (room + 1)})

@@ -174,7 +174,7 @@ def test_an_experiments_stage_waits_for_just_what_it_names(bench):
 
     def waits_for(command):
         plan = bench.plan({"experiments.star.run": [stage("s", command)]})
-        return [task.stage for task in plan.runs["star"].task("s").earlier_tasks]
+        return [task.stage for task in plan.runs["star"].task("s").input_tasks]
 
     assert waits_for("true") == []
     assert waits_for("ls {shards}") == ["shard"]

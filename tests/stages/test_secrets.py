@@ -64,7 +64,9 @@ def test_a_job_that_finds_another_value_stops(bench, monkeypatch):
     plan = bench.stages(stage("s", "echo $GAIN")).plan()
     needs = plan.run("e")
     monkeypatch.setenv("GAIN", "2")
-    with pytest.raises(LonghaulError, match=r"reads \$GAIN, which is not in its job as it was"):
+    with pytest.raises(
+        LonghaulError, match=r"reads \$GAIN, which has a different value in the job"
+    ):
         bench._run(plan, needs)
 
 
@@ -81,7 +83,8 @@ def test_no_secret_reaches_the_store_the_results_or_snakemakes_log(tmp_path):
     project.run("report", env={"MINE": "Zq0value", "TOKEN_GITHUB": "ZqAvalue"})
     # What a command prints is its own affair, unless that is known to be a secret.
     (printed,) = project.store.glob("success/*/log.txt")
-    assert holding("Zq", project.store, project.results, tmp_path / ".snakemake") == [printed]
+    found = holding("Zq", project.store, project.results, tmp_path / ".snakemake")
+    assert {path.resolve() for path in found} == {printed}  # The rule's log is a link to it.
     page = project.result("report.html").decode()
     assert all(word in page for word in ("<dd>shown</dd>", "<dd>0.25</dd>", "--password"))
     assert "WANDB_KEY=********\n" in (project.task("run") / "log.txt").read_text()

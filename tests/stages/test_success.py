@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from longhaul.stages.commands.figures import read_figures
+from longhaul.stages.commands.metrics import read_metrics
 from tests import scans
 from tests.server import Server
 from tests.stages.bench import stage
@@ -57,7 +57,7 @@ def test_conditions_of_each_kind_can_pass(bench):
 )
 def test_a_table_as_programs_save_it_gives_its_last_row(tmp_path, text):
     (tmp_path / "a.CSV").write_text(text)
-    assert read_figures(tmp_path / "a.CSV") == {"epoch": 2, "loss": 1.5}
+    assert read_metrics(tmp_path / "a.CSV") == {"epoch": 2, "loss": 1.5}
 
 
 FAILING = [
@@ -67,7 +67,7 @@ FAILING = [
     ({"metric": "loss", "max": 0.1}, "`metric: loss, max: 0.1` fails: loss is 0.25"),
     ({"metric": "loss", "min": 0.3}, "min: 0.3` fails: loss is 0.25"),
     ({"metric": "bad", "max": 1}, "fails: bad is nan"),
-    ({"metric": "note", "max": 1}, 'note is "x", which is no number'),
+    ({"metric": "note", "max": 1}, 'note is "x", which is not a number'),
     ({"metric": "los", "max": 1}, "there is no los, only epoch, val_loss, loss"),
     ({"metric": "x", "max": 1, "file": "a.txt"}, "a.txt is not JSON"),
     ({"python": "2 * loss > val_loss"}, "fails: 2 * loss is 0.5, val_loss is 1.5"),
@@ -159,7 +159,7 @@ def test_a_result_is_not_shown_until_its_conditions_hold_whatever_the_target(ben
     def show_the_first():
         plan = bench.plan()
         tasks = list(plan.runs["e"].tasks.values())
-        bench._run(plan, [plan.jobs.show("e", bench.folder / "results/e", tasks[:1], tasks)])
+        bench._run(plan, plan.publisher.publish(bench.folder / "results/e", tasks[:1], tasks))
         return [file.name for file in sorted(bench.folder.glob("results/e/*/*"))]
 
     second({"exists": "z"}).error()

@@ -6,7 +6,7 @@ import pytest
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
-from longhaul.stages.job import LocalInput
+from longhaul.job import LocalInput
 from longhaul.store import digests
 
 
@@ -20,7 +20,7 @@ def test_a_file_is_read_once_and_again_only_after_a_change(tmp_path, monkeypatch
         os.utime(path, (5, 5))
         time.sleep(0.05)
         for _ in range(3):
-            found = digests.remembered_digest(path, tmp_path / "memory")
+            found = digests.cached_digest(path, tmp_path / "memory")
             assert found == hashlib.sha256(content).hexdigest()
     assert len(reads) == 2
 

@@ -7,7 +7,7 @@ import pytest
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
-from longhaul.stages.logs import in_words
+from longhaul.stages.logs import error_message
 from longhaul.store.receipt import read_receipt
 from longhaul.store.results import INDEX, Results
 from longhaul.store.versions import stamp, unstamp
@@ -43,7 +43,7 @@ def test_a_full_disk_names_the_file_that_was_meant_and_keeps_the_old_one(tmp_pat
 
     with pytest.raises(OSError, match="No space") as caught:
         write()
-    assert in_words(caught.value, "train") == (
+    assert error_message(caught.value, "train") == (
         f"{path}: No space left on device. Free some space, and run the same command."
     )
     assert (os.listdir(tmp_path), path.read_text()) == (["model.pt"], "old")

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from longhaul import durable
-from longhaul.pacing import Paused
+from longhaul.preemption import Paused
 from longhaul.store.folders import entries
 from longhaul.store.lease import holder, leased
 
@@ -48,7 +48,7 @@ def test_a_link_that_is_asked_twice_is_made(tmp_path, monkeypatch):
     (tmp_path / "a").write_text("part")
     durable.link_or_copy(tmp_path / "a", tmp_path / "b")
     assert (tmp_path / "b").samefile(tmp_path / "a")
-    with leased(tmp_path / "lock", must_stop=lambda: True) as lease:
+    with leased(tmp_path / "lock", should_stop=lambda: True) as lease:
         assert lease.attempt == 1
 
 
@@ -138,7 +138,7 @@ def test_an_owner_whose_clock_is_behind_keeps_its_lease_while_it_renews(
         return waited() > 200
 
     renew()
-    with pytest.raises(Paused), leased(tmp_path, must_stop=renew):
+    with pytest.raises(Paused), leased(tmp_path, should_stop=renew):
         pass
 
 
@@ -147,7 +147,7 @@ def test_a_dead_owner_loses_it_whatever_its_clock_said(
     tmp_path, elsewhere, waited, ahead_s, wait_s
 ):
     os.utime(elsewhere, (time.time() + ahead_s,) * 2)
-    with leased(tmp_path, must_stop=lambda: waited() > 200):
+    with leased(tmp_path, should_stop=lambda: waited() > 200):
         assert waited() == pytest.approx(wait_s, abs=1)
 
 

@@ -5,7 +5,7 @@ from itertools import count
 import pytest
 import torch
 
-from longhaul.pacing import Paused
+from longhaul.preemption import Paused
 from longhaul.store.folders import TaskFolder
 from longhaul.training.checkpoint import Checkpoints
 from tests.training.toys import STEPS, Allocation, fit
@@ -83,6 +83,8 @@ def test_a_training_continues_the_furthest_that_it_would_pass_through(
     names = (folder.with_name(f"other-{n}") for n in count())
     for chosen, steps in earlier:
         with suppress(Paused):
-            fit(data, next(names), pace=Allocation(steps), **chosen)
-    assert fit(data, folder, pace=(pace := Allocation()), **later) == fit(data, apart(), **later)
-    assert pace.reported[0] == inherited
+            fit(data, next(names), preemption=Allocation(steps), **chosen)
+    assert fit(data, folder, preemption=(preemption := Allocation()), **later) == fit(
+        data, apart(), **later
+    )
+    assert preemption.reported[0] == inherited

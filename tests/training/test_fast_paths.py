@@ -6,19 +6,21 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from longhaul.models import model_module
+from longhaul import registry
+from longhaul.importing import import_object
 from longhaul.models.autophasenn.settings import AutoPhaseNNSettings
 from longhaul.models.ptychonn.settings import PtychoNNSettings
 from longhaul.models.unet.settings import UNetSettings
-from longhaul.pacing import Pace
+from longhaul.preemption import Preemption
 from longhaul.shards import Dataset
 from longhaul.store.folders import TaskFolder
 from longhaul.training import devices
 from longhaul.training.checkpoint import Checkpoints
-from longhaul.training.learner import Learner
+from longhaul.training.distributed import ProcessGroup
 from longhaul.training.loop import Trainer
-from longhaul.training.ranks import Ranks
 from longhaul.training.settings import TrainSettings
+from longhaul.training.step import TrainStep
+from longhaul.training.train_state import TrainState
 from tests.project import REPOSITORY
 from tests.training.toys import Plain, build, fit
 
@@ -69,10 +71,11 @@ IMAGES = {"image": torch.rand(2, 1, 8, 8), "label": torch.rand(2, 8, 8).round().
 )
 def test_nothing_in_a_step_waits_for_the_device(chosen, batch, precision):
     shapes = {name: tuple(values.shape[1:]) for name, values in batch.items()}
-    model = model_module(chosen.name, "network").build(chosen, shapes)
-    learner = Learner(model, TrainSettings(precision=precision), CPU, Ranks())
+    model = import_object(registry.model(chosen.name).build)(chosen, shapes)
+    recipe = TrainSettings(precision=precision, clip_grad_norm=1, ema_decay=0.9, warmup_steps=2)
+    step = TrainStep("toy", model, recipe, CPU, ProcessGroup(), 2)
     with Waits() as waits:
-        loss = learner.learn(batch, 2, 0, 1e-3)
+        loss = step.train(batch, 2, TrainState())
         assert waits.found == []
         loss.item()
     assert len(waits.found) == 1
@@ -85,9 +88,11 @@ def test_the_wait_for_slow_batches_is_counted(data, folder):
 
     checkpoints = Checkpoints(TaskFolder(folder), {}, lambda: None)
     chosen = TrainSettings(epochs=1, batch_size=6)
-    trainer = Trainer("toy", build(Starved), chosen, CPU, checkpoints, Pace(), Ranks())
-    standing = trainer.fit(Dataset(data, "train"), None)
-    assert 0 < standing.waited_s < standing.history[0]["seconds"]
+    trainer = Trainer(
+        TrainStep("toy", build(Starved), chosen, CPU, ProcessGroup(), 26), checkpoints, Preemption()
+    )
+    train_state = trainer.fit(Dataset(data, "train"), None)
+    assert 0 < train_state.waited_s < train_state.history[0]["seconds"]
 
 
 def test_a_training_is_repeatable_without_importing_torchs_compiler(data, folder):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from longhaul.errors import LonghaulError
 from longhaul.loader import Loader
-from longhaul.pacing import Paused
+from longhaul.preemption import Paused
 from longhaul.shards import Dataset, write_manifest
 from longhaul.training import loop
 from tests.training.toys import (
@@ -58,11 +58,11 @@ def test_allocations_of_one_step_each_advance_and_repeat_nothing(data, folder, a
     seen, calibrations = [], 0
     for done in range(2 * STEPS - 1):
         with pytest.raises(Paused):
-            fit(data, folder, model := build(), pace := Allocation(1), **chosen)
-        assert (pace.reported[0], pace.reported[-1]) == (done, done + 1)
+            fit(data, folder, model := build(), preemption := Allocation(1), **chosen)
+        assert (preemption.reported[0], preemption.reported[-1]) == (done, done + 1)
         seen, calibrations = seen + model.seen[True], calibrations + model.calibrations
     assert (sorted(seen), calibrations) == (sorted(2 * [*range(TRAIN)]), 1)
-    assert fit(data, folder, pace=Allocation(1), **chosen) == fit(data, apart(), **chosen)
+    assert fit(data, folder, preemption=Allocation(1), **chosen) == fit(data, apart(), **chosen)
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.half)])
@@ -90,10 +90,10 @@ def test_where_the_samples_lie_changes_no_bit(data, apart, tmp_path, monkeypatch
     # A stop is heard while the samples are copied or preloaded, too.
     for chosen in (fast, {"preload": True}):
         with pytest.raises(Paused):
-            fit(data, folder, pace=Allocation(0), **chosen)
+            fit(data, folder, preemption=Allocation(0), **chosen)
     assert not list(tmp_path.glob("scratch/**/*.h5"))
     with pytest.raises(Paused):
-        fit(data, folder, pace=Allocation(9), **fast)
+        fit(data, folder, preemption=Allocation(9), **fast)
     assert len(list(tmp_path.glob("scratch/**/*.h5"))) == 1
     assert fit(data, folder, preload=True) == expected
     with pytest.raises(LonghaulError, match=r"toy.train.node_copy: \$NO_DISK has a variable"):
@@ -102,7 +102,7 @@ def test_where_the_samples_lie_changes_no_bit(data, apart, tmp_path, monkeypatch
 
 def test_a_shuffle_by_blocks_resumes_within_a_block_to_the_same_bits(data, folder, apart):
     with pytest.raises(Paused):
-        fit(data, folder, pace=Allocation(STEPS + 1), shuffle_block=3)
+        fit(data, folder, preemption=Allocation(STEPS + 1), shuffle_block=3)
     resumed = fit(data, folder, shuffle_block=3)
     assert resumed == fit(data, apart(), shuffle_block=3) != fit(data, apart())
 
@@ -117,9 +117,9 @@ def test_an_allocation_knows_how_long_a_step_takes_before_its_first(data, folder
         fit(data, folder, build(Slow), Allocation(1))
     saved = (folder / "work" / "checkpoint.pt").stat().st_ino
     with pytest.raises(Paused):
-        fit(data, folder, build(Slow), pace := Allocation(0))
-    assert pace.needed_s[0] > 0.3
-    assert (pace.reported, (folder / "work" / "checkpoint.pt").stat().st_ino) == ([1], saved)
+        fit(data, folder, build(Slow), preemption := Allocation(0))
+    assert preemption.needed_s[0] > 0.3
+    assert (preemption.reported, (folder / "work" / "checkpoint.pt").stat().st_ino) == ([1], saved)
 
 
 @pytest.mark.parametrize("micro", [None, 4])
@@ -193,12 +193,14 @@ def test_a_state_that_is_not_finite_never_replaces_a_checkpoint(data, folder, ap
     model.offset = offset
     with pytest.raises(LonghaulError, match=rf"experiments\.toy: {what}.* Lower train\.lr"):
         fit(data, folder, model, checkpoint_every_s=0)
-    assert fit(data, folder, build(Plain), pace := Allocation()) == fit(data, apart(), build(Plain))
-    assert pace.reported[0] == 2
+    assert fit(data, folder, build(Plain), preemption := Allocation()) == fit(
+        data, apart(), build(Plain)
+    )
+    assert preemption.reported[0] == 2
 
 
 def test_a_loss_that_is_not_finite_is_reported_before_the_epoch_ends(data, folder, monkeypatch):
-    monkeypatch.setattr(loop, "LOOK_EVERY_S", 0)
+    monkeypatch.setattr(loop, "CHECK_EVERY_S", 0)
     model = build(Diverging)
     model.offset = 1
     with pytest.raises(LonghaulError, match="the loss became nan in epoch 1"):

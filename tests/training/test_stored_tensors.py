@@ -16,8 +16,8 @@ from longhaul.models.ptychonn.network import build
 from longhaul.models.ptychonn.settings import PtychoNNSettings
 from longhaul.prepare.origin import Origin
 from longhaul.trained import TrainedModel, load_model, save_model
-from longhaul.training.finetuning import read_weights
 from longhaul.training.model import weights_of
+from longhaul.training.pretrained import read_weights
 from longhaul.training.tensors import read_sealed, write_sealed
 from tests.capped import refusals
 
@@ -68,11 +68,12 @@ def zipped_again(stored, path):
     return path
 
 
+@pytest.mark.slow
 def test_weights_may_be_zipped_again_but_not_expand_a_hundredfold(tmp_path):
     weights = {"w": torch.rand(1000)}
     assert READERS[1](zipped_again(weights, tmp_path / "usual.pt"))["w"].equal(weights["w"])
     path = zipped_again({"w": torch.zeros(2**22)}, tmp_path / "hollow.pt")
-    setup = "from pathlib import Path; from longhaul.training.finetuning import read_weights"
+    setup = "from pathlib import Path; from longhaul.training.pretrained import read_weights"
     (message,) = refusals(setup, f"read_weights(Path({str(path)!r}), 'init_from')", memory_mb=4000)
     assert "hollow.pt is damaged" in message
 

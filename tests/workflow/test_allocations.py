@@ -10,7 +10,7 @@ import pytest
 
 from longhaul import slurm
 from longhaul.cluster import clock
-from longhaul.pacing import Paused
+from longhaul.preemption import Paused
 from tests.stages.bench import Bench
 
 SEED = "experiments.star.train.seed"
@@ -26,7 +26,7 @@ def bench(finished, config, monkeypatch):
         time=itertools.count().__next__, sleep=lambda _: threading.Event().wait()
     )
     monkeypatch.setattr(clock, "time", time)
-    monkeypatch.setattr(slurm, "ask", Mock(side_effect=slurm.NoAnswer))
+    monkeypatch.setattr(slurm, "run_command", Mock(side_effect=slurm.CommandError))
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     bench = Bench(finished.folder)
     bench.config |= config

@@ -11,7 +11,7 @@ import yaml
 
 from longhaul.errors import LonghaulError
 from longhaul.models.autophasenn.simulation import SimulatedCrystals
-from longhaul.plan.task import stage_version
+from longhaul.registry import stage_version
 from longhaul.shards import Dataset
 from longhaul.trained import load_model
 from tests import volumes

@@ -1,4 +1,7 @@
-"""The shipped configs, in miniature. `make acceptance` runs them at full size."""
+"""The shipped configs, in miniature. `make acceptance` runs them at full size.
+
+The default config goes through Snakemake. The examples' jobs run in this process.
+"""
 
 import numpy as np
 import pytest
@@ -7,7 +10,8 @@ from skimage.transform import resize
 
 from longhaul.shards import Dataset
 from tests import scans
-from tests.project import REPOSITORY, Project
+from tests.maintenance.site import Site
+from tests.project import REPOSITORY
 
 STAR = "config/examples/siemens_star.yaml"
 PUBLISHED = "config/examples/ptychonn_published.yaml"
@@ -15,9 +19,10 @@ PUBLISHED = "config/examples/ptychonn_published.yaml"
 
 @pytest.fixture
 def shipped(tmp_path):
-    return Project.create(tmp_path / "project")
+    return Site.create(tmp_path / "project")
 
 
+@pytest.mark.acceptance
 def test_the_default_config_learns_offline(shipped):
     over = {
         "datasets.ptychonn.files.scan.simulate.grid": [40, 24],
@@ -28,6 +33,7 @@ def test_the_default_config_learns_offline(shipped):
     assert shipped.metrics("ptychonn")["phase_correlation"] > 0.5
 
 
+@pytest.mark.acceptance
 def test_the_measured_star_goes_from_a_url_to_a_picture(shipped, server, real_data):
     scan = (real_data / "ptychography" / "siemens-star-small.npz.bz2").read_bytes()
     steps = yaml.safe_load((REPOSITORY / STAR).read_text())["datasets"]["siemens_star"]["prepare"]
@@ -38,7 +44,8 @@ def test_the_measured_star_goes_from_a_url_to_a_picture(shipped, server, real_da
         "experiments.siemens_star.train.epochs": 2,
         "experiments.siemens_star.resources.threads": 1,
     }
-    shipped.run("infer_siemens_star", files=[STAR], over=over)
+    shipped.edit(over, "over.yaml")
+    shipped.make("infer_siemens_star", STAR, "over.yaml")
     whole, labels = (receipt["facts"] for receipt in shipped.receipts("reconstruct"))
     assert {labels["frames"], whole["frames"]} == {312, 516}
     assert max(labels["error"], whole["error"]) < 0.016
@@ -64,7 +71,8 @@ def test_the_published_recipe_runs_on_files_of_the_papers_layout(shipped, server
     }
     over[f"datasets.{name}.split"] = {"train": [0, 18], "val": [18, 24], "test": [[4, 6], [4, 6]]}
     over[f"experiments.{name}.train.epochs"] = 1
-    shipped.run(f"{verb}_{name}", files=[PUBLISHED], over=over)
+    shipped.edit(over, "over.yaml")
+    shipped.make(f"{verb}_{name}", PUBLISHED, "over.yaml")
 
     test = Dataset(shipped.task("shard"), "test").read(slice(None))
     raw = np.load(paths["diffraction"])["arr_0"][5, 4, 32:-32, 32:-32]

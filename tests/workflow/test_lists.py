@@ -28,8 +28,8 @@ def test_the_published_list_is_planned_offline_as_a_few_jobs(tmp_path, real_data
     assert sorted(job.split()[0] for job in run.jobs) == [
         "download",
         "prepare",
+        "publish",
         "shard",
-        "show",
         "train",
     ]
     assert not project.store.exists()

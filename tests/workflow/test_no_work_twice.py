@@ -6,6 +6,7 @@ import pytest
 
 from longhaul.shards import Dataset
 from tests import scans
+from tests.maintenance.site import Site, snapshot
 from tests.project import Project, finish
 
 LR = "experiments.star.train.lr"
@@ -13,8 +14,19 @@ SCAN = "datasets.star.files.scan"
 ALL_STAGES = ["decompress", "download", "infer", "prepare", "reconstruct", "shard", "train"]
 
 
-def snapshot(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+def edited(project, values):
+    """For tests of keys, which planning decides: it runs its jobs in this process."""
+    site = Site(project.folder)
+    site.edit(values)
+    return site
+
+
+def reasons(site, target):
+    return {
+        name: task["reason"]
+        for name, task in site.status(target).items()
+        if task["state"] == "to do"
+    }
 
 
 def test_a_second_run_does_nothing_even_after_a_move(unbroken, finished):
@@ -24,14 +36,10 @@ def test_a_second_run_does_nothing_even_after_a_move(unbroken, finished):
     assert snapshot(finished.store) | snapshot(finished.results) == before
 
 
-def test_touching_every_file_reruns_nothing(finished):
+def test_new_file_times_mirrors_workers_resources_and_spelling_rerun_nothing(finished, server):
     for age, path in enumerate(sorted(finished.folder.rglob("*"), reverse=True)):
         os.utime(path, (2e9 - age, 2e9 - age), follow_symlinks=False)
     shutil.rmtree(finished.folder / ".snakemake")
-    assert finished.run("infer_star").did_nothing
-
-
-def test_mirrors_workers_resources_and_spelling_rerun_nothing(finished, server):
     over = {
         f"{SCAN}.url": [server.url("elsewhere"), server.url("scan.npz.bz2")],
         "datasets.star.workers": 1,
@@ -65,19 +73,20 @@ def test_a_new_rate_reruns_train_and_infer_and_the_old_one_comes_back_free(finis
 
 def test_a_local_source_counts_by_its_bytes_alone(finished, scan_bytes):
     source = finished.folder / "it's a {scan}.bin"
-    over = {f"{SCAN}.path": source.name, f"{SCAN}.sha256": None}
+    over = {f"{SCAN}.path": source.name, f"{SCAN}.url": None, f"{SCAN}.sha256": None}
+    site = edited(finished, over)
     for _ in range(2):
         source.write_bytes(scan_bytes)
-        assert finished.run("infer_star", over=over).did_nothing
+        assert site.make("infer_star") == []
 
     arrays = scans.members()
     source.write_bytes(scans.npz(arrays))
-    finished.run("decompress_star", over=over)
+    finished.run("decompress_star")
     times = source.stat()
     arrays["data"][0, 0, 0] ^= 1
     source.write_bytes(scans.npz(arrays))
     os.utime(source, ns=(times.st_atime_ns, times.st_mtime_ns))
-    run = finished.run("-n", "infer_star", over=over)
+    run = finished.run("-n", "infer_star")
     assert run.stages == [stage for stage in ALL_STAGES if stage != "download"]
     assert run.jobs["decompress star.scan"] == f"the content of {source.name} has changed"
 
@@ -109,8 +118,9 @@ def test_a_purged_model_comes_back_from_results_or_else_is_trained_again(finishe
 
 
 def test_a_new_split_prepares_nothing_and_stores_nothing_twice(finished):
-    run = finished.run("shard_star", over={"datasets.star.split.gap_px": 8})
-    assert run.jobs == {"shard star": "split.gap_px: 4 → 8"}
+    site = edited(finished, {"datasets.star.split.gap_px": 8})
+    assert reasons(site, "shard_star") == {"shard star": "split.gap_px: 4 → 8"}
+    assert site.make("shard_star") == ["shard"]
     prepared = finished.task("prepare") / "shard-00000.h5"
     assert any(path.samefile(prepared) for path in finished.store.glob("shard/*/shard-00000.h5"))
 
@@ -118,16 +128,20 @@ def test_a_new_split_prepares_nothing_and_stores_nothing_twice(finished):
 def test_other_compression_repacks_the_same_samples_and_retrains_nothing(finished):
     plain = finished.task("shard")
     over = {"datasets.star.shards": {"compression": "gzip", "samples_per_shard": 100}}
-    assert finished.run("shard_star", "infer_star", over=over).stages == ["shard"]
+    site = edited(finished, over)
+    assert site.make("shard_star") + site.make("infer_star") == ["shard"]
     (packed,) = set(finished.store.glob("shard/*")) - {plain}
     assert [shard.samples for shard in Dataset(packed).shards] == [100, 100, 56]
     np.testing.assert_equal(*(Dataset(f, "train").read(slice(None)) for f in (plain, packed)))
 
 
-def test_more_synthetic_samples_make_only_the_new_parts(finished):
-    run = finished.run("upsample_star", over={"datasets.star.prepare": scans.steps(count=128)})
-    assert run.jobs == {"prepare star": "prepare[2].synthesise.count: 64 → 128"}
-    assert "1 part made, 4 reused" in run.output
+def test_more_synthetic_samples_make_only_the_new_parts(finished, caplog):
+    site = edited(finished, {"datasets.star.prepare": scans.steps(count=128)})
+    reason = "prepare[2].synthesise.count: 64 → 128"
+    assert reasons(site, "upsample_star") == {"prepare star": reason}
+    caplog.set_level("INFO", "longhaul")
+    assert site.make("upsample_star") == ["prepare"]
+    assert "1 part made, 4 reused" in caplog.text
 
 
 def test_renaming_a_dataset_and_its_experiment_reruns_nothing(finished, config):
@@ -135,7 +149,7 @@ def test_renaming_a_dataset_and_its_experiment_reruns_nothing(finished, config):
         "datasets.sun": config["datasets"]["star"],
         "experiments.sun": config["experiments"]["star"] | {"dataset": "sun"},
     }
-    assert finished.run("infer_sun", over=over).stages == []
+    assert edited(finished, over).make("infer_sun") == []
     assert finished.result("sun/model.pt") == finished.result("star/model.pt")
 
 

@@ -21,7 +21,7 @@ from tests.project import SNAKEMAKE, Project
 def test_results_hold_what_the_contract_names(unbroken):
     folder = unbroken.results / "star"
     rows = list(csv.DictReader((folder / "history.csv").read_text().splitlines()))
-    assert list(rows[0]) == ["epoch", "train_loss", "val_loss", "samples", "seconds"]
+    assert list(rows[0]) == ["epoch", "train_loss", "val_loss", "samples", "seconds", "lr"]
     assert [row["epoch"] for row in rows] == ["1", "2", "3"]
     assert int(rows[0]["samples"]) == unbroken.receipts("shard")[0]["facts"]["splits"]["train"]
     best = min(rows, key=lambda row: float(row["val_loss"]))

@@ -14,13 +14,14 @@ from PIL import Image
 from longhaul.errors import LonghaulError
 from longhaul.models.unet.network import UNet
 from longhaul.models.unet.simulation import SimulatedCells
-from longhaul.pacing import Paused
-from longhaul.plan.task import STAGE_VERSIONS
+from longhaul.preemption import Paused
+from longhaul.registry import stage_version
 from longhaul.shards import Dataset
 from longhaul.trained import load_model
-from tests.paces import StopAt
+from tests.maintenance.site import Site
 from tests.pictures import folder_project, grey, save, write_pairs
 from tests.planned import Planned
+from tests.preemptions import StopAt
 from tests.project import REPOSITORY, Project
 from tests.workflow.test_stage_versions import weighted
 
@@ -54,7 +55,7 @@ def with_large(project):
 def project(tmp_path_factory):
     project = Project.create(tmp_path_factory.mktemp("segmentation"), miniature())
     save(project.folder / "large" / "image" / "$a_^$.tif", LARGE[0].astype(np.uint16) * 16)
-    project.run("infer_unet", "--cores", "1")
+    Site(project.folder).make("infer_unet")
     planned = Planned(project.folder, miniature())
     plan = planned.plan(with_large(project))
     planned._run(plan, plan.report())
@@ -138,7 +139,7 @@ def test_each_stage_still_gives_the_output_of_its_version(project):
     for stage, found in figures.items():
         # Loose enough for another processor's rounding, which grows with training.
         tolerance = 2e-2 if stage == "infer" else 5e-3
-        assert found == pytest.approx(FIGURES[stage, STAGE_VERSIONS[stage]], tolerance), stage
+        assert found == pytest.approx(FIGURES[stage, stage_version(stage)], tolerance), stage
 
 
 def test_inference_that_is_stopped_within_an_image_repeats_no_tile(tmp_path, monkeypatch):
@@ -151,7 +152,7 @@ def test_inference_that_is_stopped_within_an_image_repeats_no_tile(tmp_path, mon
     shutil.rmtree(tmp_path / "results")
     for _ in range(3):
         with pytest.raises(Paused):
-            project.run("infer", "e", over, pace=StopAt(2))
+            project.run("infer", "e", over, preemption=StopAt(2))
     assert project.run("infer", "e", over)[-1].outputs == unbroken
     assert sum(tiles) == 2 * count == 24
 
@@ -164,7 +165,7 @@ def test_training_that_is_stopped_draws_the_same_crops_and_turns(tmp_path):
     stopped.run("shard", "d", over)
     for _ in range(2):
         with pytest.raises(Paused):
-            stopped.run("train", "e", over, pace=StopAt(3))
+            stopped.run("train", "e", over, preemption=StopAt(3))
     first, second = (each.run("train", "e", over)[-1].outputs for each in (unbroken, stopped))
     assert first["last.pt"] == second["last.pt"]
 

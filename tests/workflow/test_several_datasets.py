@@ -12,10 +12,10 @@ from longhaul.prepare.joining import shared_fields
 from longhaul.shards import Dataset, Field
 from longhaul.trained import load_model
 from tests import pictures, scans, tutorial
-from tests.paces import in_attempts
+from tests.maintenance.site import Site
 from tests.planned import Planned
+from tests.preemptions import in_attempts
 from tests.project import Project
-from tests.upkeep.site import Site
 
 DATASET = "experiments.e.dataset"
 UNET = {"name": "unet", "width": 2, "depth": 1, "image_shape": 8}
@@ -86,9 +86,11 @@ def test_a_join_that_is_stopped_carries_on_to_the_same_bytes(tmp_path):
         for each in "ab":
             study.run("shard", each)
         plan = study.plan()
-        ticket = plan.jobs.need(plan.experiments["e"].train.inputs["samples"])
-        _, paces = in_attempts(lambda pace: study._run(plan, [ticket], pace=pace), stops)
-        return study.ran[-1].outputs, [pace.began for pace in paces]
+        output = plan.jobs.need(plan.experiments["e"].train.inputs["samples"])
+        _, paces = in_attempts(
+            lambda preemption: study._run(plan, [output], preemption=preemption), stops
+        )
+        return study.ran[-1].outputs, [preemption.began for preemption in paces]
 
     (unbroken, _), (stopped, began) = joined("unbroken", []), joined("stopped", [3, 3])
     assert stopped == unbroken
@@ -146,7 +148,7 @@ def test_a_sweep_varies_the_list_and_the_settings_of_each_dataset(study):
     points = study.plan({"experiments.e.matrix": matrix}).experiments.values()
     joins = [point.train.inputs["samples"] for point in points if point.places[1:]]
     assert (len(points), len(joins), len({join.key for join in joins})) == (4, 2, 1)
-    assert [shard.settings["split"]["test"] for shard in joins[0].earlier_tasks] == [[[1, 2]]] * 2
+    assert [shard.settings["split"]["test"] for shard in joins[0].input_tasks] == [[[1, 2]]] * 2
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import csv
 import numpy as np
 import pytest
 
-from longhaul.plan.task import stage_version
+from longhaul.registry import stage_version
 from longhaul.shards import Dataset
 from tests import scans
 

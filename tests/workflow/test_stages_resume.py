@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 from unittest.mock import Mock, patch
 
@@ -15,21 +14,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longhaul import durable
-from longhaul.models import sweeps
+from longhaul import durable, registry
+from longhaul.importing import import_object
+from longhaul.job import Job, open_inputs
+from longhaul.models import resumable_batches
 from longhaul.models.ptychonn import simulation
 from longhaul.models.ptychonn.labelling import Labelling
 from longhaul.models.ptychonn.simulation import SimulatedScan
-from longhaul.models.sweeps import Sweeps
-from longhaul.pacing import Pace, Paused
+from longhaul.models.resumable_batches import ResumableBatches
+from longhaul.preemption import Paused, Preemption
 from longhaul.prepare import parts
 from longhaul.shards import Dataset
 from longhaul.stages import sharding
-from longhaul.stages.job import Job, open_inputs
-from longhaul.store.description import thaw
+from longhaul.store.description import read_description
 from longhaul.store.folders import Store, TaskFolder
 from longhaul.store.lease import Lease
-from tests.paces import StopAt, in_attempts
+from tests.preemptions import StopAt, in_attempts
 from tests.project import Project
 
 KILLER = {"PYTHONPATH": str(Path(__file__).with_name("killer"))}
@@ -54,25 +54,28 @@ class Stage:
         folder.work.mkdir(parents=True, exist_ok=True)
         return Job(self.description, Store(root), folder, self.inputs, Lease(root, 0), threads)
 
-    def run(self, job, pace):
-        module = import_module(f"longhaul.stages.{self.description.stage}")
+    def run(self, job, preemption):
+        run = import_object(registry.stage(self.description.stage).run)
         return {
             path.relative_to(job.folder.path).as_posix(): sha256 or durable.file_digest(path)
-            for path, sha256 in module.run(replace(job, pace=pace)).outputs.items()
+            for path, sha256 in run(replace(job, preemption=preemption)).outputs.items()
         }
 
     def in_attempts(self, stops, threads=1, **options):
         with tempfile.TemporaryDirectory() as root:
             job = self.job(root, threads)
-            outputs, paces = in_attempts(lambda pace: self.run(job, pace), stops, **options)
+            outputs, paces = in_attempts(
+                lambda preemption: self.run(job, preemption), stops, **options
+            )
         assert outputs == self.expected
         return paces
 
     def kill(self, job, moment, setup):
         """Run the job in a process of its own, which gets kill -9 at that rename."""
         stage = self.description.stage
+        module = registry.stage(stage).run.partition(":")[0]
         code = (
-            f"import pickle, sys; from longhaul.stages.{stage} import run; {setup}; "
+            f"import pickle, sys; from {module} import run; {setup}; "
             "run(pickle.load(sys.stdin.buffer))"
         )
         child = subprocess.run(
@@ -88,11 +91,11 @@ class Stage:
 def stages(tmp_path_factory, config, unbroken):
     project = Project.create(tmp_path_factory.mktemp("planned"), config)
     project.attempt("infer_star", env=KILLER | {"KILL_AT": "download * 1"})
-    found = map(thaw, project.folder.glob(".snakemake/longhaul/runs/*/*/*.json"))
+    found = map(read_description, project.folder.glob(".snakemake/longhaul/runs/*/*/*.json"))
     return {
         each.stage: Stage(each, unbroken)
         for each in sorted(found, key=lambda each: each.name == "star")
-        if each.stage != "show"
+        if each.stage != "publish"
     }
 
 
@@ -113,10 +116,10 @@ def test_infer_stops_anywhere_and_reads_each_frame_as_often_as_an_unbroken_run(s
 def test_infer_killed_between_two_parts_loses_one(stages, tmp_path, caplog):
     infer = stages["infer"]
     job = infer.job(tmp_path)
-    setup = "from longhaul.models import sweeps; sweeps.PART_BYTES = 1"
+    setup = "from longhaul.models import resumable_batches; resumable_batches.PART_BYTES = 1"
     infer.kill(job, "*/predictions/*.npz 4", setup)
     caplog.set_level("INFO", "longhaul")
-    assert infer.run(job, Pace()) == infer.expected
+    assert infer.run(job, Preemption()) == infer.expected
     assert "Resuming predictions after 96 of 192 samples" in caplog.text
     assert not list(job.folder.work.rglob("*.unfinished"))
 
@@ -135,8 +138,8 @@ def test_infer_does_not_resume_on_other_inputs_or_batches(stages, tmp_path):
         job,
     ):
         with pytest.raises(Paused):
-            infer.run(attempt, pace := StopAt(3))
-        began.append(pace.began)
+            infer.run(attempt, preemption := StopAt(3))
+        began.append(preemption.began)
     assert began == [0, 0, 0, 64]
 
 
@@ -167,7 +170,7 @@ def test_reconstruct_stops_anywhere_and_repeats_no_pass_or_trial_that_was_finish
             numbers.append(len(state.errors))
             yield state
 
-    with patch.object(Labelling, "passes", counted), spy(sweeps, "save_arrays") as save:
+    with patch.object(Labelling, "passes", counted), spy(resumable_batches, "save_arrays") as save:
         assert len(stages["reconstruct"].in_attempts(stops)) > 2
     assert numbers == [1, 2, 3, 4]
     trials = [call.args[0] for call in save.mock_calls]
@@ -182,7 +185,7 @@ def test_reconstruct_starts_again_from_a_damaged_checkpoint(stages, kept_bytes, 
         stage.run(job, StopAt(1, by_clock=True))
     (checkpoint,) = job.folder.work.glob("*.npz")
     os.truncate(checkpoint, kept_bytes)
-    assert stage.run(job, Pace()) == stage.expected
+    assert stage.run(job, Preemption()) == stage.expected
     assert f"{checkpoint} is damaged" in caplog.text
 
 
@@ -196,8 +199,8 @@ def test_decompress_killed_anywhere_carries_on(stages, moment, tmp_path):
         "c.SAVE_EVERY_S = c.WORK_PER_RECORD = 0"
     )
     stage.kill(job, moment, setup)
-    assert stage.run(job, pace := StopAt()) == stage.expected
-    assert pace.began > 0
+    assert stage.run(job, preemption := StopAt()) == stage.expected
+    assert preemption.began > 0
     assert {
         name: durable.file_digest(job.folder.path / name) for name in stage.expected
     } == stage.expected
@@ -214,7 +217,10 @@ def test_simulate_stops_anywhere_and_makes_no_frame_twice(stops):
     with tempfile.TemporaryDirectory() as name, spy(simulation, "measure") as measure:
         folder = Path(name)
         files, _ = in_attempts(
-            lambda pace: write(folder, Sweeps(folder / "work", "test", pace, lambda: None)), stops
+            lambda preemption: write(
+                folder, ResumableBatches(folder / "work", "test", preemption, lambda: None)
+            ),
+            stops,
         )
         assert measure.call_count == 16 * 12
         assert files == write(folder / "whole")

@@ -1,4 +1,7 @@
-"""The `longhaul` command. Each of `COMMANDS` is a module: `declare(parser)` and `run(given)`."""
+"""The `longhaul` command.
+
+Each of `COMMANDS` is a module with `add_arguments(parser)` and `run(args)`.
+"""
 
 import argparse
 import importlib
@@ -12,8 +15,9 @@ from longhaul.errors import LonghaulError
 COMMANDS = {
     "status": "show each task as done, running, queued, failed or to do",
     "why": "say why each task has to run",
+    "table": "compare the finished experiments' settings, metrics and times",
     "verify": "check stored files, and set damaged tasks aside to be made again",
-    "gc": "show what nothing names any more, and remove it if you agree",
+    "gc": "list unreferenced tasks and files in the store, and remove them if you agree",
     "init": "make a project in a folder of your own",
     "inspect": "list what a file, an archive or a folder holds, and how a config reads it",
     "onnx": "export a trained model as one ONNX file, for other software",
@@ -23,7 +27,7 @@ COMMANDS = {
 
 
 def main() -> int:
-    # A file's name may hold bytes that are no text.
+    # A file name may contain bytes that are not valid text.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="longhaul", allow_abbrev=False)
@@ -32,22 +36,22 @@ def main() -> int:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
     name = parser.parse_args(sys.argv[1:2]).command
-    # Only the chosen one is imported, so that no command waits for another's libraries.
+    # Import only the chosen command, so that none waits for another's libraries.
     command = importlib.import_module(f"longhaul.cli.{name}")
-    own = argparse.ArgumentParser(
+    subparser = argparse.ArgumentParser(
         prog=f"longhaul {name}", description=command.__doc__, allow_abbrev=False
     )
-    command.declare(own)
-    if own.get_default("passed_on") is None:
-        given = own.parse_args(sys.argv[2:])
+    command.add_arguments(subparser)
+    if subparser.get_default("passed_on") is None:
+        args = subparser.parse_args(sys.argv[2:])
     else:
-        given, rest = own.parse_known_args(sys.argv[2:])
-        given.passed_on = rest
+        args, rest = subparser.parse_known_args(sys.argv[2:])
+        args.passed_on = rest
     try:
-        code: int = command.run(given) or 0
+        code: int = command.run(args) or 0
         sys.stdout.flush()
     except BrokenPipeError:
-        # As after `| head`. Python would fail again when it flushes at its exit.
+        # As after `| head`. Otherwise Python fails again when it flushes stdout at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (LonghaulError, OSError) as error:

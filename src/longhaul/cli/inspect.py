@@ -1,4 +1,4 @@
-"""List what a file, an archive or a folder holds, with the config that would read it."""
+"""List what a file, an archive or a folder holds, and suggest a config that reads it."""
 
 import argparse
 import os
@@ -11,16 +11,16 @@ from typing import Any
 
 import yaml
 
-from longhaul.cli.inspecting.items import MOST_ITEMS, Item, items_in
+from longhaul.cli.inspecting.items import MAX_ITEMS, Item, items_in
 from longhaul.cli.inspecting.products import product_lines
 from longhaul.cli.inspecting.rocking import advice, steps_for
-from longhaul.cli.inspecting.sources import is_single, is_too_large, members_at, skimmed
-from longhaul.cli.inspecting.suggestion import FILE, labelling, suggest, tried
+from longhaul.cli.inspecting.sources import is_single, is_too_large, list_large_archive, members_at
+from longhaul.cli.inspecting.suggestion import FILE, suggest, training_settings, try_fields
 from longhaul.errors import LonghaulError
 from longhaul.fetch.lists.reading import read_list
+from longhaul.fetch.placeholders import HEAD_BYTES, reject_placeholder
 from longhaul.fetch.reference import INDEX
 from longhaul.fetch.settings import SINGLE_MEMBER
-from longhaul.fetch.stand_ins import HEAD_BYTES, refuse_stand_in
 from longhaul.formats.columns import read_columns
 from longhaul.formats.contents import RUNS, TABLE, Entry, contents_of
 from longhaul.formats.members import Files, Member
@@ -31,19 +31,19 @@ from longhaul.shards import Dataset, cerebras
 from longhaul.shards.format import MANIFEST_NAME, check_file
 from longhaul.tables import decoded, is_text
 
-WIDEST_COLUMN = 60
+MAX_COLUMN_WIDTH = 60
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, help="a file, an archive, a folder, or one of shards")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=Path, help="a file, an archive, a folder, or a shard folder")
 
 
-def run(given: argparse.Namespace) -> None:
-    path = Path(os.path.expanduser(given.path))
+def run(args: argparse.Namespace) -> None:
+    path = Path(os.path.expanduser(args.path))
     if not (path.is_file() or path.is_dir()):
         is_address = re.match(r"https?:/", str(path))
-        cure = "Download it first" if is_address else "Correct the path"
-        raise LonghaulError(f"{path} is no file or folder here. {cure}.")
+        hint = "Download it first" if is_address else "Correct the path"
+        raise LonghaulError(f"{path} is not a local file or folder. {hint}.")
     encoding = sys.stdout.encoding or "utf-8"
     try:
         for line in _lines(path):
@@ -53,7 +53,7 @@ def run(given: argparse.Namespace) -> None:
 
 
 def _printable(line: str) -> str:
-    """A name in a file may hold anything, such as codes for the terminal."""
+    """Escapes control characters, since names in a file could hold terminal escape codes."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
 
 
@@ -61,8 +61,8 @@ def _lines(path: Path) -> Iterator[str]:
     if _is_shards(path):
         yield from _shards(path)
     elif is_too_large(path):
-        yield f"{path}: an archive, too large to unpack for a look. Its first members are:"
-        yield from _aligned(list(islice(skimmed(path), MOST_ITEMS)))
+        yield f"{path}: an archive, too large to unpack here. Its first members are:"
+        yield from _aligned(list(islice(list_large_archive(path), MAX_ITEMS)))
     elif path.is_file() and _is_list(path):
         listed, _ = read_list(path, None, str(path))
         hosts = ", ".join(sorted({each.host for each in listed}))
@@ -75,7 +75,7 @@ def _lines(path: Path) -> Iterator[str]:
 
 def _is_list(path: Path) -> bool:
     head = Span(path).head(HEAD_BYTES)
-    refuse_stand_in(head, str(path))
+    reject_placeholder(head, str(path))
     lines = decoded(head).splitlines() if is_text(head) else []
     lines = [line.lower() for line in lines if line.strip() and not line.startswith("#")]
     return 2 * sum("://" in line for line in lines) >= len(lines) > 0
@@ -87,7 +87,7 @@ def _is_shards(path: Path) -> bool:
     try:
         if (path / MANIFEST_NAME).is_file():
             return b"longhaul" in Span(path / MANIFEST_NAME).head(HEAD_BYTES)
-        return cerebras.survey(path) is not None
+        return cerebras.build_manifest(path) is not None
     except LonghaulError:
         return False
 
@@ -141,13 +141,13 @@ def _source(path: Path, members: Mapping[str, Member]) -> Iterator[str]:
     dataset: dict[str, Any] = {"files": {FILE: {"path": str(path)}}, "fields": found.fields}
     is_scan = {FRAMES, POSITIONS} <= found.fields.keys()
     if is_scan:
-        dataset |= labelling(found, files)
+        dataset |= training_settings(found, files)
     if found.is_rocking_curve:
         dataset["prepare"] = steps_for(items, FILE)
     yield from _config(path, dataset)
     yield from (f"# {line}" for line in advice() if found.is_rocking_curve)
     try:
-        yield from (f"# {line}" for line in tried(found.fields, files))
+        yield from (f"# {line}" for line in try_fields(found.fields, files))
     except LonghaulError as error:
         yield from (f"# {line}" for line in f"That is not enough yet: {error}".splitlines())
 
@@ -180,11 +180,11 @@ def _rows(item: Item) -> Iterator[Sequence[str]]:
 def _cells(name: str, entry: Entry) -> Sequence[str]:
     shape = describe(entry.shape) if entry.shape else ""
     kind = " ".join(filter(None, (shape, entry.dtype and entry.dtype.name, entry.unit)))
-    return name, "FAULT" if entry.is_fault else kind, entry.note
+    return name, "FAULT" if entry.is_error else kind, entry.note
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [min(max(map(len, column)), WIDEST_COLUMN) for column in zip(*rows, strict=True)]
+    widths = [min(max(map(len, column)), MAX_COLUMN_WIDTH) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width)
         yield f"  {'  '.join(cells)}".rstrip()

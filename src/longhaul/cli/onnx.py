@@ -14,7 +14,7 @@ from longhaul.paths import local_path
 LIBRARIES = ("onnx", "onnxscript")
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="a model.pt or a last.pt")
     parser.add_argument(
         "output", type=Path, nargs="?", help="by default the model's path, ending in .onnx"
@@ -29,25 +29,25 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-edited",
         action="store_true",
-        help="although that code has changed since the training",
+        help="export even if that code has changed since training",
     )
 
 
-def run(given: argparse.Namespace) -> None:
-    source: Path = given.model
+def run(args: argparse.Namespace) -> None:
+    source: Path = args.model
     if not source.is_file():
         fault = "is not a file" if source.exists() else "does not exist"
         raise LonghaulError(f"{source} {fault}. Name a training's results/EXPERIMENT/model.pt.")
-    target: Path = local_path(given.output or source.with_suffix(".onnx"))
-    _require_place(target, source)
+    target: Path = local_path(args.output or source.with_suffix(".onnx"))
+    _check_output_path(target, source)
     _require_libraries(source)
-    # Here, so that neither --help nor a slip waits for torch, and a missing extra is told above.
+    # Imported late, so that --help and the errors above do not wait for torch.
     from longhaul.cli.exporting.file import exported, is_an_export
 
     if os.path.lexists(target) and not is_an_export(target):
         raise _unwritable(target, "a file that longhaul did not make has that name")
     with warnings.catch_warnings(record=True) as warned:
-        content, summary = exported(source, given.code, allow_edited=given.allow_edited)
+        content, summary = exported(source, args.code, allow_edited=args.allow_edited)
     try:
         with replacing(target) as aside:
             aside.write_bytes(content)
@@ -58,7 +58,7 @@ def run(given: argparse.Namespace) -> None:
     print(f"Wrote {target}", *summary, sep="\n")
 
 
-def _require_place(target: Path, source: Path) -> None:
+def _check_output_path(target: Path, source: Path) -> None:
     if os.path.exists(target) and not target.is_file():
         raise _unwritable(target, "it is a folder or a device")
     if os.path.exists(target) and target.samefile(source):

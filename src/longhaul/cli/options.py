@@ -10,35 +10,37 @@ from typing import Any
 import yaml
 
 from longhaul.errors import LonghaulError
-from longhaul.upkeep.naming import Variant
-from longhaul.upkeep.project import Project
+from longhaul.maintenance.gc_roots import ConfigSource
+from longhaul.maintenance.project import Project
 
 
-def declare_project(parser: argparse.ArgumentParser, targets: str = "by default, `all`") -> None:
+def add_project_arguments(
+    parser: argparse.ArgumentParser, targets: str = "by default, `all`"
+) -> None:
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=targets)
     parser.add_argument(
         "--configfile",
         nargs="+",
         default=[],
         metavar="FILE",
-        help="laid over config/config.yaml, in order",
+        help="merged into config/config.yaml, in order",
     )
     parser.add_argument(
-        "--config", nargs="*", default=[], metavar="KEY=VALUE", help="laid over the files"
+        "--config", nargs="*", default=[], metavar="KEY=VALUE", help="overrides the config files"
     )
 
 
-def open_project(given: argparse.Namespace) -> Project:
-    for file in given.configfile[1:]:
+def open_project(args: argparse.Namespace) -> Project:
+    for file in args.configfile[1:]:
         if re.fullmatch(r"[\w-]+", file) and not Path(file).exists():
             raise LonghaulError(
-                f"{file} is no file. If it is a target, put it before --configfile."
+                f"{file} is not a file. If it is a target, put it before --configfile."
             )
-    return Project(Variant(given.configfile, overrides_in(given.config)))
+    return Project(ConfigSource(args.configfile, overrides_in(args.config)))
 
 
 def overrides_in(entries: Sequence[str]) -> dict[str, Any]:
-    """As Snakemake reads them: each value is YAML, in which every scalar is text."""
+    """Parses --config as Snakemake does: each value is YAML, in which every scalar is a string."""
     overrides: dict[str, Any] = {}
     for entry in entries:
         key, equals, text = entry.partition("=")
@@ -46,7 +48,7 @@ def overrides_in(entries: Sequence[str]) -> dict[str, Any]:
             raise LonghaulError(f"--config {entry} is not KEY=VALUE. Put targets before --config.")
         value: Any = text.strip("'\"")
         try:
-            # An escape such as \U99999999 raises no error of YAML's own.
+            # A bad escape such as \U99999999 raises ValueError or OverflowError, not YAMLError.
             with suppress(yaml.YAMLError, ValueError, OverflowError):
                 value = yaml.load(value, yaml.BaseLoader)
             overrides = _merged(overrides, {key: value})

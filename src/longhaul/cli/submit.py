@@ -1,4 +1,4 @@
-"""Download here, then run the rest of a Snakemake command as a job that outlasts allocations."""
+"""Download here, then run the rest of a Snakemake command as a batch job that requeues itself."""
 
 import argparse
 import re
@@ -7,7 +7,7 @@ from longhaul.cluster.controller import submit
 from longhaul.errors import LonghaulError
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "longhaul submit [--sbatch=OPTION] --profile slurm TARGET [SNAKEMAKE'S OPTIONS]"
     parser.add_argument(
         "--sbatch",
@@ -19,9 +19,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(passed_on=[])
 
 
-def run(given: argparse.Namespace) -> None:
-    _check(given.passed_on, given.sbatch)
-    job_id, log = submit(given.passed_on, given.sbatch)
+def run(args: argparse.Namespace) -> None:
+    _check(args.passed_on, args.sbatch)
+    job_id, log = submit(args.passed_on, args.sbatch)
     print(f"Submitted as job {job_id}. Its log is {log}.")
     print(f"To stop it and its jobs: longhaul stop {log.parent.name}")
 
@@ -35,5 +35,10 @@ def _check(arguments: list[str], sbatch_options: list[str]) -> None:
     if not where or where[1].rstrip("/").endswith("local"):
         raise LonghaulError("Add --profile slurm, or all the work would run in one small job.")
     for option in (argument.partition("=")[0] for argument in arguments):
+        if re.fullmatch(r"--force(run|all)?|-(?=.*[fFR])[a-zA-Z]+", option):
+            raise LonghaulError(
+                f"longhaul submit cannot take {option}, since each of its allocations would force "
+                "the work again. Run snakemake itself."
+            )
         if re.fullmatch(r"--dry-?run|--until|--directory|-(?=.*[nUd])[a-zA-Z]+", option):
             raise LonghaulError(f"longhaul submit cannot take {option}. Run snakemake itself.")

@@ -3,34 +3,34 @@
 import argparse
 from pathlib import Path
 
-from longhaul.cli.options import counted, declare_project, open_project
-from longhaul.errors import listed_faults
-from longhaul.plan.asking import with_earlier
+from longhaul.cli.options import add_project_arguments, counted, open_project
+from longhaul.errors import format_problems
+from longhaul.maintenance.repair import ASIDE_SUFFIX, Repaired, repair
+from longhaul.maintenance.sizes import format_size
+from longhaul.maintenance.verify import Damage, Findings, all_folders, verify_files
+from longhaul.plan.selection import with_upstream
 from longhaul.store.folders import DAMAGED, Store
-from longhaul.upkeep.mending import ASIDE_SUFFIX, Mended, mend
-from longhaul.upkeep.sizes import in_units
-from longhaul.upkeep.verifying import Damage, Findings, all_folders, examine
 
 PURGED_LISTED = 3
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
-    declare_project(parser, "by default, the whole store")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_project_arguments(parser, "by default, the whole store")
 
 
-def run(given: argparse.Namespace) -> int:
-    project = open_project(given)
+def run(args: argparse.Namespace) -> int:
+    project = open_project(args)
     store = Store(project.root)
-    if given.targets:
-        tasks = with_earlier(project.asked(given.targets).needed)
+    if args.targets:
+        tasks = with_upstream(project.tasks_for(args.targets).needed)
         folders = list(dict.fromkeys(store.folder(t.stage, t.name, t.key) for t in tasks))
-        results = sorted({task.shown_in[0] for task in tasks if task.shown_in})
+        results = sorted({task.publish_to[0] for task in tasks if task.publish_to})
     else:
         folders, results = all_folders(store), project.results_folders()
-    found = examine(store, folders, results, all_parts=not given.targets)
+    found = verify_files(store, folders, results, all_parts=not args.targets)
     _show_findings(found)
     if found.damaged or found.parts or found.copies:
-        _show_mending(found, mend(project.root, project.state, found), project.root)
+        _show_repairs(found, repair(project.root, project.state, found), project.root)
         return 1
     print("Nothing is damaged" + " of what could be read" * bool(found.unread) + ".")
     return int(bool(found.unread))
@@ -38,9 +38,9 @@ def run(given: argparse.Namespace) -> int:
 
 def _show_findings(found: Findings) -> None:
     tasks, files = counted(found.tasks, "task"), counted(found.files, "file")
-    print(f"Read {tasks}: {files}, {in_units(found.bytes)}.")
+    print(f"Read {tasks}: {files}, {format_size(found.bytes)}.")
     for folder, gone in found.purged.items():
-        files = listed_faults(gone, PURGED_LISTED)
+        files = format_problems(gone, PURGED_LISTED)
         print(f"{folder.path} lacks files, and is made again when it is needed:{files}")
     for line in found.unread:
         print(f"{line}, so it is not checked.")
@@ -52,19 +52,22 @@ def _show_findings(found: Findings) -> None:
         print(f"Copies differ from their receipts:{_listed(group)}")
 
 
-def _show_mending(found: Findings, mended: Mended, root: Path) -> None:
-    if count := len(found.damaged.keys() - mended.left.keys() - mended.made_anew):
+def _show_repairs(found: Findings, repaired: Repaired, root: Path) -> None:
+    if count := len(found.damaged.keys() - repaired.skipped.keys() - repaired.rebuilt):
         print(f"Set aside {counted(count, 'task')}; the damaged files are in {root / DAMAGED}.")
     if found.copies:
         print(f"Renamed those copies to *{ASIDE_SUFFIX}.")
-    for folder, cause in mended.left.items():
+    for folder, cause in repaired.skipped.items():
         print(f"Left {folder.path} as it is, since {cause}. Run this again afterwards.")
-    if kept := listed_faults([str(folder.path) for folder in found.made_from_damaged]):
-        print(f"These stay, though they may have been made after the damage:{kept}")
-    print("Run snakemake to make again what is needed.")
+    if kept := format_problems([str(folder.path) for folder in found.made_from_damaged]):
+        print(f"These are kept, but may have been made from the damaged files:{kept}")
+    print("Run snakemake to rebuild what is needed.")
 
 
 def _listed(group: list[Damage], folder: Path | None = None) -> str:
-    return listed_faults(
-        [f"{each.path.relative_to(folder) if folder else each.path} {each.fault}" for each in group]
+    return format_problems(
+        [
+            f"{each.path.relative_to(folder) if folder else each.path} {each.problem}"
+            for each in group
+        ]
     )

@@ -1,1 +1,1 @@
-"""Outlasting allocations: a job's clock, its batch script, and following it to its end."""
+"""Running on SLURM: resource requests, job monitoring, time limits and resubmission."""

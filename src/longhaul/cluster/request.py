@@ -1,4 +1,4 @@
-"""From a task's resources to what SLURM is asked for, and to the script that it runs."""
+"""Turns a task's resources into sbatch options and a batch script."""
 
 import os
 import re
@@ -8,12 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from longhaul.config.resources import SPREAD, Resources
+from longhaul import registry
+from longhaul.config.resources import Resources
 from longhaul.errors import LonghaulError
 
-# A job's exit code for "I have saved; run me again". It is EX_TEMPFAIL.
-AGAIN = 75
-# Our names for resources, and those of Snakemake and its SLURM plugin.
+# The exit code of a job that has saved its work and should run again. It is EX_TEMPFAIL.
+REQUEUE_EXIT_CODE = 75
+# Maps the config's resource names to those of Snakemake and its SLURM plugin.
 NAMES = {
     "runtime": "runtime",
     "mem_mb": "mem_mb",
@@ -30,16 +31,16 @@ NAMES = {
 }
 DEFAULTS = {"runtime": Resources().runtime, "mem_mb": Resources().mem_mb}
 # A login node may have far more cores than a job can use, or be given.
-MOST_THREADS_UNASKED = 8
+MAX_DEFAULT_THREADS = 8
 
 
 def stated(resources: Resources) -> dict[str, Any]:
-    """What the config states, under Snakemake's names."""
+    """The resources that the config sets, under Snakemake's names."""
     given = resources.given | ({"sbatch": shlex.join(resources.sbatch)} if resources.sbatch else {})
     return {NAMES[name]: value for name, value in given.items() if name in NAMES and value != ()}
 
 
-class Spread(NamedTuple):
+class RankLayout(NamedTuple):
     ranks: int
     nodes: int
     gpus: int
@@ -49,17 +50,18 @@ class Spread(NamedTuple):
         return f"--ranks {self.ranks} --nodes {self.nodes} --gpus {self.gpus}"
 
 
-def spread_of(stage: str, asked: Mapping[str, Any]) -> Spread:
-    """`asked` is a job's resources as Snakemake has them, with a profile's defaults for all."""
-    nodes, gpus = int(asked.get("nodes") or 1), int(asked.get("gpu") or 0)
-    if stage not in SPREAD:
-        return Spread(1, 1, min(gpus, 1) if stage == "infer" else 0)
-    return Spread(int(asked.get("tasks") or gpus or nodes), nodes, gpus)
+def rank_layout(stage: str, resources: Mapping[str, Any]) -> RankLayout:
+    """`resources` are the job's Snakemake resources, including a profile's defaults."""
+    nodes, gpus = int(resources.get("nodes") or 1), int(resources.get("gpu") or 0)
+    declared = registry.stages().get(stage)  # None for a job that is not a task
+    if not (declared and declared.distributed):
+        return RankLayout(1, 1, min(gpus, 1) if declared and declared.uses_gpu else 0)
+    return RankLayout(int(resources.get("tasks") or gpus or nodes), nodes, gpus)
 
 
-def for_sbatch(stage: str, asked: Mapping[str, Any], cores: int) -> dict[str, Any]:
-    """The resources from which the plugin makes an equal share for each node and each rank."""
-    ranks, nodes, gpus = spread_of(stage, asked)
+def for_sbatch(stage: str, resources: Mapping[str, Any], cores: int) -> dict[str, Any]:
+    """Resources for the SLURM plugin, divided equally among the nodes and ranks."""
+    ranks, nodes, gpus = rank_layout(stage, resources)
     if ranks % nodes or gpus % nodes:
         raise LonghaulError(
             f"{ranks} ranks and {gpus} GPUs cannot be spread evenly over {nodes} nodes. Check "
@@ -67,15 +69,15 @@ def for_sbatch(stage: str, asked: Mapping[str, Any], cores: int) -> dict[str, An
         )
     per_node = ranks // nodes
     replaced = ("gpu", "gpu_model", "tasks", "tasks_per_node", "mpi")
-    request = {name: value for name, value in asked.items() if name not in replaced}
-    threads = asked.get("cpus_per_task") or max(1, min(cores // per_node, MOST_THREADS_UNASKED))
+    request = {name: value for name, value in resources.items() if name not in replaced}
+    threads = resources.get("cpus_per_task") or max(1, min(cores // per_node, MAX_DEFAULT_THREADS))
     request |= {"nodes": nodes, "cpus_per_task": threads, "tasks_per_gpu": 0}
     if gpus:
         # --gpus would let SLURM give the nodes unequal numbers.
         gres = ":".join(
-            str(part) for part in ("gpu", asked.get("gpu_model"), gpus // nodes) if part
+            str(part) for part in ("gpu", resources.get("gpu_model"), gpus // nodes) if part
         )
-        others = [each for each in str(asked.get("gres", "")).split(",") if each[:3] != "gpu"]
+        others = [each for each in str(resources.get("gres", "")).split(",") if each[:3] != "gpu"]
         request["gres"] = ",".join(filter(None, [gres, *others]))
     if ranks > 1:
         request |= {"mpi": "srun"} | ({"tasks_per_node": per_node} if per_node > 1 else {})
@@ -84,7 +86,7 @@ def for_sbatch(stage: str, asked: Mapping[str, Any], cores: int) -> dict[str, An
 
 
 def batch_script(setup: Sequence[str], setup_file: Path, threads: int, command: str) -> str:
-    """`exec`, since SLURM may signal only the script's own process."""
+    """The script ends in `exec`, since SLURM may signal only the script's own process."""
     lines = [
         "#!/usr/bin/env bash",
         # The `module` command is a shell function, which only a login shell is sure to have.
@@ -104,22 +106,22 @@ def _loads_modules(setup: Sequence[str]) -> bool:
 
 
 def container_command(resources: Resources, store: str) -> tuple[str, ...]:
-    """What to put before `python`. One word is an image for Apptainer; more are a command."""
+    """The command prefix for `python`. A single word is an Apptainer image; more are a command."""
     words = resources.container
     if len(words) == 1 and not os.path.exists(words[0]):
         try:
             words = tuple(shlex.split(words[0]))
         except ValueError as error:
             raise LonghaulError(
-                f"resources.container is no file, nor a command ({error}). Correct it."
+                f"resources.container is neither a file nor a valid command ({error}). Correct it."
             ) from None
     if len(words) != 1:
         return words
-    is_older = shutil.which("singularity") and not shutil.which("apptainer")
-    # The project, the store, and longhaul itself, which the image need not hold.
+    only_singularity = shutil.which("singularity") and not shutil.which("apptainer")
+    # Bind the project, the store and longhaul itself, so the image need not have longhaul.
     folders = [os.path.realpath(path) for path in (".", store, str(Path(__file__).parents[1]))]
     return (
-        "singularity" if is_older else "apptainer",
+        "singularity" if only_singularity else "apptainer",
         "exec",
         *(["--nv"] if "CUDA_VISIBLE_DEVICES" in os.environ else []),
         *(f"--bind={folder}" for folder in folders),

@@ -1,1 +1,1 @@
-"""The config: reading its files, its typed settings, and their errors."""
+"""Reading, merging and validating config files."""

@@ -1,7 +1,6 @@
 """Settings of a dataset."""
 
-from itertools import takewhile
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -14,72 +13,39 @@ from pydantic import (
     model_validator,
 )
 
-from longhaul.config.fields import fields_fault, grid_fault, has_lengths, with_scale
+from longhaul import registry
+from longhaul.config.choices import AnySimulation, AnyStep, SampleStep
+from longhaul.config.fields import fields_fault, with_scale
+from longhaul.config.layers import SOURCE_KINDS
 from longhaul.config.limits import MOST_STEPS
 from longhaul.config.run import RunStages
-from longhaul.config.step_order import order_fault, with_implied_reconstruct
-from longhaul.config.success import DatasetSuccess, FileSuccess
-from longhaul.fetch.settings import MOST_CONNECTIONS, Source
-from longhaul.models.autophasenn.simulation import SimulatedCrystals
-from longhaul.models.autophasenn.steps import Centre, FlatField, Oversample, Upsample
-from longhaul.models.ptychonn.simulation import SimulatedScan
-from longhaul.models.ptychonn.steps import Patches, Reconstruct, Synthesise
-from longhaul.models.unet.simulation import SimulatedCells
-from longhaul.models.unet.steps import Classes
-from longhaul.own.settings import ByName, Named
+from longhaul.config.steps import first_fault, geometry_fault, order_fault
+from longhaul.config.success import DatasetSuccess, FileSuccess, with_plugin_stages
+from longhaul.fetch.settings import MAX_CONNECTIONS, Source
+from longhaul.models.stage_step import StageStep
 from longhaul.prepare.fields import is_stacked, mask_of
 from longhaul.prepare.geometry import Geometry
-from longhaul.prepare.images import Bin, Cast, Crop, FftShift, Resize, Threshold
-from longhaul.prepare.own_step import OwnStep
 from longhaul.prepare.samples import (
     ADDED,
     FRAMES,
     IMAGE,
     LABEL,
-    LABELS,
     FieldSource,
     MembersField,
     RasterField,
     RunLengthField,
 )
 from longhaul.prepare.splits import Split
-from longhaul.prepare.step import FieldStep, Step, steps_on
+from longhaul.prepare.step import AddingStep, FieldStep, Step, steps_on
+from longhaul.prepare.user_dataset import PythonDataset
 from longhaul.schema import Effect, Name, Settings
 
-SOURCE_KINDS = ("url", "path", "simulate")
-
-
-def _name_the_step(value: Any) -> Any:
-    """Users write `- fftshift` or `- bin: {factor: 2}`."""
-    if isinstance(value, str):
-        return {"step": value}
-    if isinstance(value, dict) and "step" not in value:
-        name, parameters = next(iter(value.items()), (None, None))
-        if len(value) != 1 or not isinstance(parameters, dict | None):
-            raise ValueError("must be one step with its settings under it, as in bin: {factor: 2}")
-        return (parameters or {}) | {"step": name}
-    return value
-
-
-# Those that need nothing but the sample, and so can run anywhere.
-_Alone = (
-    Crop | Bin | Resize | FftShift | Threshold | Cast | Upsample | Oversample | Centre | Classes
-)
-SampleStep = Annotated[_Alone | OwnStep, ByName("step"), BeforeValidator(_name_the_step)]
-AnyStep = Annotated[
-    _Alone | FlatField | Patches | Reconstruct | Synthesise | OwnStep,
-    ByName("step"),
-    BeforeValidator(_name_the_step),
-]
 SampleSteps = Annotated[tuple[SampleStep, ...], Field(max_length=MOST_STEPS)]
-AnySimulation = Annotated[
-    SimulatedScan | SimulatedCrystals | SimulatedCells, Field(discriminator="name")
-]
 
 
 class LayeredSource(Source):
-    # Have the address prove once that it gives the pinned bytes, even if the store holds those.
-    # config/layers.py sets it where a layer changes the address, and inherits the checksum.
+    # Download once from this URL to verify its checksum, even if the store already has the file.
+    # config/layers.py sets it when a layer changes the URL but inherits the checksum.
     confirm: Annotated[bool, Effect.NONE] = False
 
 
@@ -87,7 +53,7 @@ class FileSettings(LayeredSource):
     simulate: AnySimulation | None = None
     list: bool = False  # whether the file only lists the addresses of the data
     limit: PositiveInt | None = None
-    connections: Annotated[int, Field(ge=1, le=MOST_CONNECTIONS), Effect.NONE] = 16
+    connections: Annotated[int, Field(ge=1, le=MAX_CONNECTIONS), Effect.NONE] = 16
     success: Annotated[FileSuccess, Effect.NONE] = FileSuccess()
 
     @model_validator(mode="after")
@@ -118,7 +84,7 @@ class ReferenceSettings(LayeredSource):
 
 
 class ShardSettings(Settings):
-    """How samples lie in files. These give the files a new key, but not what is made from them."""
+    """The shards' layout. A change rewrites the shards, but reruns nothing downstream."""
 
     compression: Literal["none", "zstd", "gzip", "lzf"] = "none"
     level: Annotated[int, Field(ge=1, le=9)] | None = None
@@ -132,12 +98,19 @@ class ShardSettings(Settings):
 
 
 class Recipe(Settings):
-    """From a dataset's files to its samples."""
+    """The settings that turn a dataset's files into samples."""
 
     fields: dict[Name, FieldSource] = Field(default_factory=dict)
-    python: Named | None = None  # the user's code that makes the samples, in place of `fields`
+    # In place of `fields`: the user's code that makes the samples, or a file with their shards.
+    python: PythonDataset | None = None
+    from_shards: Name | None = None
     prepare: tuple[AnyStep, ...] = ()
     allow_missing: Annotated[NonNegativeInt | None, AfterValidator(lambda n: n or None)] = None
+
+    @property
+    def has_whole_samples(self) -> bool:
+        """Whether its samples come complete, so that their fields are known only in the job."""
+        return bool(self.python or self.from_shards)
 
     @property
     def is_by_members(self) -> bool:
@@ -145,35 +118,14 @@ class Recipe(Settings):
         return has_members and not is_stacked(self.fields)
 
     @property
-    def reconstruct(self) -> Reconstruct | None:
-        return next((step for step in self.prepare if isinstance(step, Reconstruct)), None)
+    def stage_steps(self) -> tuple[StageStep, ...]:
+        return tuple(step for step in self.prepare if isinstance(step, StageStep))
 
     @property
-    def steps_before_reconstruct(self) -> tuple[AnyStep, ...]:
-        return tuple(takewhile(lambda step: not isinstance(step, Reconstruct), self.prepare))
-
-    @property
-    def from_probe(self) -> Synthesise | None:
-        """The step that makes all samples to train on, where there are no labels."""
-        return next((s for s in self.prepare if isinstance(s, Synthesise) and s.probe), None)
-
-    @property
-    def has_given_labels(self) -> bool:
-        is_cut = any(isinstance(step, Patches) and step.image for step in self.prepare)
-        return is_cut or LABELS in self.fields
-
-    @property
-    def measured_steps(self) -> tuple[FieldStep, ...]:
-        """Those that leave the frames as a probe would give them, and not yet fit for a network."""
-        if self.reconstruct or self.from_probe:
-            before = takewhile(lambda s: not isinstance(s, Reconstruct | Synthesise), self.prepare)
-            return steps_on(FRAMES, tuple(before))
-        steps = [step for step in self.frame_steps if not step.varies_by_epoch]
-        while steps and not (
-            isinstance(steps[-1], Crop | FftShift) or getattr(steps[-1], "above", None)
-        ):
-            steps.pop()
-        return tuple(steps)
+    def generator(self) -> AddingStep | None:
+        """The step that makes all training samples, if the measured ones are only for inference."""
+        adding = (step for step in self.prepare if isinstance(step, AddingStep))
+        return next((step for step in adding if step.replaces_samples), None)
 
     @property
     def frame_steps(self) -> tuple[FieldStep, ...]:
@@ -189,7 +141,8 @@ class Recipe(Settings):
         return {f.crops for f in self.fields.values() if isinstance(f, MembersField)}
 
     def files_read(self) -> list[str]:
-        return [*self.field_files(), *(ref.file for step in self.prepare for ref in step.arrays())]
+        of_steps = [ref.file for step in self.prepare for ref in step.arrays()]
+        return [*self.field_files(), *of_steps, *filter(None, [self.from_shards])]
 
 
 class DatasetSettings(Recipe):
@@ -202,24 +155,29 @@ class DatasetSettings(Recipe):
     samples_per_part: PositiveInt = 1024
     workers: Annotated[PositiveInt | None, Effect.NONE] = None
     run: RunStages = ()
-    success: Annotated[DatasetSuccess, Effect.NONE] = DatasetSuccess()
+    success: Annotated[DatasetSuccess, BeforeValidator(with_plugin_stages), Effect.NONE] = (
+        DatasetSuccess()
+    )
 
     @property
     def readable(self) -> list[str]:
-        """What a field may name as its file."""
+        """The names that a field's `file` may have: those of its files and shell stages."""
         return [*self.files, *(stage.name for stage in self.run)]
 
     @property
     def scaled_fields(self) -> dict[str, FieldSource]:
-        before = self.steps_before_reconstruct if self.reconstruct else None
+        defining = next((step for step in self.stage_steps if step.DEFINES_PIXEL_SIZE), None)
+        before = self.prepare[: self.prepare.index(defining)] if defining else None
         return with_scale(self.fields, self.geometry, before)
 
     @field_validator("prepare")
     @classmethod
-    def _with_a_probe_for_given_labels(
+    def _with_implied_steps(
         cls, steps: tuple[AnyStep, ...], info: ValidationInfo
     ) -> tuple[Step, ...]:
-        return with_implied_reconstruct(steps, has_labels=LABELS in info.data.get("fields", ()))
+        for spec in registry.models_for(steps):
+            steps = spec.hooks.complete_steps(steps, info.data.get("fields", ()))
+        return steps
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -227,17 +185,20 @@ class DatasetSettings(Recipe):
             raise ValueError("needs files, run, or the reference of an exported dataset. Add one")
         if twice := self.files.keys() & {stage.name for stage in self.run}:
             raise ValueError(f"has a file and a stage that are both {min(twice)}. Rename one")
-        if self.python and (self.fields or self.reference):
-            raise ValueError("has python, which makes its samples. Remove fields and reference")
-        if self.python and any(file.list for file in self.files.values()):
-            raise ValueError("has python, which is given paths, and a list has none. Use fields")
-        if self.python and not all(step.stands_alone for step in self.prepare):
-            raise ValueError("has python, and a step that needs fields. Remove the step")
+        if self.python and self.from_shards:
+            raise ValueError("has both python and from_shards to make its samples. Remove one")
+        key = "python" if self.python else "from_shards"
+        if self.has_whole_samples and (self.fields or self.reference):
+            raise ValueError(f"has {key}, which makes its samples. Remove fields and reference")
+        if self.has_whole_samples and any(file.list for file in self.files.values()):
+            raise ValueError(f"has {key}, which is given paths, and a list has none. Use fields")
+        if self.has_whole_samples and not all(step.is_self_contained for step in self.prepare):
+            raise ValueError(f"has {key}, and a step that needs fields. Remove the step")
         if self.reference and (self.files or self.fields):
             raise ValueError(
                 "has a reference, which brings its own samples. Remove files and fields"
             )
-        if self.reference and not all(step.stands_alone for step in self.prepare):
+        if self.reference and not all(step.is_self_contained for step in self.prepare):
             raise ValueError("has a reference, and a step that needs its files. Remove the step")
         return self
 
@@ -259,9 +220,9 @@ class DatasetSettings(Recipe):
             raise ValueError("has allow_missing, but no list and no field with members. Remove it")
         if len(self.crop_indexes) > 1:
             raise ValueError("has fields that differ in crops. Give all the same index")
-        if self.is_by_members and self.reconstruct:
+        if self.is_by_members and self.stage_steps:
             raise ValueError(
-                "has fields with members, but reconstruct needs one array of positions"
+                f"has fields with members, but {self.stage_steps[0].step} needs each as one array"
             )
         if taken := set(ADDED) & set(self.fields):
             raise ValueError(f"has a field {taken.pop()}, a name that longhaul uses. Rename it")
@@ -286,24 +247,12 @@ class DatasetSettings(Recipe):
         return self
 
     @model_validator(mode="after")
-    def _steps_are_in_order(self) -> Self:
-        if self.from_probe and self.split and (self.split.by != "random" or self.split.test):
-            raise ValueError(
-                "synthesises from a probe alone, so its samples have no places, and its whole scan "
-                "is held out. Remove split, or make it random with `test: 0`"
-            )
-        if fault := order_fault(self.prepare) or grid_fault(self.geometry, self.prepare):
+    def _steps_fit_together(self) -> Self:
+        hooks = (spec.hooks for spec in registry.models_for(self.prepare))
+        if fault := (
+            order_fault(self.prepare)
+            or geometry_fault(self.prepare, self.geometry)
+            or first_fault(each.dataset_fault(self) for each in hooks)
+        ):
             raise ValueError(fault)
-        return self
-
-    @model_validator(mode="after")
-    def _pixel_size_is_known(self) -> Self:
-        is_known = self.geometry.pixel_size_m or has_lengths(self.fields)
-        if self.reconstruct and not is_known and self.geometry.distance_m:
-            before = self.steps_before_reconstruct
-            if any(isinstance(step, Crop) and step.field == FRAMES for step in before):
-                raise ValueError(
-                    "crops its frames before it reconstructs, which changes the object's pixel "
-                    "size. State it, as geometry.pixel_size_m"
-                )
         return self

@@ -1,14 +1,14 @@
-"""How a dataset's fields fit together, and what its other settings mean for them."""
+"""Checking a dataset's fields against each other, and deriving the scale of its positions."""
 
 from collections.abc import Mapping, Sequence
 
-from longhaul.formats.units import METRES, PIXELS
+from longhaul.formats.units import PIXELS
 from longhaul.prepare.fields import ArrayField, FieldSource, MembersField, is_stacked, mask_of
 from longhaul.prepare.geometry import Geometry, Scale
 from longhaul.prepare.images import Bin, Crop, Resize
-from longhaul.prepare.samples import FRAMES, IMAGE, LABEL, POSITIONS, VOLUMES
+from longhaul.prepare.samples import FRAMES, IMAGE, LABEL, POSITIONS
 from longhaul.prepare.step import Step, steps_on
-from longhaul.schema import decisive
+from longhaul.schema import key_settings
 
 
 def fields_fault(fields: Mapping[str, FieldSource]) -> str | None:
@@ -28,28 +28,13 @@ def fields_fault(fields: Mapping[str, FieldSource]) -> str | None:
     return None
 
 
-def grid_fault(geometry: Geometry, steps: Sequence[Step]) -> str | None:
-    """A crystal's voxel follows from the detector's pixel, and from the bins of `centre` alone."""
-    for step in steps if geometry.rocking_step_deg else ():
-        if step.step in ("bin", "resize", "upsample", "oversample") and VOLUMES & {*step.writes}:
-            return (
-                f"has the geometry of a rocking curve, and its {step.step} step would make its "
-                "voxel sizes wrong. Remove the step: centre bins a volume"
-            )
-    return None
-
-
-def has_lengths(fields: Mapping[str, FieldSource]) -> bool:
-    """Whether the config says that the positions are lengths."""
-    return getattr(fields.get(POSITIONS), "unit", None) in METRES
-
-
 def with_scale(
-    fields: Mapping[str, FieldSource], geometry: Geometry, before_reconstruct: Sequence[Step] | None
+    fields: Mapping[str, FieldSource], geometry: Geometry, sizing_steps: Sequence[Step] | None
 ) -> dict[str, FieldSource]:
-    """The positions are given all that decides their pixels, so that it is in their key.
+    """Attach to the positions all that converts them to pixels, so that it enters their key.
 
-    What they have already is from a model's training set, and stays where nothing else is said.
+    An existing scale is inherited from the training set, and is kept unless it is overridden.
+    `sizing_steps` are those before the step that defines the pixel size, if there is one.
     """
     field = fields.get(POSITIONS)
     if not isinstance(field, ArrayField):
@@ -57,15 +42,13 @@ def with_scale(
     old = field.scale or Scale()
     geometry = geometry.over(old.geometry or Geometry())
     steps = old.steps
-    if before_reconstruct is not None:
-        sizing = [
-            s for s in steps_on(FRAMES, before_reconstruct) if isinstance(s, Crop | Bin | Resize)
-        ]
-        steps = decisive(sizing) if any(isinstance(step, Crop) for step in sizing) else None
+    if sizing_steps is not None:
+        sizing = [s for s in steps_on(FRAMES, sizing_steps) if isinstance(s, Crop | Bin | Resize)]
+        steps = key_settings(sizing) if any(isinstance(step, Crop) for step in sizing) else None
     # With no `unit`, the file may state one. The plan leaves the geometry out where it does not.
     counts = field.unit != PIXELS and geometry.stated
     scale = Scale(geometry=geometry if counts else None, steps=steps)
     return {
         **fields,
-        POSITIONS: field.model_copy(update={"scale": scale if decisive(scale) else None}),
+        POSITIONS: field.model_copy(update={"scale": scale if key_settings(scale) else None}),
     }

@@ -1,4 +1,4 @@
-"""Laying each config file over those before it."""
+"""Merging config files. Each is a layer, which overrides the earlier ones."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -6,7 +6,6 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from longhaul.config.dataset import SOURCE_KINDS
 from longhaul.config.limits import require_within_limits
 from longhaul.config.reading import read_values
 from longhaul.errors import LonghaulError
@@ -14,12 +13,15 @@ from longhaul.fetch.addresses import Origin, origin
 from longhaul.fetch.settings import ALGORITHMS
 
 MATRIX, SABATH = "matrix", "sabath"
-# A reference dataset takes the place of these.
-DONE_BY_EXPORT = {"files", "fields", "prepare", "allow_missing", "split", "shards"}
-# Settings whose `name` picks their kind, less the names of the user's that lie between these keys.
+# A dataset has one of these.
+SAMPLE_SOURCES = {"fields", "python", "from_shards"}
+# A layer that gives a dataset a `reference` removes these settings from the earlier layers.
+REPLACED_BY_REFERENCE = {"files", "fields", "prepare", "allow_missing", "split", "shards"}
+SOURCE_KINDS = ("url", "path", "simulate")
+# Groups whose `name` selects their class. The paths leave out user-chosen names.
 NAMED_KINDS = {("experiments", "model"), ("datasets", "files", "simulate")}
-# Within a dataset or an experiment: those that may be just their `name`.
-NAMED_IN_SHORT = {("python",), ("model",), ("model", "loss")}
+# Groups that may be written as a string: `model: x` means `model: {name: x}`.
+NAME_SHORTHANDS = {("python",), ("model",), ("model", "loss")}
 
 
 @dataclass(frozen=True)
@@ -33,25 +35,25 @@ def read_layer(path: Path) -> Layer:
 
 
 def layer_of(name: str, values: Mapping[str, Any]) -> Layer:
-    """A matrix gets dotted keys however it was written, so that layers agree on them."""
+    """Nested matrix keys are flattened to dotted ones, so that layers merge on the same keys."""
     values = dict(values)
     require_within_limits(name, values)
     if isinstance(values.get("experiments"), dict):
         values["experiments"] = experiments = dict(values["experiments"])
         for key, each in experiments.items():
             if isinstance(each, dict) and isinstance(each.get(MATRIX), dict):
-                place = f"{name}: experiments.{key}.{MATRIX}"
-                experiments[key] = each | {MATRIX: _with_dots(place, each[MATRIX])}
+                location = f"{name}: experiments.{key}.{MATRIX}"
+                experiments[key] = each | {MATRIX: _with_dots(location, each[MATRIX])}
     return Layer(name, values)
 
 
-def _with_dots(place: str, group: dict[Any, Any]) -> dict[str, Any]:
+def _with_dots(location: str, group: dict[Any, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in group.items():
-        inner = _with_dots(f"{place}.{key}", value) if isinstance(value, dict) else {}
+        inner = _with_dots(f"{location}.{key}", value) if isinstance(value, dict) else {}
         for name, item in ({f"{key}.{k}": v for k, v in inner.items()} or {key: value}).items():
             if str(name) in flat:
-                raise LonghaulError(f"{place}.{name} is given twice. Keep one.")
+                raise LonghaulError(f"{location}.{name} is given twice. Keep one.")
             flat[str(name)] = item
     return flat
 
@@ -66,7 +68,7 @@ def overlay(base: Any, over: Any, path: tuple[str, ...] = ()) -> Any:
         over = {"manifest": over}
     if not isinstance(over, dict):
         return over
-    if isinstance(base, str) and path[2:] in NAMED_IN_SHORT:
+    if isinstance(base, str) and path[2:] in NAME_SHORTHANDS:
         base = {"name": base}
     both = _still_valid(base, over, path) if isinstance(base, dict) else {}
     for key, value in over.items():
@@ -78,20 +80,19 @@ def overlay(base: Any, over: Any, path: tuple[str, ...] = ()) -> Any:
 
 
 def _still_valid(base: dict[str, Any], over: dict[str, Any], path: tuple[str, ...]) -> Any:
-    """The part of `base` that keeps its meaning, where `over` picks another kind of thing."""
+    """Drop the settings that `over` makes obsolete, such as those of a model that it replaces."""
     section = path[2:3] if path[:1] == ("datasets",) else ()
     if section == ("split",) and over.get("by", base.get("by")) != base.get("by"):
         return {}
     if path[:1] == ("datasets",) and len(path) == 2:
         outdated = {"reference"} if over.get("files") else set()
         if over.get("reference") and not base.get("reference"):
-            outdated = DONE_BY_EXPORT | {"python"}
-        if over.get("python"):
-            outdated |= {"fields", "reference"}
-        elif over.get("fields"):
-            outdated = outdated | {"python"}
+            outdated = REPLACED_BY_REFERENCE | SAMPLE_SOURCES
+        if given := {key for key in SAMPLE_SOURCES if over.get(key)}:
+            outdated |= SAMPLE_SOURCES - given
+            outdated |= {"reference"} if given != {"fields"} else set()
         return {key: value for key, value in base.items() if key not in outdated}
-    has_kinds = path[2:] in NAMED_IN_SHORT or (len(path) % 2 and path[::2] in NAMED_KINDS)
+    has_kinds = path[2:] in NAME_SHORTHANDS or (len(path) % 2 and path[::2] in NAMED_KINDS)
     if has_kinds and over.get("name", base.get("name")) != base.get("name"):
         return {}
     is_source = (section, len(path)) in ((("files",), 4), (("reference",), 3))
@@ -100,7 +101,7 @@ def _still_valid(base: dict[str, Any], over: dict[str, Any], path: tuple[str, ..
         outdated = set(SOURCE_KINDS) - set(over)
         if over.get("simulate"):
             outdated |= {"list", "limit", "connections"}
-        # A token is meant for the host that it was written beside.
+        # A token must not be sent to a host that it was not configured for.
         if base.get("url") and _first_origin(base) != _first_origin(over):
             outdated.add("token_env")
         return {key: value for key, value in base.items() if key not in outdated}
@@ -116,15 +117,15 @@ def _still_valid(base: dict[str, Any], over: dict[str, Any], path: tuple[str, ..
 
 
 def _with_confirmation(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """A new address under an inherited checksum may be a mirror, or another file."""
+    """Set `confirm` for a new URL with an inherited checksum: it may not be the same file."""
     strongest = next((name for name in ALGORITHMS if (base | over).get(name)), None)
     if strongest is None or strongest in over:
         return {key: value for key, value in base.items() if key != "confirm"}
-    old, new = _places(base), _places(over)
+    old, new = _addresses(base), _addresses(over)
     return base | {"confirm": True} if old and new and not old & new else base
 
 
-def _places(source: dict[str, Any]) -> set[str]:
+def _addresses(source: dict[str, Any]) -> set[str]:
     given = source.get("url") or source.get("path") or []
     return {str(each).strip() for each in (given if isinstance(given, list) else [given])}
 

@@ -1,4 +1,4 @@
-"""How large a config may be, as it is written and once it is expanded."""
+"""Size limits for a config, before and after its sweeps and manifests are expanded."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,23 +6,23 @@ from typing import Any
 
 from longhaul.errors import LonghaulError
 
-# Of one config file or manifest. Keys count as values, and an alias as all that it stands for.
+# For one config file or manifest. Keys count as values, and a YAML alias counts as its expansion.
 MOST_BYTES = 4 << 20
 MOST_VALUES = 100_000
 MOST_LEVELS = 32
-MOST_KEY_CHARACTERS = 500  # with the keys above it
+MOST_KEY_CHARACTERS = 500  # of the whole dotted key
 MOST_DIGITS = 100
-# A text counts as one more value for each so many characters.
+# A string counts as one more value for every 100 characters.
 VALUE_CHARACTERS = 100
 
-# Of all sweeps and manifests together.
+# For all sweeps and manifests together.
 MOST_POINTS = 10_000
 MOST_EXPANDED_VALUES = 2_000_000
 
 MOST_MATRIX_KEYS = 50
 MOST_STEPS = 100
 MOST_EXPRESSION_CHARACTERS = 10_000
-# Planning recurses along these two.
+# Planning recurses along a `run` list, and along a chain of `init_from`.
 MOST_STAGES = 50
 MOST_ANCESTORS = 100
 
@@ -45,7 +45,7 @@ def read_bounded(path: Path) -> bytes:
 
 
 def weight(value: Any) -> int:
-    """What it counts for itself, less what it holds."""
+    """How many values it counts as, not including its items."""
     return 1 + (len(value) // VALUE_CHARACTERS if isinstance(value, str) else 0)
 
 
@@ -54,7 +54,7 @@ def size_of(value: Any) -> int:
 
 
 def require_within_limits(name: str, values: Any) -> None:
-    """Before anything recurses into them. Those from Python may even hold themselves."""
+    """Call it before any recursion: values that come from Python may contain cycles."""
     size, too_large = 0, 10**MOST_DIGITS
     for each, level, key_characters in _walk(values):
         if (size := size + weight(each)) > MOST_VALUES:
@@ -73,7 +73,7 @@ def require_within_limits(name: str, values: Any) -> None:
 
 
 def _walk(values: Any) -> Iterator[tuple[Any, int, int]]:
-    """Each key and value, with the number of groups and lists around it, and its key's length."""
+    """Yield each key and value, with its nesting depth and the length of its dotted key."""
     left = [(values, 0, 0)]
     while left:
         yield (top := left.pop())

@@ -20,7 +20,7 @@ from longhaul.errors import LonghaulError
 
 @on_one_line()
 def load_config(files: Sequence[str | Path], overrides: Mapping[str, Any] | None = None) -> Config:
-    """Lay the files over each other in order, and `overrides` (from --config) over them all."""
+    """Merge the files in order, and then `overrides`, which come from --config."""
     layers = [read_layer(Path(file)) for file in files]
     return config_of([*layers, layer_of("--config", overrides)] if overrides else layers)
 
@@ -36,17 +36,17 @@ def config_of(layers: Sequence[Layer]) -> Config:
     try:
         config = Config.model_validate(whole.values)
     except ValidationError as error:
-        places = [details["loc"] for details in error.errors()]
-        raise LonghaulError(whole.message(*explain(error, Config), places)) from None
+        locations = [details["loc"] for details in error.errors()]
+        raise LonghaulError(whole.message(*explain(error, Config), locations)) from None
     if faults := list(broken_references(config)):
-        place, complaint = faults[0]
-        text = complaint if isinstance(complaint, str) else complaint()
-        raise LonghaulError(whole.message(place, text, [each for each, _ in faults]))
+        location, problem = faults[0]
+        text = problem if isinstance(problem, str) else problem()
+        raise LonghaulError(whole.message(location, text, [each for each, _ in faults]))
     return config
 
 
 def refuse_unread(of_snakemake: Sequence[str | Path], files: Sequence[str | Path]) -> None:
-    """A Snakefile's `configfile:` is for its own rules. Experiments in it would be passed over."""
+    """Raise if a Snakefile's `configfile:` has experiments, which would be silently ignored."""
     for file in {*map(os.path.realpath, of_snakemake)} - {*map(os.path.realpath, files)}:
         if read_values(Path(file)).keys() & {"datasets", "experiments"}:
             raise LonghaulError(

@@ -1,4 +1,4 @@
-"""Sweeps: an experiment with a `matrix` becomes an experiment for each choice of its values."""
+"""Sweeps: an experiment with a `matrix` becomes one for each combination of values."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ from typing import Any
 
 from longhaul.config import limits
 from longhaul.config.layers import MATRIX, SABATH, Layer, overlay
-from longhaul.config.messages import Location, blame, dotted, suggestion
+from longhaul.config.messages import Location, dotted, file_to_blame, suggestion
 from longhaul.config.points import Point, as_text, point_name
 from longhaul.errors import LonghaulError
 from longhaul.schema import NAME_PATTERN
@@ -19,62 +19,62 @@ KEY_PATTERN = re.compile(r"[^.\[\]]+(\.[^.\[\]]+|\[\d+\])*")
 
 
 class _NoSuchItem(Exception):
-    """A matrix key leads into a list, and to no one item of it."""
+    """A matrix key points into a list, but does not select exactly one item."""
 
 
 @dataclass(frozen=True)
 class _Origin:
-    """Where the experiment or the dataset of a point comes from."""
+    """The sweep point that an experiment or a dataset was generated for."""
 
     point: Point
-    base: tuple[str, str]  # what it is a changed copy of
-    places: dict[str, str]  # the dotted name in it that each matrix key has set
+    base: tuple[str, str]  # the section and name of the entry that it was copied from
+    settings_set: dict[str, str]  # matrix key → the dotted name of the setting that it sets
 
 
 @dataclass
 class Expansion:
-    """The config's values with each sweep's points in its place, and the way back for errors."""
+    """The config with its sweeps expanded. It maps errors back to what the user wrote."""
 
     layers: Sequence[Layer]
     values: dict[str, Any]
     _origins: dict[tuple[str | int, ...], _Origin] = field(default_factory=dict)
     _point_count: int = 0
-    _size: int = 0  # of all that has been added to what was written
+    _size: int = 0  # the number of values that expansion has added
 
     def grow(self, size: int, location: Location) -> None:
         self._size += size
         if self._size > limits.MOST_EXPANDED_VALUES:
-            complaint = (
+            problem = (
                 f"takes the config past {limits.MOST_EXPANDED_VALUES:,} values, with its sweeps "
                 "and manifests written out. Divide them among several config files."
             )
-            raise LonghaulError(self.message(location, complaint))
+            raise LonghaulError(self.message(location, problem))
 
-    def message(self, location: Location, complaint: str, others: Sequence[Location] = ()) -> str:
-        """A fault as its author would look for it. `others` are the places of all faults."""
+    def message(self, location: Location, problem: str, others: Sequence[Location] = ()) -> str:
+        """Name the file and key as the user wrote them. `others` locates all errors found."""
         origin = self._origins.get(tuple(location[:2]))
         if origin is None:
-            return f"{blame(self.layers, location)}: {dotted(location)} {complaint}"
+            return f"{file_to_blame(self.layers, location)}: {dotted(location)} {problem}"
         point, written = origin.point, (*origin.base, *location[2:])
         name = dotted(written).removeprefix(dotted(origin.base)).lstrip(".")
         matrix = ("experiments", point.sweep, MATRIX)
-        for key, place in reversed(origin.places.items()):
-            if _is_within(name, place):
-                where = f"{dotted((*matrix, key))}{name.removeprefix(place)}"
-                return f"{blame(self.layers, (*matrix, key))}: {where} {complaint}"
-        keys = [key for key, place in origin.places.items() if _is_within(place, name)]
+        for key, setting in reversed(origin.settings_set.items()):
+            if _is_within(name, setting):
+                where = f"{dotted((*matrix, key))}{name.removeprefix(setting)}"
+                return f"{file_to_blame(self.layers, (*matrix, key))}: {where} {problem}"
+        keys = [key for key, setting in origin.settings_set.items() if _is_within(setting, name)]
         if not keys and not self._is_at_every_point(location, others):
             keys = list(point.values)
         if not keys:
-            return f"{blame(self.layers, written)}: {dotted(written)} {complaint}"
+            return f"{file_to_blame(self.layers, written)}: {dotted(written)} {problem}"
         choice = ", ".join(f"{key}: {as_text(point.values[key])}" for key in keys)
-        file = blame(self.layers, (*matrix, keys[0]))
-        return f"{file}: {dotted(matrix)} sets {choice}, and then {dotted(written)} {complaint}"
+        file = file_to_blame(self.layers, (*matrix, keys[0]))
+        return f"{file}: {dotted(matrix)} sets {choice}, and then {dotted(written)} {problem}"
 
     def _is_at_every_point(self, location: Location, faults: Sequence[Location]) -> bool:
-        base, places = self._origins[tuple(location[:2])].base, set(map(tuple, faults))
+        base, failed = self._origins[tuple(location[:2])].base, set(map(tuple, faults))
         copies = (copy for copy, origin in self._origins.items() if origin.base == base)
-        return all((*copy, *location[2:]) in places for copy in copies)
+        return all((*copy, *location[2:]) in failed for copy in copies)
 
     def expand(self) -> None:
         given = self.values.get("experiments")
@@ -100,21 +100,21 @@ class Expansion:
 
     def _axes(self, sweep: str, matrix: Any) -> dict[str, list[Any]]:
         if not re.fullmatch(NAME_PATTERN, sweep):
-            cure = "Use up to 80 letters, digits, _ and -."
-            raise LonghaulError(self.message(("experiments", sweep), f"is no name. {cure}"))
+            fix = "Use up to 80 letters, digits, _ and -."
+            raise LonghaulError(self.message(("experiments", sweep), f"is no name. {fix}"))
         if not isinstance(matrix, dict):
             raise self._fault(sweep, "must give settings their values, as in train.lr: [0.1, 0.3].")
         if len(matrix) > limits.MOST_MATRIX_KEYS:
-            complaint = f"has {len(matrix):,} keys. Keep it to {limits.MOST_MATRIX_KEYS}."
-            raise self._fault(sweep, complaint)
+            problem = f"has {len(matrix):,} keys. Keep it to {limits.MOST_MATRIX_KEYS}."
+            raise self._fault(sweep, problem)
         for key, values in matrix.items():
             if not KEY_PATTERN.fullmatch(key) or _parts(key)[0] == MATRIX:
                 raise self._fault(sweep, "is no setting's name. Write it as in train.lr.", key)
             if len(_parts(key)) > limits.MOST_LEVELS:
                 raise self._fault(sweep, f"{limits.TOO_DEEP}.", key)
             if _parts(key)[:2] == [DATASET, SABATH]:
-                cure = f"Make a dataset of each manifest, and list those as {DATASET}."
-                raise self._fault(sweep, f"cannot vary. {cure}", key)
+                fix = f"Make a dataset of each manifest, and list those as {DATASET}."
+                raise self._fault(sweep, f"cannot vary. {fix}", key)
             if not isinstance(values, list) or not values:
                 raise self._fault(sweep, "must be a list of values, as in [0.1, 0.3].", key)
             seen = set()
@@ -129,8 +129,8 @@ class Expansion:
         count = math.prod(map(len, axes.values()))
         self._point_count += count
         if self._point_count > limits.MOST_POINTS:
-            complaint = f"has {count:,} points. Keep all sweeps together to {limits.MOST_POINTS:,}."
-            raise self._fault(sweep, complaint)
+            problem = f"has {count:,} points. Keep all sweeps together to {limits.MOST_POINTS:,}."
+            raise self._fault(sweep, problem)
         chosen = sum(limits.size_of(values) * count // len(values) for values in axes.values())
         self.grow(count * limits.size_of(base) + chosen, ("experiments", sweep, MATRIX))
 
@@ -141,7 +141,7 @@ class Expansion:
         datasets, given = self.values.get("datasets"), settings.get(DATASET)
         names = [str(each) for each in (given if isinstance(given, list) else [given])]
         known = datasets.keys() & names if isinstance(datasets, dict) else ()
-        # Validation has the words for a dataset that is not there, or is named twice.
+        # A dataset that is missing, or listed twice, is reported later by validation.
         if of_data and len(known) == len(names):
             naming = {k: v for k, v in point.values.items() if k in of_data or k == DATASET}
             stems = [f"{point.sweep}-{each}" for each in names] if names[1:] else [point.sweep]
@@ -152,32 +152,32 @@ class Expansion:
         return settings | {MATRIX: point.as_read()}
 
     def _copy_dataset(self, name: str, point: Point, original: str, keys: list[str]) -> None:
-        """Points that differ only in other settings share it."""
+        """Points with the same dataset settings share one copy."""
         if ("datasets", name) in self._origins:
             return
         datasets = self.values["datasets"]
         if name in datasets:
-            complaint = f"makes the dataset {name}, which is there already. Rename one."
-            raise self._fault(point.sweep, complaint)
+            problem = f"makes the dataset {name}, which is there already. Rename one."
+            raise self._fault(point.sweep, problem)
         self.grow(limits.size_of(datasets[original]), ("experiments", point.sweep, MATRIX))
         datasets[name] = self._copy(name, point, ("datasets", original), datasets[original], keys)
 
     def _copy(
         self, name: str, point: Point, base: tuple[str, str], settings: Any, keys: list[str]
     ) -> dict[str, Any]:
-        settings, places = overlay(settings, {}, base), {}
-        for key in sorted(keys, key=lambda key: _turn(key, point.values[key])):
+        settings, settings_set = overlay(settings, {}, base), {}
+        for key in sorted(keys, key=lambda key: _application_order(key, point.values[key])):
             parts = _parts(key)[1:] if base[0] == "datasets" else _parts(key)
             try:
-                change, place = _change(settings, parts, point.values[key])
+                change, setting = _change(settings, parts, point.values[key])
             except _NoSuchItem as fault:
                 raise self._fault(point.sweep, str(fault), key) from None
-            settings, places[key] = overlay(settings, change, base), place.lstrip(".")
-        self._origins[base[0], name] = _Origin(point, base, places)
+            settings, settings_set[key] = overlay(settings, change, base), setting.lstrip(".")
+        self._origins[base[0], name] = _Origin(point, base, settings_set)
         return dict(settings)
 
-    def _fault(self, sweep: str, complaint: str, *key: str) -> LonghaulError:
-        return LonghaulError(self.message(("experiments", sweep, MATRIX, *key), complaint))
+    def _fault(self, sweep: str, problem: str, *key: str) -> LonghaulError:
+        return LonghaulError(self.message(("experiments", sweep, MATRIX, *key), problem))
 
 
 def _points(sweep: str, axes: dict[str, list[Any]]) -> Iterator[Point]:
@@ -189,10 +189,10 @@ def _parts(key: str) -> list[str]:
     return re.findall(r"\[\d+\]|[^.\[]+", key)
 
 
-def _turn(key: str, value: Any) -> tuple[Any, ...]:
-    """A group and its kind are set before what is in it, which they might otherwise outdate.
+def _application_order(key: str, value: Any) -> tuple[Any, ...]:
+    """Sort key: set a group and its kind before its members, which would otherwise be dropped.
 
-    Items leave a list last, and from its end, so that each place is that of the list as written.
+    List items are removed last, highest index first, so that indices refer to the list as written.
     """
     if value is None:
         return True, key[-1] != "]", [-int(n) for n in re.findall(r"\[(\d+)", key)]
@@ -200,14 +200,14 @@ def _turn(key: str, value: Any) -> tuple[Any, ...]:
 
 
 def _change(old: Any, parts: list[str], value: Any) -> tuple[Any, str]:
-    """What to lay over `old` to put the value there, and the dotted name of that place."""
+    """The overlay on `old` that sets the value at `parts`, and that setting's dotted name."""
     if not parts:
         return value, ""
     if not isinstance(old, list) and not parts[0].startswith("["):
-        change, place = _change(
+        change, setting = _change(
             old.get(parts[0]) if isinstance(old, dict) else None, parts[1:], value
         )
-        return {parts[0]: change}, f".{parts[0]}{place}"
+        return {parts[0]: change}, f".{parts[0]}{setting}"
     items = old if isinstance(old, list) else []
     index = _index(items, parts[0])
     item = items[index]
@@ -215,9 +215,9 @@ def _change(old: Any, parts: list[str], value: Any) -> tuple[Any, str]:
     rest = parts if is_step and (parts[1:] or value is not None) else parts[1:]
     if rest and isinstance(item, str):
         item = {item: {}}
-    change, place = _change(item, rest, value)
+    change, setting = _change(item, rest, value)
     new = [] if change is None else [overlay(item, change) if rest else change]
-    return [*items[:index], *new, *items[index + 1 :]], f"[{index}]{place}"
+    return [*items[:index], *new, *items[index + 1 :]], f"[{index}]{setting}"
 
 
 def _index(items: list[Any], part: str) -> int:

@@ -1,4 +1,4 @@
-"""Turning a validation error into one sentence that names the file, the key and the cure."""
+"""Turning a validation error into one sentence that names the file, the key and the fix."""
 
 import difflib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,14 +8,15 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from longhaul import registry
 from longhaul.config.layers import NAMED_KINDS, SABATH, Layer
 from longhaul.errors import LonghaulError
 from longhaul.schema import Settings
 
 Location = Sequence[str | int]
-# Only the first fault is shown, so one that takes a search to put in words is left until then.
-Complaint = str | Callable[[], str]
-Faults = Iterator[tuple[Location, Complaint]]
+# Only the first error is shown, so a message that is slow to compute is given as a function.
+ErrorText = str | Callable[[], str]
+Faults = Iterator[tuple[Location, ErrorText]]
 
 MESSAGE_CHARACTERS = 2000
 
@@ -45,17 +46,17 @@ def on_one_line() -> Iterator[None]:
 
 
 def explain(error: ValidationError, root: type[Settings]) -> tuple[Location, str]:
-    """The place of the first fault, and what is to be said of it."""
+    """The location of the first error, and its message."""
     # A mistyped key also makes the right one missing; the first is the cause.
     details = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
     location = details["loc"]
     if details["type"] == "not_a_switch":
         location = (*location, details["ctx"]["key"])
-    return location, _complaint(details, root)
+    return location, _problem(details, root)
 
 
-def blame(layers: Sequence[Layer], location: Location) -> str:
-    """The last file among those that reach deepest towards the key."""
+def file_to_blame(layers: Sequence[Layer], location: Location) -> str:
+    """The file to name in an error: the last of those that set the longest prefix of the key."""
 
     def depth(layer: Layer) -> int:
         value: Any = layer.values
@@ -88,12 +89,12 @@ def no_dataset(name: object, datasets: Iterable[str]) -> str:
 
 
 def _is_tag(location: Location) -> bool:
-    """Whether the last key says only which kind of a union was tried."""
+    """Whether the last key is pydantic's tag for a member of a union, and not a setting."""
     has_kinds = tuple(location[::2]) in {("datasets", "split"), *NAMED_KINDS}
     return (has_kinds and len(location) % 2 == 0) or str(location[-1]).startswith(("<", "["))
 
 
-def _complaint(details: ErrorDetails, root: type[Settings]) -> str:
+def _problem(details: ErrorDetails, root: type[Settings]) -> str:
     kind, given, context = details["type"], details["input"], details.get("ctx", {})
     if kind == "extra_forbidden":
         *group, key = details["loc"]
@@ -101,7 +102,7 @@ def _complaint(details: ErrorDetails, root: type[Settings]) -> str:
             return "does not go with the keys beside it. Remove it, or those."
         if key == "success":
             return "belongs to the experiment or dataset, as in success: {train: [...]}. Move it."
-        # It has become other settings by the time that they are checked.
+        # `sabath` is valid here, though it has been translated away before validation.
         known |= {SABATH} if len(group) == 2 and group[0] in ("datasets", "experiments") else set()
         if not difflib.get_close_matches(str(key).lower(), known):
             for inner in sorted(known & {"train", "resources"}):
@@ -136,8 +137,8 @@ def _complaint(details: ErrorDetails, root: type[Settings]) -> str:
     if kind.endswith(("_type", "_parsing", "_from_float", "_number")):
         wanted = WANTED.get(kind.split("_")[0], "of another type")
         is_sweep = isinstance(given, list) and kind in ("int_type", "float_type")
-        cure = " To try each, list them under the experiment's matrix." * is_sweep
-        return f"must be {wanted}, not {given!r}.{cure}"
+        fix = " To try each, list them under the experiment's matrix." * is_sweep
+        return f"must be {wanted}, not {given!r}.{fix}"
     wish = details["msg"].replace("Input should", "must").replace("String should", "must")
     return f"{wish}, not {given!r}."
 
@@ -155,8 +156,25 @@ def _settings_at(root: type[Settings], location: Location) -> set[str]:
             groups = [group for field in fields for group in _groups_in(field.annotation)]
             is_entry_name = getattr(fields[0].annotation, "__origin__", None) is dict
         else:
-            groups = [group for group in groups if key in _tags(group)] or groups
-    return {name for group in groups for name in group.model_fields} - {"step"}
+            tagged = [group for group in groups if key in _tags(group)]
+            groups = tagged or _of_plugins(key) or groups
+    known = {name for group in groups for name in group.model_fields} - {"step"}
+    return known | _added_by_plugins(location)
+
+
+def _added_by_plugins(location: Location) -> set[str]:
+    match location:
+        case ["experiments", _, "infer"]:
+            specs = registry.plugins().models.values()
+            return {name for spec in specs for name in spec.settings.INFER.model_fields}
+        case ["datasets", _, "success"]:
+            return {stage.name for spec in registry.models().values() for stage in spec.stages}
+    return set()
+
+
+def _of_plugins(name: str) -> list[type[Settings]]:
+    kinds = (kind for spec in registry.plugins().models.values() for kind in spec.settings_classes)
+    return [kind for kind in kinds if name in _tags(kind)]
 
 
 def _groups_in(annotation: Any) -> list[type[Settings]]:

@@ -1,4 +1,4 @@
-"""Text in a config that no file system or program can take."""
+"""Finding strings in a config that are not valid as paths or command arguments."""
 
 import os
 import re
@@ -11,9 +11,9 @@ from longhaul.paths import ADDRESS
 
 # Their values may be paths on this machine.
 PATH_KEYS = {"store", "results", "path", "init_from", "code", "git", "url", SABATH, "manifest"}
-# The names of entries and, in a matrix key, of stages. They may be `env` or `params` too.
+# Matches user-chosen names in a dotted key, which must not be mistaken for `env` or `params`.
 NAMES = re.compile(r"(^datasets|^experiments|\.files|(?<=\.matrix)(\.dataset)?\.run)\.[^.]+")
-# Linux's NAME_MAX; and its PATH_MAX, less room for what lies below a store.
+# Linux's NAME_MAX, and its PATH_MAX minus room for the paths inside a store.
 MOST_NAME_BYTES, MOST_PATH_BYTES = 255, 3000
 
 
@@ -22,8 +22,8 @@ def unusable_text(value: Any, where: Location = ()) -> Iterator[tuple[Location, 
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from unusable_text(key, where) if not str(key).isprintable() else ()
             yield from unusable_text(item, (*where, key))
-    elif isinstance(value, str) and (complaint := _fault(value, where)):
-        yield where, complaint
+    elif isinstance(value, str) and (problem := _fault(value, where)):
+        yield where, problem
 
 
 def _fault(text: str, where: Location) -> str | None:
@@ -47,7 +47,7 @@ def _fault(text: str, where: Location) -> str | None:
 
 
 def _is_path(where: Location) -> bool:
-    # A matrix key is several words.
+    # A matrix key is itself dotted, so join the keys and split them again.
     name = ".".join(key for key in where if isinstance(key, str))
     words = NAMES.sub(r"\1", re.sub(r"\[\d+\]", ".", name)).strip(".").split(".")
     return words[-1] in PATH_KEYS and not {"params", "env"}.intersection(words)

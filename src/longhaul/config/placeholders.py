@@ -1,10 +1,10 @@
-"""The names in braces that a command may use."""
+"""The placeholders, such as {model}, that a shell stage's command may use."""
 
 import re
 from collections.abc import Iterable
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*(?:\.[A-Za-z0-9_][A-Za-z0-9_-]*)*"
-# Doubled braces stand for single ones. ${NAME}, {a,b} and {print $1} are the shell's or a tool's.
+# {{name}} is a literal {name}. ${NAME}, {a,b} and {print $1} are left for the shell or awk.
 PLACEHOLDER = re.compile(rf"\{{(?P<kept>\{{{_NAME}\}})\}}|(?<![$\\])\{{(?P<name>{_NAME})\}}")
 
 CODE, FOLDER = "code", "folder"
@@ -12,7 +12,7 @@ CHECKPOINTS, DEADLINE, THREADS = "checkpoints", "deadline", "threads"
 SHARDS = "shards"
 # These are followed by a dot and a name.
 PARAMS, FILES, UNPACKED, STAGES = "params", "files", "unpacked", "stages"
-# Those that stand for one file of a training or of an inference.
+# Placeholders for one output file of the `train` or `infer` stage.
 OF_TRAINING = {"model": "model.pt", "history": "history.csv"}
 OF_INFERENCE = {"predictions": "predictions.h5", "metrics": "metrics.json"}
 

@@ -1,7 +1,7 @@
 """A point of a sweep, and its name.
 
-The name depends on the point's own keys and values alone. Neither their order nor their spelling
-counts, nor which other points there are, so that results/ keeps its folders as a sweep grows.
+The name depends only on the point's own keys and values: not on their order, their spelling or the
+other points. So the folders in results/ keep their names when a sweep is extended.
 """
 
 import json
@@ -19,6 +19,8 @@ from longhaul.store.redaction import TOKEN, looks_secret, redacted
 NAME_CHARACTERS, WORD_CHARACTERS, TAG_CHARACTERS = 80, 24, 6
 NUMBER = re.compile(r"[-+]?(\d{1,99}(\.\d{0,99})?|\.\d{1,99})([eE][-+]?\d{1,2})?", re.ASCII)
 WORD_OR_NUMBER = re.compile(rf"[a-z_]{{1,16}}|{NUMBER.pattern}")
+# Points that differ only in settings of these names are repeats of one experiment.
+REPEATS = ("seed", "fold")
 PLAIN = re.compile(r"[A-Za-z0-9_-]+")
 
 
@@ -28,18 +30,24 @@ class Point(Settings):
     sweep: str
     values: dict[str, Any]
 
+    @property
+    def group(self) -> str | None:
+        """The name that it shares with the points that differ from it only in seed or fold."""
+        others = {k: v for k, v in self.values.items() if k.rpartition(".")[2] not in REPEATS}
+        return point_name(self.sweep, others) if others != self.values else None
+
     def as_read(self) -> "Point":
         return Point(sweep=self.sweep, values=_canonical("", self.values))
 
 
-class MaybeSwept(Settings):
-    """What each kind of experiment has. config/matrix.py puts it in place of the user's lists."""
+class SweepMember(Settings):
+    """The base of both kinds of experiment. Expansion replaces `matrix` by the point's values."""
 
     matrix: Annotated[SkipJsonSchema[Point | None], Effect.NONE] = None
 
 
 def point_name(sweep: str, values: Mapping[str, Any]) -> str:
-    """As in `ptychonn-lr_0p001-width_8`."""
+    """As in `net-lr_0p001-width_8`."""
     labels = _labels(tuple(values))
     words = sorted(
         f"{labels[key]}_{_safe_word(key, _canonical(key, values[key]))}" for key in values
@@ -51,7 +59,7 @@ def point_name(sweep: str, values: Mapping[str, Any]) -> str:
 
 
 def is_spelled_out(key: str, value: Any) -> bool:
-    """Whether a point's name holds that text whole."""
+    """Whether that string appears unchanged in a point's name."""
     return isinstance(value, str) and _safe_word(key, value) == value
 
 
@@ -63,7 +71,7 @@ def as_text(value: Any) -> str:
 
 @lru_cache
 def _labels(keys: tuple[str, ...]) -> dict[str, str]:
-    """The shortest ending of each key that no other has. `model.name` goes by `model`."""
+    """The shortest unique suffix of each key. `model.name` is shortened to `model`."""
     parts = {key: re.findall(r"[A-Za-z0-9_-]+", key) for key in keys}
     for key, own in parts.items():
         if own[1:] and own[-1] == "name" and own[:-1] not in parts.values():
@@ -79,7 +87,7 @@ def _labels(keys: tuple[str, ...]) -> dict[str, str]:
 
 
 def _canonical(key: str, value: Any) -> Any:
-    """YAML reads 1e-3 as text, and 3.0 is 3."""
+    """Normalise numbers: YAML reads 1e-3 as a string, and 3.0 must name the same point as 3."""
     if isinstance(value, dict):
         return {str(name): _canonical(f"{key}.{name}", item) for name, item in value.items()}
     if isinstance(value, list):
@@ -92,7 +100,7 @@ def _canonical(key: str, value: Any) -> Any:
 
 
 def _safe_word(key: str, value: Any) -> str:
-    """Names reach results/ and SLURM's queue. So a command or a credential goes by a checksum."""
+    """Names are visible in results/ and in SLURM's queue, so commands and secrets are hashed."""
     last = key.rpartition(".")[2]
     is_users = re.search(r"\b(params|env)\.", key) and looks_secret(last)
     is_group = redacted({last: value}) != {last: value} and not isinstance(value, dict)
@@ -117,17 +125,17 @@ def _word(value: Any) -> str:
     if isinstance(value, str) and PLAIN.fullmatch(value) and len(value) <= WORD_CHARACTERS:
         return value
     tag = checksum(as_text(value))[:TAG_CHARACTERS]
-    return "-".join([*re.findall(r"[A-Za-z0-9_]+", _gist(value)[:WORD_CHARACTERS]), tag])
+    return "-".join([*re.findall(r"[A-Za-z0-9_]+", _summary(value)[:WORD_CHARACTERS]), tag])
 
 
-def _gist(value: Any) -> str:
+def _summary(value: Any) -> str:
     if isinstance(value, list):
-        return " ".join(map(_gist, value))
+        return " ".join(map(_summary, value))
     if isinstance(value, dict):
-        rest = (f"{key} {_gist(value[key])}" for key in sorted(value.keys() - {"name"}))
-        return " ".join([_gist(value.get("name", "")), *rest]).strip()
+        rest = (f"{key} {_summary(value[key])}" for key in sorted(value.keys() - {"name"}))
+        return " ".join([_summary(value.get("name", "")), *rest]).strip()
     if isinstance(value, str):
-        # Of a path or an address, only the file: the rest may hold a password or a signature.
+        # Keep only the file name of a path or URL: the rest may hold a password or a signature.
         return re.sub(r"^\w+://[^/]*|[?#].*", "", value).rstrip("/").rpartition("/")[2]
     return _word(value)
 

@@ -1,4 +1,4 @@
-"""A config file as people type, paste and save it: its values, or the line that is unclear."""
+"""Reading a config file, with an error that names the line and the fix if it is not valid."""
 
 import re
 from pathlib import Path
@@ -7,11 +7,11 @@ from typing import Any
 import yaml
 
 from longhaul.config.limits import read_bounded
-from longhaul.config.parsing import UnclearError, parsed
+from longhaul.config.parsing import AmbiguousYamlError, parsed
 from longhaul.errors import LonghaulError
 from longhaul.tables import decoded
 
-CURES = {
+FIXES = {
     "alias": 'put a pattern in quotes, as "*"',
     "escape": "put text with backslashes in single quotes",
     "'\\t'": "indent with spaces, not tabs",
@@ -31,15 +31,15 @@ def read_values(path: Path) -> dict[str, Any]:
     text = re.sub(r"(?s)\A(\s*)```\w* *(\n.*\n)```\s*\Z", r"\1\2", text)
     lines = text.split("\n")
     for number, line in enumerate(lines, 1):
-        # They come with pasted text. YAML takes them for letters, and blames a later line.
+        # Pasted text has no-break spaces. YAML reads them as letters, and reports a later line.
         if re.match(r"[ -]*\xa0|[^#]*:\xa0", line):
             raise LonghaulError(f"{path}, line {number} has a no-break space. Type a plain one.")
     try:
         values = parsed(text)
-    except UnclearError as error:
+    except AmbiguousYamlError as error:
         raise LonghaulError(f"{path}, {error}.") from None
     except yaml.MarkedYAMLError as error:
-        raise LonghaulError(f"{path}, {_in_words(error, lines)}.") from None
+        raise LonghaulError(f"{path}, {_describe_error(error, lines)}.") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         cause = str(error).splitlines()[0]
         raise LonghaulError(f"{path} is not YAML ({cause}). Save it as UTF-8 text.") from None
@@ -48,7 +48,7 @@ def read_values(path: Path) -> dict[str, Any]:
     return values or {}
 
 
-def _in_words(error: yaml.MarkedYAMLError, lines: list[str]) -> str:
+def _describe_error(error: yaml.MarkedYAMLError, lines: list[str]) -> str:
     what = f"{error.context} {error.problem}"
     at = error.problem_mark.line if error.problem_mark else 0
     if "given twice" in what:
@@ -66,6 +66,6 @@ def _in_words(error: yaml.MarkedYAMLError, lines: list[str]) -> str:
                 )
     if re.search("quoted scalar|flow", what) and error.context_mark and "escape" not in what:
         at = error.context_mark.line
-    cures = (cure for sign, cure in CURES.items() if sign in what)
-    cure = next(cures, "line up the keys of a group, and put text that starts with { in quotes")
-    return f"line {at + 1}: {error.problem}. Correct the YAML there; {cure}"
+    fixes = (fix for sign, fix in FIXES.items() if sign in what)
+    fix = next(fixes, "line up the keys of a group, and put text that starts with { in quotes")
+    return f"line {at + 1}: {error.problem}. Correct the YAML there; {fix}"

@@ -1,4 +1,4 @@
-"""What a task's jobs ask for."""
+"""The resources that a task's jobs request."""
 
 from typing import Annotated, Any, Self
 
@@ -10,18 +10,10 @@ from pydantic import (
     model_validator,
 )
 
-from longhaul.schema import Effect, Settings
-
-# The stages that may have several ranks and nodes.
-SPREAD = ("train", "run")
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
+from longhaul.schema import Effect, Settings, text_as_list
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-Lines = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+Lines = Annotated[tuple[Text, ...], BeforeValidator(text_as_list)]
 
 
 class SiteResources(Settings):
@@ -34,7 +26,7 @@ class SiteResources(Settings):
     partition: Annotated[Text | None, Effect.NONE] = None
     qos: Annotated[Text | None, Effect.NONE] = None
     constraint: Annotated[Text | None, Effect.NONE] = None
-    sbatch: Annotated[Lines, Effect.NONE] = ()  # further options, a word each
+    sbatch: Annotated[Lines, Effect.NONE] = ()  # extra options, one per item
     setup: Annotated[Lines, Effect.ROUNDING] = ()  # shell lines
     container: Annotated[Lines, Effect.ROUNDING] = ()  # an image, or the words of a command
 
@@ -49,12 +41,12 @@ class SiteResources(Settings):
 
     @property
     def given(self) -> dict[str, Any]:
-        """What the config states, as against defaults, which yield to a profile's."""
+        """Only the values that the config sets. A profile's values take priority over defaults."""
         return self.model_dump(exclude_unset=True, exclude_none=True)
 
 
 class Resources(SiteResources):
-    """A training, or a user's own stage, may also have GPUs, and spread over nodes."""
+    """Training and shell stages may also have GPUs, and run on several nodes."""
 
     gpus: Annotated[NonNegativeInt, Effect.ROUNDING] = 0  # on all nodes together
     gpu_model: Annotated[Text | None, Effect.ROUNDING] = None

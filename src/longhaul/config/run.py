@@ -1,4 +1,4 @@
-"""Settings of users' own stages."""
+"""Settings of users' shell stages."""
 
 import re
 from typing import Annotated, Any, Self
@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, mode
 
 from longhaul.config.limits import MOST_STAGES
 from longhaul.config.placeholders import CODE, named_in
-from longhaul.config.points import MaybeSwept
+from longhaul.config.points import SweepMember
 from longhaul.config.resources import Lines, Resources
 from longhaul.config.success import Conditions
 from longhaul.fetch.git import Repository
@@ -51,14 +51,14 @@ class RunStage(Settings):
         default_factory=dict
     )
     env: dict[Variable, Annotated[str, BeforeValidator(_as_text)]] = Field(default_factory=dict)
-    # Variables that are in no key, and masked in the log.
+    # Environment variables that are left out of the key, and masked in the log.
     secrets: Annotated[Variables, Effect.NONE] = ()
-    # Further variables, and files or folders by their whole paths, that do not count.
+    # Other variables, and files or folders by their full paths, that are left out of the key.
     untracked: Annotated[Lines, Effect.NONE] = ()
-    # These two count by their content.
+    # `code` and `git` enter the key by their content, not by these settings.
     code: Annotated[Lines, Effect.NONE] = ()
     git: Annotated[Repository | None, Effect.NONE] = None
-    save_s: Annotated[PositiveFloat, Effect.NONE] = 30.0  # from a warning to the command's end
+    save_s: Annotated[PositiveFloat, Effect.NONE] = 30.0  # time allowed to save, once told to stop
     resources: Annotated[Resources, Effect.NONE] = Resources()
     success: Conditions = ()
 
@@ -98,8 +98,8 @@ RunStages = Annotated[
 ]
 
 
-class CommandExperiment(MaybeSwept):
-    """An experiment that has stages of its own, and no model."""
+class CommandExperiment(SweepMember):
+    """An experiment that has shell stages and no model."""
 
     dataset: Name | None = None
     run: Annotated[RunStages, Field(min_length=1)]

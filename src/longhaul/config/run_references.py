@@ -1,4 +1,4 @@
-"""Holding the placeholders in users' commands to what the rest of the config has."""
+"""Checking that each placeholder in a shell stage names something that the config has."""
 
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
@@ -11,11 +11,12 @@ from longhaul.config.run import CommandExperiment, RunStage
 from longhaul.config.settings import Config, ExperimentSettings
 from longhaul.config.success import Condition
 from longhaul.errors import LonghaulError
+from longhaul.stage import BUILT_IN
 
-# Placeholders' names, as keys, so that a dataset's many are shared by all who read it.
+# The valid placeholders. A ChainMap, so that a dataset's are not copied for each experiment.
 Known = ChainMap[str, None]
 
-TOLD = (names.FOLDER, names.CHECKPOINTS, names.DEADLINE, names.THREADS)
+ALWAYS_AVAILABLE = (names.FOLDER, names.CHECKPOINTS, names.DEADLINE, names.THREADS)
 
 
 def broken_run_references(config: Config) -> Faults:
@@ -36,10 +37,10 @@ def broken_run_references(config: Config) -> Faults:
 
 
 def with_stages_of(own: DatasetSettings, name: str, scan: DatasetSettings) -> DatasetSettings:
-    """A further scan with only files goes through the stages that made the training's fields."""
+    """An inference dataset that lists only files inherits the training set's shell stages."""
     files = own.readable if own.python else own.files_read()
-    read = [place for place, stage in enumerate(own.run) if stage.name in files]
-    if not read or scan.run or scan.fields or scan.reference or scan.python:
+    read = [index for index, stage in enumerate(own.run) if stage.name in files]
+    if not read or scan.run or scan.fields or scan.reference or scan.has_whole_samples:
         return scan
     stages = own.run[: read[-1] + 1]
     if any(stage.name in scan.files for stage in stages):
@@ -55,21 +56,23 @@ def with_stages_of(own: DatasetSettings, name: str, scan: DatasetSettings) -> Da
 
 def _never_checked(config: Config) -> Faults:
     experiments = config.with_models
-    # A further dataset may take its steps from the training's, so it is not judged.
-    further = {name for each in experiments.values() for name in each.infer.datasets}
+    # An inference dataset may inherit its steps, so it is skipped.
+    inference = {name for each in experiments.values() for name in each.infer.datasets}
     trained_on = ((user, name) for user, each in experiments.items() for name in each.datasets)
     for user, name in trained_on:
         dataset = config.datasets.get(name)
-        # Nor is a sweep's copy of one.
-        if dataset is None or name in further or experiments[user].matrix:
+        # A sweep may train on a copy of an inference dataset, so sweeps are skipped too.
+        if dataset is None or name in inference or experiments[user].matrix:
             continue
         where, never = ("datasets", name, "success"), "would never be checked"
         if dataset.success.infer:
-            cure = f"Move it to experiments.{user}.success.infer."
-            yield (*where, "infer"), f"{never}: it is for a further dataset. {cure}"
-        if dataset.success.reconstruct and not dataset.reconstruct:
-            cure = "Add the step, or remove this."
-            yield (*where, "reconstruct"), f"{never}: prepare has no reconstruct. {cure}"
+            fix = f"Move it to experiments.{user}.success.infer."
+            yield (*where, "infer"), f"{never}: it is for a dataset in infer.datasets. {fix}"
+        has = {*BUILT_IN, *(step.STAGE.name for step in dataset.stage_steps)}
+        for stage, conditions in dataset.success:
+            if conditions and stage not in has:
+                fix = "Add the step, or remove this."
+                yield (*where, stage), f"{never}: prepare has no {stage}. {fix}"
 
 
 def _in_experiment(
@@ -81,20 +84,21 @@ def _in_experiment(
     known, taken = [], {}
     if dataset:
         known += [f"{names.STAGES}.{stage.name}" for stage in dataset.run]
-        known += [names.SHARDS] if dataset.fields or dataset.reference or dataset.python else []
+        has_samples = dataset.fields or dataset.reference or dataset.has_whole_samples
+        known += [names.SHARDS] if has_samples else []
         taken = dict.fromkeys((stage.name for stage in dataset.run), "a stage of its dataset")
     if isinstance(experiment, CommandExperiment):
         yield from _in_conditions((*where, "success"), experiment.success, experiment.run[-1])
     else:
         known += [*names.OF_TRAINING, *names.OF_INFERENCE]
-        places = (*experiment.datasets[1:], *experiment.infer.datasets)
-        known += [f"{file}.{place}" for file in names.OF_INFERENCE for place in places]
-        taken |= dict.fromkeys(places, "a dataset that it infers on")
+        datasets = (*experiment.datasets[1:], *experiment.infer.datasets)
+        known += [f"{file}.{name}" for file in names.OF_INFERENCE for name in datasets]
+        taken |= dict.fromkeys(datasets, "a dataset that it infers on")
         for step, conditions in experiment.success:
             yield from _in_conditions((*where, "success", step), conditions)
-    for place, stage in enumerate(experiment.run):
+    for index, stage in enumerate(experiment.run):
         if stage.name in taken:
-            yield (*where, "run", place), f"has the name of {taken[stage.name]}. Rename it."
+            yield (*where, "run", index), f"has the name of {taken[stage.name]}. Rename it."
     yield from _in_stages(where, experiment.run, _with(of_files, known))
 
 
@@ -112,29 +116,29 @@ def _with(known: Known, more: Iterable[str]) -> Known:
 
 
 def _in_stages(where: Location, stages: Sequence[RunStage], inputs: Known) -> Faults:
-    for place, stage in enumerate(stages):
-        earlier = [f"{names.STAGES}.{each.name}" for each in stages[:place]]
-        known = _with(inputs, [*TOLD, *earlier, *_of_stage(stage)])
-        yield from _unknown((*where, "run", place), stage.placeholders, known)
-        yield from _in_conditions((*where, "run", place, "success"), stage.success, stage)
+    for index, stage in enumerate(stages):
+        earlier = [f"{names.STAGES}.{each.name}" for each in stages[:index]]
+        known = _with(inputs, [*ALWAYS_AVAILABLE, *earlier, *_of_stage(stage)])
+        yield from _unknown((*where, "run", index), stage.placeholders, known)
+        yield from _in_conditions((*where, "run", index, "success"), stage.success, stage)
 
 
 def _in_conditions(
     where: Location, conditions: Sequence[Condition], stage: RunStage | None = None
 ) -> Faults:
     shared = _with(Known(), [names.FOLDER, *(_of_stage(stage) if stage else ())])
-    for place, condition in enumerate(conditions):
+    for index, condition in enumerate(conditions):
         known = _with(shared, [names.CODE] if condition.code else [])
-        yield from _unknown((*where, place), names.named_in([condition.sh or ""]), known)
+        yield from _unknown((*where, index), names.named_in([condition.sh or ""]), known)
 
 
 def _unknown(where: Location, used: Sequence[str], known: Known) -> Faults:
     if name := next((name for name in used if name not in known), None):
-        yield where, partial(_stands_for_nothing, name, known)
+        yield where, partial(_unknown_placeholder, name, known)
 
 
-def _stands_for_nothing(name: str, known: Known) -> str:
+def _unknown_placeholder(name: str, known: Known) -> str:
     if name == names.CODE:
         return f"names {{{name}}}, and has none. List its files in `code`."
-    cure = f"{suggestion(name, known)} To keep the braces, write {{{{{name}}}}}."
-    return f"names {{{name}}}, which stands for nothing there. {cure}"
+    fix = f"{suggestion(name, known)} To keep the braces, write {{{{{name}}}}}."
+    return f"names {{{name}}}, which stands for nothing there. {fix}"

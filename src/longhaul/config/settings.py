@@ -15,7 +15,7 @@ from pydantic import (
 
 from longhaul.config.dataset import DatasetSettings, SampleSteps
 from longhaul.config.models import ModelChoice
-from longhaul.config.points import MaybeSwept
+from longhaul.config.points import SweepMember
 from longhaul.config.resources import Lines, Resources, SiteResources
 from longhaul.config.run import CommandExperiment, RunStages
 from longhaul.config.success import ExperimentSuccess
@@ -39,9 +39,9 @@ OneOrSeveral = Annotated[
 ]
 
 
-class ExperimentSettings(ModelChoice, MaybeSwept):
+class ExperimentSettings(ModelChoice, SweepMember):
     dataset: OneOrSeveral
-    # After the dataset's own steps: those whose result is stored, and those whose result is not.
+    # Both run after the dataset's steps. The result of `prepare` is stored; the other is not.
     prepare: SampleSteps = ()
     while_loading: SampleSteps = ()
     train: TrainSettings = TrainSettings()
@@ -51,7 +51,7 @@ class ExperimentSettings(ModelChoice, MaybeSwept):
 
     @property
     def datasets(self) -> tuple[str, ...]:
-        """Those that it trains on."""
+        """The datasets that it trains on."""
         return (self.dataset,) if isinstance(self.dataset, str) else self.dataset
 
     @model_validator(mode="after")
@@ -61,8 +61,8 @@ class ExperimentSettings(ModelChoice, MaybeSwept):
         return self
 
 
-def _as_its_kind(given: Any) -> ExperimentSettings | CommandExperiment:
-    """Chosen here, since a union would report the faults of both kinds."""
+def _validate_experiment(given: Any) -> ExperimentSettings | CommandExperiment:
+    """Choose the class here, since a union would report the errors of both classes."""
     if isinstance(given, ExperimentSettings | CommandExperiment):
         return given
     of_a_model = ExperimentSettings.model_fields.keys() - CommandExperiment.model_fields.keys()
@@ -70,7 +70,9 @@ def _as_its_kind(given: Any) -> ExperimentSettings | CommandExperiment:
     return (CommandExperiment if is_commands else ExperimentSettings).model_validate(given)
 
 
-AnyExperiment = Annotated[ExperimentSettings | CommandExperiment, BeforeValidator(_as_its_kind)]
+AnyExperiment = Annotated[
+    ExperimentSettings | CommandExperiment, BeforeValidator(_validate_experiment)
+]
 
 
 class Config(Settings):
@@ -88,7 +90,7 @@ class Config(Settings):
 
     @property
     def sweeps(self) -> dict[str, list[str]]:
-        """The experiments that each matrix has become."""
+        """The names of the experiments that each matrix expands to."""
         points: dict[str, list[str]] = {}
         for name, experiment in self.experiments.items():
             if experiment.matrix:

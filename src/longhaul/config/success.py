@@ -1,18 +1,22 @@
-"""Settings of the conditions that a stage's result must meet."""
+"""Settings of success checks: the conditions that a stage's result must meet."""
 
 import ast
-from typing import Annotated, Any, Self
+from collections.abc import Iterable
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, create_model, model_validator
 
+from longhaul import registry
 from longhaul.config.limits import MOST_EXPRESSION_CHARACTERS
 from longhaul.config.resources import Lines, Text
 from longhaul.fetch.settings import Sha256
-from longhaul.schema import Effect, Settings, decisive
+from longhaul.models.spec import ModelSpec
+from longhaul.schema import Effect, Settings, key_settings
 
 KINDS = ("exists", "sha256", "metric", "python", "sh")
-# The keys that go with some kinds only.
-COMPANIONS = {
+# Keys that are valid only with these kinds of condition.
+VALID_ONLY_WITH = {
     "file": ("sha256", "metric"),
     "min": ("metric",),
     "max": ("metric",),
@@ -53,13 +57,13 @@ class Condition(Settings):
     file: Within | None = None
     min: float | None = None
     max: float | None = None
-    code: Annotated[Lines, Effect.NONE] = ()  # the files count by their content
+    code: Annotated[Lines, Effect.NONE] = ()  # the files enter the key by their content
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
         if sum(getattr(self, kind) is not None for kind in KINDS) != 1:
             raise ValueError(f"needs exactly one of {', '.join(KINDS)}. Give each an item")
-        for key, kinds in COMPANIONS.items():
+        for key, kinds in VALID_ONLY_WITH.items():
             if getattr(self, key) not in (None, ()) and self.kind not in kinds:
                 raise ValueError(f"has {key}, which goes only with {' or '.join(kinds)}. Remove it")
         if self.metric and self.min is None and self.max is None:
@@ -74,7 +78,7 @@ class Condition(Settings):
 
     def __str__(self) -> str:
         """As the config has it, on one line."""
-        given = {key: decisive(getattr(self, key)) for key in (self.kind, "file", "min", "max")}
+        given = {key: key_settings(getattr(self, key)) for key in (self.kind, "file", "min", "max")}
         text = ", ".join(f"{key}: {value}" for key, value in given.items() if value is not None)
         return " ".join(text.split())
 
@@ -86,7 +90,7 @@ def _check_items(given: Any) -> Any:
     return [given] if given and isinstance(given, dict) else given
 
 
-# They have a task of their own, and so are in no other's key.
+# Conditions are checked by a task of their own, so they are in no other task's key.
 Conditions = Annotated[tuple[Condition, ...], BeforeValidator(_check_items), Effect.NONE]
 
 
@@ -96,16 +100,33 @@ class FileSuccess(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _a_list_is_for_the_file_as_it_came(cls, given: Any) -> Any:
+    def _a_list_means_download(cls, given: Any) -> Any:
         return {"download": given} if isinstance(given, list) else given
 
 
-class DatasetSuccess(Settings):
-    reconstruct: Conditions = ()
+@cache
+def _with_stages(base: type[Settings], names: tuple[str, ...]) -> Any:
+    fields: dict[str, Any] = dict.fromkeys(names, (Conditions, ()))
+    return create_model(base.__name__, __base__=base, **fields)
+
+
+def _stage_names(specs: Iterable[ModelSpec]) -> tuple[str, ...]:
+    return tuple(stage.name for spec in specs for stage in spec.stages)
+
+
+if TYPE_CHECKING:
+    _OfModelStages = Settings
+else:
+    _OfModelStages = _with_stages(Settings, _stage_names(registry.built_in_models().values()))
+
+
+class DatasetSuccess(_OfModelStages):
+    """It also has a field for each stage that a model brings."""
+
     prepare: Conditions = ()
     shard: Conditions = ()
     export: Conditions = ()
-    infer: Conditions = ()  # where it is an experiment's further dataset
+    infer: Conditions = ()  # if it is listed in an experiment's `infer.datasets`
 
     @model_validator(mode="before")
     @classmethod
@@ -116,11 +137,19 @@ class DatasetSuccess(Settings):
         return given
 
 
+def with_plugin_stages(given: Any) -> Any:
+    """Validates a `DatasetSuccess` that names a stage which is not built in."""
+    if isinstance(given, dict) and given.keys() - DatasetSuccess.model_fields.keys():
+        names = _stage_names(registry.plugins().models.values())
+        return _with_stages(DatasetSuccess, names).model_validate(given)
+    return given
+
+
 class ExperimentSuccess(Settings):
     train: Conditions = ()
     infer: Conditions = ()
 
     @model_validator(mode="before")
     @classmethod
-    def _a_list_is_for_the_last_stage(cls, given: Any) -> Any:
+    def _a_list_means_infer(cls, given: Any) -> Any:
         return {"infer": given} if isinstance(given, list) else given

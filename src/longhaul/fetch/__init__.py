@@ -1,1 +1,1 @@
-"""Getting files: downloading them and unpacking them."""
+"""Downloads and extracts files."""

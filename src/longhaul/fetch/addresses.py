@@ -1,4 +1,4 @@
-"""Addresses: which ones can be fetched, and how to name one without its secrets."""
+"""Validates URLs, and strips their secrets for logs and messages."""
 
 import hashlib
 import re
@@ -7,10 +7,10 @@ from pathlib import Path
 from urllib.parse import SplitResult, unquote, unquote_to_bytes, urlsplit
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
-# Signed addresses run to a few thousand.
-LONGEST_ADDRESS = 16_384
+# Signed URLs can be a few thousand characters long.
+MAX_ADDRESS_CHARS = 16_384
 _DOI = re.compile(r"doi:(10\.[0-9]{4,9}/[^/\s?#@]+)(?:/(.*))?", re.IGNORECASE)
-# fsspec's names for this machine's files and memory, and for wrappers around other file systems.
+# fsspec protocols that reach local files or memory, or that wrap other file systems.
 _NOT_REMOTE = {
     "async_wrapper", "asynclocal", "asyncwrapper", "blockcache", "cached", "dask", "data", "dir",
     "file", "filecache", "generic", "git", "libarchive", "local", "memory", "reference",
@@ -21,13 +21,13 @@ Origin = tuple[str, str, int]
 
 
 def public_address(url: str) -> str:
-    """`url` without user:password@, query and fragment. Takes any text, however malformed."""
+    """Return `url` without user:password@, query and fragment. Accepts any malformed text."""
     if _DOI.fullmatch(url):
         return url.partition("?")[0]
     parts = _split(url)
     if parts and (parts.hostname or parts.scheme == "file"):
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-    # A password may hold an unescaped / ? or #, so all before the last @ may be secret.
+    # A password may contain an unescaped / ? or #, so everything before the last @ may be secret.
     scheme = match[0] if (match := re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", url)) else ""
     before_query = re.split(r"[?#]", url.removeprefix(scheme))[0]
     if before_query.count("@") < url.count("@"):
@@ -36,12 +36,12 @@ def public_address(url: str) -> str:
 
 
 def fingerprint(url: str) -> str:
-    """Tells apart addresses that differ only in their query, without revealing it."""
+    """Hash `url` with its query, to tell URLs apart without revealing the query."""
     return hashlib.sha256(f"{public_address(url)}?{urlsplit(url).query}".encode()).hexdigest()
 
 
 def origin(url: str) -> Origin | None:
-    """Scheme, host and port; None unless `url` is a well-formed http or https address."""
+    """Return (scheme, host, port), or None unless `url` is a well-formed http(s) URL."""
     parts = _split(url)
     if not parts or not parts.hostname or parts.scheme not in DEFAULT_PORTS:
         return None
@@ -57,20 +57,20 @@ def is_doi(url: str) -> bool:
 
 
 def doi_parts(url: str) -> tuple[str, str]:
-    """The DOI, and the name of a file in its record or else nothing."""
+    """Split doi:DOI/NAME into the DOI and the file name, which may be empty."""
     found = _DOI.fullmatch(url)
     assert found
     return found[1], found[2] or ""
 
 
 def host_of(url: str) -> str | None:
-    """The server or bucket; None unless `url` is a well-formed http(s) or fsspec address."""
+    """Return the server or bucket, or None unless `url` is a valid http(s) or fsspec URL."""
     if source := origin(url):
         return source[1]
     parts = _split(url)
     if not parts or not url.startswith(f"{parts.scheme}://"):
         return None
-    # To fsspec, :: chains file systems, of which any could be this machine's.
+    # fsspec chains file systems with ::, and any of them could be local.
     if "::" in url.replace(f"[{parts.hostname}]", ""):
         return None
     return parts.hostname if parts.scheme in _fsspec_schemes() else None
@@ -78,13 +78,13 @@ def host_of(url: str) -> str | None:
 
 @cache
 def _fsspec_schemes() -> set[str]:
-    import fsspec  # here, to keep other plans quick
+    import fsspec  # imported late, to keep planning fast
 
     return set(fsspec.available_protocols()) - _NOT_REMOTE - set(DEFAULT_PORTS)
 
 
-def login_in(url: str) -> tuple[bytes, bytes] | None:
-    """The user and password before the @, if there are both."""
+def url_credentials(url: str) -> tuple[bytes, bytes] | None:
+    """Return the URL's user and password, or None if it has no password."""
     parts = urlsplit(url)
     if parts.password is None:
         return None
@@ -92,33 +92,33 @@ def login_in(url: str) -> tuple[bytes, bytes] | None:
 
 
 def is_named_gzip(address: str) -> bool:
-    """Anywhere in it, since archives put more after the name: …/scan.tar.gz/content."""
+    """Return whether .gz or .tgz appears anywhere in the URL, as in …/scan.tar.gz/content."""
     return bool(re.search(r"\.t?gz\b", address, re.IGNORECASE))
 
 
 def file_path(url: str) -> Path:
-    """Where a file:// address points."""
+    """Return the path of a file:// URL."""
     return Path(unquote(urlsplit(url).path, errors="surrogateescape"))
 
 
 def file_name(url: str) -> str:
-    """The name under which a browser would save it."""
+    """Return the name under which a browser would save the file."""
     name = re.split(r"[/\0]", unquote(urlsplit(url).path).rstrip("/"))[-1]
     return name if name.strip(".") else "content"
 
 
-def address_fault(url: str) -> str | None:
-    """Why `url` cannot be fetched, as the rest of a sentence that starts with it."""
-    if fault := text_fault(url):
-        return fault
+def address_problem(url: str) -> str | None:
+    """Return why `url` cannot be fetched, or None. The text continues a sentence that names it."""
+    if problem := text_problem(url):
+        return problem
     if is_doi(url):
-        return None if _DOI.fullmatch(url) else "is no DOI. Write doi:10.5281/zenodo.123/name."
+        return None if _DOI.fullmatch(url) else "is not a DOI. Write doi:10.5281/zenodo.123/name."
     parts = _split(url)
     if parts is None:
         return "has a malformed host or port. Percent-encode any / \\ ? # or @ in a password."
     if parts.scheme == "file":
         if "%00" in parts.path:
-            return "holds %00, which no path can. Remove it."
+            return "contains %00, which is not allowed in a path. Remove it."
         is_absolute = parts.netloc in ("", "localhost") and parts.path.startswith("/")
         return None if is_absolute else "is not an absolute path. Write it as file:///folder/name."
     if host_of(url) is None:
@@ -129,10 +129,10 @@ def address_fault(url: str) -> str | None:
     return None
 
 
-def text_fault(url: str) -> str | None:
-    """Like `address_fault`, for what no kind of address may be."""
-    if len(url) > LONGEST_ADDRESS:
-        return f"is longer than {LONGEST_ADDRESS:,} characters. Give one address."
+def text_problem(url: str) -> str | None:
+    """Like `address_problem`, but checks only length and control characters, for any scheme."""
+    if len(url) > MAX_ADDRESS_CHARS:
+        return f"is longer than {MAX_ADDRESS_CHARS:,} characters. Give one address."
     if re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", url):
         return "holds a line break, a tab or another control character. Remove it."
     return None
@@ -141,8 +141,9 @@ def text_fault(url: str) -> str | None:
 def _split(url: str) -> SplitResult | None:
     try:
         parts = urlsplit(url)
-        _ = parts.port  # checked only when it is read
+        _ = parts.port  # urlsplit validates the port only when it is read
     except ValueError:
         return None
-    # urllib3 ends the host at a backslash and urlsplit does not, so they would name two hosts.
+    # urllib3 ends the host at a backslash and urlsplit does not, so they would disagree on the
+    # host.
     return None if "\\" in parts.netloc else parts

@@ -1,11 +1,11 @@
-"""What a file is expected to be, and whether a stream of bytes is that file."""
+"""Verifies downloaded bytes against the size and checksums that the config pins."""
 
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from longhaul.fetch.stand_ins import HEAD_BYTES, stand_in_fault
-from longhaul.pacing import Pace, Paused
+from longhaul.fetch.placeholders import HEAD_BYTES, placeholder_problem
+from longhaul.preemption import Paused, Preemption
 from longhaul.progress import Progress
 
 CHUNK_BYTES = 1 << 20
@@ -13,7 +13,7 @@ CHUNK_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Expected:
-    """What the config pins. Checksums are lower-case hex."""
+    """The pinned size and checksums. Checksums are lower-case hex."""
 
     size: int | None = None
     md5: str | None = None
@@ -26,8 +26,8 @@ class Expected:
         return {algorithm: value for algorithm, value in pins.items() if value is not None}
 
 
-class Tally:
-    """The size, start and digests of the bytes seen so far."""
+class Verifier:
+    """Tracks the size, first bytes and hashes of a stream, to compare them with `Expected`."""
 
     def __init__(self, expected: Expected) -> None:
         self.size = 0
@@ -48,22 +48,22 @@ class Tally:
         for digest in self._hashes.values():
             digest.update(chunk)
 
-    def add_file(self, path: Path, label: str, pace: Pace) -> None:
+    def add_file(self, path: Path, label: str, preemption: Preemption) -> None:
         with path.open("rb") as file, Progress(label, path.stat().st_size, "B") as progress:
             while chunk := file.read(CHUNK_BYTES):
-                if pace.must_stop():
+                if preemption.should_stop():
                     raise Paused
                 self.add(chunk)
                 progress.advance(len(chunk))
 
-    def fault(self) -> str | None:
-        """Why these bytes are not the expected file; None if they are."""
-        wrong_checksum = self._checksum_fault()
-        is_proven = self._expected.checksums and not wrong_checksum
-        stand_in = None if is_proven else stand_in_fault(self.head)
-        return stand_in or size_fault(self._expected, self.size) or wrong_checksum
+    def problem(self) -> str | None:
+        """Return why these bytes are not the expected file, or None if they are."""
+        wrong_checksum = self._checksum_problem()
+        is_verified = self._expected.checksums and not wrong_checksum
+        not_data = None if is_verified else placeholder_problem(self.head)
+        return not_data or size_problem(self._expected, self.size) or wrong_checksum
 
-    def _checksum_fault(self) -> str | None:
+    def _checksum_problem(self) -> str | None:
         for algorithm, pinned in self._expected.checksums.items():
             if (actual := self._hashes[algorithm].hexdigest()) != pinned:
                 return (
@@ -73,7 +73,7 @@ class Tally:
         return None
 
 
-def size_fault(expected: Expected, size: int | None, *, at_least: bool = False) -> str | None:
+def size_problem(expected: Expected, size: int | None, *, at_least: bool = False) -> str | None:
     if size is None or expected.size in (None, size):
         return None
     return (

@@ -1,8 +1,8 @@
-"""Recognising and reading gzip, bzip2, xz and zstd, strictly and in bounded memory.
+"""Detects and decompresses gzip, bzip2, xz and zstd, strictly and in bounded memory.
 
-The libraries' own file readers are not used: they pass over trailing damage or a cut in silence,
-some report corruption as OSError, which could not be told from a failing disk, and none says where
-a stream starts, which is where a stopped unpacking goes on.
+The libraries' file readers are not used. They silently ignore trailing garbage or truncation. Some
+report corruption as OSError, like a failing disk. And none says where each stream starts, which is
+where an interrupted run resumes.
 """
 
 import bz2
@@ -20,21 +20,21 @@ CHUNK_BYTES = 2**20
 # Enough for every preset of xz and zstd, and for `zstd --long`.
 MAX_WINDOW_BYTES = 256 * 2**20
 
-# Decoders copy the input that they have not used, so they get less than a chunk at a time.
+# Decoders copy their unused input, so feed them less than a chunk at a time.
 _INPUT_BYTES = 2**17
 _LZMA_MEMORY_BYTES = MAX_WINDOW_BYTES + 2**20
 _ZSTD_FRAME = re.compile(rb"\x28\xb5\x2f\xfd")
 _ZSTD_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
 # pzstd puts this skippable frame before each real one.
-_PZSTD_ANNOUNCEMENT = b"\x50\x2a\x4d\x18\x04\x00\x00\x00"
+_PZSTD_PREFIX = b"\x50\x2a\x4d\x18\x04\x00\x00\x00"
 
 
 class UnpackError(LonghaulError):
-    """A fault of the packed file itself."""
+    """The archive or compressed file itself is bad, as opposed to the disk."""
 
 
 class Stream:
-    """Bytes that are read once, front to back. Errors call them `name`."""
+    """A forward-only byte reader over `chunks`, with lookahead. `name` is for error messages."""
 
     def __init__(self, chunks: Iterable[bytes], name: str, position: int = 0) -> None:
         """`position` is how many bytes came before the first of `chunks`."""
@@ -48,30 +48,30 @@ class Stream:
         return self._fetched - (len(self._buffer) - self._at)
 
     def peek(self, size: int) -> bytes:
-        """The next `size` bytes, or all that remain, without consuming them."""
-        held = len(self._buffer) - self._at
-        if held < size:
-            parts = [self._buffer[self._at :]] if held else []
-            while held < size and (chunk := next(self._chunks, b"")):
+        """Return the next `size` bytes, or all that remain, without consuming them."""
+        buffered = len(self._buffer) - self._at
+        if buffered < size:
+            parts = [self._buffer[self._at :]] if buffered else []
+            while buffered < size and (chunk := next(self._chunks, b"")):
                 parts.append(chunk)
-                held += len(chunk)
+                buffered += len(chunk)
                 self._fetched += len(chunk)
             self._buffer, self._at = b"".join(parts), 0
         return self._buffer[self._at : self._at + size]
 
     def read_some(self, limit: int = CHUNK_BYTES) -> bytes:
-        """Up to `limit` bytes; none only at the end."""
+        """Read up to `limit` bytes. The result is empty only at the end of the stream."""
         self.peek(1)
         data = self._buffer[self._at : self._at + limit]
         self._at += len(data)
         return data
 
     def unread(self, size: int) -> None:
-        """Give back the tail of the last `read_some`."""
+        """Push back the last `size` bytes of the latest `read_some`."""
         self._at -= size
 
     def take(self, size: int) -> Iterator[bytes]:
-        """Exactly `size` bytes, in chunks."""
+        """Yield exactly `size` bytes in chunks, or raise if the stream ends first."""
         while size:
             chunk = self.read_some(min(size, CHUNK_BYTES))
             if not chunk:
@@ -106,14 +106,14 @@ def discard(chunks: Iterable[bytes]) -> None:
 
 
 def read_range(file: BinaryIO, start: int, size: int) -> Iterator[bytes]:
-    """Part of a file, in chunks. Several ranges of one file may be read in turns."""
+    """Yield part of a file in chunks. Reads of several ranges of one file may be interleaved."""
     for at in range(start, start + size, CHUNK_BYTES):
         file.seek(at)
         yield file.read(min(CHUNK_BYTES, start + size - at))
 
 
 def recognise_compression(stream: Stream) -> str | None:
-    """The key in `DECODERS` that the next bytes call for, if any."""
+    """Return the `DECODERS` key that matches the next bytes, or None."""
     head = stream.peek(10)
     if head.startswith(b"\x1f\x8b\x08") and _is_gzip(stream.peek(4096)):
         return "gzip"
@@ -125,11 +125,11 @@ def recognise_compression(stream: Stream) -> str | None:
 
 
 def _is_gzip(head: bytes) -> bool:
-    """Three magic bytes turn up by chance, so the header must be usual or the data must decode."""
-    flags, effort, system = head[3:4], head[8:9], head[9:10]
+    """Three magic bytes can occur by chance, so also need a usual header or decodable data."""
+    flags, extra_flags, system = head[3:4], head[8:9], head[9:10]
     if not flags or flags >= b"\x20":
         return False
-    if effort in b"\x00\x02\x04" and (system <= b"\x13" or system == b"\xff"):
+    if extra_flags in b"\x00\x02\x04" and (system <= b"\x13" or system == b"\xff"):
         return True
     try:
         return bool(zlib.decompressobj(31).decompress(head, CHUNK_BYTES))
@@ -144,9 +144,9 @@ def _is_bzip2_block(head: bytes) -> bool:
 def _is_zstd(stream: Stream) -> bool:
     at = 0
     while _ZSTD_SKIPPABLE_FRAME.match(head := stream.peek(at + 8)[at:]):
-        if head == _PZSTD_ANNOUNCEMENT:
+        if head == _PZSTD_PREFIX:
             return True
-        # Looking ahead costs memory, and a second skippable frame is proof enough.
+        # Lookahead costs memory, and a second skippable frame is proof enough.
         size = int.from_bytes(head[4:], "little")
         if size > 16 * CHUNK_BYTES:
             return False
@@ -158,25 +158,25 @@ def _is_zstd(stream: Stream) -> bool:
 
 
 def decoded(
-    stream: Stream, compression: str, starting: Callable[[int], None] | None = None
+    stream: Stream, compression: str, on_stream_start: Callable[[int], None] | None = None
 ) -> Iterator[bytes]:
-    """The content of all the gzip members, bzip2 or xz streams, or zstd frames in `stream`.
+    """Yield the content of all gzip members, bzip2 or xz streams, or zstd frames in `stream`.
 
-    `starting` is called before each of those, with the number of bytes given so far. Each gives
-    at least one chunk, if only an empty one, so that the caller can bound their number.
+    `on_stream_start` is called before each of them, with the number of bytes yielded so far. Each
+    yields at least one chunk, possibly empty, so that the caller can limit their number.
     """
-    given = 0
+    produced = 0
     while stream.peek(1):
-        if starting:
-            starting(given)
+        if on_stream_start:
+            on_stream_start(produced)
         for chunk in DECODERS[compression](stream):
-            given += len(chunk)
+            produced += len(chunk)
             yield chunk
         stream.skip_zeros()
 
 
 class _Inflater:
-    """zlib's decompressor, with the interface that those of bz2 and lzma share."""
+    """Adapts zlib's decompressor to the interface that bz2's and lzma's share."""
 
     def __init__(self, wbits: int) -> None:
         self._zlib = zlib.decompressobj(wbits)
@@ -193,15 +193,15 @@ def _decode(
     stream: Stream, decoder: _Inflater | bz2.BZ2Decompressor | lzma.LZMADecompressor
 ) -> Iterator[bytes]:
     while not decoder.eof:
-        hungry = decoder.needs_input
-        data = stream.read_some(_INPUT_BYTES) if hungry else b""
+        needs_input = decoder.needs_input
+        data = stream.read_some(_INPUT_BYTES) if needs_input else b""
         try:
             output = decoder.decompress(data, CHUNK_BYTES)
-        except (OSError, lzma.LZMAError, zlib.error) as error:  # No disk is touched here.
+        except (OSError, lzma.LZMAError, zlib.error) as error:  # bz2 raises OSError for bad data
             if "Memory usage limit" in str(error):
                 raise _window_too_large(stream) from None
             raise damaged(stream.name, error) from None
-        if hungry and not (data or output or decoder.eof):
+        if needs_input and not (data or output or decoder.eof):
             raise stream.cut_off()
         yield output
     stream.unread(len(decoder.unused_data))
@@ -219,7 +219,7 @@ def _decode_zstd(stream: Stream) -> Iterator[bytes]:
     if _ZSTD_SKIPPABLE_FRAME.match(stream.peek(4)):
         header = stream.read(8)
         discard(stream.take(int.from_bytes(header[4:], "little")))
-        if header == _PZSTD_ANNOUNCEMENT and not stream.peek(1):
+        if header == _PZSTD_PREFIX and not stream.peek(1):
             raise stream.cut_off()
         yield b""
         return
@@ -234,7 +234,7 @@ def _decode_zstd(stream: Stream) -> Iterator[bytes]:
 
 
 def _decode_zstd_frame(stream: Stream) -> Iterator[bytes]:
-    """zstandard cannot cap its output, so it is fed by the block, which gives 128 KiB at most."""
+    """Decode block by block: zstandard cannot cap its output, but a block gives at most 128 KiB."""
     decoder = zstandard.ZstdDecompressor(max_window_size=MAX_WINDOW_BYTES).decompressobj()
     header = stream.read(zstandard.frame_header_size(stream.peek(18)))
     decoder.decompress(header)

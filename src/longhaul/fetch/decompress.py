@@ -1,4 +1,4 @@
-"""Turning a packed file into a folder of plain files: whole or not at all, and within limits."""
+"""Extracts an archive or compressed file into a folder, atomically and within size limits."""
 
 import logging
 import uuid
@@ -14,17 +14,17 @@ from longhaul.fetch.unpacking.budget import Budget
 from longhaul.fetch.unpacking.checkpoints import Checkpoints
 from longhaul.fetch.unpacking.names import SOURCE
 from longhaul.fetch.unpacking.walk import Unpacker
-from longhaul.pacing import Pace
+from longhaul.preemption import Preemption
 from longhaul.progress import Progress
 
 log = logging.getLogger(__name__)
 
-# Where the config sets no max_expanded_gb.
+# The default limit, if max_expanded_gb is not set: 1000 times the source, but at least 1 GiB.
 MAX_EXPANSION, ALWAYS_ALLOWED_BYTES = 1000, 2**30
 
 
 def is_packed(path: Path) -> bool:
-    """Whether the content is an archive or compressed, even if damaged or unsupported."""
+    """Return whether the file is an archive or compressed, even if damaged or unsupported."""
     with path.open("rb") as file:
         return recognise(Stream(iter(lambda: file.read(4096), b""), SOURCE)) is not None
 
@@ -39,26 +39,26 @@ def decompress(
     max_bytes: int | None = None,
     max_members: int = MAX_MEMBERS,
     guard: Callable[[], None] = lambda: None,
-    pace: Pace | None = None,
+    preemption: Preemption | None = None,
 ) -> dict[str, str]:
-    """Unpack `source`, and all that is packed inside it, as the folder `target`.
+    """Extract `source`, and any archives nested in it, into the folder `target`.
 
-    Returns each file's sha256 by its path relative to `target`. The files are gathered in `work`,
-    which must be on the same file system and serve one call at a time. A call goes on from an
-    earlier one with the same `identity`, which is a digest of the source. `guard` runs before
-    anything is kept, and raises to prevent it. `label` is the config key that errors name.
+    Returns each file's sha256 by its path relative to `target`. Files are staged in `work`, which
+    must be on the same file system and used by one call at a time. A call resumes an earlier one
+    with the same `identity`, a digest of the source. `guard` is called before anything is saved,
+    and can raise to prevent it. `label` is the config key that errors name.
     """
-    size, pace = source.stat().st_size, pace or Pace()
+    size, preemption = source.stat().st_size, preemption or Preemption()
     if max_bytes is None:
         max_bytes = max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * size)
     budget = Budget(label, max_bytes, max_members)
     attempt = Attempt(work, target, identity or uuid.uuid4().hex, label)
-    pace.begin(done := attempt.state.bytes, "bytes")
+    preemption.begin(done := attempt.state.bytes, "bytes")
     if done:
         log.info("%s: resuming with %s bytes unpacked", label, f"{done:,}")
     try:
         if attempt.state.renames is None:
-            checkpoints = Checkpoints(attempt, budget, pace, guard)
+            checkpoints = Checkpoints(attempt, budget, preemption, guard)
             with source.open("rb") as file, Progress(f"{label}: decompressing", size, "B") as bar:
                 Unpacker(file, checkpoints, budget, bar).unpack_source()
         return attempt.publish(guard)

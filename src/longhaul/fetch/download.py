@@ -1,4 +1,4 @@
-"""Downloading one file from its mirrors, so that it appears whole and verified or not at all."""
+"""Downloads one file from its mirrors, verifies it, and moves it into place atomically."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -8,8 +8,9 @@ from time import monotonic
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
-from longhaul.fetch.addresses import address_fault, is_named_gzip, public_address
-from longhaul.fetch.checksums import Expected, Tally
+from longhaul.fetch.addresses import address_problem, is_named_gzip, public_address
+from longhaul.fetch.checksums import Expected, Verifier
+from longhaul.fetch.interruptible import sleep
 from longhaul.fetch.mirrors import (
     Mirror,
     MirrorError,
@@ -18,13 +19,12 @@ from longhaul.fetch.mirrors import (
     describe_failure,
     next_mirror,
 )
-from longhaul.fetch.partial import Partial, held_bytes, read_state
+from longhaul.fetch.partial import PartialFile, read_state, resumable_bytes
 from longhaul.fetch.settings import RETRIES, TIMEOUT_S
 from longhaul.fetch.sources import Sources
 from longhaul.fetch.tokens import read_token
-from longhaul.fetch.transfer import SpliceError, transfer
-from longhaul.fetch.waiting import sleep
-from longhaul.pacing import Pace, Paused
+from longhaul.fetch.transfer import BadResumeError, transfer
+from longhaul.preemption import Paused, Preemption
 
 __all__ = ["Downloaded", "Expected", "download"]
 
@@ -49,131 +49,133 @@ def download(
     retries: int = RETRIES,
     timeout_s: float = TIMEOUT_S,
     guard: Callable[[], None] | None = None,
-    pace: Pace | None = None,
+    preemption: Preemption | None = None,
 ) -> Downloaded:
-    """Fetch the file that all of `urls` serve to `target`, going on from what `work` holds.
+    """Download the file that all of `urls` serve to `target`, resuming from `work`.
 
-    `work` belongs to this one file, and to one process at a time. `label` starts every error.
-    `retries` counts, for each mirror, the attempts that get no further. `timeout_s` is the longest
-    silence. `guard` runs just before the rename, and raises to prevent it. A fault of the local
-    disk comes out as OSError, and the partial file stays. It also stays when `pace` asks for a
-    stop, which raises `Paused`.
+    `work` must be used for this file only, by one process at a time. `label` starts every error.
+    `retries` is the number of attempts without progress that each mirror gets. `timeout_s` is the
+    read timeout. `guard` is called just before the rename, and can raise to prevent it.
+
+    A local disk error raises OSError, and a preemption raises `Paused`. Both keep the partial file.
     """
     _check_arguments(urls, label, retries, timeout_s)
-    pace = pace or Pace()
-    pace.begin(held_bytes(work, expected), "bytes")
+    preemption = preemption or Preemption()
+    preemption.begin(resumable_bytes(work, expected), "bytes")
     if target.exists():
-        tally = Tally(expected)
-        tally.add_file(target, f"{label} (checking)", pace)
-        if not tally.fault():
+        verifier = Verifier(expected)
+        verifier.add_file(target, f"{label} (checking)", preemption)
+        if not verifier.problem():
             durable.flush(target.parent)
             address = read_state(work).address or public_address(urls[0])
-            return Downloaded(tally.sha256, tally.size, address)
+            return Downloaded(verifier.sha256, verifier.size, address)
         log.warning("%s: %s is not the expected file, so it is fetched again", label, target)
 
     token = read_token(token_env, urls[0], label) if token_env else None
     with (
-        Partial(work, expected, label, pace) as partial,
-        Sources(token, timeout_s, pace) as sources,
+        PartialFile(work, expected, label, preemption) as partial,
+        Sources(token, timeout_s, preemption) as sources,
     ):
-        if not partial.is_whole:
+        if not partial.is_complete:
             try:
-                _Attempts(partial, sources, expected, label, retries, pace).fetch(urls)
+                _RetryLoop(partial, sources, expected, label, retries, preemption).fetch(urls)
             except Paused:
                 partial.save()
                 raise
         partial.publish(target, guard)
-        return Downloaded(partial.tally.sha256, partial.size, partial.state.address)
+        return Downloaded(partial.verifier.sha256, partial.size, partial.state.address)
 
 
 def _check_arguments(urls: Sequence[str], label: str, retries: int, timeout_s: float) -> None:
     if not urls:
         raise LonghaulError(f"{label}: there is no address to download from. Give a url.")
     for url in urls:
-        if fault := address_fault(url):
-            raise LonghaulError(f"{label}: {public_address(url)} {fault}")
+        if problem := address_problem(url):
+            raise LonghaulError(f"{label}: {public_address(url)} {problem}")
     if retries < 0 or not timeout_s > 0:
         raise LonghaulError(f"{label}: retries must be 0 or more, and timeout_s more than 0.")
 
 
 @dataclass
-class _Attempts:
-    """Asks the mirrors until `partial` holds the verified file."""
+class _RetryLoop:
+    """Tries the mirrors until `partial` holds the verified file."""
 
-    partial: Partial
+    partial: PartialFile
     sources: Sources
     expected: Expected
     label: str
     retries: int
-    pace: Pace
-    _most_held: int = 0
+    preemption: Preemption
+    _max_size: int = 0
 
     def fetch(self, urls: Sequence[str]) -> None:
-        self._most_held = self.partial.size
+        self._max_size = self.partial.size
         mirrors = [Mirror(url) for url in urls]
-        # The partial's own mirror goes first, since another may have to start over.
+        # Try the partial file's own mirror first, since another may have to start over.
         queue = sorted(mirrors, key=lambda mirror: not self.partial.is_from(mirror.url))
         while mirror := next_mirror(queue):
             if (wait_s := mirror.ready_at_s - monotonic()) > 0:
                 log.info("%s: trying %s again in %.0f s", self.label, mirror.address, wait_s)
-                sleep(wait_s, self.pace)
+                sleep(wait_s, self.preemption)
             try:
-                self._while_advancing(mirror)
+                self._fetch_while_progressing(mirror)
             except MirrorError as error:
                 log.info("%s: %s: %s", self.label, mirror.address, error)
-                self._account_for(mirror, error)
+                self._record_failure(mirror, error)
             else:
                 return
         raise LonghaulError(f"{self.label}: {describe_failure(mirrors)}")
 
-    def _account_for(self, mirror: Mirror, error: MirrorError) -> None:
-        if isinstance(error, SpliceError) and not mirror.was_refetched:
+    def _record_failure(self, mirror: Mirror, error: MirrorError) -> None:
+        if isinstance(error, BadResumeError) and not mirror.was_refetched:
             log.info("%s: that was a resumed file, so it is fetched again from zero", self.label)
             mirror.was_refetched = True
-        elif isinstance(error, SpliceError) and error.sources != {mirror.url}:
+        elif isinstance(error, BadResumeError) and error.sources != {mirror.url}:
             mirror.postpone(TransientError(str(error)), self.retries, monotonic())
         elif isinstance(error, TransientError):
             mirror.postpone(error, self.retries, monotonic())
         else:
             mirror.give_up(str(error))
 
-    def _while_advancing(self, mirror: Mirror) -> None:
-        """Reconnect at once, and at no cost in retries, for as long as that gets further."""
+    def _fetch_while_progressing(self, mirror: Mirror) -> None:
+        """Reconnect at once, without using up a retry, while each attempt makes progress."""
         partial = self.partial
         while True:
-            size, times_emptied = partial.size, partial.times_emptied
+            size, restarts = partial.size, partial.restarts
             try:
                 return self._attempt(mirror)
             except TransientError as error:
                 partial.save()
-                # Starting over to be cut at the same place must not count as getting further.
-                has_grown = partial.size > size and partial.times_emptied == times_emptied
-                if partial.size > self._most_held:
-                    self._most_held, mirror.failures = partial.size, 0
+                # Restarting from zero and failing at the same offset again is not progress.
+                has_grown = partial.size > size and partial.restarts == restarts
+                if partial.size > self._max_size:
+                    self._max_size, mirror.failures = partial.size, 0
                 elif not has_grown:
                     raise
                 log.debug("%s: %s: %s", self.label, mirror.address, error)
 
     def _attempt(self, mirror: Mirror) -> None:
-        """`Content-Encoding: gzip` may describe the file, or a wrapping that was not asked for.
+        """Make one request, or two if the meaning of `Content-Encoding: gzip` is in doubt.
 
-        The file's name gives the likelier reading; if the pins refute it, the other is tried.
+        That header may describe the file itself, or a transport encoding that was not requested.
+        The file name suggests which. If the result fails its pinned size or checksum, the other is
+        tried.
         """
         is_gzip = is_named_gzip(mirror.address)
-        decode = is_gzip if mirror.encoding_fault else not is_gzip
-        if self.pace.must_stop():
+        decode = is_gzip if mirror.encoding_problem else not is_gzip
+        if self.preemption.should_stop():
             raise Paused
         resume = self.partial.resume_from(mirror.url)
         with self.sources.open(mirror.url, resume, decode=decode) as body:
             try:
                 return transfer(
-                    mirror.url, body, self.partial, self.expected, self.label, self.pace
+                    mirror.url, body, self.partial, self.expected, self.label, self.preemption
                 )
             except WrongBytesError as error:
-                may_be_the_splice = isinstance(error, SpliceError) and not mirror.was_refetched
-                if may_be_the_splice or not body.is_encoded or self.expected == Expected():
+                may_be_bad_resume = isinstance(error, BadResumeError) and not mirror.was_refetched
+                if may_be_bad_resume or not body.is_encoded or self.expected == Expected():
                     raise
-                if mirror.encoding_fault:
-                    raise WrongBytesError(mirror.encoding_fault) from None
-                mirror.encoding_fault = str(error)
+                if mirror.encoding_problem:
+                    raise WrongBytesError(mirror.encoding_problem) from None
+                mirror.encoding_problem = str(error)
         return self._attempt(mirror)

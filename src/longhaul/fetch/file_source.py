@@ -1,4 +1,4 @@
-"""Reading a file:// address as a download."""
+"""Reads a file:// URL as if it were a download."""
 
 import stat
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def open_file(url: str, resume: Resume | None) -> Body:
 
 
 def _version(path: Path) -> Version:
-    with _blaming_the_source():
+    with _as_mirror_error():
         status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise MirrorError("this is not a regular file. Give the address of one file.")
@@ -27,17 +27,17 @@ def _version(path: Path) -> Version:
 
 
 def _chunks(path: Path, start: int, version: Version) -> Iterator[bytes]:
-    with _blaming_the_source(), path.open("rb") as file:
+    with _as_mirror_error(), path.open("rb") as file:
         file.seek(start)
         while chunk := file.read(CHUNK_BYTES):
-            # Before the chunk is handed on, so that no mix of two versions is ever held.
+            # Check before yielding, so that the partial file never mixes two versions.
             if _version(path) != version:
                 raise TransientError("the file changed as it was copied. Wait for its writer.")
             yield chunk
 
 
 @contextmanager
-def _blaming_the_source() -> Iterator[None]:
+def _as_mirror_error() -> Iterator[None]:
     try:
         yield
     except OSError as error:

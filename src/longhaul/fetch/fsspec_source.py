@@ -1,4 +1,4 @@
-"""Reading an address such as s3://bucket/key through fsspec, a block at a time."""
+"""Reads a URL such as s3://bucket/key through fsspec, a block at a time."""
 
 import hashlib
 import re
@@ -8,16 +8,16 @@ from urllib.parse import unquote, urlsplit
 
 import fsspec
 
+from longhaul.fetch.interruptible import call_interruptibly
 from longhaul.fetch.mirrors import MirrorError, TransientError
 from longhaul.fetch.resuming import Body, Resume, Version
-from longhaul.fetch.waiting import result_of
-from longhaul.pacing import Pace
+from longhaul.preemption import Preemption
 
 T = TypeVar("T")
 
-# A block costs two requests, and a stop loses the one under way.
+# Each block costs two requests, and a preemption loses the block in progress.
 BLOCK_BYTES = 16 << 20
-# What the file systems call a file's version. Their `ukey` may also hold the time of last reading.
+# The keys of `info()` that identify a file's version. `ukey` may include the access time.
 _VERSION_KEYS = {
     "etag", "generation", "sha", "blob_id",
     "mtime", "modify", "lastmodified", "last_modified", "modificationtime",
@@ -28,20 +28,20 @@ _EXTRAS = {
     **dict.fromkeys(["az", "abfs"], "azure"),
     **dict.fromkeys(["sftp", "ssh"], "sftp"),
 }
-# Their file systems would take a login with its percent signs.
+# fsspec does not percent-decode the user and password for these protocols.
 _WITH_LOGINS = ("ftp", "sftp", "ssh", "smb")
-_LOGIN_CURE = "Check the address and your credentials for it."
+_LOGIN_HINT = "Check the address and your credentials for it."
 
 
 class FsspecSource:
-    """The connections of one download. No message quotes a library, which may repeat a secret."""
+    """The connections of one download. Errors never quote a library, which may echo a secret."""
 
-    def __init__(self, pace: Pace | None) -> None:
-        self._pace = pace
+    def __init__(self, preemption: Preemption | None) -> None:
+        self._preemption = preemption
         self._systems: dict[tuple[str, str], Any] = {}
 
     def open(self, url: str, resume: Resume | None) -> Body:
-        version = self._ask(url, _version)
+        version = self._call(url, _version)
         start = resume.start_in(version) if resume else 0
         return Body(start, version, self._blocks(url, start, version))
 
@@ -51,36 +51,38 @@ class FsspecSource:
             yield self._block(url, at, min(at + BLOCK_BYTES, size), version)
 
     def _block(self, url: str, start: int, end: int, version: Version) -> bytes:
-        block: bytes = self._ask(url, lambda fs, path: fs.cat_file(path, start=start, end=end))
-        # Before the block is handed on, so that no mix of two versions is ever held.
-        if self._ask(url, _version) != version:
+        block: bytes = self._call(url, lambda fs, path: fs.cat_file(path, start=start, end=end))
+        # Check before returning, so that the partial file never mixes two versions.
+        if self._call(url, _version) != version:
             raise TransientError("the file changed as it was copied. Wait for its writer.")
         if len(block) != end - start:
-            raise TransientError("the server sent another range than was asked for. Add a mirror.")
+            raise TransientError(
+                "the server sent a different range from the one requested. Add a mirror."
+            )
         return block
 
-    def _ask(self, url: str, question: Callable[[Any, str], T]) -> T:
+    def _call(self, url: str, operation: Callable[[Any, str], T]) -> T:
         parts = urlsplit(url)
         host = parts.scheme, parts.netloc
 
-        def ask() -> T:
+        def call() -> T:
             try:
-                # One that fails is not kept, as its connection may be broken.
+                # A file system that fails is not put back, as its connection may be broken.
                 system = self._systems.pop(host, None) or _connect(url)
-                answer = question(system, system._strip_protocol(url))
+                result = operation(system, system._strip_protocol(url))
             except MirrorError:
                 raise
             except Exception as error:
-                raise _explained(error, parts.scheme) from None
+                raise _to_mirror_error(error, parts.scheme) from None
             self._systems[host] = system
-            return answer
+            return result
 
-        return result_of(ask, self._pace)
+        return call_interruptibly(call, self._preemption)
 
 
 def _connect(url: str) -> Any:
     parts = urlsplit(url)
-    # Shared instances would give one connection to several threads.
+    # fsspec's cached instances would share one connection between threads.
     options: dict[str, Any] = {"skip_instance_cache": True}
     if parts.scheme in _WITH_LOGINS and parts.password is not None:
         options |= {"username": unquote(parts.username or ""), "password": unquote(parts.password)}
@@ -96,7 +98,7 @@ def _connect(url: str) -> Any:
         try:
             system.info(path)
         except NoCredentialsError:
-            # For a public bucket. The other clouds' file systems do this of their own accord.
+            # Try a public bucket. The other clouds' file systems fall back to this themselves.
             system, _ = fsspec.url_to_fs(url, anon=True, **options)
     return system
 
@@ -106,22 +108,22 @@ def _version(system: Any, path: str) -> Version:
     info = system.info(path)
     if info["type"] != "file" or info["size"] is None:
         raise MirrorError("this is not a file of known size. Give the address of one file.")
-    marks = sorted(f"{k} {v}" for k, v in info.items() if v and k.lower() in _VERSION_KEYS)
-    etag = hashlib.sha256(ascii(marks).encode()).hexdigest() if marks else None
+    version_info = sorted(f"{k} {v}" for k, v in info.items() if v and k.lower() in _VERSION_KEYS)
+    etag = hashlib.sha256(ascii(version_info).encode()).hexdigest() if version_info else None
     return Version(int(info["size"]), etag)
 
 
-def _explained(error: Exception, scheme: str) -> MirrorError:
+def _to_mirror_error(error: Exception, scheme: str) -> MirrorError:
     if isinstance(error, ImportError):
         extra = _EXTRAS.get(scheme)
-        cure = f"Install longhaul's extra `{extra}`" if extra else str(error).rstrip(".")
-        return MirrorError(f"the package that reads {scheme}:// is not installed. {cure}.")
+        hint = f"Install longhaul's extra `{extra}`" if extra else str(error).rstrip(".")
+        return MirrorError(f"the package that reads {scheme}:// is not installed. {hint}.")
     if isinstance(error, FileNotFoundError):
-        return MirrorError(f"there is no such file. {_LOGIN_CURE}")
+        return MirrorError(f"there is no such file. {_LOGIN_HINT}")
     cause = type(error.__cause__ or error).__name__
-    # Known by name, since each library has its own. Trying a login again may lock the account.
+    # Match by name, as each library has its own exception. Retrying a login may lock the account.
     if isinstance(error, PermissionError) or re.search("Auth|Credential|error_perm", cause):
-        return MirrorError(f"access is denied. {_LOGIN_CURE}")
+        return MirrorError(f"access is denied. {_LOGIN_HINT}")
     kind = MirrorError if isinstance(error, TypeError | ValueError) else TransientError
     return kind(
         f"reading it failed with {cause}. Check the address, your credentials for it, and that "

@@ -1,4 +1,4 @@
-"""Checking out one commit of a git repository."""
+"""Checks out one commit of a git repository."""
 
 import os
 import re
@@ -10,13 +10,19 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, model_validator
 
 from longhaul.errors import LonghaulError
-from longhaul.fetch.addresses import address_fault, file_path, origin, public_address, text_fault
+from longhaul.fetch.addresses import (
+    address_problem,
+    file_path,
+    origin,
+    public_address,
+    text_problem,
+)
 from longhaul.schema import Settings
 
 COMMIT_DIGITS = 40
 REMOTE_PROTOCOLS = ("https", "http", "ssh", "git")
-# Set by git for its hooks. They would turn our commands on the user's own repository.
-OF_ANOTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
+# git sets these for its hooks. They would point our commands at the user's own repository.
+REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
 
 # Runs a command in an environment, and returns its exit code and what it printed.
 Runner = Callable[[Sequence[str], Mapping[str, str]], tuple[int, str]]
@@ -26,18 +32,18 @@ def _check_url(url: str) -> str:
     url = url.strip()
     scheme = re.match(r"([A-Za-z][A-Za-z0-9+.-]*)(://|::)", url)
     if not url or url[0] == "-" or (scheme and scheme[1] not in (*REMOTE_PROTOCOLS, "file")):
-        raise ValueError("is no repository. Write https://host/…, user@host:… or a folder's path")
-    # In a malformed address the password could not be found, to keep it out of the store.
-    is_ours_to_read = url.startswith(("https://", "http://", "file://"))
-    if fault := address_fault(url) if is_ours_to_read else text_fault(url):
-        raise ValueError(fault.removesuffix("."))
+        raise ValueError("is not a repository. Write https://host/…, user@host:… or a local path")
+    # Reject a malformed URL: its password could not be found and kept out of the store.
+    is_standard_url = url.startswith(("https://", "http://", "file://"))
+    if problem := address_problem(url) if is_standard_url else text_problem(url):
+        raise ValueError(problem.removesuffix("."))
     if re.match(r"(ssh|git)://[^/@]*:(?![0-9]*(/|$))[^\]]*@", url):
         raise ValueError("holds a password, which git takes only for https. Remove it")
     return url
 
 
 def _check_ref(ref: str) -> str:
-    if text_fault(ref) or not re.fullmatch(r"(?![-+])[^\s:~^?*\[\\]+", ref):
+    if text_problem(ref) or not re.fullmatch(r"(?![-+])[^\s:~^?*\[\\]+", ref):
         raise ValueError(f"must be a branch or a tag, not {ref!r}")
     return ref
 
@@ -58,7 +64,7 @@ class Repository(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _text_is_the_url(cls, given: Any) -> Any:
+    def _accept_bare_url(cls, given: Any) -> Any:
         return {"url": given} if isinstance(given, str) else given
 
     @property
@@ -67,7 +73,7 @@ class Repository(Settings):
 
     @property
     def folder(self) -> Path | None:
-        """Where it lies, if on this machine. To git, a colon before any slash marks a host."""
+        """The path, if the repository is local. To git, a colon before any slash means a host."""
         if self.url.startswith("file://"):
             return file_path(self.url)
         # Path.expanduser would raise for a user who does not exist.
@@ -76,16 +82,16 @@ class Repository(Settings):
 
     @property
     def address(self) -> str:
-        """With no password."""
+        """The URL without its password."""
         return public_address(self.url) if origin(self.url) else str(self.folder or self.url)
 
 
 def local_commit(repository: Repository, label: str) -> str:
-    """The commit that a repository on this machine names now."""
+    """Return the commit that a local repository's `commit`, `ref` or HEAD resolves to now."""
     folder, name = repository.folder, repository.commit or repository.ref or "HEAD"
     assert folder
     command = ["git", "-C", str(folder), "rev-parse", "--verify", "--quiet", f"{name}^{{commit}}"]
-    # Or a plain folder would pass for the repository that holds it.
+    # Otherwise git would take a plain folder for the repository that contains it.
     environment = _environment(repository) | {
         "GIT_CEILING_DIRECTORIES": os.path.dirname(os.path.realpath(folder))
     }
@@ -102,7 +108,7 @@ def local_commit(repository: Repository, label: str) -> str:
 
 
 def check_out(repository: Repository, target: Path, label: str, run: Runner) -> str:
-    """Make the new folder `target` a working copy, with submodules. Returns its commit."""
+    """Check out the repository and its submodules in the new folder `target`. Return the commit."""
     environment, commit = _environment(repository), repository.commit
 
     def git(*words: str, may_fail: bool = False) -> str | None:
@@ -118,7 +124,7 @@ def check_out(repository: Repository, target: Path, label: str, run: Runner) -> 
     target.mkdir(parents=True)
     git("init", "--quiet")
     git("remote", "add", "origin", repository.address)
-    # Not every server gives a commit alone, or a history cut short.
+    # Not every server allows a shallow fetch, or fetching a commit by its hash.
     wanted = commit or repository.ref or "HEAD"
     if git("fetch", "--quiet", "--depth=1", "origin", wanted, may_fail=True) is None:
         git("fetch", "--quiet", "origin", "+refs/*:refs/fetched/*" if commit else wanted)
@@ -134,12 +140,12 @@ def no_git(label: str) -> LonghaulError:
 
 
 def _environment(repository: Repository) -> dict[str, str]:
-    environment = {k: v for k, v in os.environ.items() if k not in OF_ANOTHER_REPOSITORY}
-    # A remote repository's submodules may not point at this machine's files.
+    environment = {k: v for k, v in os.environ.items() if k not in REPOSITORY_VARIABLES}
+    # A remote repository's submodules must not point at local files.
     protocols = [*REMOTE_PROTOCOLS, *(["file"] if repository.folder else [])]
     settings = {"core.autocrlf": "false", "http.lowSpeedLimit": "1", "http.lowSpeedTime": "120"}
     if origin(repository.url) and repository.url != repository.address:
-        # The password stays out of the working copy's own config.
+        # Pass the password by insteadOf, to keep it out of the working copy's config.
         private, public = ("/".join(u.split("/")[:3]) for u in (repository.url, repository.address))
         settings[f"url.{private}/.insteadOf"] = f"{public}/"
     first = int(environment.get("GIT_CONFIG_COUNT") or 0)

@@ -1,4 +1,4 @@
-"""Holding an SFTP server to its key in ~/.ssh/known_hosts. fsspec would log in at any."""
+"""Checks an SFTP server's key against ~/.ssh/known_hosts. fsspec would accept any key."""
 
 from contextlib import suppress
 from pathlib import Path

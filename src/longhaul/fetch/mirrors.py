@@ -1,7 +1,7 @@
-"""Deciding which mirror to ask next, when, and when to give it up.
+"""The retry policy: which mirror to try next, when, and when to give up on it.
 
-urllib3's Retry would not do. It sleeps inside a request, where neither a stop nor the next mirror
-gets its turn; it sees no cut in a body; and it serves no other kind of address.
+urllib3's Retry does not fit. It sleeps inside a request, which blocks preemption and the other
+mirrors; it does not see a truncated body; and it only covers HTTP.
 """
 
 from collections.abc import Sequence
@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from longhaul.fetch.addresses import public_address
 
 FIRST_WAIT_S = 1.0
-LONGEST_BACK_OFF_S = 60.0
-LONGEST_RETRY_AFTER_S = 300.0
+MAX_BACKOFF_S = 60.0
+MAX_RETRY_AFTER_S = 300.0
 
 
 class MirrorError(Exception):
-    """This mirror cannot serve the file. The message holds no secret."""
+    """This mirror cannot serve the file. The message contains no secret."""
 
 
 class TransientError(MirrorError):
-    """A fault that may be gone at the next attempt."""
+    """A failure that may not happen on the next attempt."""
 
     def __init__(self, cause: str, retry_after_s: float = 0.0) -> None:
         super().__init__(cause)
@@ -32,7 +32,7 @@ class WrongBytesError(MirrorError):
 
 @dataclass
 class Mirror:
-    """An address, and how it has fared in this download."""
+    """A URL and its retry state in this download."""
 
     url: str
     cause: str = ""
@@ -40,8 +40,8 @@ class Mirror:
     ready_at_s: float = 0.0
     is_given_up: bool = False
     was_refetched: bool = False
-    # Why the first reading of a gzip-encoded body was wrong; once set, the other is tried.
-    encoding_fault: str = ""
+    # Why the first interpretation of a gzip-encoded body failed. Once set, the other is tried.
+    encoding_problem: str = ""
 
     @property
     def address(self) -> str:
@@ -51,7 +51,7 @@ class Mirror:
         self.cause, self.is_given_up = cause, True
 
     def postpone(self, error: TransientError, retries: int, now_s: float) -> None:
-        """Use up one retry."""
+        """Use up one retry, and schedule the next attempt or give up."""
         self.failures += 1
         self.ready_at_s = now_s + wait_s(self.failures, error.retry_after_s)
         if self.failures > retries:
@@ -59,12 +59,12 @@ class Mirror:
 
 
 def wait_s(failures: int, retry_after_s: float) -> float:
-    back_off_s = min(FIRST_WAIT_S * 2.0 ** min(failures - 1, 30), LONGEST_BACK_OFF_S)
-    return max(back_off_s, min(retry_after_s, LONGEST_RETRY_AFTER_S))
+    backoff_s = min(FIRST_WAIT_S * 2.0 ** min(failures - 1, 30), MAX_BACKOFF_S)
+    return max(backoff_s, min(retry_after_s, MAX_RETRY_AFTER_S))
 
 
 def next_mirror(mirrors: Sequence[Mirror]) -> Mirror | None:
-    """The one that is ready soonest, so every mirror has its turn before any is waited for."""
+    """Return the mirror that is ready soonest, so that all are tried before any waiting."""
     remaining = (mirror for mirror in mirrors if not mirror.is_given_up)
     return min(remaining, key=lambda mirror: mirror.ready_at_s, default=None)
 

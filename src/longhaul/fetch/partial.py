@@ -1,4 +1,4 @@
-"""The unfinished file and the record of where it came from, both of which survive a kill."""
+"""A partly downloaded file and the record of its source. Both survive a kill."""
 
 import errno
 import os
@@ -13,9 +13,9 @@ from pydantic import NonNegativeInt, TypeAdapter
 
 from longhaul import durable
 from longhaul.fetch.addresses import fingerprint, public_address
-from longhaul.fetch.checksums import Expected, Tally
+from longhaul.fetch.checksums import Expected, Verifier
 from longhaul.fetch.resuming import Resume, Version, plan_resume
-from longhaul.pacing import Pace
+from longhaul.preemption import Preemption
 from longhaul.store.versions import stamp, unstamp
 
 KIND, VERSION = "download", 1
@@ -30,7 +30,7 @@ class State:
     address: str = ""
     fingerprint: str = ""
     version: Version = field(default_factory=Version)
-    # Past this length a crashed node may have left garbage.
+    # The length at the last fsync. After a node crash, bytes beyond it may be garbage.
     flushed: NonNegativeInt = 0
 
 
@@ -47,8 +47,8 @@ def read_state(work: Path) -> State:
         return State()
 
 
-def held_bytes(work: Path, expected: Expected) -> int:
-    """How much of the partial file can be gone on from."""
+def resumable_bytes(work: Path, expected: Expected) -> int:
+    """Return how many bytes of the partial file a download can resume from."""
     path = work / PARTIAL_NAME
     state, found = read_state(work), path.stat().st_size if path.exists() else 0
     trusted = found if expected.checksums else state.flushed
@@ -56,31 +56,31 @@ def held_bytes(work: Path, expected: Expected) -> int:
     return 0 if trusted > found or is_too_long else trusted
 
 
-class Partial:
-    """The bytes held so far, hashed as they come. Use it as a context manager."""
+class PartialFile:
+    """The bytes downloaded so far, hashed as they arrive. Use it as a context manager."""
 
-    def __init__(self, work: Path, expected: Expected, label: str, pace: Pace) -> None:
+    def __init__(self, work: Path, expected: Expected, label: str, preemption: Preemption) -> None:
         work.mkdir(parents=True, exist_ok=True)
         durable.remove_unfinished(work)
         self._work, self._path, self._expected = work, work / PARTIAL_NAME, expected
         self._file: BinaryIO | None = None
-        self._pace, self._saved_size, self._saved_at_s = pace, 0, time.monotonic()
+        self._preemption, self._saved_size, self._saved_at_s = preemption, 0, time.monotonic()
         self.state = read_state(work)
-        self.tally = Tally(expected)
-        # The source of each stretch of the held bytes; None for what an earlier process left.
-        self.stretches: list[str | None] = []
-        self.times_emptied = 0
-        self._take_over(label)
+        self.verifier = Verifier(expected)
+        # The URL of each segment of the file; None for a segment left by an earlier process.
+        self.segments: list[str | None] = []
+        self.restarts = 0
+        self._load_existing(label)
 
     @property
     def size(self) -> int:
-        return self.tally.size
+        return self.verifier.size
 
     @property
-    def is_whole(self) -> bool:
-        """Whether an earlier process got all of the file, and stopped before the rename."""
+    def is_complete(self) -> bool:
+        """Whether an earlier process downloaded the whole file, but stopped before the rename."""
         has_ended = bool(self._expected.checksums) or self.size == self.state.version.size
-        return has_ended and bool(self.size and self.state.address) and not self.tally.fault()
+        return has_ended and bool(self.size and self.state.address) and not self.verifier.problem()
 
     def is_from(self, url: str) -> bool:
         return self.size > 0 and self.state.fingerprint == fingerprint(url)
@@ -94,11 +94,11 @@ class Partial:
         )
 
     def begin(self, url: str, version: Version, start: int) -> None:
-        """Get ready for bytes from `url`. `start` is zero, or the size held."""
+        """Prepare to append bytes from `url`. `start` is 0 or the current size."""
         if start == 0:
             self.discard()
         self._write_state(State(public_address(url), fingerprint(url), version, self.state.flushed))
-        self.stretches.append(url)
+        self.segments.append(url)
         self._close()
         self._file = self._path.open("r+b" if start else "wb")
         self._file.seek(start)
@@ -107,33 +107,33 @@ class Partial:
         assert self._file is not None
         self._file.write(chunk)
         self._file.flush()
-        self.tally.add(chunk)
-        # Saving at each doubling too means that an early kill loses at most half.
+        self.verifier.add(chunk)
+        # Also save whenever the size doubles, so that an early kill loses at most half.
         has_doubled = self.size >= max(2 * self._saved_size, FIRST_SAVE_BYTES)
         if has_doubled or time.monotonic() - self._saved_at_s >= SAVE_EVERY_S:
             self.save()
 
     def save(self) -> None:
-        """Record that the held bytes are on the disk, unless a checksum will vouch for them."""
+        """Flush the file and record its length, unless a checksum will verify it anyway."""
         if self.size > self.state.flushed and not self._expected.checksums:
             durable.flush(self._path)
             self._write_state(replace(self.state, flushed=self.size))
-        # Bytes that the next attempt would fetch again are no progress.
+        # Report progress only if the next attempt could resume from these bytes.
         can_resume = self._expected.checksums or self.state.version.validator
-        if self.size > self._saved_size and can_resume and not self.times_emptied:
-            self._pace.kept(self.size)
+        if self.size > self._saved_size and can_resume and not self.restarts:
+            self._preemption.saved(self.size)
         self._saved_size, self._saved_at_s = self.size, time.monotonic()
 
     def discard(self) -> None:
         self._close()
         self._path.unlink(missing_ok=True)
         (self._work / STATE_NAME).unlink(missing_ok=True)
-        self.times_emptied += self.size > 0
-        self.state, self.tally, self.stretches = State(), Tally(self._expected), []
+        self.restarts += self.size > 0
+        self.state, self.verifier, self.segments = State(), Verifier(self._expected), []
         self._saved_size = 0
 
     def publish(self, target: Path, guard: Callable[[], None] | None) -> None:
-        """Move the file to `target`. The record stays, to tell a later call its source."""
+        """Move the file to `target`. The record stays, so a later call can report the URL."""
         self.save()
         self._close()
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -145,20 +145,20 @@ class Partial:
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
-            with durable.replacing(target, guard) as aside:
-                shutil.copyfile(self._path, aside)
+            with durable.replacing(target, guard) as temporary:
+                shutil.copyfile(self._path, temporary)
             self._path.unlink()
         durable.flush(target.parent)
 
-    def _take_over(self, label: str) -> None:
-        trusted = held_bytes(self._work, self._expected)
+    def _load_existing(self, label: str) -> None:
+        trusted = resumable_bytes(self._work, self._expected)
         if not trusted:
             self.discard()
             return
         os.truncate(self._path, trusted)
-        self.tally.add_file(self._path, f"{label} (checking)", self._pace)
+        self.verifier.add_file(self._path, f"{label} (checking)", self._preemption)
         self._saved_size = trusted
-        self.stretches.append(None)
+        self.segments.append(None)
 
     def _write_state(self, state: State) -> None:
         durable.write_json(self._work / STATE_NAME, stamp(KIND, VERSION) | asdict(state))

@@ -1,4 +1,4 @@
-"""Deciding whether the bytes that a source offers continue the bytes already held."""
+"""Decides whether a download can resume without mixing two versions of a file."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Version:
-    """What a source says of its file, by which a change to the file shows."""
+    """A file's size and HTTP validators, as its source reports them."""
 
     size: int | None = None
     etag: str | None = None
@@ -14,21 +14,21 @@ class Version:
 
     @property
     def validator(self) -> str | None:
-        """What would change with any byte of the file. A weak ETag does not promise that."""
+        """The ETag, or Last-Modified if the ETag is weak and so may not change with every byte."""
         is_strong = self.etag and not self.etag.startswith(("W/", "w/"))
         return self.etag if is_strong else self.last_modified
 
 
 @dataclass(frozen=True)
 class Resume:
-    """A wish for the bytes from `offset` on, of the file that was seen as `version`."""
+    """A request for the bytes from `offset` on, of the file last seen as `version`."""
 
     offset: int
     version: Version
     has_checksum: bool
 
     def fits(self, offered: Version) -> bool:
-        """Whether the offered file is the same one, or a checksum would show that it is not."""
+        """Return whether the offered file is the same, or a checksum would catch a difference."""
         held = self.version
         pairs = [
             (held.size, offered.size),
@@ -40,29 +40,29 @@ class Resume:
         return self.has_checksum or held.validator in (offered.etag, offered.last_modified)
 
     def start_in(self, offered: Version) -> int:
-        """Where to read from, in a source that can start anywhere."""
+        """Return the offset to read from, for a source that can seek: `offset`, or 0 to restart."""
         return self.offset if self.offset < (offered.size or 0) and self.fits(offered) else 0
 
 
 @dataclass(frozen=True)
 class Body:
-    """A source's answer: the file's bytes from `start` on."""
+    """A source's response: the file's bytes from `start` on."""
 
     start: int
     version: Version
     chunks: Iterator[bytes]
-    # False where the end of `chunks` may be a cut, or the end of only a part of the file.
-    marks_its_end: bool = True
-    is_encoded: bool = False  # whether it came with a Content-Encoding, undone or not
+    # False if the end of `chunks` may be a dropped connection, or just the end of a range.
+    is_delimited: bool = True
+    is_encoded: bool = False  # whether it had a Content-Encoding, decoded or not
 
 
 def plan_resume(
     held: int, version: Version, *, same_source: bool, has_checksum: bool
 ) -> Resume | None:
-    """How to ask for the rest, or None if nothing would show a splice of two files."""
+    """Return the request for the rest, or None if a mix of two files would go undetected."""
     if not held:
         return None
     if same_source and version.validator:
         return Resume(held, version, has_checksum)
-    # One mirror's validators mean nothing to another.
+    # Validators from one mirror mean nothing to another.
     return Resume(held, Version(version.size), has_checksum) if has_checksum else None

@@ -1,6 +1,6 @@
-"""Settings of a file that is downloaded, or read where it lies."""
+"""The settings of a source file, downloaded or local."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import (
     AfterValidator,
@@ -11,18 +11,18 @@ from pydantic import (
     PositiveInt,
 )
 
-from longhaul.fetch.addresses import address_fault, public_address
-from longhaul.schema import Effect, Settings
+from longhaul.fetch.addresses import address_problem, public_address
+from longhaul.schema import Effect, Settings, text_as_list
 
 ALGORITHMS = ("sha256", "sha1", "md5")
 # The name of the one member of a file that is no archive.
 SINGLE_MEMBER = "content"
-# Of one list, to all its hosts together.
-MOST_CONNECTIONS = 64
+# For one list, across all its hosts.
+MAX_CONNECTIONS = 64
 # The defaults.
 RETRIES, TIMEOUT_S, MAX_MEMBERS = 5, 60.0, 1_000_000
-# Far past any real value, and short of what a socket or a float cannot hold.
-LARGEST_BYTES, LONGEST_TIMEOUT_S = 10**18, 10**6
+# Far above any real value, but below what overflows a socket timeout or a float.
+MAX_FILE_BYTES, MAX_TIMEOUT_S = 10**18, 10**6
 
 
 def _hex_digits(count: int) -> AfterValidator:
@@ -36,21 +36,17 @@ def _hex_digits(count: int) -> AfterValidator:
 
 
 def _check_address(url: str) -> str:
-    if fault := address_fault(url.strip()):
-        cure = "" if "://" in url else " For a local file, use path"
+    if problem := address_problem(url.strip()):
+        hint = "" if "://" in url else " For a local file, use path"
         printable = repr(public_address(url)[:200])[1:-1]
-        raise ValueError(f"({printable}) {fault}{cure}".removesuffix("."))
+        raise ValueError(f"({printable}) {problem}{hint}".removesuffix("."))
     return url.strip()
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
 
 
 Mirrors = Annotated[
     tuple[Annotated[str, AfterValidator(_check_address)], ...],
     Field(min_length=1),
-    BeforeValidator(_listed),
+    BeforeValidator(text_as_list),
 ]
 
 
@@ -58,19 +54,19 @@ Sha256 = Annotated[str, _hex_digits(64)]
 
 
 class Source(Settings):
-    """A source's key is its content, or failing that its first address: see `plan/sources.py`."""
+    """A source is keyed by its content, or else by its first URL. See `plan/sources.py`."""
 
     url: Annotated[Mirrors | None, Effect.NONE] = None
     path: Annotated[str | None, Effect.NONE] = None
     sha256: Sha256 | None = None
     sha1: Annotated[str, _hex_digits(40)] | None = None
     md5: Annotated[str, _hex_digits(32)] | None = None
-    size: Annotated[NonNegativeInt | None, Field(le=LARGEST_BYTES), Effect.NONE] = None
+    size: Annotated[NonNegativeInt | None, Field(le=MAX_FILE_BYTES), Effect.NONE] = None
     token_env: Annotated[str | None, Effect.NONE] = None
     retries: Annotated[NonNegativeInt, Effect.NONE] = RETRIES
-    timeout_s: Annotated[PositiveFloat, Field(le=LONGEST_TIMEOUT_S), Effect.NONE] = TIMEOUT_S
+    timeout_s: Annotated[PositiveFloat, Field(le=MAX_TIMEOUT_S), Effect.NONE] = TIMEOUT_S
     max_expanded_gb: Annotated[
-        PositiveFloat | None, Field(le=LARGEST_BYTES // 10**9), Effect.NONE
+        PositiveFloat | None, Field(le=MAX_FILE_BYTES // 10**9), Effect.NONE
     ] = None
     max_members: Annotated[PositiveInt, Effect.NONE] = MAX_MEMBERS
 

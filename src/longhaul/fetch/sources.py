@@ -1,4 +1,4 @@
-"""Opening an address of any kind."""
+"""Opens an http(s), doi:, file:// or fsspec URL through the matching source."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
@@ -7,32 +7,37 @@ from typing import TYPE_CHECKING, Self
 from longhaul.fetch.addresses import is_doi, is_local, origin
 from longhaul.fetch.file_source import open_file
 from longhaul.fetch.http_source import HttpSource
+from longhaul.fetch.interruptible import call_interruptibly
 from longhaul.fetch.resuming import Body, Resume
 from longhaul.fetch.tokens import Token
-from longhaul.fetch.waiting import result_of
-from longhaul.pacing import Pace
+from longhaul.preemption import Preemption
 
 if TYPE_CHECKING:
     from longhaul.fetch.fsspec_source import FsspecSource
 
-LONGEST_CONNECT_S = 10.0
+MAX_CONNECT_S = 10.0
 
 
 class Sources:
     """The connections and cookies of one download. Use it as a context manager."""
 
-    def __init__(self, token: Token | None, timeout_s: float, pace: Pace | None) -> None:
-        """With no `pace`, nothing interrupts a wait, and a request costs no further thread."""
-        self._pace, self._timeouts_s = pace, (min(timeout_s, LONGEST_CONNECT_S), timeout_s)
-        self._http = HttpSource(token, self._timeouts_s, pace)
+    def __init__(
+        self, token: Token | None, timeout_s: float, preemption: Preemption | None
+    ) -> None:
+        """If `preemption` is None, waits are not interruptible, and need no extra thread."""
+        self._preemption, self._timeouts_s = (
+            preemption,
+            (min(timeout_s, MAX_CONNECT_S), timeout_s),
+        )
+        self._http = HttpSource(token, self._timeouts_s, preemption)
         self._resolved: dict[str, str] = {}
 
     def open(
         self, url: str, resume: Resume | None, *, decode: bool
     ) -> AbstractContextManager[Body]:
-        """The rest of the file if its source offers that soundly, or else all of it.
+        """Open the rest of the file if the source can safely resume, or else the whole file.
 
-        `decode` says whether to undo an HTTP `Content-Encoding`.
+        `decode` says whether to decode an HTTP `Content-Encoding`.
         """
         if origin(url):
             return self._http.open(url, resume, decode=decode)
@@ -46,14 +51,16 @@ class Sources:
         from longhaul.fetch.doi import resolve
 
         if url not in self._resolved:
-            self._resolved[url] = result_of(partial(resolve, url, self._timeouts_s), self._pace)
+            self._resolved[url] = call_interruptibly(
+                partial(resolve, url, self._timeouts_s), self._preemption
+            )
         return self._resolved[url]
 
     @cached_property
     def _fsspec(self) -> "FsspecSource":
         from longhaul.fetch.fsspec_source import FsspecSource
 
-        return FsspecSource(self._pace)
+        return FsspecSource(self._preemption)
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""A bearer token, and the one origin that may see it."""
+"""A bearer token, and the one origin that it may be sent to."""
 
 import os
 import re
@@ -19,7 +19,7 @@ class Token:
 
 
 def read_token(variable: str, first_url: str, label: str) -> Token:
-    # Not quoted, since what is here is likely the token itself.
+    # The value is not shown in the error, since it is probably the token itself.
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
         raise LonghaulError(
             f"{label}: token_env must be the name of an environment variable, such as DATA_TOKEN."
@@ -39,10 +39,10 @@ def read_token(variable: str, first_url: str, label: str) -> Token:
     return Token(variable, origin(first_url), secret)
 
 
-def login_cure(token: Token | None, url: str) -> str:
-    """What to tell a user whom `url` has refused."""
+def login_hint(token: Token | None, url: str) -> str:
+    """Return the advice for a 401 or 403 from `url`."""
     if token is None:
         return "If the file needs a login, set token_env to the name of a variable with your token."
     if token.is_for(url):
         return f"Check that the token in {token.variable} (token_env) is valid for this file."
-    return "The token of token_env goes only to the first url's scheme, host and port, so not here."
+    return "The token of token_env goes only to the first url's scheme, host and port, not here."

@@ -1,1 +1,1 @@
-"""Users' files, as arrays."""
+"""Reads users' files (NumPy, HDF5, MATLAB, TIFF, images and tables) as arrays."""

@@ -1,4 +1,4 @@
-"""An array in a user's file, whatever its format, read a run of samples at a time."""
+"""`Array`: a lazy array in a user's file of any format, read a range of samples at a time."""
 
 import math
 import re
@@ -13,9 +13,9 @@ from longhaul.errors import LonghaulError
 from longhaul.formats.limits import allocating
 
 NAMES_LISTED = 10
-# A last axis that is no longer than this holds an image's channels, and not its columns.
-MOST_CHANNELS_LAST = 4
-# A slice for each axis, with its start and stop, and no step.
+# A last axis of at most this length is taken to be an image's channels, not its columns.
+MAX_CHANNELS_LAST = 4
+# A hyperslab: one slice per axis, with a start and a stop but no step.
 Box = tuple[slice, ...]
 
 
@@ -24,45 +24,45 @@ class Array:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     unit: str | None = field(default=None, kw_only=True)  # as the file states it
-    # In MATLAB, the samples may as well be counted by the last axes.
+    # MATLAB files may have their sample axes last.
     is_matlab: bool = field(default=False, kw_only=True)
-    called: str = field(default="An array", kw_only=True)  # in an error
-    # As the file declares them: that the last two axes are an image's, and which are its channels.
+    label: str = field(default="An array", kw_only=True)  # the array's name in error messages
+    # What the file declares: whether the last two axes are an image, and which axes are channels.
     holds_images: bool = field(default=False, kw_only=True)
     channel_axes: tuple[int, ...] = field(default=(), kw_only=True)
 
     def without_channels(self) -> "Array":
-        """Itself, for a use in which channels would pass for frames or slices."""
+        """Return self, or raise if it has channels, which would be taken for frames or slices."""
         if self.channel_axes:
             count = math.prod(self.shape[axis] for axis in self.channel_axes)
             raise LonghaulError(
-                f"{self.called} declares {count} channels or colours, where one number for each "
+                f"{self.label} declares {count} channels or colours, where one number for each "
                 "pixel is needed. Save one channel; or, if they are frames, a plain stack."
             )
         return self
 
     def read_all(self) -> NDArray[Any]:
-        """The whole array, in C order and this machine's byte order."""
+        """Return the whole array, in C order and native byte order."""
         return self.read(0, 0, 1)[0]  # type: ignore[no-any-return]
 
     def read(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
-        """Samples `start` to `stop`, counted in C order over the first `sample_axes` axes.
+        """Read samples `start` to `stop`, counted in C order over the first `sample_axes` axes.
 
-        Returns (stop - start, *shape[sample_axes:]), in C order and this machine's byte order.
+        Returns (stop - start, *shape[sample_axes:]), in C order and native byte order.
         """
         shape, native = (stop - start, *self.shape[sample_axes:]), self.dtype.newbyteorder("=")
         if 0 in shape:
             return np.empty(shape, native)
-        with allocating(math.prod(shape) * native.itemsize, self.called):
+        with allocating(math.prod(shape) * native.itemsize, self.label):
             values = self._values(sample_axes, start, stop)
             return np.ascontiguousarray(values.reshape(shape), native)
 
     def flat(self, start: int, stop: int) -> NDArray[Any]:
-        """Single values `start` to `stop`, counted in C order."""
+        """Read elements `start` to `stop` of the flattened array, as (stop - start,)."""
         return self.read(len(self.shape), start, stop)
 
     def box(self, box: Box) -> NDArray[Any]:
-        """A format has this, or `_values`, or both."""
+        """Read a hyperslab. A subclass must override this, `_values`, or both."""
         if not box:
             return self.read_all()
         rows = range(box[0].start, box[0].stop)
@@ -74,7 +74,7 @@ class Array:
 
     def transposed(self, axes: Sequence[int]) -> "Array":
         shape = tuple(self.shape[axis] for axis in axes)
-        return _Transposed(shape, self.dtype, self, tuple(axes), unit=self.unit, called=self.called)
+        return _Transposed(shape, self.dtype, self, tuple(axes), unit=self.unit, label=self.label)
 
     def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
         size = self._sample_size(sample_axes)
@@ -98,7 +98,7 @@ class _Transposed(Array):
 @dataclass(frozen=True)
 class _Joined(Array):
     pieces: tuple[Array, ...]
-    starts: NDArray[np.int64]  # of each piece's values, and then their number
+    starts: NDArray[np.int64]  # each piece's first flat index, then the total size
 
     def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
         size, found = self._sample_size(sample_axes), []
@@ -112,23 +112,24 @@ class _Joined(Array):
 
 
 def joined(pieces: Sequence[Array], names: Sequence[str]) -> Array:
-    """Images or stacks, one after another. Stacks of one length get an axis of their own."""
+    """Concatenate images or stacks lazily. Pieces of equal shape are stacked on a new axis."""
     kinds = [(piece.shape[-2:], piece.dtype.newbyteorder("=")) for piece in pieces]
     for name, (shape, dtype) in zip(names, kinds, strict=True):
         if (shape, dtype) != kinds[0] or 0 in shape:
             raise LonghaulError(
                 f"{name} holds {dtype} of shape {shape}, but the first of the stack has "
-                f"{kinds[0][1]} of shape {kinds[0][0]}. Save all alike, or leave it out."
+                f"{kinds[0][1]} of shape {kinds[0][0]}. Save all with one type and shape, or "
+                "leave it out."
             )
     starts, (image, dtype) = np.cumsum([0, *(math.prod(p.shape) for p in pieces)]), kinds[0]
     shape = (int(starts[-1]) // math.prod(image), *image)
     if len({piece.shape for piece in pieces}) == 1:
         shape = (len(pieces), *pieces[0].shape)
-    return _Joined(shape, dtype, tuple(pieces), starts, called=names[0])
+    return _Joined(shape, dtype, tuple(pieces), starts, label=names[0])
 
 
 def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
-    """The fewest boxes that hold the values `start` to `stop` of such an array, in C order."""
+    """Yield the fewest hyperslabs that cover flat C-order indices `start` to `stop` of `shape`."""
     if not shape:
         yield ()
         return
@@ -151,8 +152,8 @@ def require_numbers(dtype: np.dtype[Any], where: str) -> None:
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
-    """Sorts 2 before 10, whatever the letter case."""
-    # Python refuses to convert thousands of digits.
+    """Natural sort key: 2 comes before 10, and letter case is ignored."""
+    # int() refuses thousands of digits.
     pieces = re.split(r"([0-9]{1,255})", name.lower())
     return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name
 
@@ -162,7 +163,7 @@ def listing(names: list[str]) -> str:
 
 
 def choose_array(names: list[str], wanted: str | None, where: str) -> str:
-    """Among the arrays of a file that can hold several."""
+    """Return the array name to use: `wanted`, or the only one. Raise if that is not possible."""
     if not names:
         raise LonghaulError(f"{where} holds no array. Check the file.")
     if wanted is None and len(names) > 1:

@@ -1,4 +1,4 @@
-"""Tables of numbers, such as a scan's positions: CSV, or text with spaces between the columns."""
+"""Reads tables of numbers, such as scan positions, from CSV or whitespace-separated text."""
 
 import re
 from contextlib import suppress
@@ -15,7 +15,7 @@ from longhaul.formats.limits import table_bytes
 from longhaul.formats.npy import LoadedArray
 from longhaul.formats.spans import Span
 from longhaul.formats.units import name_and_unit
-from longhaul.tables import Table, decoded, has_decimal_commas, plain_name, read_number
+from longhaul.tables import Table, decoded, has_decimal_commas, normalise_name, read_number
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -27,16 +27,16 @@ _FRAME = re.compile("(frame|point|image|file)(index|number|no|id|name)?|index|id
 @dataclass(frozen=True)
 class Columns:
     table: Table
-    cells: "DataFrame"  # of text, by line and place
+    cells: "DataFrame"  # text, indexed by line number and column position
     names: list[str]  # without their units; empty where there is no header
     units: list[str | None]
     decimal_commas: bool
-    unread: str | None  # a line that speaks of the axes, but does not fit the columns
+    unread: str | None  # a line that mentions the axes but could not be parsed as a header
 
     def place(self, wanted: str) -> int:
-        """Of a column, by its name or its number from 1."""
-        key = plain_name(name_and_unit(wanted)[0])
-        places = [n for n, name in enumerate(self.names) if key and plain_name(name) == key]
+        """Return a column's 0-based position, given its name or its 1-based number."""
+        key = normalise_name(name_and_unit(wanted)[0])
+        places = [n for n, name in enumerate(self.names) if key and normalise_name(name) == key]
         if len(places) > 1:
             raise LonghaulError(f"{self.table.where} has two columns {wanted}. Name it by number.")
         if not places and not (wanted.isdecimal() and 0 < int(wanted) <= len(self.names)):
@@ -55,7 +55,7 @@ class Columns:
         return LoadedArray(values.shape, values.dtype, values, unit=self.units[place])
 
     def axes(self) -> tuple[int, int]:
-        """The places of the columns that give the row and the column of a position."""
+        """Return the indices of the two columns that hold a position's row (y) and column (x)."""
         if places := axes_among(self.names):
             return places
         has = f"the columns {listing(self.names)}"
@@ -71,7 +71,7 @@ class Columns:
 
     def require_order_of_frames(self) -> None:
         for place, name in enumerate(self.names):
-            if not _FRAME.fullmatch(plain_name(name)):
+            if not _FRAME.fullmatch(normalise_name(name)):
                 continue
             for (_, before), (line, cell) in pairwise(self.cells[place].items()):
                 if cell and natural_order(cell)[0] < natural_order(before)[0]:
@@ -82,7 +82,7 @@ class Columns:
 
 
 def read_columns(span: Span, where: str) -> Columns:
-    # A remark may follow a row's numbers.
+    # Strip comments that follow a row's numbers.
     text = re.sub(r"(?<=\d)[ \t]++# .*", "", decoded(table_bytes(span, where)))
     table, names, units, unread = find_heading(text, where)
     cells = table.frame("Save it with another separator, or with decimal points")
@@ -92,7 +92,7 @@ def read_columns(span: Span, where: str) -> Columns:
 
 
 def open_table(span: Span, wanted: str | None, where: str) -> Array:
-    """The column `wanted`, or else all of them."""
+    """Return the column `wanted` as float64 (n,), or all columns as (n, columns)."""
     columns = read_columns(span, where)
     if wanted is not None:
         return columns.column(columns.place(wanted))

@@ -1,4 +1,4 @@
-"""Listing what a user's file holds, without reading its arrays."""
+"""Lists what a user's file contains, without reading its large arrays."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from longhaul.formats.crops import is_index_header, read_crops
 from longhaul.formats.hdf5 import array_at
 from longhaul.formats.hdf5_tree import Node, as_text, links_in, opened
 from longhaul.formats.headers import NoTableError
-from longhaul.formats.limits import MOST_TEXT_BYTES
+from longhaul.formats.limits import MAX_TEXT_BYTES
 from longhaul.formats.matlab import variables
 from longhaul.formats.members import Member
 from longhaul.formats.opening import open_array
@@ -25,21 +25,21 @@ from longhaul.formats.signatures import PICTURES, Format, format_of
 from longhaul.formats.spans import Span
 from longhaul.tables import SEPARATORS, SPACES, decoded, find_table
 
-# An array of up to so many values is shown with them.
+# The values of arrays up to this size are shown.
 VALUES_SHOWN = 3
 TEXT_SHOWN = 60
 
 
 @dataclass(frozen=True)
 class Entry:
-    """An array, or something else that has a name in a file."""
+    """An array or another named object in a file."""
 
-    name: str | None  # as `array` takes it; None for the file's only one
+    name: str | None  # as the `array` setting takes it; None if it is the file's only array
     shape: tuple[int, ...] | None = None
     dtype: np.dtype[Any] | None = None
     unit: str | None = None
     note: str = ""
-    is_fault: bool = False
+    is_error: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ CROPS, RUNS, TABLE = "index of crops", "run lengths", "table"
 
 
 def contents_of(member: Member, where: str) -> Contents:
-    """A file that cannot be read at all is an error. A fault within one is among its entries."""
+    """List a file. An unreadable file raises; an unreadable item becomes an error entry."""
     span = member.span(where)
     kind = format_of(span)
     if kind == "HDF5":
@@ -80,7 +80,7 @@ def contents_of(member: Member, where: str) -> Contents:
 
 
 def _is_one_picture(span: Span, where: str) -> bool:
-    """Whether a TIFF is one image of several channels."""
+    """Return whether a TIFF is a single image with several channels."""
     array = open_array(span, None, where)
     return 0 < len(array.channel_axes) == len(array.shape) - 2
 
@@ -97,26 +97,26 @@ def _in_hdf5(root: Node, path: str, link: Any) -> Iterator[Entry]:
     if isinstance(link, h5py.SoftLink | h5py.ExternalLink):
         note = f"→ {link.filename}:{link.path}" if hasattr(link, "filename") else f"→ {link.path}"
     try:
-        with root.briefly() as here:
+        with root.scoped() as here:
             node = here.get(path)
             if node and node.is_array:
                 yield _array_in_hdf5(node, note)
             elif note:
                 yield Entry(path, note=f"{note}, a group")
     except LonghaulError as error:
-        yield Entry(path, note=str(error).removeprefix(f"{root.file}: {path} "), is_fault=True)
+        yield Entry(path, note=str(error).removeprefix(f"{root.file}: {path} "), is_error=True)
 
 
 def _array_in_hdf5(node: Node, note: str) -> Entry:
     dataset = node.item
     if dataset.dtype.kind in "OSU" and not (dataset.is_virtual or dataset.external):
-        text = node.own_text
+        text = node.scalar_text
         shown = repr(text[:TEXT_SHOWN] + "…" * (len(text) > TEXT_SHOWN)) if text else "not numbers"
         return Entry(node.path, note=f"{shown} {note}".strip())
     if dataset.dtype.kind == "V" and len(dataset.dtype.names or ()) != 2:
         return Entry(node.path, note=f"records of {', '.join(dataset.dtype.names or ['bytes'])}")
-    array, plan = array_at(node), dataset.id.get_create_plist()
-    filters = [as_text(plan.get_filter(n)[3]) for n in range(plan.get_nfilters())]
+    array, creation = array_at(node), dataset.id.get_create_plist()
+    filters = [as_text(creation.get_filter(n)[3]) for n in range(creation.get_nfilters())]
     notes = [note, *(name.partition(";")[0].partition(" filter")[0] for name in filters)]
     if dataset.is_virtual:
         files = {each.file_name for each in dataset.virtual_sources()} - {"."}
@@ -126,7 +126,7 @@ def _array_in_hdf5(node: Node, note: str) -> Entry:
 
 
 def _in_text(span: Span, where: str) -> Contents:
-    if span.length() > MOST_TEXT_BYTES:
+    if span.length() > MAX_TEXT_BYTES:
         return Contents("text", [])
     content = span.head(span.length())
     text = decoded(content)
@@ -144,16 +144,16 @@ def _in_text(span: Span, where: str) -> Contents:
     except NoTableError:
         return Contents("text", [])
     for place, name in enumerate(columns.names):
-        called = name or str(place + 1)
+        label = name or str(place + 1)
         if not any(columns.cells[place]):
             continue
         try:
             values = columns.column(place).read_all()
         except LonghaulError as error:
             entries.append(
-                Entry(called, note=str(error).removeprefix(f"{where}, ").partition(". ")[0])
+                Entry(label, note=str(error).removeprefix(f"{where}, ").partition(". ")[0])
             )
             continue
         note = f"from {values.min():g} to {values.max():g}"
-        entries.append(Entry(called, values.shape, values.dtype, columns.units[place], note))
+        entries.append(Entry(label, values.shape, values.dtype, columns.units[place], note))
     return Contents(TABLE, entries)

@@ -1,4 +1,4 @@
-"""Arrays in HDF5 files."""
+"""Reads arrays from HDF5 files."""
 
 import math
 import re
@@ -13,18 +13,18 @@ from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.arrays import Array, Box, choose_array, joined, listing, require_numbers
-from longhaul.formats.hdf5_tree import Node, links_in, opened, own_arrays
+from longhaul.formats.hdf5_tree import Node, links_in, local_datasets, opened
 from longhaul.formats.limits import allocating, require_plausible
 from longhaul.formats.spans import Span
-from longhaul.formats.units import unit_named
+from longhaul.formats.units import parse_unit
 from longhaul.formats.virtual import open_virtual
 
-MOST_VIRTUAL_LAYERS = 8
-# A read costs the library some kilobytes for each chunk, even for one that was never written.
+MAX_VIRTUAL_LAYERS = 8
+# A read costs HDF5 a few kilobytes per chunk, even for chunks that were never written.
 ALWAYS_PLAUSIBLE_CHUNKS = 2**16
-# The two halves of a complex number. h5py itself joins those that are called r and i.
-HALVES = (("real", "imag"), ("re", "im"), ("r", "i"), ("real", "imaginary"))
-# An Eiger's master file has no one array of frames, but a link to each file of them.
+# Compound field names that mean a complex number. h5py itself only converts (r, i).
+COMPLEX_FIELDS = (("real", "imag"), ("re", "im"), ("r", "i"), ("real", "imaginary"))
+# An Eiger master file has no single array of frames, but a numbered link to each data file.
 _NUMBERED = re.compile(r"data_[0-9]{6}")
 
 
@@ -36,7 +36,7 @@ class _Hdf5Array(Array):
     chunk_bytes: int
 
     def box(self, box: Box) -> NDArray[Any]:
-        with opened(self.span, self.where) as root, allocating(self.chunk_bytes, self.called):
+        with opened(self.span, self.where) as root, allocating(self.chunk_bytes, self.label):
             stored = np.asarray(root.item[self.name][box])
         if not stored.dtype.names:
             return stored
@@ -46,7 +46,7 @@ class _Hdf5Array(Array):
 
 
 def open_hdf5(span: Span, wanted: str | None, where: str) -> Array:
-    """With no array `wanted`, the file's only one that has two or more axes."""
+    """Open the array `wanted`, or else the file's only array with two or more axes."""
     with opened(span, where) as root:
         name = wanted and f"/{wanted.lstrip('/')}"
         node = root.get(name) if name else None
@@ -61,14 +61,14 @@ def open_hdf5(span: Span, wanted: str | None, where: str) -> Array:
 
 
 def array_at(node: Node) -> Array:
-    """It can be read after the file is closed."""
+    """Return a lazy array for a dataset or an Eiger group. It outlives the open file."""
     known: dict[tuple[Span, str, int], Array] = {}
 
-    # Virtual datasets may share their sources, layer upon layer.
+    # Memoised, since nested virtual datasets may share their sources.
     def at(node: Node, layers: int) -> Array:
         if (key := (node.span, node.item.name, layers)) not in known:
             array = _array_at(node, layers, lambda source: at(source, layers + 1))
-            known[key] = replace(array, called=f"{node.file}: {node.path}")
+            known[key] = replace(array, label=f"{node.file}: {node.path}")
         return known[key]
 
     return at(node, 0)
@@ -79,13 +79,13 @@ def _array_at(node: Node, layers: int, open_source: Callable[[Node], Array]) -> 
     if not layers and (names := numbered_stacks(node)):
         stacks = []
         for name in names:
-            with node.briefly() as group:
+            with node.scoped() as group:
                 stacks.append(open_source(group.get(name) or group))
         whole = joined(stacks, [f"{where}/{name}" for name in names])
         return replace(whole, shape=(math.prod(whole.shape[:-2]), *whole.shape[-2:]))
-    if layers > MOST_VIRTUAL_LAYERS:
+    if layers > MAX_VIRTUAL_LAYERS:
         raise LonghaulError(
-            f"{where} lies behind over {MOST_VIRTUAL_LAYERS} virtual datasets, or is its own "
+            f"{where} lies behind over {MAX_VIRTUAL_LAYERS} virtual datasets, or is its own "
             "source. Save it as a plain array."
         )
     if not node.is_array:
@@ -96,7 +96,7 @@ def _array_at(node: Node, layers: int, open_source: Callable[[Node], Array]) -> 
         raise LonghaulError(f"{where} lies in raw files ({files}). Copy it in, with h5repack.")
     dtype = _dtype(dataset.dtype)
     require_numbers(dtype, where)
-    unit = unit_named(node.unit) or None
+    unit = parse_unit(node.unit) or None
     if dataset.is_virtual:
         return replace(open_virtual(node, dtype, open_source), unit=unit)
     if dataset.shape is None:
@@ -112,16 +112,16 @@ def numbered_stacks(group: Node) -> list[str]:
 
 
 def _dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
-    is_pair = tuple(name.lower() for name in stored.names or ()) in HALVES
+    is_pair = tuple(name.lower() for name in stored.names or ()) in COMPLEX_FIELDS
     if is_pair and {stored[0].kind, stored[1].kind} <= set("iuf"):
         return np.result_type(stored[0], np.complex64)
     return stored
 
 
 def _images(root: Node) -> list[str]:
-    """With the links to other files, which may be."""
+    """Return the paths of arrays with two or more axes, and of all external links."""
     links, names = links_in(root), dict[Any, str]()
-    for path, item in own_arrays(root, links):
+    for path, item in local_datasets(root, links):
         if item.is_virtual or item.ndim > 1:
             names.setdefault(item, path)
     others = [path for path, link in links.items() if isinstance(link, h5py.ExternalLink)]
@@ -129,7 +129,7 @@ def _images(root: Node) -> list[str]:
 
 
 def _require_plausible(dataset: h5py.Dataset, file_bytes: int, where: str) -> None:
-    """What was never written takes no room in the file, and reads as the fill value."""
+    """Reject sizes that the file cannot back. Unwritten chunks take no space, but can be read."""
     shape, chunk = dataset.shape, dataset.chunks
     for each in (shape, chunk or ()):
         require_plausible(each, dataset.dtype.itemsize, file_bytes, where)

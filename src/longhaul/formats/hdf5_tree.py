@@ -1,7 +1,8 @@
-"""Walking through HDF5 files. Links are followed here, and never by the library.
+"""Traverses HDF5 files, resolving links here instead of leaving them to the HDF5 library.
 
-The library would open any file that a link names, and fill in for one that it cannot find.
-Run as a program, this prints the files that others link to, for a planner that imports no h5py.
+The library would open any file that a link names, and return fill values for a missing one. Run as
+a program, this module prints the files that each given file links to, so that planning need not
+import h5py.
 """
 
 import itertools
@@ -21,25 +22,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
-from longhaul.formats.limits import MOST_DEPTH, out_of_memory
+from longhaul.formats.limits import MAX_DEPTH, out_of_memory
 from longhaul.formats.spans import Span
 
-# In all, on the way to one array. The library allows 16.
-MOST_LINKS = 32
-# What is larger is no name, unit or direction.
-LARGEST_NOTE_BYTES = 2**16
-# In a virtual dataset, this file's name for itself.
+# The total on the path to one array. The HDF5 library allows 16.
+MAX_LINKS = 32
+# Anything larger cannot be a name, a unit or a direction.
+MAX_METADATA_BYTES = 2**16
+# How a virtual dataset refers to its own file.
 SAME_FILE = "."
 
 
 @dataclass(frozen=True)
 class Node:
-    """A group or an array, while its file is open."""
+    """A group or a dataset. It is only valid while its file is open."""
 
     item: Any
-    span: Span  # of the file that holds it
-    path: str  # as it was reached from the first file
-    file: str  # names the file that holds it, in an error
+    span: Span  # the file that holds it
+    path: str  # the path by which it was reached from the first file
+    file: str  # the name of the file that holds it, for error messages
     _opened: ExitStack
 
     @property
@@ -55,7 +56,7 @@ class Node:
         return as_text(self._attribute(attribute, _is_string))
 
     def numbers(self, attribute: str) -> NDArray[Any]:
-        """Flat, and empty if the attribute holds anything else."""
+        """Return a numeric attribute as a flat array, which is empty if it is not numeric."""
         found = self._attribute(attribute, lambda dtype: dtype.kind in "biuf")
         return np.ravel(() if found is None else found)
 
@@ -64,18 +65,18 @@ class Node:
         return self.text("units") or self.text("unit") or self.text("Units")
 
     @property
-    def own_text(self) -> str:
-        """If it is a single string, which lies in this file."""
+    def scalar_text(self) -> str:
+        """The dataset's value if it is a single string stored in this file, or else ""."""
         item = self.item
         is_here = self.is_array and not (item.is_virtual or item.external)
-        is_text = is_here and _is_string(item.dtype) and _is_note(item) and item.size == 1
+        is_text = is_here and _is_string(item.dtype) and _is_small(item) and item.size == 1
         return as_text(item[()]) if is_text else ""
 
     def link(self, name: str) -> Any:
         return self.item.get(name, getlink=True) if isinstance(self.item, h5py.Group) else None
 
     def get(self, path: str, hops: Iterator[int] | None = None) -> "Node | None":
-        """None if there is no such thing. A link that leads nowhere is an error."""
+        """Return the node at `path`, or None if there is none. A dangling link raises."""
         hops = hops or itertools.count()
         node: Node | None = self._to(self.item.file, "/") if path.startswith("/") else self
         for name in path.split("/"):
@@ -84,7 +85,7 @@ class Node:
         return node
 
     def children(self, skip: Container[str] = ()) -> Iterator["Node"]:
-        """Those that can be reached."""
+        """Yield the children, skipping dangling links."""
         for name in self.names:
             try:
                 child = None if name in skip else self._child(name, itertools.count())
@@ -93,18 +94,18 @@ class Node:
             if child:
                 yield child
 
-    def own_children(self) -> Iterator["Node"]:
-        """Without the soft and external links."""
+    def hard_children(self) -> Iterator["Node"]:
+        """Yield the children that are hard links, skipping soft and external links."""
         return self.children({n for n in self.names if not isinstance(self.link(n), h5py.HardLink)})
 
     def in_file(self, target: str, path: str, hops: Iterator[int] | None = None) -> "Node":
-        """What a link from here to `path` in the file `target` leads to."""
+        """Resolve a link from this node to `path` in the file `target`."""
         root, at = self._to(self.item.file, "/"), f"{self.file}: {self.path}"
         hops = hops or itertools.count()
-        if next(hops) >= MOST_LINKS:
+        if next(hops) >= MAX_LINKS:
             raise LonghaulError(
-                f"{at} is a link that leads round in a circle, or through over {MOST_LINKS} "
-                "others. Mend it."
+                f"{at} is a link that leads round in a circle, or through over {MAX_LINKS} "
+                "others. Correct it."
             )
         if target != SAME_FILE:
             if self.span.links is None:
@@ -116,17 +117,17 @@ class Node:
         return found
 
     @contextmanager
-    def briefly(self) -> Iterator["Node"]:
-        """Files that are reached from this are closed at its end: there may be thousands."""
+    def scoped(self) -> Iterator["Node"]:
+        """Yield a copy whose linked files are closed on exit. There may be thousands of them."""
         with ExitStack() as others:
             yield replace(self, _opened=others)
 
-    def _attribute(self, name: str, fits: Callable[[np.dtype[Any]], bool]) -> Any:
-        """Reading one of some other type can crash the library, if the file is damaged."""
+    def _attribute(self, name: str, accepts: Callable[[np.dtype[Any]], bool]) -> Any:
+        """Read an attribute only if its dtype fits: in a corrupt file, others can crash HDF5."""
         if name not in self.item.attrs:
             return None
         stored = self.item.attrs.get_id(name)
-        return self.item.attrs[name] if fits(stored.dtype) and _is_note(stored) else None
+        return self.item.attrs[name] if accepts(stored.dtype) and _is_small(stored) else None
 
     def _child(self, name: str, hops: Iterator[int]) -> "Node | None":
         link, path = self.link(name), posixpath.join(self.path, name)
@@ -147,13 +148,13 @@ def _is_string(dtype: np.dtype[Any]) -> bool:
     return h5py.check_string_dtype(dtype) is not None
 
 
-def _is_note(stored: Any) -> bool:
+def _is_small(stored: Any) -> bool:
     shape = stored.shape
-    return shape is not None and math.prod(shape) * stored.dtype.itemsize <= LARGEST_NOTE_BYTES
+    return shape is not None and math.prod(shape) * stored.dtype.itemsize <= MAX_METADATA_BYTES
 
 
 def as_text(value: Any) -> str:
-    """A name or a unit, in any of the ways that HDF5 can hold one."""
+    """Convert any of HDF5's string representations to str. Return "" for anything else."""
     if isinstance(value, np.ndarray) and value.size == 1:
         value = value.item()
     if isinstance(value, str):
@@ -168,15 +169,15 @@ def as_text(value: Any) -> str:
 
 @contextmanager
 def opened(span: Span, where: str) -> Iterator[Node]:
-    """The root group."""
-    # Through a stream, which takes no file lock and opens no other file.
+    """Open an HDF5 file, and yield its root group."""
+    # Opening a file object takes no file lock, and stops HDF5 from opening other files.
     with span.open() as stream:
         try:
             with h5py.File(stream, "r") as file, ExitStack() as others:
                 yield Node(file, span, "/", where, others)
         except MemoryError:
             raise out_of_memory(where) from None
-        # The library reports damage as any of these, by where it meets it.
+        # HDF5 reports corruption as any of these, depending on where it finds it.
         except (
             OSError,
             ArithmeticError,
@@ -191,36 +192,36 @@ def opened(span: Span, where: str) -> Iterator[Node]:
 
 
 def links_in(root: Node) -> dict[str, Any]:
-    """Every path in this one file, with its link. Names that are not UTF-8 are left out."""
+    """Return every path in this file, with its link. Names that are not UTF-8 are skipped."""
     names: list[str | bytes] = []
 
-    # True ends the walk, which would otherwise overrun the library's stack.
-    def note(name: str | bytes) -> bool | None:
+    # Returning True stops the traversal, before deep nesting overflows HDF5's stack.
+    def visit(name: str | bytes) -> bool | None:
         names.append(name)
-        return os.fsencode(name).count(b"/") > MOST_DEPTH or None
+        return os.fsencode(name).count(b"/") > MAX_DEPTH or None
 
-    if root.item.visit_links(note):
-        raise LonghaulError(f"{root.file} nests over {MOST_DEPTH} groups. Save it with fewer.")
+    if root.item.visit_links(visit):
+        raise LonghaulError(f"{root.file} nests over {MAX_DEPTH} groups. Save it with fewer.")
     return {f"/{name}": root.link(name) for name in names if isinstance(name, str)}
 
 
-def own_arrays(root: Node, links: dict[str, Any]) -> Iterator[tuple[str, h5py.Dataset]]:
+def local_datasets(root: Node, links: dict[str, Any]) -> Iterator[tuple[str, h5py.Dataset]]:
     items = ((p, root.item[p]) for p, link in links.items() if isinstance(link, h5py.HardLink))
     return ((path, item) for path, item in items if isinstance(item, h5py.Dataset))
 
 
 def source_file(name: str) -> str:
-    """As a virtual dataset spells it."""
+    """Unescape a source name of a virtual dataset, in which %% means %."""
     return name.replace("%%", "%")
 
 
 def targets(span: Span) -> list[str] | None:
-    """The other files that this one names. None if it cannot be read."""
+    """Return the other files that this one links to, or None if it cannot be read."""
     try:
         with opened(span, "") as root:
             links = links_in(root)
             found = {each.filename for each in links.values() if hasattr(each, "filename")}
-            for _, item in own_arrays(root, links):
+            for _, item in local_datasets(root, links):
                 sources = item.virtual_sources() if item.is_virtual else ()
                 found |= {source_file(each.file_name) for each in sources}
     except (LonghaulError, OSError):

@@ -1,4 +1,4 @@
-"""What a file may ask of us. A few damaged bytes can announce an array of any size."""
+"""Limits on the sizes that a file may declare. A few corrupt bytes can declare any size."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,38 +7,39 @@ from contextlib import contextmanager
 from longhaul.errors import LonghaulError
 from longhaul.formats.spans import Span
 
-# HDF5 has no more, and NumPy needs room for the axis of samples.
-MOST_AXES = 32
-# For a batch, and for what can only be decoded whole: a picture, a chunk, a variable.
-MOST_BYTES_AT_ONCE = 2**33
-# Zstandard packs blank frames 33,000 to one. Small arrays may have no bytes in the file at all.
-MOST_EXPANSION = 100_000
+# HDF5 allows no more, and NumPy must have room to add the sample axis.
+MAX_AXES = 32
+# For one batch, or anything that must be decoded whole: an image, a chunk or a MATLAB variable.
+MAX_BYTES_AT_ONCE = 2**33
+# The largest plausible compression ratio; zstd reaches 33,000 on blank frames. Arrays up to
+# ALWAYS_PLAUSIBLE_BYTES pass anyway, since they may take no space in the file at all.
+MAX_EXPANSION = 100_000
 ALWAYS_PLAUSIBLE_BYTES = 2**28
-# Of groups in HDF5, and of structs in MATLAB.
-MOST_DEPTH = 64
-MOST_TEXT_BYTES = 2**29
+# The nesting depth of HDF5 groups and MATLAB structs.
+MAX_DEPTH = 64
+MAX_TEXT_BYTES = 2**29
 
 
 def require_plausible(shape: Sequence[int], itemsize: int, file_bytes: int, where: str) -> None:
-    """That a file of this size can hold such an array."""
-    if len(shape) > MOST_AXES or not all(0 <= side < 2**63 for side in shape):
+    """Raise unless a file of `file_bytes` could plausibly hold such an array."""
+    if len(shape) > MAX_AXES or not all(0 <= side < 2**63 for side in shape):
         raise LonghaulError(
-            f"{where} has an impossible size, or over {MOST_AXES} axes. Get a sound copy."
+            f"{where} has an impossible size, or over {MAX_AXES} axes. Get an intact copy."
         )
-    # An axis of length 0 must not excuse the others.
+    # Count a zero-length axis as 1, or it would hide huge sizes on the other axes.
     size = math.prod(side or 1 for side in shape) * itemsize
-    if size > max(ALWAYS_PLAUSIBLE_BYTES, MOST_EXPANSION * file_bytes):
+    if size > max(ALWAYS_PLAUSIBLE_BYTES, MAX_EXPANSION * file_bytes):
         raise LonghaulError(
-            f"{where} announces an array of shape {tuple(shape)}, over {MOST_EXPANSION:,} times "
+            f"{where} announces an array of shape {tuple(shape)}, over {MAX_EXPANSION:,} times "
             f"the {file_bytes:,} bytes of its file. It is damaged, or was never filled. Get a "
             "whole copy."
         )
 
 
 def table_bytes(span: Span, where: str) -> bytes:
-    if (size := span.length()) > MOST_TEXT_BYTES:
+    if (size := span.length()) > MAX_TEXT_BYTES:
         raise LonghaulError(
-            f"{where} has {size:,} bytes, and a table may have {MOST_TEXT_BYTES >> 20} MiB. "
+            f"{where} has {size:,} bytes, and a table may have {MAX_TEXT_BYTES >> 20} MiB. "
             "Divide it, or save the numbers as .npy."
         )
     return span.head(size)
@@ -46,11 +47,11 @@ def table_bytes(span: Span, where: str) -> bytes:
 
 @contextmanager
 def allocating(size: int, where: str) -> Iterator[None]:
-    """Around the reading of that many bytes into memory."""
-    if size > MOST_BYTES_AT_ONCE:
+    """Guard a read of `size` bytes into memory: enforce the limit, and explain a MemoryError."""
+    if size > MAX_BYTES_AT_ONCE:
         raise LonghaulError(
             f"{where} would take {size:,} bytes at once, and the limit is "
-            f"{MOST_BYTES_AT_ONCE >> 30} GiB. Save it as a stack of smaller samples, in .npy or "
+            f"{MAX_BYTES_AT_ONCE >> 30} GiB. Save it as a stack of smaller samples, in .npy or "
             "HDF5, and check `sample_axes`."
         )
     try:

@@ -1,4 +1,4 @@
-"""Where a link in an HDF5 file may lead. Planning and jobs both go by this."""
+"""Resolves the file names in HDF5 external links, the same way for planning and for jobs."""
 
 import os
 import posixpath
@@ -7,8 +7,8 @@ from urllib.parse import quote, urljoin
 from longhaul.formats.signatures import is_hdf5
 from longhaul.formats.spans import Span
 
-# Of an absolute path, no longer an end than this is looked for beside the linking file.
-MOST_PARTS = 32
+# At most this many trailing parts of an absolute path are looked for beside the linking file.
+MAX_PARTS = 32
 
 
 def may_link(span: Span) -> bool:
@@ -19,15 +19,15 @@ def may_link(span: Span) -> bool:
 
 
 def candidates(name: str, target: str) -> list[str]:
-    """The names that `target` may stand for, best first, in a link from the file `name`.
+    """Return the files that a link to `target` in the file `name` may mean, best first.
 
-    `name` is a member's path within its source, an address in a list, or the absolute path of a
-    local file. Only the last can lead to an absolute path.
+    `name` is a member's path within its source, a URL in a list, or the absolute path of a local
+    file. Only a local file can link to an absolute path.
     """
     parts = target.replace("\\", "/").split("/")
     is_absolute = len(parts) > 1 and (not parts[0] or parts[0].endswith(":"))
-    # Files get copied away from where they were written, so the end of such a path counts too.
-    starts = range(1, len(parts))[-MOST_PARTS:] if is_absolute else [0]
+    # Files get copied away from where they were written, so also try the path's suffixes.
+    starts = range(1, len(parts))[-MAX_PARTS:] if is_absolute else [0]
     tails = ["/".join(parts[n:]) for n in starts]
     if name.startswith(("http://", "https://")):
         return [urljoin(name, f"./{tail}") for each in tails for tail in (quote(each), each)]

@@ -1,4 +1,4 @@
-"""MATLAB's files. An array has the shape that `size` gives it, whichever version saved it."""
+"""Reads MATLAB .mat files. An array has the shape that MATLAB's `size` gives, in any version."""
 
 import math
 import os
@@ -13,7 +13,7 @@ import numpy as np
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.arrays import Array, choose_array
-from longhaul.formats.limits import MOST_DEPTH, allocating, require_plausible
+from longhaul.formats.limits import MAX_DEPTH, allocating, require_plausible
 from longhaul.formats.npy import LoadedArray
 from longhaul.formats.signatures import is_hdf5
 from longhaul.formats.spans import Span
@@ -25,12 +25,12 @@ NUMBERS = {"double", "single", "logical"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
 OTHERS = {"sparse": "sparse", "struct": "an array of structs"}
-# A variable's or a field's name, with its array or else what it is.
+# A variable's or field's name, with its array, or a description if it is not numeric.
 Found = tuple[str, Array | str]
 
 
 def open_matlab(span: Span, wanted: str | None, where: str) -> Array:
-    """A struct's field is named as in MATLAB: `p.probe`."""
+    """Open the array `wanted`. A struct's field is named as in MATLAB: `p.probe`."""
     name = wanted and wanted.strip("/").replace("/", ".")
     found = variables(span, where, name and name.partition(".")[0])
     if name not in found:
@@ -47,13 +47,13 @@ def open_matlab(span: Span, wanted: str | None, where: str) -> Array:
 
 
 def variables(span: Span, where: str, only: str | None = None) -> dict[str, Array | str]:
-    """Each variable, and each field of a struct: its array, or else what it is."""
+    """Return each variable and struct field: its array, or a description if it is not numeric."""
     if not is_hdf5(span):
         return dict(_loaded(span, span.path.stat().st_ctime_ns, where, only))
     from longhaul.formats.hdf5_tree import opened
 
     with opened(span, where) as root:
-        tops = (node for node in root.own_children() if not node.path.startswith("/#"))
+        tops = (node for node in root.hard_children() if not node.path.startswith("/#"))
         wanted, seen = (node for node in tops if only in (None, node.path[1:])), {root.item}
         return dict(each for node in wanted for each in _in_hdf5(node, seen))
 
@@ -64,13 +64,13 @@ def _in_hdf5(node: "Node", seen: set[Any]) -> Iterator[Found]:
     name, kind = node.path[1:].replace("/", "."), node.text("MATLAB_class")
     if "MATLAB_sparse" in node.item.attrs:
         yield name, "sparse"
-    elif not node.is_array and node.path.count("/") > MOST_DEPTH:
-        yield name, f"a struct within {MOST_DEPTH} others"
+    elif not node.is_array and node.path.count("/") > MAX_DEPTH:
+        yield name, f"a struct within {MAX_DEPTH} others"
     elif not node.is_array:
-        # In a damaged file, a group may hold itself.
+        # In a corrupt file, a group may contain itself.
         if node.item not in seen:
             seen.add(node.item)
-            for child in node.own_children():
+            for child in node.hard_children():
                 yield from _in_hdf5(child, seen)
     elif node.numbers("MATLAB_empty").any():
         yield name, "empty"
@@ -78,18 +78,17 @@ def _in_hdf5(node: "Node", seen: set[Any]) -> Iterator[Found]:
         yield name, f"of class {kind}" if kind else "a field of an array of structs"
     else:
         stored = array_at(node)
-        # MATLAB counts its first axis fastest, and HDF5 its last.
+        # MATLAB is column-major and HDF5 row-major, so the axes are stored in reverse.
         array = stored.transposed(range(len(stored.shape))[::-1])
         dtype = np.dtype(bool) if kind == "logical" else array.dtype
         yield name, replace(array, dtype=dtype, is_matlab=True)
 
 
-# Before version 7.3, a variable can only be read whole. A job opens each several times.
+# Cached: before version 7.3 a variable can only be read whole, and a job opens each several times.
 @lru_cache(maxsize=4)
 def _loaded(span: Span, changed_ns: int, where: str, only: str | None) -> tuple[Found, ...]:
-    import scipy.io  # noqa: F401  # once, and not in each child
 
-    # SciPy believes the sizes in a file, and one damaged byte can crash it. So a child reads.
+    # SciPy trusts the sizes in a file, and one bad byte can crash it, so read in a child process.
     reading, writing = os.pipe()
     if not (child := os.fork()):
         try:
@@ -112,13 +111,13 @@ def _loaded(span: Span, changed_ns: int, where: str, only: str | None) -> tuple[
 
 
 def _read(span: Span, where: str, only: str | None) -> tuple[Found, ...] | str:
-    """Or the error's message."""
+    """Return the variables, or an error message."""
     try:
         with span.open() as stream, warnings.catch_warnings(action="ignore"):
             return tuple(_by_scipy(stream, only, span.length(), where))
     except LonghaulError as error:
         return str(error)
-    except Exception as error:  # SciPy reports damage as whatever it runs into
+    except Exception as error:  # SciPy raises many exception types for a corrupt file
         return f"{where} is a damaged or cut-off MATLAB file ({error}). Get a whole copy."
 
 
@@ -126,7 +125,7 @@ def _by_scipy(stream: BinaryIO, only: str | None, file_bytes: int, where: str) -
     from scipy.io import loadmat, whosmat
 
     for name, shape, kind in whosmat(stream):
-        # The workspace of function handles is no variable of the user's.
+        # Skip __function_workspace__, which is not a variable of the user's.
         if only not in (None, name) or name.startswith("__"):
             continue
         if kind not in NUMBERS and (kind, shape) != ("struct", (1, 1)):
@@ -136,15 +135,15 @@ def _by_scipy(stream: BinaryIO, only: str | None, file_bytes: int, where: str) -
         require_plausible(shape, like.itemsize, file_bytes, where)
         with allocating(math.prod(shape) * like.itemsize, where):
             stored = loadmat(stream, variable_names=[name])[name]
-            # MATLAB stores whole numbers in the smallest type. Only this gives the classes of a
-            # struct's fields, and it drops their imaginary parts.
+            # MATLAB stores integer values in the smallest type that fits. Only mat_dtype=True gives
+            # a struct field's real class, but it drops imaginary parts, so load twice.
             if kind == "struct":
                 like = loadmat(stream, variable_names=[name], mat_dtype=True)[name]
             yield from _fields(name, stored, like)
 
 
 def _fields(name: str, value: Any, like: Any) -> Iterator[Found]:
-    """`like` has the types that MATLAB shows."""
+    """Yield a value, or each field of a struct. `like` has the dtypes that MATLAB shows."""
     if type(value) is not np.ndarray:
         yield name, "sparse" if hasattr(value, "nnz") else "an object"
     elif not value.size:
@@ -156,9 +155,9 @@ def _fields(name: str, value: Any, like: Any) -> Iterator[Found]:
         yield name, "of class cell" if value.dtype.kind == "O" else "of class char"
     elif value.size > 1:
         yield name, OTHERS["struct"]
-    elif name.count(".") >= MOST_DEPTH:
-        yield name, f"a struct within {MOST_DEPTH} others"
+    elif name.count(".") >= MAX_DEPTH:
+        yield name, f"a struct within {MAX_DEPTH} others"
     else:
-        # SciPy puts _ before a name that is repeated. The first counts.
+        # SciPy prefixes a duplicate field name with _. Use the first.
         for field in (field for field in value.dtype.names if field[0] != "_"):
             yield from _fields(f"{name}.{field}", value.flat[0][field], like.flat[0][field])

@@ -1,4 +1,4 @@
-"""Finding the arrays that the config names among a dataset's files."""
+"""Finds the arrays that the config names among a dataset's files."""
 
 import difflib
 import os
@@ -20,36 +20,38 @@ from longhaul.formats.links import candidates, may_link
 from longhaul.formats.opening import open_array
 from longhaul.formats.spans import Span
 from longhaul.schema import Name, Settings, checksum
-from longhaul.store.listings import Listing, is_stray
+from longhaul.store.listings import Listing, is_junk_file
 
-# A task's input with this role, followed by a file's id, is that file after decompression.
+# A task input whose role is this prefix plus a file's id is that file, decompressed.
 FILE_ROLE = "files."
-# In that task's folder, the members lie here.
+# The subfolder of that task's folder that holds the members.
 MEMBERS_FOLDER = "files"
 
 
 def member_name(path: str) -> str:
-    """A member as users know it from `numpy.load`: without its ending."""
+    """Return a member's name as `numpy.load` shows it: without .npy."""
     return path.removeprefix("./").removesuffix(".npy")
 
 
 class ArrayRef(Settings):
-    """An array in one of a dataset's files. A file that holds only one needs no `member`."""
+    """An array in one of a dataset's files. `member` is optional if the file has only one."""
 
     file: Name
     member: Annotated[str, AfterValidator(member_name)] | None = None
-    array: str | None = None  # within a member that can hold several
+    array: str | None = None  # for a member that can hold several arrays
 
 
 @dataclass(frozen=True)
 class Member:
+    """One file of a source: an archive's member, a file in a folder or a list, or a local file."""
+
     path: Path
     sha256: str
-    # Of a list's file, within its pack.
+    # For a file from a list: its location in its pack.
     offset: int = 0
     size: int | None = None
-    absence: str | None = None  # why a list's file could not be fetched
-    # Its links can lead only to the files that it came with, which it knows by their names.
+    absence: str | None = None  # why a file from a list could not be downloaded
+    # HDF5 links can only lead to files from the same source, which `among` holds by name.
     name: str = field(default="", compare=False)
     among: Mapping[str, "Member"] = field(default_factory=dict, compare=False, repr=False)
 
@@ -77,7 +79,7 @@ class Member:
 
     @cached_property
     def digest(self) -> str:
-        """Of its bytes, and those of every file that it links to."""
+        """A checksum of this file and of every file that it links to, recursively."""
         links, seen, waiting = set(), {self.name}, [self] * (len(self.among) > 1)
         while waiting:
             member = waiting.pop()
@@ -100,9 +102,9 @@ class Member:
 
 
 def members_in(folder: Path, outputs: Mapping[str, Mapping[str, Any]]) -> dict[str, Member]:
-    """The members in a task's folder, from its receipt's outputs.
+    """Return the members in a task's folder, given its receipt's outputs.
 
-    They are in the order of their list, or else of their names, with 2 before 10.
+    They are in their list's order, or else in natural order by name, with 2 before 10.
     """
     found: dict[str, Member] = {}
     if indexes := sorted(name for name in outputs if fnmatchcase(name, INDEX_PATTERN)):
@@ -116,7 +118,7 @@ def members_in(folder: Path, outputs: Mapping[str, Mapping[str, Any]]) -> dict[s
 
 
 def members_of(listing: Listing) -> dict[str, Member]:
-    """The files in a user's folder, in the order of their names."""
+    """Return the files in a user's folder, in natural order by name."""
     found: dict[str, Member] = {}
     for path in sorted(listing.files, key=natural_order):
         name, sha256 = member_name(path), listing.files[path][0]
@@ -125,7 +127,7 @@ def members_of(listing: Listing) -> dict[str, Member]:
 
 
 def single_member(path: Path, sha256: str, linked: Mapping[str, str]) -> dict[str, Member]:
-    """A local file. `linked` has the sha256 of each file that it leads to, by absolute path."""
+    """Return a local file as a member. `linked` maps its linked files' absolute paths to sha256."""
     name, found = os.path.abspath(path), dict[str, Member]()
     for each, digest in {**linked, name: sha256}.items():
         found[each] = Member(Path(each), digest, name=each, among=found)
@@ -150,8 +152,8 @@ class Files:
     dataset: str
     members: Mapping[str, Mapping[str, Member]]  # file id → member name → member
     planning: bool = False
-    folders: frozenset[str] = frozenset()  # the ids of those that are users' folders
-    # Step → the setting that lists it, where that is not the dataset's `prepare`. For errors.
+    folders: frozenset[str] = frozenset()  # the ids of the files that are users' folders
+    # For error messages: step → the setting that lists it, if not the dataset's `prepare`.
     listed_in: Mapping[str, str] = field(default_factory=dict)
 
     def find(self, ref: ArrayRef) -> Member:
@@ -172,27 +174,27 @@ class Files:
                 "within HDF5 or MATLAB, use `array`."
             )
         close = difflib.get_close_matches(ref.member, names, n=1)
-        cure = f"Did you mean {close[0]}?" if close else "Name one of those."
+        hint = f"Did you mean {close[0]}?" if close else "Name one of those."
         raise LonghaulError(
-            f"{where} has no member {ref.member}. It holds {listing(names)}. {cure}"
+            f"{where} has no member {ref.member}. It holds {listing(names)}. {hint}"
         )
 
     def matching(self, file: str, pattern: str) -> list[tuple[str, Member]]:
-        """The members whose names fit a shell's pattern, with or without `.npy`, in order."""
-        # One camera saves .TIF where another saves .tif.
+        """Return the members that match a glob pattern, with or without `.npy`, in order."""
+        # Ignore the extension's case: one camera saves .TIF and another .tif.
         pattern_in_any_case = re.sub(
             r"(?<=\.)[A-Za-z0-9]+$",
             lambda ending: "".join(f"[{letter.lower()}{letter.upper()}]" for letter in ending[0]),
             pattern.removeprefix("./"),
         )
-        fits, members = re.compile(translate(pattern_in_any_case)).match, self.members[file]
+        matches, members = re.compile(translate(pattern_in_any_case)).match, self.members[file]
         found = [
             (name, member)
             for name, member in members.items()
-            if fits(name) or (fits(f"{name}.npy") and member.path.suffix == ".npy")
+            if matches(name) or (matches(f"{name}.npy") and member.path.suffix == ".npy")
         ]
-        # What a list names is wanted, even from a folder such as /.data/.
-        found = [(n, m) for n, m in found if m.size is not None or m.absence or not is_stray(n)]
+        # Skip junk files, unless a list names them, even from a folder such as /.data/.
+        found = [(n, m) for n, m in found if m.size is not None or m.absence or not is_junk_file(n)]
         if not found:
             raise LonghaulError(
                 f"{self.where(file)} has no member like {pattern}. It holds "

@@ -1,4 +1,4 @@
-"""NumPy's .npy files, and the .npz files of a list, which are not unpacked."""
+"""Reads NumPy's .npy files, and the .npz files in a list, which are not extracted."""
 
 import io
 import math
@@ -18,9 +18,9 @@ from longhaul.formats.spans import Span
 
 # NumPy itself refuses a longer header.
 HEADER_BYTES = 10_240
-# The others that zipfile knows can expand without bound in a single step.
+# zipfile's other methods can expand without limit in a single read.
 NPZ_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-# Version 3 differs from 2 only in the encoding of the names in a record.
+# Version 3 differs from 2 only in how it encodes a structured dtype's field names.
 _HEADER_READERS = {
     (1, 0): npy_format.read_array_header_1_0,
     (2, 0): npy_format.read_array_header_2_0,
@@ -29,14 +29,14 @@ _HEADER_READERS = {
 
 
 @dataclass(frozen=True)
-class PlainArray(Array):
-    """Its values lie one after another, from the start of `span`."""
+class ContiguousArray(Array):
+    """An uncompressed array, stored contiguously from the start of `span`."""
 
     span: Span
     fortran_order: bool = False
 
     def box(self, box: Box) -> NDArray[Any]:
-        self._require_whole()
+        self._check_not_truncated()
         order: Literal["C", "F"] = "F" if self.fortran_order else "C"
         whole = np.memmap(self.span.path, self.dtype, "r", self.span.offset, self.shape, order)
         return np.array(whole[box])
@@ -44,18 +44,18 @@ class PlainArray(Array):
     def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
         path, offset = self.span.path, self.span.offset
         if self.fortran_order:
-            # A sample is scattered over the whole file.
+            # Each sample is scattered over the whole file.
             return super()._values(sample_axes, start, stop)
-        self._require_whole()
-        # Read, not mapped: mapped pages would count towards the job's memory.
+        self._check_not_truncated()
+        # Read rather than mmap: mapped pages would count towards the job's memory limit.
         size = self._sample_size(sample_axes)
         offset += start * size * self.dtype.itemsize
         return np.fromfile(path, self.dtype, (stop - start) * size, offset=offset)
 
-    def _require_whole(self) -> None:
+    def _check_not_truncated(self) -> None:
         end = self.span.offset + math.prod(self.shape) * self.dtype.itemsize
         if self.span.path.stat().st_size < end:
-            raise LonghaulError(f"{self.called} was cut short while it was read. Restore it.")
+            raise LonghaulError(f"{self.label} was cut short while it was read. Restore it.")
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class LoadedArray(Array):
 
 
 def read_header(head: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any], int] | None:
-    """The shape, whether it is in Fortran order, the type, and where the values start."""
+    """Parse a .npy header into (shape, fortran_order, dtype, data offset), or return None."""
     stream = io.BytesIO(head)
     try:
         version = npy_format.read_magic(stream)
@@ -79,17 +79,17 @@ def read_header(head: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]
 
 
 def open_npy(span: Span, where: str) -> Array:
-    """Read the header, and check the file against it. `where` names the file in an error."""
+    """Open a .npy file, and check its size against its header. `where` names it in errors."""
     if (header := read_header(span.head(HEADER_BYTES))) is None:
         raise LonghaulError(
             f"{where} is not a NumPy array, nor HDF5, MATLAB, TIFF, PNG or a table. Save it as "
             "one of those."
         )
     shape, fortran_order, dtype, start = header
-    return plain_array(span, start, shape, dtype, where, fortran_order=fortran_order)
+    return contiguous_array(span, start, shape, dtype, where, fortran_order=fortran_order)
 
 
-def plain_array(
+def contiguous_array(
     span: Span,
     start: int,
     shape: tuple[int, ...],
@@ -98,7 +98,7 @@ def plain_array(
     *,
     fortran_order: bool = False,
 ) -> Array:
-    """The array whose values begin `start` bytes into `span`."""
+    """Return the uncompressed array whose data starts `start` bytes into `span`."""
     require_numbers(dtype, where)
     size, whole = span.length(), start + math.prod(shape) * dtype.itemsize
     if size < whole < 2**63:
@@ -107,7 +107,7 @@ def plain_array(
         )
     require_plausible(shape, dtype.itemsize, size, where)
     values = Span(span.path, span.offset + start)
-    return PlainArray(shape, dtype, values, fortran_order)
+    return ContiguousArray(shape, dtype, values, fortran_order)
 
 
 def open_npz(span: Span, wanted: str | None, where: str, *, first: bool = False) -> Array:
@@ -128,7 +128,7 @@ def open_npz(span: Span, wanted: str | None, where: str, *, first: bool = False)
             zlib.error,
         ):
             raise LonghaulError(
-                f"{where} is not a whole .npz file of numbers. Get a sound copy."
+                f"{where} is not a whole .npz file of numbers. Get an intact copy."
             ) from None
     return LoadedArray(values.shape, values.dtype, values)
 
@@ -144,7 +144,7 @@ def _unzipped(
     shape, _, dtype, start = header
     require_numbers(dtype, where)
     require_plausible(shape, dtype.itemsize, file_bytes, where)
-    # Only a read to the member's end checks its CRC.
+    # zipfile only checks the CRC if the member is read to its end.
     if start + math.prod(shape) * dtype.itemsize != member.file_size:
         raise ValueError
     with archive.open(member) as stream, allocating(member.file_size, where):

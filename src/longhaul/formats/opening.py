@@ -1,4 +1,4 @@
-"""Opening an array in a file of any format."""
+"""Opens an array in a file of any supported format."""
 
 from dataclasses import replace
 
@@ -11,15 +11,18 @@ from longhaul.formats.signatures import format_of as format_of
 from longhaul.formats.spans import Span
 
 
-class LeftToTheJob(Exception):
-    """Reading this takes a library that planning does not import."""
+class DeferredToJob(Exception):
+    """Raised in planning for a file that needs a library that only jobs import."""
 
 
 def open_array(
     span: Span, wanted: str | None, where: str, *, planning: bool = False, first: bool = False
 ) -> Array:
-    """`wanted` names the array, in a format that can hold several. Or take an .npz's `first`."""
-    return replace(_open(span, wanted, where, planning, first), called=where)
+    """Open an array lazily. `wanted` names it, in formats that can hold several.
+
+    With `first`, an .npz gives its first array if none is named.
+    """
+    return replace(_open(span, wanted, where, planning, first), label=where)
 
 
 def _open(span: Span, wanted: str | None, where: str, planning: bool, first: bool) -> Array:
@@ -27,7 +30,7 @@ def _open(span: Span, wanted: str | None, where: str, planning: bool, first: boo
     if kind == "npz":
         return open_npz(span, wanted, where, first=first)
     if planning and kind in ("text", "HDF5", "MATLAB", *PICTURES):
-        raise LeftToTheJob
+        raise DeferredToJob
     if kind == "text":
         return open_table(span, wanted, where)
     if kind == "HDF5":

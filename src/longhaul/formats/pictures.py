@@ -1,4 +1,4 @@
-"""Images and masks, each in a file of its own."""
+"""Reads an image or a mask from a file of its own."""
 
 import io
 import math
@@ -11,31 +11,33 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile
 
 from longhaul.errors import LonghaulError
-from longhaul.formats.arrays import MOST_CHANNELS_LAST
-from longhaul.formats.limits import MOST_BYTES_AT_ONCE, allocating, require_plausible
+from longhaul.formats.arrays import MAX_CHANNELS_LAST
+from longhaul.formats.limits import MAX_BYTES_AT_ONCE, allocating, require_plausible
 from longhaul.formats.signatures import format_of
 from longhaul.formats.spans import Span
-from longhaul.formats.tiff import Layout, array_in, layout_of, opened_tiff, turned
+from longhaul.formats.tiff import Layout, apply_orientation, array_in, layout_of, opened_tiff
 
-# Pillow's own limit is below the size of a stitched micrograph.
-Image.MAX_IMAGE_PIXELS = MOST_BYTES_AT_ONCE
+# Pillow's default limit is below the size of a stitched micrograph.
+Image.MAX_IMAGE_PIXELS = MAX_BYTES_AT_ONCE
 WHITE = 255
-# JPEG blurs the edges in a black and white mask, and seldom by more than this.
-JPEG_DRIFT = 56
-MOST_JPEG_GREYS = 0.05
-# Pillow keeps 8 of the 16 bits in these kinds of PNG. Decoding again in this mode gives the others.
+# JPEG blurs the edges of a black and white mask, but rarely by more grey levels than this.
+JPEG_TOLERANCE = 56
+MAX_JPEG_GREY_FRACTION = 0.05
+# For these 16-bit PNG modes Pillow keeps only the high byte. Decoding again in the mapped mode
+# gives the low byte.
 LOW_BYTES = {"RGB;16B": "RGB;16L", "RGBA;16B": "RGBA;16L", "LA;16B": "RGBA"}
-# Their samples are neither bands nor red, green and blue. Pillow turns them into those.
+# These colour spaces are neither plain bands nor RGB, so Pillow is used to convert them.
 _COLOUR_SPACES = (PHOTOMETRIC.SEPARATED, PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB)
 
 
 @dataclass(frozen=True)
 class Picture:
     colours: NDArray[Any]  # (channels, H, W)
-    indices: NDArray[np.uint8] | None = None  # (H, W), into a palette that is not all grey
+    # (H, W) palette indices, unless the palette is all grey
+    indices: NDArray[np.uint8] | None = None
     is_opaque: bool = True
     is_lossy: bool = False
-    if_alpha: "Picture | None" = None  # the same, should its last band be transparency
+    if_alpha: "Picture | None" = None  # the same image if its last band is read as alpha
 
 
 def read_picture(span: Span, where: str) -> Picture:
@@ -48,10 +50,10 @@ def read_picture(span: Span, where: str) -> Picture:
     try:
         with span.open() as stream, allocating(span.length(), where):
             content = stream.read()
-        # Decoding alone checks no checksum of a PNG's pixels.
+        # Decoding alone does not verify a PNG's checksums.
         _opened(content, kind).verify()
         image = _opened(content, kind)
-        # A camera may put previews after a JPEG.
+        # Cameras may append preview frames to a JPEG.
         if kind not in ("JPEG", "TIFF") and (frames := getattr(image, "n_frames", 1)) > 1:
             raise LonghaulError(f"{where} is an animation of {frames} frames. Save each by itself.")
         pixel_bytes = 1 if image.mode == "L" else 4
@@ -60,7 +62,7 @@ def read_picture(span: Span, where: str) -> Picture:
             return _from_pillow(image, content)
     except LonghaulError:
         raise
-    except Exception as error:  # each of its decoders has errors of its own
+    except Exception as error:  # each of Pillow's decoders has its own exception types
         cause = "" if isinstance(error, UnidentifiedImageError) else f" ({error})"
         raise LonghaulError(f"{where} is a damaged image{cause}. Get a whole copy.") from None
 
@@ -74,7 +76,7 @@ def _from_pillow(image: ImageFile.ImageFile, content: bytes) -> Picture:
     is_lossy = image.format in ("JPEG", "MPO") or image.info.get("compression") == "jpeg"
     is_lossy |= image.format == "WEBP" and b"VP8 " in content[:4096]
     if codec == "ppm" and isinstance(stored_as, tuple):
-        # Pillow would stretch these values to the range of their type.
+        # Pillow would rescale these values to the full range of their dtype.
         shape = (image.height, image.width, len(image.getbands()))
         dtype = np.dtype("u1" if stored_as[-1] <= WHITE else ">u2")
         values = np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape)
@@ -114,7 +116,7 @@ def _with_palette(
 
 
 def is_inverted(palette: NDArray[Any]) -> bool:
-    """Whether it is the look-up table with which Fiji shows a mask's objects in black."""
+    """Return whether this is the inverted look-up table that Fiji uses to show masks."""
     return len(palette) == WHITE + 1 and bool((np.arange(WHITE, -1, -1) == palette.T).all())
 
 
@@ -123,8 +125,8 @@ def _without_alpha(bands: NDArray[Any], place: int) -> Picture:
 
 
 def _has_channels_last(layout: Layout) -> bool:
-    """As an array of H × W × 2 that was saved with no word on its axes."""
-    return layout.axes == "QYX" and layout.shape[-1] <= MOST_CHANNELS_LAST < layout.shape[0]
+    """Return whether this looks like an (H, W, C) array that was saved without axis metadata."""
+    return layout.axes == "QYX" and layout.shape[-1] <= MAX_CHANNELS_LAST < layout.shape[0]
 
 
 def _require_one_image(layout: Layout, where: str) -> None:
@@ -143,8 +145,10 @@ def _from_tiff(file: TiffFile, layout: Layout, span: Span, where: str) -> Pictur
         raise LonghaulError(f"{where} is {values.dtype} {values.shape}. Save one real image.")
     if layout.axes.endswith("S") or _has_channels_last(layout):
         values = np.moveaxis(values, -1, -3)
-    bands = turned(values.reshape(-1, *values.shape[-2:]), page.tags.valueof("Orientation"))
-    # In ImageJ, a palette only says how the values are shown.
+    bands = apply_orientation(
+        values.reshape(-1, *values.shape[-2:]), page.tags.valueof("Orientation")
+    )
+    # In ImageJ, a palette only affects how the values are displayed.
     if page.photometric == PHOTOMETRIC.PALETTE and not file.is_imagej and page.bitspersample <= 8:
         palette, indices = np.asarray(page.colormap).T, bands[0].astype(np.uint8)
         palette = (palette >> 8 * bool(palette.max() > WHITE)).astype(np.uint8)
@@ -155,21 +159,21 @@ def _from_tiff(file: TiffFile, layout: Layout, span: Span, where: str) -> Pictur
     alpha = next((n for n, kind in extras if kind != EXTRASAMPLE.UNSPECIFIED), None)
     if alpha is not None and len(bands) == page.samplesperpixel:
         picture = _without_alpha(bands, alpha)
-        # tifffile calls the fourth band of any array alpha.
+        # tifffile labels the fourth band of any array as alpha.
         is_array = file.is_shaped and page.photometric == PHOTOMETRIC.RGB
         return picture if picture.is_opaque or not is_array else Picture(bands, if_alpha=picture)
     return Picture(bands, is_lossy=page.compression == COMPRESSION.JPEG)
 
 
 def as_mask(picture: Picture, where: str) -> NDArray[np.uint8]:
-    """(H, W): palette indices or grey levels. White is 255 at any depth of bits."""
+    """Return uint8 (H, W) palette indices or grey levels. White is 255 at any bit depth."""
     picture = picture.if_alpha or picture
     if picture.indices is not None:
         return picture.indices
     mask = picture.colours[0]
     is_coloured = (picture.colours != mask).any()
     if is_coloured and picture.is_lossy:
-        is_coloured = np.ptp(picture.colours, axis=0).max() > JPEG_DRIFT
+        is_coloured = np.ptp(picture.colours, axis=0).max() > JPEG_TOLERANCE
     if is_coloured or not (picture.is_opaque or mask.min() < mask.max()):
         raise LonghaulError(
             f"{where} marks its classes by colour or transparency. Save it in grey, or with a "
@@ -178,7 +182,7 @@ def as_mask(picture: Picture, where: str) -> NDArray[np.uint8]:
     if picture.is_lossy:
         drift = np.minimum(mask, WHITE - mask)
         is_faint = 0 < mask.max() <= WHITE // 2
-        if is_faint or (drift > JPEG_DRIFT).mean() > MOST_JPEG_GREYS:
+        if is_faint or (drift > JPEG_TOLERANCE).mean() > MAX_JPEG_GREY_FRACTION:
             raise LonghaulError(
                 f"{where} is not black and white, and its compression has blurred its "
                 "classes. Save the masks as PNG."

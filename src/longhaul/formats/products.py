@@ -1,7 +1,7 @@
-"""Where other ptychography programs keep a reconstruction: its probe, object and positions.
+"""Reads reconstructions (probe, object and positions) saved by other ptychography programs.
 
-A position lies under pixel n // 2 of a patch of n pixels. Each program has its own rule for the
-patch, which is turned here into the position of the object's pixel [0, 0].
+In longhaul, a scan position is at pixel n // 2 of an n-pixel patch. Each program has its own
+convention, which is converted here to the position of the object's pixel [0, 0].
 """
 
 import math
@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 from longhaul.errors import LonghaulError
 from longhaul.formats.arrays import Array
 from longhaul.formats.members import ArrayRef, Files, Member
-from longhaul.formats.opening import LeftToTheJob, format_of
+from longhaul.formats.opening import DeferredToJob, format_of
 from longhaul.formats.units import HC_KEV_M, KEV, METRES
 
 if TYPE_CHECKING:
     from longhaul.formats.hdf5_tree import Node
 
 Pair = tuple[float, float]
-# Every product of Ptychodus has this, as HDF5 or as .npz.
+# Every Ptychodus product has this array, in HDF5 or .npz.
 _PTYCHODUS_MARK = "probe_position_x_m"
 _SOURCE = "entry_1/instrument_1/source_1"
 _DISTANCE = "instrument_1/detector_1/distance"
@@ -31,13 +31,13 @@ _CXI_PROBES = (
     f"{_SOURCE}/illumination",
     "entry_1/instrument_1/detector_1/probe",
 )
-# With any of these on, the arrays of cdtools are not the probe and object of a far-field scan.
+# With any of these on, cdtools' arrays are not the probe and object of a far-field scan.
 _CDTOOLS_OPTIONS = ("near_field", "fourier_probe", "exponentiate_obj")
 
 
 @dataclass(frozen=True)
 class Product:
-    """Pairs are (down, across)."""
+    """Another program's reconstruction. Pairs are (y, x)."""
 
     program: str
     probe: Array | None
@@ -45,14 +45,14 @@ class Product:
     pixel_m: Pair | None = None
     origin: Pair = (0.0, 0.0)  # the position of the object's pixel [0, 0], in pixels
     positions_m: NDArray[np.float64] | None = None  # (n, 2), in the order of the frames
-    has_slices: bool = False  # on the object's first axis, where others have incoherent modes
-    is_upside_down: bool = False  # the rows of the probe and object are saved in reverse
+    has_slices: bool = False  # the object's first axis is slices, not incoherent modes
+    is_upside_down: bool = False  # the rows of the probe and object are stored in reverse
     values: dict[str, float] = field(default_factory=dict)  # `energy_kev` and `distance_m`
 
 
 @dataclass(frozen=True)
 class _Items:
-    """A file's arrays by name. `object@center_x_m` is an attribute, and `@name` the file's."""
+    """A file's arrays by name. `object@center_x_m` is an attribute; `@name` is one of the root."""
 
     has: Callable[[str], bool]
     open: Callable[[str], Array]
@@ -66,7 +66,7 @@ class _Items:
         return array
 
     def numbers(self, name: str, *shape: int) -> NDArray[np.float64]:
-        """A side of -1 may have any length. With no shape, they come flat."""
+        """Read finite values as float64 of `shape` (-1 is any length), or flat by default."""
         self._require(name)
         values = self.read(name)
         values = values if shape else values.ravel()
@@ -80,9 +80,9 @@ class _Items:
             raise self.damaged(f"{name} holds NaN or infinity")
         return values.astype(np.float64)
 
-    def number(self, name: str, otherwise: float | None = None) -> float:
-        if otherwise is not None and not self.has(name):
-            return otherwise
+    def number(self, name: str, default: float | None = None) -> float:
+        if default is not None and not self.has(name):
+            return default
         return float(self.numbers(name)[0])
 
     def pixel_m(self, down: float, across: float) -> Pair:
@@ -90,9 +90,9 @@ class _Items:
             raise self.damaged(f"its pixel is {down:g} m × {across:g} m")
         return float(down), float(across)
 
-    def damaged(self, fault: str) -> LonghaulError:
+    def damaged(self, problem: str) -> LonghaulError:
         return LonghaulError(
-            f"{self.where} is not a whole product: {fault}. Save it again, or name each array."
+            f"{self.where} is not a whole product: {problem}. Save it again, or name each array."
         )
 
     def _require(self, name: str) -> None:
@@ -101,7 +101,7 @@ class _Items:
 
 
 def product_refs(ref: ArrayRef, files: Files) -> list[ArrayRef]:
-    """What is read for `ref`: itself, or the members into which a product's .npz was unpacked."""
+    """Return the arrays that `ref` needs: itself, or the members of an extracted product .npz."""
     folder, members = f"{ref.member}/" if ref.member else "", files.members.get(ref.file, {})
     if ref.array or folder + _PTYCHODUS_MARK not in members:
         return [ref]
@@ -109,9 +109,10 @@ def product_refs(ref: ArrayRef, files: Files) -> list[ArrayRef]:
 
 
 def open_product(ref: ArrayRef, files: Files, *, any_cxi: bool = True) -> Product | None:
-    """None if `ref` names an array, or its file is laid out in no way that is known here.
+    """Open a product. Return None if `ref` names an array, or the file's layout is unknown.
 
-    Without `any_cxi`, a CXI file counts only if it is one program's, with a pixel size of its own.
+    Without `any_cxi`, a CXI file counts only if it is in a known program's layout, which includes
+    the pixel size.
     """
     if ref.array:
         return None
@@ -126,7 +127,7 @@ def open_product(ref: ArrayRef, files: Files, *, any_cxi: bool = True) -> Produc
     if kind != "HDF5":
         return None
     if files.planning:
-        raise LeftToTheJob
+        raise DeferredToJob
     from longhaul.formats.hdf5_tree import opened
 
     with opened(span, where) as root:
@@ -176,48 +177,50 @@ def _in_hdf5(root: "Node", any_cxi: bool) -> Product | None:
     return _cxi(items, root) if any_cxi and has("entry_1") else None
 
 
-def _ptychodus(items: _Items, of_file: str, of_object: str) -> Product:
-    """The names of single numbers begin with `of_file` or `of_object`."""
-    if not items.number(f"{of_file}far_field", 1):
+def _ptychodus(items: _Items, file_prefix: str, object_prefix: str) -> Product:
+    """Read a Ptychodus product. The prefixes go before the names of its scalars."""
+    if not items.number(f"{file_prefix}far_field", 1):
         raise LonghaulError(f"{items.where} is of a near-field scan. Give a far-field one.")
     y, x = (items.numbers(f"probe_position_{axis}_m") for axis in "yx")
-    older_ev = items.number(f"{of_file}probe_energy_eV", 0)
-    return _of_ptychodus(
+    older_ev = items.number(f"{file_prefix}probe_energy_eV", 0)
+    return _ptychodus_product(
         items,
-        of_object,
+        object_prefix,
         items.array("probe", (2, 3, 4)),
         items.array("object", (2, 3)),
-        _by_index(items, "probe_position_indexes", y, x),
+        _positions_by_frame(items, "probe_position_indexes", y, x),
         _positive(
-            energy_kev=items.number(f"{of_file}photon_energy_eV", older_ev) * KEV["ev"],
-            distance_m=items.number(f"{of_file}detector_object_distance_m", 0),
+            energy_kev=items.number(f"{file_prefix}photon_energy_eV", older_ev) * KEV["ev"],
+            distance_m=items.number(f"{file_prefix}detector_object_distance_m", 0),
         ),
     )
 
 
 def _ptychodus_cxi(items: _Items) -> Product:
     x, y, _ = items.numbers("entry_1/sample_1/geometry_1/translation", -1, 3).T
-    return _of_ptychodus(
+    return _ptychodus_product(
         items,
         "entry_1/ptychodus/object_",
         items.array("entry_1/image_1/data", (2, 3, 4)),
         items.array("entry_1/image_2/data", (2, 3)),
-        _by_index(items, "entry_1/ptychodus/probe_position_indexes", y, x),
+        _positions_by_frame(items, "entry_1/ptychodus/probe_position_indexes", y, x),
         _cxi_values(items, "entry_1"),
     )
 
 
-def _of_ptychodus(
+def _ptychodus_product(
     items: _Items,
-    of_object: str,
+    object_prefix: str,
     probe: Array,
     image: Array,
     positions_m: NDArray[np.float64],
     values: dict[str, float],
 ) -> Product:
-    pixel_m = items.pixel_m(*(items.number(f"{of_object}pixel_{s}_m") for s in ("height", "width")))
-    centre = np.divide([items.number(f"{of_object}center_{axis}_m") for axis in "yx"], pixel_m)
-    # It has the centre of any n pixels at (n - 1) / 2: in an even patch, half a pixel before ours.
+    pixel_m = items.pixel_m(
+        *(items.number(f"{object_prefix}pixel_{s}_m") for s in ("height", "width"))
+    )
+    centre = np.divide([items.number(f"{object_prefix}center_{axis}_m") for axis in "yx"], pixel_m)
+    # Ptychodus centres n pixels at (n - 1) / 2, which in an even patch is half a pixel before ours.
     sides, patch = np.array(image.shape[-2:]), np.array(probe.shape[-2:])
     origin = _pair(centre - (sides - 1) / 2 + (patch - 1) / 2 - patch // 2)
     return Product(
@@ -225,8 +228,10 @@ def _of_ptychodus(
     )
 
 
-def _by_index(items: _Items, name: str, y: NDArray[Any], x: NDArray[Any]) -> NDArray[np.float64]:
-    """An index names a frame. Several positions with one index are averaged, as in Ptychodus."""
+def _positions_by_frame(
+    items: _Items, name: str, y: NDArray[Any], x: NDArray[Any]
+) -> NDArray[np.float64]:
+    """Return (n, 2) positions in frame order. Like Ptychodus, average those with the same index."""
     indexes = items.numbers(name) if items.has(name) else np.arange(len(y))
     if not len(indexes) == len(y) == len(x):
         raise items.damaged(f"it has {len(indexes):,} indexes, {len(x):,} x and {len(y):,} y")
@@ -259,21 +264,21 @@ def _pynx(items: _Items) -> Product:
 def _cdtools(items: _Items) -> Product:
     basis = items.numbers("obj_basis", 3, 2)
     pixel_m = items.pixel_m(*np.linalg.norm(basis, axis=0))
-    unfit = [name for name in _CDTOOLS_OPTIONS if items.number(f"state_dict/{name}", 0)]
+    unsupported = [name for name in _CDTOOLS_OPTIONS if items.number(f"state_dict/{name}", 0)]
     if items.number("oversampling", 1) != 1:
-        unfit.append("oversampling")
+        unsupported.append("oversampling")
     if items.has("probe_basis") and not np.allclose(
         items.numbers("probe_basis", 3, 2), basis, rtol=0, atol=1e-4 * min(pixel_m)
     ):
-        unfit.append("probe_fourier_crop")
+        unsupported.append("probe_fourier_crop")
     if items.has(name := "state_dict/surface_normal") and items.numbers(name, 3)[:2].any():
-        unfit.append("a tilted sample")
-    if unfit:
-        raise LonghaulError(f"{items.where} was made with {unfit[0]}. Give one made without.")
+        unsupported.append("a tilted sample")
+    if unsupported:
+        raise LonghaulError(f"{items.where} was made with {unsupported[0]}. Give one made without.")
     probe, image = (items.array(name, (2, 3)) for name in ("probe", "obj"))
     across_beam = items.numbers("translations", -1, 3) * (1, 1, 0)
     positions_m = across_beam @ np.linalg.pinv(basis).T * pixel_m
-    # A patch begins at its position, less this.
+    # In cdtools, a patch starts at its position minus min_translation.
     first = items.numbers("state_dict/min_translation", 2)
     origin = _pair(first - np.array(probe.shape[-2:]) // 2)
     values = _positive(
@@ -284,14 +289,14 @@ def _cdtools(items: _Items) -> Product:
 
 
 def _cxi(items: _Items, root: "Node") -> Product | None:
-    """The standard does not say where an image lies among the positions."""
+    """Read a generic CXI file. The standard does not relate the image to the scan positions."""
     entry = root.get("entry_1") or root
     probe = next((items.open(path) for path in _CXI_PROBES if items.has(path)), None)
     images = []
     for group in entry.children():
         if group.path.startswith("/entry_1/image_") and items.has(f"{group.path}/data"):
             array, space = items.open(f"{group.path}/data"), group.get("data_space")
-            if space.own_text == "real" if space else array.dtype.kind == "c":
+            if space.scalar_text == "real" if space else array.dtype.kind == "c":
                 images.append(array)
     image = images[0] if len(images) == 1 else None
     return Product("CXI", probe, image) if probe or image else None
@@ -305,7 +310,7 @@ def _cxi_values(items: _Items, entry: str) -> dict[str, float]:
 
 
 def _positive(**values: float) -> dict[str, float]:
-    """The programs write 0 for what they were not told."""
+    """Drop values that are not positive: the programs write 0 for unknown."""
     return {name: value for name, value in values.items() if value > 0}
 
 

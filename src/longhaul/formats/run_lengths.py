@@ -1,6 +1,6 @@
-"""Masks as run lengths in a CSV, as in Kaggle's Severstal steel defects.
+"""Reads run-length-encoded masks from a CSV, as in Kaggle's Severstal steel defects.
 
-A run is a start and a length. Pixels are counted from 1, down the columns.
+A run is a start and a length. Pixels are numbered from 1, in column-major order.
 """
 
 import re
@@ -11,17 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
-from longhaul.tables import decoded, find_table, plain_name
+from longhaul.tables import decoded, find_table, normalise_name
 
 IMAGE_ID, CLASS_ID, PIXELS, BOTH_IDS = "imageid", "classid", "encodedpixels", "imageidclassid"
-# What programs write in the cell of an image that has no pixel of a class.
-NOTHING = {"", "-1", "nan", "na", "n/a", "#n/a", "null", "none"}
-MOST_CLASSES = 254
+# What programs write in the cell when an image has no pixels of a class.
+EMPTY_CELLS = {"", "-1", "nan", "na", "n/a", "#n/a", "null", "none"}
+MAX_CLASSES = 254
 
 
 @dataclass(frozen=True, slots=True)
 class Runs:
-    """One row's. `text` is an even number of whole numbers."""
+    """The runs in one CSV row. `text` is pairs of integers, separated by spaces."""
 
     class_id: int
     text: str
@@ -29,7 +29,7 @@ class Runs:
 
 
 def read_run_lengths(content: bytes, where: str) -> dict[str, list[Runs]]:
-    """By image, as the file names it. One whose rows are all blank has no runs."""
+    """Return the runs by image name. An image whose rows are all blank has an empty list."""
     found: dict[str, list[Runs]] = {}
     table = find_table(decoded(content), where, is_runs_header)
     if table is None:
@@ -37,8 +37,8 @@ def read_run_lengths(content: bytes, where: str) -> dict[str, list[Runs]]:
             f"{where} has no header like ImageId,ClassId,EncodedPixels. Name a CSV with those "
             "columns."
         )
-    cure = "Put spaces between the numbers of EncodedPixels"
-    for line, cells in table.records((IMAGE_ID, CLASS_ID, PIXELS, BOTH_IDS), cure):
+    hint = "Put spaces between the numbers of EncodedPixels"
+    for line, cells in table.records((IMAGE_ID, CLASS_ID, PIXELS, BOTH_IDS), hint):
         at = table.at(line)
         image, class_id = cells.get(IMAGE_ID, ""), cells.get(CLASS_ID, "1")
         if BOTH_IDS in cells:
@@ -46,12 +46,12 @@ def read_run_lengths(content: bytes, where: str) -> dict[str, list[Runs]]:
         if not image:
             raise LonghaulError(f"{at} names no image. Fill it in, or remove the line.")
         runs = found.setdefault(image, [])
-        if cells[PIXELS].lower() in NOTHING:
+        if cells[PIXELS].lower() in EMPTY_CELLS:
             continue
         number = re.fullmatch(r"0*([1-9][0-9]{0,2})(?:[.,]0+)?", class_id)
-        if not number or int(number[1]) > MOST_CLASSES:
+        if not number or int(number[1]) > MAX_CLASSES:
             raise LonghaulError(
-                f"{at} has the ClassId {class_id!r}. Give a number from 1 to {MOST_CLASSES}."
+                f"{at} has the ClassId {class_id!r}. Give a number from 1 to {MAX_CLASSES}."
             )
         text = " ".join(cells[PIXELS].split())
         if text.count(" ") % 2 == 0 or not re.fullmatch(r"(?:[0-9]{1,15}(?: |$))++", text):
@@ -63,8 +63,8 @@ def read_run_lengths(content: bytes, where: str) -> dict[str, list[Runs]]:
     return found
 
 
-def painted(rows: Sequence[Runs], shape: tuple[int, ...], where: str) -> NDArray[np.uint8]:
-    """A mask (H, W) of class ids. Where rows overlap, the later one counts."""
+def decode_mask(rows: Sequence[Runs], shape: tuple[int, ...], where: str) -> NDArray[np.uint8]:
+    """Decode runs into a uint8 (H, W) mask of class ids. Where rows overlap, the later one wins."""
     height, width = shape
     pixels = np.zeros(height * width, np.uint8)
     for row in rows:
@@ -81,5 +81,5 @@ def painted(rows: Sequence[Runs], shape: tuple[int, ...], where: str) -> NDArray
 
 
 def is_runs_header(cells: list[str]) -> bool:
-    names = set(map(plain_name, cells))
+    names = set(map(normalise_name, cells))
     return PIXELS in names and bool({IMAGE_ID, BOTH_IDS} & names)

@@ -1,6 +1,6 @@
-"""Where CXI and NeXus files keep a scan's frames, mask, positions and geometry.
+"""Locates a scan's frames, mask, positions and geometry in CXI and NeXus files.
 
-Both have z along the beam and y upwards, and record how the sample was moved.
+In both standards z is along the beam and y is up, and positions are those of the sample.
 """
 
 import math
@@ -20,22 +20,23 @@ from longhaul.formats.hdf5_tree import Node, opened
 from longhaul.formats.spans import Span
 from longhaul.formats.units import HC_KEV_M, KEV, METRES
 
-# Invalid, saturated, hot, dead, shadowed, bad, missing and noisy. Other bits only describe.
+# The mask bits for invalid, saturated, hot, dead, shadowed, bad, missing and noisy pixels. The
+# other bits are only informative.
 CXI_BAD = 0x69F
-# The upper two bytes only describe.
+# The upper two bytes are only informative.
 NEXUS_BAD = 0xFFFF
-# The (x, y) of a step down a frame's rows, and of one along its columns, unless the file says.
+# The default (x, y) directions of a step down a frame's rows and of a step along its columns.
 DEFAULT_BASIS = ((0.0, -1.0), (-1.0, 0.0))
-# Beyond these, a number is not in the unit that it is taken to be in.
+# A value outside these ranges must be in a different unit from the assumed one.
 PLAUSIBLE = {"energy_kev": (1e-4, 1e3), "distance_m": (1e-4, 200.0), "pixel_m": (1e-8, 1e-2)}
-# A value that is recorded for each frame may wander by this share.
-MOST_SPREAD = 0.01
+# A value that is recorded for each frame may vary by this fraction of its mean.
+MAX_SPREAD = 0.01
 
 _NUMBER = r"(_[0-9]+)?"
 _TRANSLATIONS = ("sample_1/geometry_1/translation", "data_1/translation")
 _ENERGIES = ("incident_energy", "incident_beam_energy", "energy")
 _WAVELENGTHS = ("incident_wavelength", "wavelength")
-# NeXus's own, and then those of older Eigers.
+# The NeXus name first, then those of older Eiger detectors.
 _SATURATIONS = (
     "saturation_value",
     "detectorSpecific/countrate_correction_count_cutoff",
@@ -45,23 +46,23 @@ _SATURATIONS = (
 
 @dataclass
 class Scan:
-    """Arrays are given by their paths."""
+    """What a file says about its scan. Arrays are given by their HDF5 paths."""
 
     frames: str | None = None
-    masks: dict[str, int] = field(default_factory=dict)  # with the bits that mark a pixel as bad
+    masks: dict[str, int] = field(default_factory=dict)  # path → the bits that mark a pixel as bad
     saturation: float | None = None  # the lowest value that is not a valid count
     translation: str | None = None  # (frames, 3)
-    # Or else the motors x and y, each with the (x, y) of its direction.
+    # If there is no translation: the x and y motors' paths, each with its (x, y) direction.
     motors: dict[str, tuple[str, tuple[float, float]]] = field(default_factory=dict)
     basis: tuple[tuple[float, ...], ...] = DEFAULT_BASIS
-    unit: str | None = None  # of a length that states none
-    # `energy_kev`, `distance_m`, `row_pixel_m` and `column_pixel_m`, or why each cannot be used.
+    unit: str | None = None  # the default unit for lengths that state none
+    # `energy_kev`, `distance_m`, `row_pixel_m` and `column_pixel_m`, or why each is unusable.
     values: dict[str, float] = field(default_factory=dict)
-    faults: dict[str, str] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)
 
 
 def read_scan(span: Span, wanted: str | None, where: str) -> Scan | None:
-    """None if the file follows neither standard. `wanted` is an entry, or an array in one."""
+    """Read a CXI or NeXus scan, or return None. `wanted` is an entry, or an array in one."""
     with opened(span, where) as root:
         path = f"/{wanted.strip('/')}" if wanted else None
         entry = _entry(root, path)
@@ -105,11 +106,11 @@ def _entry(root: Node, wanted: str | None) -> Node | None:
 
 def _is_ptycho(entry: Node) -> bool:
     found = _get(entry, "definition")
-    return bool(found and found.own_text == "NXcxi_ptycho")
+    return bool(found and found.scalar_text == "NXcxi_ptycho")
 
 
 def _groups(parents: Iterable[Node], kind: str) -> list[Node]:
-    """NeXus knows a group by its class, and CXI by its name."""
+    """Return the child groups of a kind. NeXus marks it by NX_class, and CXI by the name."""
     return [
         child
         for parent in parents
@@ -123,7 +124,7 @@ def _groups(parents: Iterable[Node], kind: str) -> list[Node]:
 
 
 def _get(group: Node, path: str) -> Node | None:
-    """For what can be done without."""
+    """Like `Node.get`, but returns None for a dangling link. For optional items."""
     try:
         return group.get(path)
     except LonghaulError:
@@ -133,7 +134,7 @@ def _get(group: Node, path: str) -> Node | None:
 def _same(one: Node | None, other: Node | None) -> bool:
     if one is None or other is None:
         return False
-    # A file that is reached by two links is open twice.
+    # A file reached through two links is opened twice, so also compare the paths.
     return one.item == other.item or (one.span, one.item.name) == (other.span, other.item.name)
 
 
@@ -142,7 +143,7 @@ def _rank(node: Node) -> int:
         return 0
     if not node.item.is_virtual:
         return int(node.item.ndim)
-    # Asked for its shape, the library would look for the sources.
+    # Asking for a virtual dataset's shape would make HDF5 look for its sources.
     return next((len(each.vspace.shape) for each in node.item.virtual_sources()), 0)
 
 
@@ -163,13 +164,13 @@ def _stacks(entry: Node, detectors: list[Node]) -> Iterator[Node | None]:
 
 
 def _frames(entry: Node, detectors: list[Node], *, must_choose: bool) -> Node | None:
-    """If they must be chosen, a broken link is an error and never a reason to take others."""
+    """Find the frames. With `must_choose`, a dangling link raises, and is never skipped."""
     data = _groups([entry], "data")
     first = (f"{entry.path}/data_1", f"{entry.path}/{entry.text('default')}")
-    places = (*([g for g in data if g.path == path] for path in first), data, detectors)
+    candidates = (*([g for g in data if g.path == path] for path in first), data, detectors)
     get = Node.get if must_choose else _get
-    # Beside a stack, an array of two axes is a map or a spectrum, and not a single frame.
-    for may_be_single, groups in product((False, True), places):
+    # If there is a stack, a 2-D array is a map or a spectrum, not a single frame.
+    for may_be_single, groups in product((False, True), candidates):
         found: list[Node] = []
         for stack in (_signal(group, get, may_be_single=may_be_single) for group in groups):
             if stack and not any(_same(stack, each) for each in found):
@@ -185,14 +186,14 @@ def _frames(entry: Node, detectors: list[Node], *, must_choose: bool) -> Node | 
 def _masks(detector: Node) -> dict[str, int]:
     names = [name for name in detector.names if re.fullmatch(f"pixel_mask{_NUMBER}", name)]
     if not names and (own := _get(detector, "detectorSpecific")) and own.link("pixel_mask"):
-        names = ["detectorSpecific/pixel_mask"]  # an Eiger's
+        names = ["detectorSpecific/pixel_mask"]  # Eiger
     masks = dict.fromkeys(names, NEXUS_BAD)
     masks |= {"mask": CXI_BAD} if detector.link("mask") else {}
     return {f"{detector.path}/{name}": bits for name, bits in masks.items()}
 
 
 def _saturation(detector: Node) -> float | None:
-    """NeXus takes the value itself for valid, but a detector that clips writes just that."""
+    """Return the lowest invalid count. NeXus calls the limit valid, but clipped pixels equal it."""
     for path in _SATURATIONS:
         try:
             node = _get(detector, path)
@@ -201,7 +202,7 @@ def _saturation(detector: Node) -> float | None:
             value = float(array.read_all().real.item()) if array and is_number else 0.0
         except LonghaulError:
             continue
-        # Writers put 0 or -1 for a value that they do not know.
+        # Writers use 0 or -1 for unknown.
         if 0 < value < math.inf:
             return value
     return None
@@ -211,9 +212,9 @@ def _find_positions(scan: Scan, entry: Node, detector: Node | None) -> None:
     paths = [f"{entry.path}/{path}" for path in _TRANSLATIONS]
     for path in [*paths, *([f"{detector.path}/translation"] if detector else [])]:
         above, _, name = path.rpartition("/")
-        holder = _get(entry, above)
-        # A link that is broken stays the choice, so that reading it says so.
-        if holder and holder.link(name) and _rank_or(holder, name, 2) > 1:
+        parent = _get(entry, above)
+        # Keep a dangling link as the choice, so that reading it reports the error.
+        if parent and parent.link(name) and _rank_or(parent, name, 2) > 1:
             scan.translation = path
             return
     samples = _groups([entry], "sample")
@@ -229,20 +230,22 @@ def _find_positions(scan: Scan, entry: Node, detector: Node | None) -> None:
             return
 
 
-def _rank_or(group: Node, name: str, otherwise: int) -> int:
-    return _rank(found) if (found := _get(group, name)) else otherwise
+def _rank_or(group: Node, name: str, default: int) -> int:
+    return _rank(found) if (found := _get(group, name)) else default
 
 
 def _find_energy(scan: Scan, entry: Node, instruments: list[Node]) -> None:
     groups = _groups([*instruments, *_groups([entry], "sample")], "beam")
     groups += _groups(instruments, "monochromator")
-    # In NeXus, a source's energy is that of the electrons in the ring.
+    # In NeXus, a source's energy is that of the storage ring's electrons, not of the photons.
     groups += _groups(instruments, "source") if scan.unit and not _is_ptycho(entry) else []
     for group in groups:
         for name in _ENERGIES:
-            _note(scan, "energy_kev", group, name, KEV, scan.unit and "j")
+            _read_quantity(scan, "energy_kev", group, name, KEV, scan.unit and "j")
         for name in _WAVELENGTHS:
-            _note(scan, "energy_kev", group, name, METRES, scan.unit, lambda m: HC_KEV_M / m)
+            _read_quantity(
+                scan, "energy_kev", group, name, METRES, scan.unit, lambda m: HC_KEV_M / m
+            )
 
 
 def _read_detector(scan: Scan, detector: Node, frames: Node | None) -> None:
@@ -253,14 +256,16 @@ def _read_detector(scan: Scan, detector: Node, frames: Node | None) -> None:
         basis = _basis(vectors)
         scan.basis = tuple(tuple(step[:2] / np.linalg.norm(step)) for step in basis)
     for number, key in enumerate(("row_pixel_m", "column_pixel_m")):
-        _note(scan, key, detector, f"{sides[number]}_pixel_size", METRES, scan.unit)
+        _read_quantity(scan, key, detector, f"{sides[number]}_pixel_size", METRES, scan.unit)
         if vectors and key not in scan.values:
             length = np.linalg.norm(basis[number])
-            _note(scan, key, detector, "basis_vectors", METRES, scan.unit, instead=length)
+            _read_quantity(scan, key, detector, "basis_vectors", METRES, scan.unit, override=length)
     for name in ("distance", "detector_distance"):
-        _note(scan, "distance_m", detector, name, METRES, scan.unit)
+        _read_quantity(scan, "distance_m", detector, name, METRES, scan.unit)
     if (along := _corner_z(detector)) is not None:
-        _note(scan, "distance_m", detector, "corner_position", METRES, scan.unit, instead=along)
+        _read_quantity(
+            scan, "distance_m", detector, "corner_position", METRES, scan.unit, override=along
+        )
 
 
 def _corner_z(detector: Node) -> Any:
@@ -273,7 +278,7 @@ def _corner_z(detector: Node) -> Any:
 
 
 def _basis(node: Node) -> NDArray[np.float64]:
-    """(2, 3). Some programs save it the other way round, and some once for each frame."""
+    """Return the basis vectors, (2, 3). Some programs save them transposed, or once per frame."""
     values = array_at(node).read_all().astype(np.float64)
     values = values.T if values.shape == (3, 2) else values
     if values.shape[-2:] == (2, 3) and values.size:
@@ -286,7 +291,7 @@ def _basis(node: Node) -> NDArray[np.float64]:
     )
 
 
-def _note(
+def _read_quantity(
     scan: Scan,
     key: str,
     group: Node,
@@ -294,27 +299,29 @@ def _note(
     units: dict[str, float],
     assumed: str | None,
     convert: Callable[[float], float] = float,
-    instead: Any = None,
+    override: Any = None,
 ) -> None:
-    """The first value that can be used counts. A fault matters only to who needs the value."""
+    """Store the first usable value for `key`, or else the problem, in case the value is needed."""
     if key in scan.values or not group.link(name):
         return
     at = f"{group.path}/{name}"
     try:
         array = array_at(group.get(name) or group)
-        values = np.ravel(array.read_all() if instead is None else instead).real.astype(np.float64)
+        values = np.ravel(array.read_all() if override is None else override).real.astype(
+            np.float64
+        )
     except LonghaulError as error:
-        scan.faults.setdefault(key, str(error).partition(". ")[0])
+        scan.problems.setdefault(key, str(error).partition(". ")[0])
         return
     unit, mean = array.unit or assumed, float(values.mean()) if values.size else 0.0
     low, high = next(limits for kind, limits in PLAUSIBLE.items() if key.endswith(kind))
     if unit not in units:
-        fault = f"{at} has the unit {unit}, which is not known" if unit else f"{at} has no unit"
+        problem = f"{at} has the unit {unit}, which is not known" if unit else f"{at} has no unit"
     elif not (mean > 0 and low <= convert(mean * units[unit]) <= high):
-        fault = f"{at} is {mean:g}, which cannot be in {'J' if unit == 'j' else unit}"
-    elif np.ptp(values) > MOST_SPREAD * mean:
-        fault = f"{at} varies from {values.min():g} to {values.max():g}"
+        problem = f"{at} is {mean:g}, which cannot be in {'J' if unit == 'j' else unit}"
+    elif np.ptp(values) > MAX_SPREAD * mean:
+        problem = f"{at} varies from {values.min():g} to {values.max():g}"
     else:
         scan.values[key] = convert(mean * units[unit])
         return
-    scan.faults.setdefault(key, fault)
+    scan.problems.setdefault(key, problem)

@@ -1,4 +1,4 @@
-"""Telling a file's format by its content."""
+"""Detects a file's format from its content."""
 
 import re
 from typing import Literal
@@ -7,9 +7,9 @@ from longhaul.formats.spans import Span
 from longhaul.tables import is_text
 
 HDF5 = b"\x89HDF\r\n\x1a\n"
-# Bytes 124 to 128 of versions 5 and 7.3, in either byte order.
+# Bytes 124 to 128 of a version 5 or 7.3 file, in either byte order.
 MATLAB = (b"\0\1IM", b"\1\0MI", b"\0\2IM", b"\2\0MI")
-# Version 4 starts with a variable: its type, rows, columns, whether it is complex, and its name.
+# A version 4 file starts with a variable's header: type, rows, columns, complex flag and name.
 MATLAB_4 = re.compile(
     rb"(?s)([\0-\x34]\0{3}.{8}[\x00\x01]\0{3}.\0{3}|\0\0[\x03\x04].{9}\0{3}[\x00\x01]\0{3}.)[A-Za-z]\w*\0"
 )
@@ -44,7 +44,7 @@ def format_of(span: Span) -> Format:
 
 
 def is_hdf5(span: Span) -> bool:
-    """MATLAB's version 7.3 is, too."""
+    """Return whether the file is HDF5, which includes MATLAB 7.3."""
     head = span.head(HEAD_BYTES)
     return not _by_start(head) and _has_hdf5(span, head)
 
@@ -54,7 +54,7 @@ def _by_start(head: bytes) -> Format | None:
 
 
 def _has_hdf5(span: Span, head: bytes) -> bool:
-    """A program may put a block of its own before it, whose size is any power of two."""
+    """Look for the signature at 0, and after a user block, whose size is any power of two."""
     powers = range(SMALLEST_USER_BLOCK.bit_length() - 1, span.length().bit_length())
     offsets = [0, *(2**power for power in powers)]
     if any(head.startswith(HDF5, offset) for offset in offsets):

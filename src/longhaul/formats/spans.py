@@ -1,4 +1,4 @@
-"""Where a member's bytes lie: in a file of their own, or among others in a pack."""
+"""`Span`: the location of a member's bytes, either a whole file or a range within a pack."""
 
 import io
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 class Linking(Protocol):
     def linked(self, target: str, where: str) -> "Span":
-        """The file that a link in this one names. `where` names the link in an error."""
+        """Return the file that a link in this one names. `where` names the link in errors."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,10 +36,10 @@ class Span:
 
 
 class _Window(io.RawIOBase):
-    """Part of a file, as if it were all of it."""
+    """A read-only file object for a byte range of a file."""
 
     def __init__(self, path: Path, offset: int, size: int) -> None:
-        self._file, self._offset, self._size, self._place = io.FileIO(path), offset, size, 0
+        self._file, self._offset, self._size, self._position = io.FileIO(path), offset, size, 0
 
     def readable(self) -> bool:
         return True
@@ -48,23 +48,25 @@ class _Window(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._place = max((0, self._place, self._size)[whence] + offset, 0)
-        return self._place
+        self._position = max((0, self._position, self._size)[whence] + offset, 0)
+        return self._position
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
-        if self._place >= self._size:
+        if self._position >= self._size:
             return 0
-        self._file.seek(self._offset + self._place)
-        count = self._file.readinto(memoryview(buffer).cast("B")[: self._size - self._place]) or 0
-        self._place += count
+        self._file.seek(self._offset + self._position)
+        count = (
+            self._file.readinto(memoryview(buffer).cast("B")[: self._size - self._position]) or 0
+        )
+        self._position += count
         return count
 
     def readall(self) -> bytes:
-        self._file.seek(self._offset + min(self._place, self._size))
+        self._file.seek(self._offset + min(self._position, self._size))
         pieces = []
-        while piece := self._file.read(max(self._size - self._place, 0)):
+        while piece := self._file.read(max(self._size - self._position, 0)):
             pieces.append(piece)
-            self._place += len(piece)
+            self._position += len(piece)
         return b"".join(pieces)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""TIFF images and stacks: the values that are stored, on the axes that the file declares."""
+"""Reads TIFF images and stacks: the raw stored values, on the axes that the file declares."""
 
 import logging
 import math
@@ -17,32 +17,32 @@ from tifffile import PHOTOMETRIC, TIFF, TiffFile, TiffPage
 from longhaul.errors import LonghaulError
 from longhaul.formats.arrays import Array, require_numbers
 from longhaul.formats.limits import allocating, out_of_memory, require_plausible
-from longhaul.formats.npy import plain_array
+from longhaul.formats.npy import contiguous_array
 from longhaul.formats.spans import Span
 
-# ImageJ can overlay no more.
-MOST_COMPOSITE_CHANNELS = 8
+# ImageJ's limit for a composite image.
+MAX_COMPOSITE_CHANNELS = 8
 
 _reading = threading.local()
 
 
-def _note_errors(record: logging.LogRecord) -> bool:
-    """Of a cut-off stack, tifffile only logs an error, and gives the pages that are left."""
-    faults = getattr(_reading, "faults", None)
-    if faults is not None and record.levelno >= logging.ERROR:
-        faults.append(record.getMessage())
-    return faults is None
+def _capture_errors(record: logging.LogRecord) -> bool:
+    """Capture tifffile's log. For a truncated stack it only logs, and returns the pages it has."""
+    errors = getattr(_reading, "errors", None)
+    if errors is not None and record.levelno >= logging.ERROR:
+        errors.append(record.getMessage())
+    return errors is None
 
 
-logging.getLogger("tifffile").addFilter(_note_errors)
+logging.getLogger("tifffile").addFilter(_capture_errors)
 
 
 @dataclass(frozen=True)
 class Layout:
     shape: tuple[int, ...]
-    axes: str  # tifffile's letters: C and S are channels, and I and Q are not declared
-    pages: Sequence[int] = ()  # their numbers in the file
-    offset: int | None = None  # in place of those, where all values lie one after another
+    axes: str  # tifffile's letters: C and S are channels; I and Q are undeclared axes
+    pages: Sequence[int] = ()  # the pages' indices in the file
+    offset: int | None = None  # instead of `pages`, if all the data is contiguous
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class _PagedArray(Array):
         size, each = self._sample_size(sample_axes), math.prod(self.shape) // len(self.pages)
         first, skipped = divmod(start * size, each)
         numbers = self.pages[first : -(-stop * size // each)]
-        with opened_tiff(self.span, self.called) as file:
-            values = _decoded(file, numbers, self.span, self.called).reshape(len(numbers) * each)
+        with opened_tiff(self.span, self.label) as file:
+            values = _decoded(file, numbers, self.span, self.label).reshape(len(numbers) * each)
         return values[skipped : skipped + (stop - start) * size]
 
 
@@ -63,11 +63,11 @@ def open_tiff(span: Span, where: str) -> Array:
     with opened_tiff(span, where) as file:
         layout, page = layout_of(file, where), file.pages.first
         array, axes = array_in(file, layout, span, where), layout.axes
-        # Unless it is told the axes, tifffile takes a stack of three or four images for colour
-        # planes, and any stack that it saves for ImageJ or as OME for channels.
+        # Unless it is given the axes, tifffile saves a stack of three or four images as colour
+        # planes, and any ImageJ or OME stack as channels. Undo that.
         if file.is_shaped and "axes" not in (file.shaped_metadata or [{}])[0]:
             axes = axes.replace("SYX", "QYX")
-        is_long = "C" in axes and layout.shape[axes.index("C")] > MOST_COMPOSITE_CHANNELS
+        is_long = "C" in axes and layout.shape[axes.index("C")] > MAX_COMPOSITE_CHANNELS
         if is_long and page.software == "tifffile.py":
             axes = axes.replace("C", "Q")
     if axes.endswith("S"):
@@ -78,7 +78,7 @@ def open_tiff(span: Span, where: str) -> Array:
 
 
 def layout_of(file: TiffFile, where: str) -> Layout:
-    """Without thumbnails, or the smaller levels of a pyramid."""
+    """Return the image's shape, axes and pages, ignoring thumbnails and reduced pyramid levels."""
     count = _count_pages(file)
     series = [each for each in file.series if not each.keyframe.is_reduced] or file.series
     first, page = series[0], file.pages.first
@@ -89,14 +89,14 @@ def layout_of(file: TiffFile, where: str) -> Layout:
         raise LonghaulError(f"{where} has pages of several sizes or types. Save one stack.")
     numbers = {each.offset: each.index for each in pages}
     declared = [numbers.get(each.offset, -1) if each else -1 for one in series for each in one]
-    is_whole = sorted(declared) == list(numbers.values())
-    is_whole &= sum(each.size for each in series) == len(pages) * page.size
-    if is_whole and len(series) == 1:
+    is_complete = sorted(declared) == list(numbers.values())
+    is_complete &= sum(each.size for each in series) == len(pages) * page.size
+    if is_complete and len(series) == 1:
         return Layout(first.shape, first.axes, declared)
     if not any("C" in each.axes for each in series):
-        # A detector that appends its frames one by one makes a series of each.
+        # A detector that appends frames one by one creates a series for each.
         return Layout((len(pages), *page.shape), f"I{page.axes}", list(numbers.values()))
-    if not is_whole or len({(each.shape, each.axes) for each in series}) > 1:
+    if not is_complete or len({(each.shape, each.axes) for each in series}) > 1:
         raise LonghaulError(
             f"{where} declares channels that its pages do not fit, or that lie in other files. "
             "Save it as one hyperstack."
@@ -109,30 +109,30 @@ def _as_page(page: TiffPage | tifffile.TiffFrame) -> TiffPage:
 
 
 def array_in(file: TiffFile, layout: Layout, span: Span, where: str) -> Array:
-    """It can be read after the file is closed."""
+    """Return a lazy array of the given layout. It outlives the open file."""
     dtype = np.dtype(file.series[0].dtype).newbyteorder(file.byteorder)
     if layout.offset is not None:
-        return plain_array(span, layout.offset, layout.shape, dtype, where)
+        return contiguous_array(span, layout.offset, layout.shape, dtype, where)
     require_numbers(dtype, where)
     require_plausible(layout.shape, dtype.itemsize, span.length(), where)
-    return _PagedArray(layout.shape, dtype, span, layout.pages, called=where)
+    return _PagedArray(layout.shape, dtype, span, layout.pages, label=where)
 
 
 def _decoded(file: TiffFile, numbers: Sequence[int], span: Span, where: str) -> NDArray[Any]:
-    """A page is decoded whole, and so is each of its tiles, which may be the larger."""
+    """Decode pages, after checking the sizes of each page and its tiles, which may be larger."""
     pages = [file.pages[number].aspage() for number in numbers]
     for page in pages:
         for shape in (page.shape, page.chunks):
             require_plausible(shape, -(-page.bitspersample // 8), span.length(), where)
     largest = max(max(p.size, math.prod(p.chunks)) * p.bitspersample // 8 for p in pages)
     with allocating(largest, where):
-        if _is_for_pillow(pages[0], file.byteorder):
-            return np.stack(list(_by_pillow(span, pages)))
+        if _needs_pillow(pages[0], file.byteorder):
+            return np.stack(list(_decode_with_pillow(span, pages)))
         return np.stack([page.asarray() for page in pages])
 
 
-def _is_for_pillow(page: TiffPage, byteorder: str) -> bool:
-    """tifffile needs a further package for LZW and others. Pillow has them, for these types."""
+def _needs_pillow(page: TiffPage, byteorder: str) -> bool:
+    """Return whether to decode with Pillow: tifffile needs imagecodecs for LZW and others."""
     has_codecs = page.compression in TIFF.DECOMPRESSORS and page.predictor in (1, 2)
     if has_codecs and page.bitspersample not in (2, 4):
         return False
@@ -145,8 +145,8 @@ def _is_for_pillow(page: TiffPage, byteorder: str) -> bool:
     return page.dtype in exact
 
 
-def _by_pillow(span: Span, pages: Sequence[TiffPage]) -> Iterator[NDArray[Any]]:
-    """It gives a page as a viewer shows it, which is undone here."""
+def _decode_with_pillow(span: Span, pages: Sequence[TiffPage]) -> Iterator[NDArray[Any]]:
+    """Yield the pages' raw values, undoing Pillow's rotation and scaling for display."""
     from PIL import Image
 
     with span.open() as stream, Image.open(stream, formats=("TIFF",)) as image:
@@ -155,28 +155,30 @@ def _by_pillow(span: Span, pages: Sequence[TiffPage]) -> Iterator[NDArray[Any]]:
             if math.prod(image.size) * len(image.getbands()) != page.size:
                 raise ValueError(f"page {page.index} states two sizes")
             values, orientation = np.atleast_3d(np.asarray(image)), page.tags.valueof("Orientation")
-            values = turned(values.transpose(2, 0, 1), {6: 8, 8: 6}.get(orientation, orientation))
+            values = apply_orientation(
+                values.transpose(2, 0, 1), {6: 8, 8: 6}.get(orientation, orientation)
+            )
             if page.photometric == PHOTOMETRIC.MINISWHITE and image.mode in ("1", "L"):
                 values = ~values
             if image.mode == "L" and page.bitspersample < 8:
                 values = values // (255 // (2**page.bitspersample - 1))
             values = values.transpose(1, 2, 0) if page.axes.endswith("S") else values
-            # Pillow's True is the byte 255.
+            # Pillow stores True as the byte 255.
             yield values != 0 if image.mode == "1" else values.astype(page.dtype)
 
 
-def turned(images: NDArray[Any], orientation: int | None) -> NDArray[Any]:
-    """(…, H, W), upright by TIFF's and EXIF's tag."""
+def apply_orientation(images: NDArray[Any], orientation: int | None) -> NDArray[Any]:
+    """Apply a TIFF or EXIF orientation tag to images of shape (..., H, W)."""
     images = images.swapaxes(-1, -2) if orientation in (5, 6, 7, 8) else images
     down, across = (-1 if orientation in each else 1 for each in ((3, 4, 7, 8), (2, 3, 6, 7)))
     return images[..., ::down, ::across]
 
 
 def _count_pages(file: TiffFile) -> int:
-    """Each page says where the next lies. tifffile would follow a circle of them for ever."""
+    """Count the pages, and reject a cycle of page offsets, which tifffile would follow for ever."""
     form, stream = file.tiff, file.filehandle
     offset, seen = file.pages.first.offset, set()
-    # Other faults in the chain are tifffile's to judge.
+    # Other errors in the chain are left to tifffile.
     with suppress(struct.error):
         while 0 < offset < stream.size:
             if offset in seen:
@@ -191,8 +193,8 @@ def _count_pages(file: TiffFile) -> int:
 
 @contextmanager
 def opened_tiff(span: Span, where: str) -> Iterator[TiffFile]:
-    _reading.faults = faults = list[str]()
-    # Given a file of its own, tifffile would open those that an OME or Micro-Manager header names.
+    _reading.errors = errors = list[str]()
+    # Given a real file, tifffile would open the files that an OME or Micro-Manager header names.
     with replace(span, size=span.length()).open() as stream:
         try:
             with TiffFile(stream) as file:
@@ -201,11 +203,11 @@ def opened_tiff(span: Span, where: str) -> Iterator[TiffFile]:
             raise
         except MemoryError:
             raise out_of_memory(where) from None
-        except Exception as error:  # each of its codecs has errors of its own
-            faults.append(str(error))
+        except Exception as error:  # each of tifffile's codecs has its own exception types
+            errors.append(str(error))
         finally:
-            _reading.faults = None
-    if faults:
-        needs_codec = "imagecodecs" in faults[0]
-        cure = "Install that, or save it uncompressed" if needs_codec else "Get a whole copy"
-        raise LonghaulError(f"{where} cannot be read as a TIFF ({faults[0]}). {cure}.")
+            _reading.errors = None
+    if errors:
+        needs_codec = "imagecodecs" in errors[0]
+        hint = "Install that, or save it uncompressed" if needs_codec else "Get a whole copy"
+        raise LonghaulError(f"{where} cannot be read as a TIFF ({errors[0]}). {hint}.")

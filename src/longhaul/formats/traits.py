@@ -1,6 +1,7 @@
-"""What a plan needs to know of a local file, beyond its checksum.
+"""The properties of a local file that planning needs, beyond its checksum.
 
-Run as a program, this prints `needs_geometry` of an HDF5 file, for a planner that imports no h5py.
+Run as a program, this prints `needs_geometry` for an HDF5 file, so that planning need not import
+h5py.
 """
 
 import sys
@@ -12,7 +13,7 @@ from longhaul.errors import LonghaulError
 from longhaul.formats.headers import find_heading
 from longhaul.formats.signatures import format_of
 from longhaul.formats.spans import Span
-from longhaul.formats.units import METRES, unit_named
+from longhaul.formats.units import METRES, parse_unit
 from longhaul.tables import decoded
 
 HEADING_BYTES = 2**20
@@ -21,12 +22,12 @@ WHOLE_GEOMETRY = 4
 
 
 def needs_geometry(span: Span) -> bool:
-    """Whether it states lengths, and not all that turns them into pixels."""
+    """Return whether the file has lengths, but not the geometry to convert them to pixels."""
     try:
         if format_of(span) == "HDF5":
             return _hdf5_needs_geometry(span)
         head = span.head(HEADING_BYTES)
-        # A character that is cut in two would hide the encoding.
+        # Cut at a line end: a truncated character would defeat the detection of the encoding.
         head = (
             head[: head.rfind(b"\n") + 1] if len(head) == HEADING_BYTES and 0 not in head else head
         )
@@ -34,16 +35,16 @@ def needs_geometry(span: Span) -> bool:
             METRES.keys() & find_heading(decoded(head), "").units
         )
     except LonghaulError:
-        return False  # The job says what is wrong.
+        return False  # The job will report the error.
 
 
 def _hdf5_needs_geometry(span: Span) -> bool:
-    from longhaul.formats.hdf5_tree import links_in, opened, own_arrays
+    from longhaul.formats.hdf5_tree import links_in, local_datasets, opened
     from longhaul.formats.scans import read_scan
 
     with opened(span, "") as root:
-        nodes = (root.get(path) for path, _ in own_arrays(root, links_in(root)))
-        has_lengths = any(node and unit_named(node.unit) in METRES for node in nodes)
+        nodes = (root.get(path) for path, _ in local_datasets(root, links_in(root)))
+        has_lengths = any(node and parse_unit(node.unit) in METRES for node in nodes)
     scan = read_scan(span, None, "")
     return (
         bool(has_lengths or (scan and scan.unit))
@@ -52,9 +53,9 @@ def _hdf5_needs_geometry(span: Span) -> bool:
 
 
 def was_misread(span: Span, *, as_frames: bool) -> bool:
-    """Whether version 4 of the prepare stage may have taken other samples from it.
+    """Return whether version 4 of the prepare stage may have read this file differently.
 
-    That version cut a single image into its rows, where it stood for a stack of frames.
+    For example, given a single image where frames were expected, it took each row for a frame.
     """
     if (kind := format_of(span)) not in ("TIFF", "PNG"):
         return False
@@ -64,7 +65,7 @@ def was_misread(span: Span, *, as_frames: bool) -> bool:
             if kind == "TIFF"
             else as_frames or _png_was_misread(span)
         )
-    except Exception:  # Pillow's are of many kinds, and the job says what is wrong
+    except Exception:  # Pillow raises many types; the job will report the error
         return True
 
 
@@ -95,7 +96,8 @@ def _tiff_was_misread(span: Span, as_frames: bool) -> bool:
         return not (
             (is_grey or (is_colour and layout.axes == "YXS"))
             and "C" not in layout.axes
-            # Of a stack with one page of tags, or with too few in its header, it took the first.
+            # Version 4 read only the first image of a stack that has one page of tags, or too small
+            # a count in its header.
             and np.prod(layout.shape) == len(file.pages) * page.size == file.series[0].size
             and list(layout.pages) == sorted(layout.pages)
             and page.tags.valueof("Orientation", 1) == 1

@@ -1,4 +1,4 @@
-"""Units of length and energy, as files and people spell them."""
+"""Parses units of length and energy, in the ways that files and people spell them."""
 
 import re
 
@@ -22,12 +22,12 @@ _SPELLINGS = {f"{prefix}met{end}": u for prefix, u in _PREFIXES.items() for end 
     "electronvolt": "ev",
 }
 _AFTER_NAME = re.compile(r"(.*?\S)\s*(?:[(\[]([^()\[\]]*)[)\]]|(?:[_/ ]|\sin\s)\s*([^\s_/]+))")
-# That pattern's time grows faster than a title's length.
-LONGEST_TITLE = 200
+# That pattern takes superlinear time, so longer titles are not parsed.
+MAX_TITLE_CHARS = 200
 
 
-def unit_named(text: str) -> str:
-    """The short name of a unit. One that is not known stays as it is."""
+def parse_unit(text: str) -> str:
+    """Return a unit's short name, such as "um" for "microns". An unknown unit is unchanged."""
     name = text.strip().casefold()
     if name in METRES or name in KEV or name == PIXELS:
         return name
@@ -36,11 +36,11 @@ def unit_named(text: str) -> str:
 
 
 def name_and_unit(title: str) -> tuple[str, str | None]:
-    """A column's title, such as `x (µm)` or `x_um`, taken apart."""
-    if len(title) <= LONGEST_TITLE and (found := _AFTER_NAME.fullmatch(title)):
+    """Split a column title such as `x (µm)` or `x_um` into its name and its unit, if any."""
+    if len(title) <= MAX_TITLE_CHARS and (found := _AFTER_NAME.fullmatch(title)):
         if found[2] is not None:
-            return found[1], unit_named(found[2]) or None
-        # In `motor_a`, the last letter is no unit.
-        if (unit := unit_named(found[3])) in (*METRES, PIXELS) and found[3].lower() != "a":
+            return found[1], parse_unit(found[2]) or None
+        # In `motor_a`, the "a" does not mean ångström.
+        if (unit := parse_unit(found[3])) in (*METRES, PIXELS) and found[3].lower() != "a":
             return found[1], unit
     return title, None

@@ -1,8 +1,8 @@
-"""HDF5's virtual datasets: arrays that are pieced together from parts of others.
+"""Reads HDF5 virtual datasets: arrays that are assembled from parts of other arrays.
 
-h5py gives the mappings, and the reading is done here. HDF5 finds a source only by its path on this
-machine, and so not in a list's pack, nor where a copied folder has it; and it fills in for one that
-is missing or too short.
+h5py gives the mappings, but the reading is done here. HDF5 finds a source only by its local path,
+so not in a list's pack or in a folder that was moved. It also silently returns fill values for a
+source that is missing or too short.
 """
 
 import math
@@ -18,20 +18,20 @@ from numpy.typing import NDArray
 from longhaul.errors import LonghaulError
 from longhaul.formats.arrays import Array, boxes
 from longhaul.formats.hdf5_tree import Node, source_file
-from longhaul.formats.limits import ALWAYS_PLAUSIBLE_BYTES, MOST_EXPANSION
+from longhaul.formats.limits import ALWAYS_PLAUSIBLE_BYTES, MAX_EXPANSION
 
 Indices = NDArray[np.int64]
-# Each different run of indices is held in memory, for each axis; and so is a mark for each image.
-MOST_INDICES = 2**26
-# HDF5 does not say what overlapping mappings give. Layers of them would multiply the reading.
-MOST_OVERLAP = 2
+# Bounds memory: each distinct run of indices on each axis is kept, and one flag per image.
+MAX_INDICES = 2**26
+# HDF5 leaves overlapping mappings undefined, and nested overlaps would multiply the reads.
+MAX_OVERLAP = 2
 
 
 @dataclass(frozen=True)
 class _Selection:
-    """Every combination of some indices on each axis of an array. Its values count in C order."""
+    """The outer product of an index array for each axis. Its elements are numbered in C order."""
 
-    within: tuple[int, ...]  # the array's shape
+    array_shape: tuple[int, ...]  # the shape of the array that it selects from
     axes: tuple[Indices, ...]
 
     @cached_property
@@ -42,26 +42,26 @@ class _Selection:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def before(self, place: int) -> int:
-        """How many of its values lie before that one of the array's."""
+    def count_before(self, position: int) -> int:
+        """Return how many selected elements come before the array's flat index `position`."""
         count = 0
         for number, axis in enumerate(self.axes):
-            index, place = divmod(place, math.prod(self.within[number + 1 :]))
+            index, position = divmod(position, math.prod(self.array_shape[number + 1 :]))
             lower = int(np.searchsorted(axis, index))
             count += lower * math.prod(self.shape[number + 1 :])
             if lower == len(axis) or axis[lower] != index:
                 return count
-        return count if self.axes else min(place, 1)
+        return count if self.axes else min(position, 1)
 
-    def place(self, number: int) -> int:
-        """Where that one of its values lies in the array."""
+    def flat_index(self, number: int) -> int:
+        """Return the flat index in the array of the selection's element `number`."""
         indices = np.unravel_index(number, self.shape)
         at = tuple(axis[index] for axis, index in zip(self.axes, indices, strict=True))
-        return int(np.ravel_multi_index(at, self.within)) if at else 0
+        return int(np.ravel_multi_index(at, self.array_shape)) if at else 0
 
-    def places(self, start: int, stop: int, offset: int) -> slice | Indices:
-        """Where its values `start` to `stop` lie in the array, less `offset`."""
-        first, last = self.place(start), self.place(stop - 1)
+    def flat_indices(self, start: int, stop: int, offset: int) -> slice | Indices:
+        """Return the flat indices of selected elements `start` to `stop`, minus `offset`."""
+        first, last = self.flat_index(start), self.flat_index(stop - 1)
         if last - first == stop - 1 - start:
             return slice(first - offset, last + 1 - offset)
         grids = (
@@ -69,23 +69,24 @@ class _Selection:
             for box in boxes(self.shape, start, stop)
         )
         return (
-            np.concatenate([np.ravel_multi_index(g, self.within).ravel() for g in grids]) - offset
+            np.concatenate([np.ravel_multi_index(g, self.array_shape).ravel() for g in grids])
+            - offset
         )
 
 
 @dataclass(frozen=True)
 class _Mapping:
     source: Array
-    taken: _Selection
-    given: _Selection
+    src: _Selection
+    dst: _Selection
 
     def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Its values `start` to `stop`, in runs for which little else of the source is read."""
-        spread = self.taken.place(stop - 1) - self.taken.place(start)
-        if spread < 4 * (stop - start) or len(self.taken.shape) < 3:
+        """Split elements `start` to `stop` into ranges that read little unselected source data."""
+        spread = self.src.flat_index(stop - 1) - self.src.flat_index(start)
+        if spread < 4 * (stop - start) or len(self.src.shape) < 3:
             yield start, stop
             return
-        image = math.prod(self.taken.shape[-2:])
+        image = math.prod(self.src.shape[-2:])
         for first in range(start - start % image, stop, image):
             yield max(first, start), min(first + image, stop)
 
@@ -93,26 +94,26 @@ class _Mapping:
 @dataclass(frozen=True)
 class _VirtualArray(Array):
     mappings: tuple[_Mapping, ...]
-    reaches: Indices  # (mappings, 2): the first and the last value that each gives
+    extents: Indices  # (mappings, 2): the first and last flat index that each one fills
     fill: Any  # for the gaps between a detector's modules
 
     def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
         size = self._sample_size(sample_axes)
         start, stop = start * size, stop * size
         values = np.full(stop - start, self.fill, self.dtype)
-        for number in np.flatnonzero((self.reaches[:, 0] < stop) & (self.reaches[:, 1] >= start)):
+        for number in np.flatnonzero((self.extents[:, 0] < stop) & (self.extents[:, 1] >= start)):
             each = self.mappings[number]
-            wanted = each.given.before(start), each.given.before(stop)
+            wanted = each.dst.count_before(start), each.dst.count_before(stop)
             for low, high in each.pieces(*wanted) if wanted[0] < wanted[1] else ():
-                first = each.taken.place(low)
-                found = each.source.flat(first, each.taken.place(high - 1) + 1)
-                taken = found[each.taken.places(low, high, first)]
-                values[each.given.places(low, high, start)] = _clipped(taken, self.dtype)
+                first = each.src.flat_index(low)
+                found = each.source.flat(first, each.src.flat_index(high - 1) + 1)
+                src = found[each.src.flat_indices(low, high, first)]
+                values[each.dst.flat_indices(low, high, start)] = _clipped(src, self.dtype)
         return values
 
 
 def _clipped(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """HDF5 gives the nearest whole number that a type has, where NumPy would wrap around."""
+    """Clip to the integer dtype's range as HDF5 does, where NumPy would wrap around."""
     if dtype.kind not in "iu" or np.can_cast(values.dtype, dtype):
         return values
     limits = np.iinfo(dtype)
@@ -123,14 +124,14 @@ def _clipped(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def open_virtual(node: Node, dtype: np.dtype[Any], open_source: Callable[[Node], Array]) -> Array:
-    """Every source is opened now, so that a missing or short one is an error before any work."""
+    """Open a virtual dataset and all its sources, so that a missing or short one fails early."""
     where = f"{node.file}: {node.path}"
 
     @cache
     def source_in(file: str, path: str) -> Array:
         if "%b" in f"{file} {path}".replace("%%", ""):
-            raise _unfit(where, "names its sources by a pattern")
-        with node.briefly() as here:
+            raise _unsupported(where, "names its sources by a pattern")
+        with node.scoped() as here:
             return open_source(here.in_file(source_file(file), source_file(path)))
 
     shape, found, selections = None, [], _Selections(where)
@@ -139,49 +140,52 @@ def open_virtual(node: Node, dtype: np.dtype[Any], open_source: Callable[[Node],
             continue
         source = source_in(file, path)
         if source.dtype.kind == "c" and dtype.kind != "c":
-            raise _unfit(where, "takes complex numbers for real ones")
-        taken = selections.axes(source_space, source.shape, None)
-        size = math.prod(map(len, taken))
-        given = selections.axes(space, space.shape, size)
-        fits = len(taken) == len(source.shape) and size == math.prod(map(len, given))
-        if not fits or any(len(a) and a[-1] >= n for a, n in zip(taken, source.shape, strict=True)):
+            raise _unsupported(where, "takes complex numbers for real ones")
+        src = selections.axes(source_space, source.shape, None)
+        size = math.prod(map(len, src))
+        dst = selections.axes(space, space.shape, size)
+        fits = len(src) == len(source.shape) and size == math.prod(map(len, dst))
+        if not fits or any(len(a) and a[-1] >= n for a, n in zip(src, source.shape, strict=True)):
             raise LonghaulError(
                 f"{where} takes more from {file}, or other values, than its array of shape "
                 f"{source.shape} has. It may have been cut short. Get a whole copy."
             )
-        # One of unlimited size grows with its sources.
-        ends = [int(axis[-1]) + 1 if size else 0 for axis in given]
+        # A dataset of unlimited size grows with its sources.
+        ends = [int(axis[-1]) + 1 if size else 0 for axis in dst]
         shape = tuple(max(pair) for pair in zip(shape or space.shape, ends, strict=True))
-        found += [(source, taken, given)] * bool(size)
+        found += [(source, src, dst)] * bool(size)
     if shape is None or not found:
         raise LonghaulError(f"{where} is a virtual dataset with no data. Get a whole copy.")
-    covered, whole = sum(math.prod(map(len, given)) for *_, given in found), math.prod(shape)
-    if covered > MOST_OVERLAP * whole:
-        raise _unfit(where, "has several sources for the same values")
-    if whole > max(ALWAYS_PLAUSIBLE_BYTES // dtype.itemsize, MOST_EXPANSION * covered):
-        raise _unfit(where, "is next to nothing but gaps")
-    _require_every_image(shape, [given for *_, given in found], where)
+    covered, whole = sum(math.prod(map(len, dst)) for *_, dst in found), math.prod(shape)
+    if covered > MAX_OVERLAP * whole:
+        raise _unsupported(where, "has several sources for the same values")
+    if whole > max(ALWAYS_PLAUSIBLE_BYTES // dtype.itemsize, MAX_EXPANSION * covered):
+        raise _unsupported(where, "consists almost entirely of gaps")
+    _require_every_image(shape, [dst for *_, dst in found], where)
     mappings = [_Mapping(s, _Selection(s.shape, t), _Selection(shape, g)) for s, t, g in found]
-    reaches = np.array([(m.given.place(0), m.given.place(m.given.size - 1)) for m in mappings])
+    extents = np.array([(m.dst.flat_index(0), m.dst.flat_index(m.dst.size - 1)) for m in mappings])
     fill = node.item.fillvalue
     fill = complex(*fill.tolist()) if fill.dtype.names else fill
-    return _VirtualArray(shape, dtype, tuple(mappings), reaches, fill)
+    return _VirtualArray(shape, dtype, tuple(mappings), extents, fill)
 
 
 class _Selections:
-    """Turns dataspaces into indices. Equal runs are shared: each frame may have a mapping."""
+    """Converts dataspaces to index arrays, sharing equal ones: each frame may have a mapping."""
 
     def __init__(self, where: str) -> None:
-        self._where, self._held = where, 0
+        self._where, self._count = where, 0
         self._slabs: dict[tuple[int, ...], Indices] = {}
 
     def axes(self, space: Any, shape: tuple[int, ...], size: int | None) -> tuple[Indices, ...]:
-        """What `space` selects. With no limit, that is `size` values, or all that `shape` has."""
+        """Return the indices that `space` selects on each axis.
+
+        An unlimited selection is cut to `size` elements or, if that is None, to `shape`.
+        """
         kind = space.get_select_type()
         if kind == h5s.SEL_ALL:
             return tuple(self._slab(0, 1, 1, side) for side in shape)
         if kind != h5s.SEL_HYPERSLABS:
-            raise _unfit(self._where, "is made of single points")
+            raise _unsupported(self._where, "is made of single points")
         if not space.is_regular_hyperslab():
             return self._of_blocks(space)
         slabs = list(zip(*space.get_regular_hyperslab(), strict=True))
@@ -201,46 +205,46 @@ class _Selections:
         axes = []
         for ends in space.get_select_hyper_blocklist().astype(np.int64).transpose(2, 0, 1):
             runs = [self._slab(a, 1, 1, b + 1 - a) for a, b in np.unique(ends, axis=0).tolist()]
-            self._hold(sum(map(len, runs)))
+            self._charge(sum(map(len, runs)))
             axes.append(np.unique(np.concatenate(runs)))
         if math.prod(map(len, axes)) != space.get_select_npoints():
-            raise _unfit(self._where, "is made of irregular parts")
+            raise _unsupported(self._where, "is made of irregular parts")
         return tuple(axes)
 
     def _slab(self, start: int, stride: int, block: int, length: int) -> Indices:
         if (key := (start, stride, block, length)) not in self._slabs:
-            self._hold(length)
+            self._charge(length)
             if start + length * stride >= 2**63 or stride < block < length:
                 raise ValueError("a selection is impossible")
-            blocks, within = np.divmod(np.arange(length), block)
-            self._slabs[key] = start + blocks * stride + within
+            blocks, inside = np.divmod(np.arange(length), block)
+            self._slabs[key] = start + blocks * stride + inside
         return self._slabs[key]
 
-    def _hold(self, count: int) -> None:
-        self._held += count
-        if self._held > MOST_INDICES:
-            raise _unfit(self._where, f"picks over {MOST_INDICES:,} places along its axes")
+    def _charge(self, count: int) -> None:
+        self._count += count
+        if self._count > MAX_INDICES:
+            raise _unsupported(self._where, f"picks over {MAX_INDICES:,} places along its axes")
 
 
 def _require_every_image(
-    shape: tuple[int, ...], given: list[tuple[Indices, ...]], where: str
+    shape: tuple[int, ...], dst: list[tuple[Indices, ...]], where: str
 ) -> None:
     if len(shape) < 3:
         return
-    if math.prod(shape[:-2]) > MOST_INDICES:
-        raise _unfit(where, f"has over {MOST_INDICES:,} images")
-    is_given = np.zeros(shape[:-2], bool)
-    for axes in given:
-        is_given[np.ix_(*axes[:-2])] = True
-    if not is_given.all():
+    if math.prod(shape[:-2]) > MAX_INDICES:
+        raise _unsupported(where, f"has over {MAX_INDICES:,} images")
+    is_covered = np.zeros(shape[:-2], bool)
+    for axes in dst:
+        is_covered[np.ix_(*axes[:-2])] = True
+    if not is_covered.all():
         raise LonghaulError(
-            f"{where} has no source for {np.sum(~is_given):,} of its {is_given.size:,} images, "
-            f"such as number {is_given.argmin()}. Make the virtual dataset again, without them."
+            f"{where} has no source for {np.sum(~is_covered):,} of its {is_covered.size:,} images, "
+            f"such as number {is_covered.argmin()}. Make the virtual dataset again, without them."
         )
 
 
-def _unfit(where: str, fault: str) -> LonghaulError:
+def _unsupported(where: str, problem: str) -> LonghaulError:
     return LonghaulError(
-        f"{where} is a virtual dataset that {fault}. Name its sources with `members`, or save it "
+        f"{where} is a virtual dataset that {problem}. Name its sources with `members`, or save it "
         "as a plain array."
     )

@@ -1,4 +1,4 @@
-"""Batches of a dataset, in an order that can resume at any step. See docs/loader.md."""
+"""Loads a dataset in batches, in an order that can resume at any step. See docs/loader.md."""
 
 from typing import TYPE_CHECKING, Any
 

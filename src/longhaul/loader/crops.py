@@ -1,4 +1,4 @@
-"""Crops of large images, named by a CSV index, as a dataset."""
+"""A dataset of crops from large images, listed in a CSV index."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,16 +9,17 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from longhaul.errors import LonghaulError
-from longhaul.formats.crops import ENDINGS, Crop, Cutter, read_crops
+from longhaul.formats.crops import EXTENSIONS, Crop, Cropper, read_crops
 from longhaul.formats.spans import Span
-from longhaul.loader.reading import Batched, Indices, selected
+from longhaul.loader.reading import Batched, Indices, select_fields
 from longhaul.shards import Field
 
 
 class Crops(Batched):
-    """A sample for each row of `index`: the same float32 crop from each folder, less `bkg`.
+    """One sample per row of `index`: the same float32 crop from each folder, minus `bkg`.
 
-    `folders` are named after their fields and lie beside the index, or map fields to paths.
+    `folders` is a list of folders beside the index, which also name the fields, or a dict from
+    field name to path.
     """
 
     def __init__(
@@ -29,13 +30,13 @@ class Crops(Batched):
         if isinstance(folders, str) or not folders:
             raise LonghaulError("folders takes a list of names, such as ['fake', 'real'].")
         path = Path(index).absolute()
-        self._crops, self._cutter = read_crops(Span(path), str(index)), Cutter(str(index))
+        self._crops, self._cropper = read_crops(Span(path), str(index)), Cropper(str(index))
         if not isinstance(folders, Mapping):
             folders = {name: path.parent / name for name in folders}
         first_rows: dict[str, Crop] = {}
         for crop in self._crops:
             first_rows.setdefault(crop.image, crop)
-        # With their times, by which `preload` tells images that have been written again.
+        # The mtimes go into `preload`'s fingerprint, so that it notices rewritten images.
         self._files = {
             field: {name: _find(Path(folder), crop, index) for name, crop in first_rows.items()}
             for field, folder in folders.items()
@@ -53,24 +54,24 @@ class Crops(Batched):
     def read(
         self, indices: ArrayLike | slice, fields: Sequence[str] | None = None
     ) -> dict[str, NDArray[Any]]:
-        """New arrays of shape (n, width, height). Each image is opened at most once."""
+        """Return float32 (n, width, height) for each field. Each image is opened at most once."""
         positions, batch = self._positions(indices), {}
-        for name, field in selected(self.fields, fields).items():
+        for name, field in select_fields(self.fields, fields).items():
             batch[name] = np.empty((len(positions), *field.shape), field.dtype)
             for row in np.argsort(self._image_of[positions], kind="stable"):
                 crop = self._crops[positions[row]]
                 path, _ = self._files[name][crop.image]
-                batch[name][row] = self._cutter.cut(name, crop, Span(path), str(path))
+                batch[name][row] = self._cropper.cut(name, crop, Span(path), str(path))
         return batch
 
     def by_image(self) -> list[Indices]:
-        """The indices of each image's crops."""
+        """Return the sample indices, grouped by image."""
         order = np.argsort(self._image_of, kind="stable")
         return np.split(order, np.flatnonzero(np.diff(self._image_of[order])) + 1)
 
 
 def _find(folder: Path, crop: Crop, index: str | Path) -> tuple[Path, int]:
-    for path in (folder.absolute() / f"{crop.image}{ending}" for ending in ENDINGS):
+    for path in (folder.absolute() / f"{crop.image}{ending}" for ending in EXTENSIONS):
         if os.path.isfile(path):
             return path, path.stat().st_mtime_ns
     raise LonghaulError(

@@ -1,4 +1,4 @@
-"""Random numbers that follow from a seed, an epoch and a sample, and from nothing else."""
+"""Random numbers that depend only on the seed, the epoch and the sample's index."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from longhaul.hashing import hashed
 class Draws:
     """The random numbers of one batch. `samples` holds its samples' indices, of shape (n,).
 
-    A `name` says what a number is for. The same name gives the same numbers again.
+    Each `name` is an independent stream, such as "brightness". It always gives the same numbers.
     """
 
     seed: int
@@ -20,10 +20,10 @@ class Draws:
     samples: NDArray[np.int64]
 
     def uniform(self, name: str) -> NDArray[np.float64]:
-        """A number in [0, 1) for each sample."""
+        """Return float64 (n,): a number in [0, 1) for each sample."""
         words = hashed(np.asarray(self.samples, np.uint64), f"{self.seed:d},{self.epoch:d},{name}")
         return (words >> np.uint64(11)) * 2.0**-53
 
     def integers(self, name: str, count: int) -> NDArray[np.int64]:
-        """A number in range(count) for each sample."""
+        """Return int64 (n,): a number in range(count) for each sample."""
         return (self.uniform(name) * count).astype(np.int64)

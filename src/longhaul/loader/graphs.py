@@ -1,4 +1,4 @@
-"""Joining graphs into one, in which each edge still leads to the nodes of its own graph."""
+"""Offsets node indices when graphs are concatenated, so each edge stays within its own graph."""
 
 import re
 from collections.abc import Mapping
@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from longhaul.errors import LonghaulError
 from longhaul.shards import Ragged
 
-# As PyTorch Geometric names them.
+# PyTorch Geometric's field names.
 EDGES = re.compile(r"(.+_)?edge_index|face")
 NODES = ("x", "pos", "z", "nodes")
-# Integers under such a name may number nodes, unless it is of a property.
+# An integer field with such a name may hold node indices, unless the name also matches PROPERTY.
 MAYBE_EDGES = re.compile(
     r"(?<![a-z])(edge|bond|face|link|pair|triangle|sender|receiver|neighbo|connect|adj|src|dst|idx)"
     r"|ind(ex|ices)"
@@ -24,10 +24,10 @@ PROPERTY = re.compile(r"type|attr|feat|weight|label|order|length|mask|class")
 def node_offsets(
     batch: Mapping[str, Any], field: str, nodes: str | bool | None
 ) -> NDArray[np.int64] | None:
-    """What to add to each sample's values of `field`. None if they do not number nodes."""
+    """Return each sample's node offset, int64 (n,), or None if `field` holds no node indices."""
     edges: Ragged = batch[field]
     is_integer = edges.values.dtype.kind in "iu"
-    if nodes is False or (nodes is None and not (is_integer and _may_be_edges(batch, field))):
+    if nodes is False or (nodes is None and not (is_integer and may_be_edges(batch, field))):
         return None
     if not isinstance(nodes, str):
         nodes = next((name for name in NODES if name in batch and EDGES.fullmatch(field)), None)
@@ -47,17 +47,17 @@ def node_offsets(
     return np.cumsum(counts) - counts
 
 
-def _may_be_edges(batch: Mapping[str, Any], field: str) -> bool:
+def may_be_edges(batch: Mapping[str, Any], field: str) -> bool:
     shapes = batch[field].shapes
     are_pairs = shapes.shape[1] == 2 and bool((shapes == 2).all(0).any())
-    is_named_so = MAYBE_EDGES.search(field.lower()) or (
+    looks_like_edges = MAYBE_EDGES.search(field.lower()) or (
         are_pairs and batch.keys() & {*NODES} - {field}
     )
-    return bool(EDGES.fullmatch(field) or (is_named_so and not PROPERTY.search(field.lower())))
+    return bool(EDGES.fullmatch(field) or (looks_like_edges and not PROPERTY.search(field.lower())))
 
 
 def _rows(batch: Mapping[str, Any], name: str, samples: int) -> NDArray[np.int64]:
-    """Each sample's, whether the field is still ragged, has been joined or padded, or is dense."""
+    """Return each sample's row count, (n,), for a ragged, concatenated, padded or dense field."""
     if isinstance(batch[name], Ragged):
         return np.array(batch[name].shapes[:, 0], np.int64)
     if f"{name}_owner" in batch:

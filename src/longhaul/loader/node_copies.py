@@ -1,6 +1,6 @@
-"""Copying a dataset's shards to the node's own disk, once for all its processes.
+"""Copies a dataset's shards to node-local storage, once for all of the node's processes.
 
-One lock on that disk covers deciding, copying and deleting. The kernel releases it after a kill.
+One flock on that disk guards checking, copying and deleting. The kernel releases it on a kill.
 """
 
 import fcntl
@@ -25,30 +25,30 @@ from longhaul.loader.workers import for_each
 from longhaul.progress import Progress
 from longhaul.shards import Dataset, Shard
 from longhaul.shards.format import damaged
-from longhaul.shards.room import in_units
+from longhaul.shards.free_memory import format_bytes
 
 log = logging.getLogger(__name__)
 
 D = TypeVar("D", bound=Dataset)
 
 FORMAT_VERSION = 1
-PIECE_BYTES = 2**24
+CHUNK_BYTES = 2**24
 THREADS = 4
-LOOK_EVERY_S = 0.1
+POLL_EVERY_S = 0.1
 IN_USE = "in-use"
-# Only what is named as we name a copy's folder, or a shard in it, is ever deleted.
+# Only folders and files whose names match these patterns are ever deleted.
 _FOLDER_NAME, _SHARD_NAME = re.compile(r"[0-9a-f]{32}"), re.compile(r"[0-9a-f]{32}-.+")
 
-# For each copy that this process uses, a descriptor with a shared lock that keeps it from deletion.
+# For each copy that this process uses, a descriptor whose shared lock prevents its eviction.
 _in_use: dict[Path, int] = {}
 
 
 def node_copy(
     dataset: D, to: str | Path | None = None, *, guard: Callable[[], None] = lambda: None
 ) -> D:
-    """The same samples, read from copies of the shards under `to`, by default $TMPDIR.
+    """Return the same dataset, read from copies of its shards under `to` (default: $TMPDIR).
 
-    `guard` is called often, and raises to stop. Whole shards are kept for the next call.
+    `guard` is called often, and can raise to cancel. Completed shards are kept for the next call.
     """
     if not isinstance(dataset, Dataset):
         raise LonghaulError(
@@ -60,7 +60,7 @@ def node_copy(
     try:
         sources = list(zip(dataset.files, dataset.shards, strict=True))
         paths = [folder / _name(*source) for source in sources]
-        with _alone_in(root, guard):
+        with _locked(root, guard):
             _copy_missing(folder, dict(zip(paths, sources, strict=True)), guard)
     except OSError as error:
         raise LonghaulError(
@@ -70,7 +70,7 @@ def node_copy(
 
 
 def _name(source: Path, shard: Shard) -> str:
-    """It changes with the content, so a copy is never stale."""
+    """Return the copy's file name. It includes a content hash, so a copy is never stale."""
     content = shard.sha256 or _short_digest([source, shard.bytes, source.stat().st_mtime_ns])
     return f"{content[:32]}-{source.name[-50:]}"
 
@@ -79,8 +79,8 @@ def _short_digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
-def _make_own_folder(folder: Path) -> None:
-    """A link would lead our deletions elsewhere."""
+def _make_private_folder(folder: Path) -> None:
+    """Create a folder, and reject a symlink or another user's folder, since we delete in it."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
     status = folder.lstat()
     if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode):
@@ -88,20 +88,20 @@ def _make_own_folder(folder: Path) -> None:
 
 
 @contextmanager
-def _alone_in(root: Path, guard: Callable[[], None]) -> Iterator[None]:
-    _make_own_folder(root)
+def _locked(root: Path, guard: Callable[[], None]) -> Iterator[None]:
+    _make_private_folder(root)
     with (root / "lock").open("a") as lock:
-        while not _takes(lock.fileno()):
+        while not _try_lock(lock.fileno()):
             guard()
-            time.sleep(LOOK_EVERY_S)
+            time.sleep(POLL_EVERY_S)
         try:
             yield
         finally:
-            # By hand, since a child that was forked meanwhile has the descriptor too.
+            # Unlock explicitly: a child forked in the meantime also holds the descriptor.
             fcntl.flock(lock, fcntl.LOCK_UN)
 
 
-def _takes(descriptor: int) -> bool:
+def _try_lock(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -111,17 +111,17 @@ def _takes(descriptor: int) -> bool:
 
 def _is_unused(folder: Path) -> bool:
     with (folder / IN_USE).open("a") as lock:
-        return _takes(lock.fileno())
+        return _try_lock(lock.fileno())
 
 
 def _copy_missing(
     folder: Path, wanted: dict[Path, tuple[Path, Shard]], guard: Callable[[], None]
 ) -> None:
-    _make_own_folder(folder)
+    _make_private_folder(folder)
     durable.remove_unfinished(folder)
     if _is_unused(folder):
-        _remove_shards(folder, but=wanted)
-        if folder in _in_use:  # it was deleted by hand
+        _remove_shards(folder, keep=wanted)
+        if folder in _in_use:  # someone else deleted the folder
             os.close(_in_use.pop(folder))
     if folder not in _in_use:
         _in_use[folder] = os.open(folder / IN_USE, os.O_RDWR)
@@ -135,39 +135,39 @@ def _copy_missing(
     if not missing:
         return
     needed = sum(shard.bytes for *_, shard in missing)
-    _make_room(folder.parent, needed)
-    log.info("Copying %s to %s.", in_units(needed), folder)
+    _evict_unused(folder.parent, needed)
+    log.info("Copying %s to %s.", format_bytes(needed), folder)
     with Progress("copy to the node", needed, "B") as progress:
         _copy_all(missing, guard, progress)
 
 
-def _remove_shards(folder: Path, but: Container[Path] = ()) -> None:
+def _remove_shards(folder: Path, keep: Container[Path] = ()) -> None:
     for path in list(folder.iterdir()):
         is_ours = _SHARD_NAME.fullmatch(path.name) and stat.S_ISREG(path.lstat().st_mode)
-        if is_ours and path not in but:
+        if is_ours and path not in keep:
             path.unlink()
 
 
 def _is_copy(path: Path) -> bool:
-    is_named_so = _FOLDER_NAME.fullmatch(path.name) and not path.is_symlink()
-    return bool(is_named_so) and (path / IN_USE).is_file()
+    name_matches = _FOLDER_NAME.fullmatch(path.name) and not path.is_symlink()
+    return bool(name_matches) and (path / IN_USE).is_file()
 
 
-def _make_room(root: Path, needed: int) -> None:
-    """Delete the copies that nothing uses, the stalest first, until there is room."""
+def _evict_unused(root: Path, needed: int) -> None:
+    """Delete unused copies, least recently used first, until `needed` bytes are free."""
     copies = sorted(filter(_is_copy, root.iterdir()), key=lambda each: each.stat().st_mtime)
     unused = filter(_is_unused, copies)
     while (free := shutil.disk_usage(root).free) < needed:
-        if (stalest := next(unused, None)) is None:
+        if (oldest := next(unused, None)) is None:
             raise LonghaulError(
-                f"The node's copy needs {in_units(needed)}, but {root.parent} has "
-                f"{in_units(free)} free. Name a larger disk, or leave node_copy out."
+                f"The node's copy needs {format_bytes(needed)}, but {root.parent} has "
+                f"{format_bytes(free)} free. Name a larger disk, or leave node_copy out."
             )
-        durable.remove_unfinished(stalest)
-        _remove_shards(stalest)
-        (stalest / IN_USE).unlink()
-        with suppress(OSError):  # It holds something of the user's.
-            stalest.rmdir()
+        durable.remove_unfinished(oldest)
+        _remove_shards(oldest)
+        (oldest / IN_USE).unlink()
+        with suppress(OSError):  # it contains a file of the user's
+            oldest.rmdir()
 
 
 def _copy_all(
@@ -198,8 +198,12 @@ def _copy(path: Path, source: Path, shard: Shard, advance: Callable[[int], None]
     if not durable.has_size(source, shard.bytes):
         raise damaged(source, "is missing or has been cut off")
     sha256 = hashlib.sha256()
-    with durable.replacing(path) as aside, source.open("rb") as old, aside.open("wb") as new:
-        while piece := old.read(PIECE_BYTES):
+    with (
+        durable.replacing(path) as temporary,
+        source.open("rb") as old,
+        temporary.open("wb") as new,
+    ):
+        while piece := old.read(CHUNK_BYTES):
             advance(len(piece))
             sha256.update(piece)
             new.write(piece)

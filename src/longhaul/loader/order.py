@@ -1,4 +1,4 @@
-"""The order of an epoch, as a pure function of its seed and number."""
+"""The sample order of an epoch, as a pure function of the seed and the epoch."""
 
 import math
 
@@ -9,26 +9,34 @@ from longhaul.hashing import hashed
 
 
 def shuffled_order(samples: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    """A permutation of range(samples), of shape (samples,).
+    """Return a permutation of range(samples), as int64 (samples,).
 
-    NumPy's generators may change between releases, and a run must resume after an upgrade. So
-    this sorts by a hash of each position.
+    It sorts by a hash of each index. NumPy's generators may change between releases, and a run must
+    be able to resume after an upgrade.
     """
     words = hashed(np.arange(samples, dtype=np.uint64), f"{seed:d},{epoch:d}")
     return np.argsort(words).astype(np.int64, copy=False)
 
 
-def block_order(samples: int, seed: int, epoch: int, block: int, batch: int) -> NDArray[np.int64]:
-    """A permutation in which every `block` batches hold `batch` runs of `block` neighbours.
+def weighted_order(cumulative: NDArray[np.float64], seed: int, epoch: int) -> NDArray[np.int64]:
+    """Draw as many samples as there are, with replacement, given their weights' cumulative sums."""
+    words = hashed(np.arange(len(cumulative), dtype=np.uint64), f"{seed:d},{epoch:d},weighted")
+    draws = (words >> 11) / 2**53
+    return np.asarray((cumulative / cumulative[-1]).searchsorted(draws, "right"), np.int64)
 
-    Each place in the batch draws on one run, in a shuffled order. So no two samples of a batch
-    share a run, and a rank's slice of the batches is whole runs, however many ranks there are.
+
+def block_order(samples: int, seed: int, epoch: int, block: int, batch: int) -> NDArray[np.int64]:
+    """Return a block-shuffled permutation of range(samples), as int64 (samples,).
+
+    A run is `block` consecutive samples. Each group of `block` batches holds `batch` runs, and each
+    position in the batch reads one run, in shuffled order. So no two samples of a batch share a
+    run, and each rank reads whole runs, however many ranks there are.
     """
 
     def keys(count: int, name: str) -> NDArray[np.uint64]:
         return hashed(np.arange(count, dtype=np.uint64), f"{seed:d},{epoch:d},{name}")
 
-    # Other neighbours share a run in each epoch, and others are left for the last batch.
+    # Rotate first, so that the runs' boundaries and the last batch's samples vary by epoch.
     order = np.roll(np.arange(samples, dtype=np.int64), int(keys(1, "start")[0]) % max(samples, 1))
     runs = order[: samples // block * block].reshape(-1, block)
     runs[:] = runs[np.argsort(keys(len(runs), "runs"))]

@@ -1,4 +1,4 @@
-"""Reading batches from any dataset that has a length and an index."""
+"""Reads batches from any map-style dataset."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from longhaul.errors import LonghaulError
 from longhaul.loader.draws import Draws
-from longhaul.loader.nests import mapped, stacked, taken
-from longhaul.loader.transforms import Transform, transformed
+from longhaul.loader.pytree import collate, take_rows, tree_map
+from longhaul.loader.transforms import Transform, apply_transforms
 from longhaul.shards import Dataset
-from longhaul.shards.sources import is_stream
+from longhaul.shards.sources import is_iterable_dataset
 
 Indices = NDArray[np.int64]
 
@@ -53,7 +53,7 @@ Batched.register(Dataset)
 
 
 def is_batched(dataset: object) -> TypeGuard[Batched]:
-    """Not so a user's subclass with its own `__getitem__`, which `read` would go around."""
+    """Return whether `read` may be used. It would bypass a user subclass's own `__getitem__`."""
     if not isinstance(dataset, Batched):
         return False
     return type(dataset).__getitem__.__module__.startswith("longhaul.")
@@ -62,15 +62,20 @@ def is_batched(dataset: object) -> TypeGuard[Batched]:
 def check_map_style(dataset: object) -> None:
     is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     are_columns = isinstance(dataset, dict) and 0 not in dataset
-    if not is_indexed or isinstance(dataset, str | bytes) or are_columns or is_stream(dataset):
+    if (
+        not is_indexed
+        or isinstance(dataset, str | bytes)
+        or are_columns
+        or is_iterable_dataset(dataset)
+    ):
         raise LonghaulError(
             f"A {type(dataset).__name__} is not a dataset with a length and an index of samples. "
             "Open a folder with longhaul.shards.Dataset, or write() a stream or columns first."
         )
 
 
-def selected(sample: Any, fields: Sequence[str] | None) -> Any:
-    """Those fields of a sample or a batch."""
+def select_fields(sample: Any, fields: Sequence[str] | None) -> Any:
+    """Return only the given fields of a sample or batch, or all of it if `fields` is None."""
     if fields is None:
         return sample
     if not isinstance(sample, Mapping):
@@ -87,26 +92,26 @@ def selected(sample: Any, fields: Sequence[str] | None) -> Any:
 def read_batch(dataset: MapStyle, indices: Indices, fields: Sequence[str] | None) -> Any:
     if is_batched(dataset):
         return dataset.read(indices, fields)
-    return read_singly(dataset, indices, fields)
+    return read_by_sample(dataset, indices, fields)
 
 
-def read_singly(dataset: MapStyle, indices: Indices, fields: Sequence[str] | None) -> Any:
+def read_by_sample(dataset: MapStyle, indices: Indices, fields: Sequence[str] | None) -> Any:
     if not len(indices):
-        return _rows(read_singly(dataset, np.zeros(1, np.int64), fields), indices)
-    samples = [selected(dataset[index], fields) for index in indices.tolist()]
-    return stacked([dict(s) if isinstance(s, Mapping) else s for s in samples], indices)
+        return _rows(read_by_sample(dataset, np.zeros(1, np.int64), fields), indices)
+    samples = [select_fields(dataset[index], fields) for index in indices.tolist()]
+    return collate([dict(s) if isinstance(s, Mapping) else s for s in samples], indices)
 
 
 @dataclass(frozen=True)
 class Task:
-    """The samples of one batch or more, which are read together."""
+    """The sample indices of one or more batches that are read together."""
 
     epoch: int
     batches: list[Indices]
 
 
 class Reader:
-    """All that a worker needs to do a task. Threads may share it."""
+    """Reads and transforms the batches of a `Task`. Thread-safe, and sent to worker processes."""
 
     def __init__(
         self,
@@ -117,7 +122,7 @@ class Reader:
     ) -> None:
         check_map_style(dataset)
         if is_batched(dataset) and len(dataset):
-            # An empty read opens no file, and refuses an unknown field now.
+            # An empty read opens no file, but reports an unknown field early.
             dataset.read([], fields)
         self.seed, self._dataset, self._fields = seed, dataset, fields
         self._transforms = () if callable(transforms) else tuple(transforms)
@@ -138,13 +143,13 @@ class Reader:
             whole = read_batch(dataset, in_file_order, self._fields)
             batches = [_rows(whole, in_file_order.searchsorted(each)) for each in task.batches]
         return [
-            transformed(batch, self._transforms, Draws(self.seed, task.epoch, indices))
+            apply_transforms(batch, self._transforms, Draws(self.seed, task.epoch, indices))
             for batch, indices in zip(batches, task.batches, strict=True)
         ]
 
 
 def _rows(batch: Any, rows: Indices) -> Any:
-    return mapped(lambda values: taken(values, rows), batch)
+    return tree_map(lambda values: take_rows(values, rows), batch)
 
 
 def _is_transform(given: Any) -> bool:
@@ -152,6 +157,6 @@ def _is_transform(given: Any) -> bool:
         inspect.signature(given).bind("batch", "draws")
     except TypeError:
         return False
-    except ValueError:  # a compiled function
+    except ValueError:  # a compiled function has no signature
         pass
     return not isinstance(given, type)

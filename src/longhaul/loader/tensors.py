@@ -1,4 +1,4 @@
-"""Batches as tensors, on any device. Of this package, only this file imports torch outright."""
+"""Converts batches to tensors on a device. No other loader module imports torch at the top."""
 
 import math
 from collections.abc import Callable, Generator, Sequence
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from longhaul.errors import LonghaulError
-from longhaul.loader.nests import leaves, mapped, taken
+from longhaul.loader.pytree import take_rows, tree_leaves, tree_map
 from longhaul.loader.reading import MapStyle, Reader, Task
 from longhaul.loader.transforms import Concatenate, Transform
 from longhaul.loader.workers import in_threads
@@ -21,14 +21,14 @@ from longhaul.shards.ragged import largest_shape
 
 Move = Callable[[torch.Tensor], torch.Tensor]
 
-_NOT_BY_SAMPLE = (
-    "{} gives a field that has not one row for each sample, and TorchDataset gives samples. "
+_NOT_PER_SAMPLE = (
+    "{} gives a field without one row per sample, but TorchDataset returns single samples. "
     "Use Loader, or do that in a collate_fn."
 )
 
 
 class TorchDataset(torch.utils.data.Dataset[Any]):
-    """Any dataset's samples as tensors, for torch's own DataLoader, which reads a batch at once."""
+    """Adapts a dataset to torch's DataLoader. It reads a batch at a time, and returns tensors."""
 
     def __init__(
         self,
@@ -40,12 +40,12 @@ class TorchDataset(torch.utils.data.Dataset[Any]):
     ) -> None:
         self._reader, self._samples = Reader(dataset, fields, transforms, seed), len(dataset)
         if any(isinstance(each, Concatenate) for each in transforms):
-            raise LonghaulError(_NOT_BY_SAMPLE.format("Concatenate"))
-        # Shared, so that it reaches persistent workers.
+            raise LonghaulError(_NOT_PER_SAMPLE.format("Concatenate"))
+        # In shared memory, so that `set_epoch` reaches persistent workers.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
 
     def set_epoch(self, epoch: int) -> None:
-        """Call it before each epoch, for new random numbers in the transforms."""
+        """Set the epoch that seeds the transforms. Call it before each epoch."""
         self._epoch.fill_(epoch)
 
     def __len__(self) -> int:
@@ -57,15 +57,15 @@ class TorchDataset(torch.utils.data.Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         positions = np.array([range(self._samples)[index] for index in indices], np.int64)
         (batch,) = self._reader(Task(int(self._epoch), [positions]))
-        if any(len(values) != len(positions) for values in leaves(batch)):
-            raise LonghaulError(_NOT_BY_SAMPLE.format("A transform"))
+        if any(len(values) != len(positions) for values in tree_leaves(batch)):
+            raise LonghaulError(_NOT_PER_SAMPLE.format("A transform"))
         return [_sample(batch, row) for row in range(len(positions))]
 
 
-class Delivery:
+class DeviceTransfer:
     """Turns a stream of batches into tensors on a device.
 
-    For CUDA, a thread pins the next batch and copies it on a stream of its own, beside the step.
+    For CUDA, a thread pins the next batch and copies it on a side stream during the current step.
     """
 
     def __init__(self, device: str | torch.device, ahead: int) -> None:
@@ -77,32 +77,32 @@ class Delivery:
             return
         if not torch.cuda.is_available():
             raise LonghaulError(f"device is {device}, but torch finds no GPU. Use 'cpu'.")
-        # Another thread's current device is not this one's.
+        # The current device is per thread, so resolve it before the copying thread starts.
         if self._device.index is None:
             self._device = torch.device("cuda", torch.cuda.current_device())
         self._stream = _side_stream(self._device)
 
     def __call__(self, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
         if self._device.type == "cuda":
-            yield from self._through_a_side_stream(batches)
+            yield from self._copy_on_side_stream(batches)
             return
         with closing(batches):
             for batch in batches:
-                yield _finished(_moved(batch, lambda tensor: tensor.to(self._device)))
+                yield _assemble(_move_batch(batch, lambda tensor: tensor.to(self._device)))
 
-    def _through_a_side_stream(self, batches: Generator[Any, None, None]) -> Any:
-        # `batches` is not closed here, since the thread may be in it. It ends when it is dropped.
-        with closing(in_threads(self._send, repeat(batches), 1, self._ahead)) as sent:
-            for batch, tensors, arrival in iter(sent.__next__, None):
+    def _copy_on_side_stream(self, batches: Generator[Any, None, None]) -> Any:
+        # `batches` is not closed here, as the thread may be running it. It closes when dropped.
+        with closing(in_threads(self._copy_next, repeat(batches), 1, self._ahead)) as sent:
+            for batch, tensors, copied in iter(sent.__next__, None):
                 stream = torch.cuda.current_stream(self._device)
-                stream.wait_event(arrival)
+                stream.wait_event(copied)
                 for tensor in tensors:
-                    # Or its memory could go to a later batch while the step still reads it.
+                    # Otherwise the allocator could reuse its memory while the step still reads it.
                     tensor.record_stream(stream)
-                yield _finished(batch)
+                yield _assemble(batch)
 
-    def _send(self, batches: Generator[Any, None, None]) -> Any:
-        """The next batch, its tensors, and the event of their arrival. None after the last."""
+    def _copy_next(self, batches: Generator[Any, None, None]) -> Any:
+        """Start copying the next batch. Return it, its tensors and an event; None at the end."""
         tensors: list[torch.Tensor] = []
 
         def move(tensor: torch.Tensor) -> torch.Tensor:
@@ -112,42 +112,42 @@ class Delivery:
 
         for batch in batches:
             with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-                return _moved(batch, move), tensors, self._stream.record_event()
+                return _move_batch(batch, move), tensors, self._stream.record_event()
         return None
 
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all loaders, since torch keeps freed memory apart for each stream."""
+    """Return one stream per device for all loaders, as torch caches freed memory per stream."""
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)
-class _Pieces:
-    """A ragged or sparse field's plain tensors, of which the consumer's stream makes the rest."""
+class _Unassembled:
+    """The flat tensors of a ragged or sparse field, to be assembled on the consumer's stream."""
 
     batch: Ragged | Sparse
     values: torch.Tensor
     coordinates: torch.Tensor | None = None
 
 
-def _moved(batch: Any, move: Move) -> Any:
+def _move_batch(batch: Any, move: Move) -> Any:
     def leaf(values: Any) -> Any:
         if isinstance(values, Sparse):
             coordinates = move(_tensor(values.coordinates()))
-            return _Pieces(values, move(_tensor(values.values)), coordinates)
+            return _Unassembled(values, move(_tensor(values.values)), coordinates)
         if isinstance(values, Ragged):
-            return _Pieces(values, move(_tensor(values.values)))
+            return _Unassembled(values, move(_tensor(values.values)))
         if isinstance(values, np.ndarray):
             return move(_tensor(values)) if values.dtype.kind in "biufc" else values.tolist()
         return move(values) if isinstance(values, torch.Tensor) else values
 
-    return mapped(leaf, batch)
+    return tree_map(leaf, batch)
 
 
-def _finished(batch: Any) -> Any:
+def _assemble(batch: Any) -> Any:
     def leaf(pieces: Any) -> Any:
-        if not isinstance(pieces, _Pieces):
+        if not isinstance(pieces, _Unassembled):
             return pieces
         if pieces.coordinates is not None:
             size = (len(pieces.batch), *largest_shape(pieces.batch))
@@ -156,24 +156,24 @@ def _finished(batch: Any) -> Any:
         parts = torch.split(pieces.values, [math.prod(shape) for shape in shapes])
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
-    return mapped(leaf, batch)
+    return tree_map(leaf, batch)
 
 
 def _sample(batch: Any, row: int) -> Any:
     def leaf(values: Any) -> Any:
         if isinstance(values, Sparse):
-            one = taken(values, np.array([row]))
+            one = take_rows(values, np.array([row]))
             size = tuple(one.shapes[0].tolist())
             return _sparse(_tensor(one.coordinates()[1:]), _tensor(one.values), size)
         value = values[row]
         is_numbers = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
         return _tensor(value) if is_numbers else value
 
-    return mapped(leaf, batch)
+    return tree_map(leaf, batch)
 
 
 def _sparse(coordinates: torch.Tensor, values: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
-    # Shards keep a sample's entries in order, and each once.
+    # Shards store a sample's entries sorted and without duplicates, so they are coalesced.
     return torch.sparse_coo_tensor(
         coordinates, values, tuple(size), is_coalesced=True, check_invariants=False
     )

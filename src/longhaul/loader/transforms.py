@@ -1,7 +1,7 @@
-"""Changing a batch as it is loaded.
+"""Transforms that the loader applies to each batch.
 
-A transform takes a batch and its `Draws`, and gives a new batch. Those for images take fields of
-shape (n, ..., H, W) and treat each sample alone. None changes the arrays that it is given.
+A transform takes a batch and its `Draws`, and returns a new batch without modifying its input.
+Image transforms take fields of shape (n, ..., H, W) and treat each sample independently.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -38,7 +38,7 @@ NORMALISATIONS = ("zero_centered", "zero_one", "standard_score")
 LOSSES = ("bce", "multilabel_bce", "ssce", "ssce_dice")
 
 
-def transformed(batch: Batch, transforms: Iterable[Transform], draws: Draws) -> Batch:
+def apply_transforms(batch: Batch, transforms: Iterable[Transform], draws: Draws) -> Batch:
     for transform in transforms:
         batch = transform(batch, draws)
         if batch is None:
@@ -49,7 +49,11 @@ def transformed(batch: Batch, transforms: Iterable[Transform], draws: Draws) -> 
 
 @dataclass(frozen=True)
 class Normalise:
-    """To float32: x/127.5 − 1, x/255, or each sample by its own mean and standard deviation."""
+    """Normalise to float32 by `method`.
+
+    zero_centered is x/127.5 − 1, zero_one is x/255, and standard_score uses each sample's own mean
+    and standard deviation.
+    """
 
     method: str
     _: KW_ONLY
@@ -66,17 +70,17 @@ class Normalise:
         elif self.method == "zero_one":
             values /= 255
         else:
-            # One at a time, so that the order of a sum cannot depend on the batch.
+            # Per sample, so that the order of summation cannot depend on the batch.
             for sample in values:
                 sample -= sample.mean(dtype=np.float64)
-                spread = sample.std(dtype=np.float64, ddof=1) if sample.size > 1 else 0
-                sample /= spread or 1
+                std = sample.std(dtype=np.float64, ddof=1) if sample.size > 1 else 0
+                sample /= std or 1
         return batch | {self.field: values}
 
 
 @dataclass(frozen=True)
 class Brightness:
-    """To float32, with `delta` added to each sample with that probability."""
+    """Convert to float32, and add `delta` to each sample with the given probability."""
 
     delta: float = 0.2
     _: KW_ONLY
@@ -95,7 +99,7 @@ class Brightness:
 
 @dataclass(frozen=True)
 class FlipAndTurn:
-    """Flips and quarter turns, the same in all fields. What is not square turns by halves."""
+    """Randomly flip and rotate by 90° steps, the same way in all fields. Non-square: 180° steps."""
 
     _: KW_ONLY
     fields: Sequence[str] = PAIR
@@ -115,9 +119,9 @@ class FlipAndTurn:
 
 @dataclass(frozen=True)
 class CropOrPad:
-    """To `shape`, (H, W), with zeros around what is smaller.
+    """Crop or zero-pad images to `shape`, (H, W).
 
-    It keeps the middle, or with `random` a place that is the same in all fields.
+    The crop is centred or, with `random`, at a random position that is the same in all fields.
     """
 
     shape: Sequence[int]
@@ -157,7 +161,7 @@ class CropOrPad:
 
 @dataclass(frozen=True)
 class Tile:
-    """Repeat downwards and to the right until it fills `shape`, (H, W). A longer side stays."""
+    """Repeat images down and to the right to fill `shape`, (H, W). Longer sides are not cropped."""
 
     shape: Sequence[int]
     _: KW_ONLY
@@ -178,7 +182,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Labels:
-    """Class indices, of shape (n, H, W) or (n, 1, H, W), in the form that a loss takes.
+    """Convert class indices, (n, H, W) or (n, 1, H, W), to the target format of a loss.
 
     bce: float32 (n, 1, H, W). multilabel_bce: float32 (n, num_classes, H, W), one-hot.
     ssce and ssce_dice: int64 (n, H, W).
@@ -225,7 +229,7 @@ class Labels:
 
 @dataclass(frozen=True)
 class Pad:
-    """A ragged or sparse field as one array, and in `<field>_mask` where the samples lie.
+    """Pad a ragged or sparse field into one array, and add `<field>_mask`, False on padding.
 
     An axis that is None in `shape` takes the batch's largest size, as all do by default.
     """
@@ -245,10 +249,10 @@ class Pad:
 
 @dataclass(frozen=True)
 class Concatenate:
-    """A ragged field's samples end to end, and in `<field>_owner` each slice's sample.
+    """Concatenate a ragged field's samples, and add `<field>_owner`, each slice's sample index.
 
-    If it numbers the rows of the field `nodes`, as a graph's edges do, each sample's numbers are
-    raised by the rows before it. `nodes=False` says that it does not.
+    If the field holds row indices into the field `nodes`, as a graph's edges do, each sample's
+    indices are offset by the rows of the samples before it. `nodes=False` turns that off.
     """
 
     field: str

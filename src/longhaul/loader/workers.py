@@ -1,4 +1,4 @@
-"""Working ahead of a consumer, in threads or in processes."""
+"""Prefetches batches in worker threads or processes."""
 
 import multiprocessing
 from collections import deque
@@ -10,21 +10,21 @@ from typing import Any, TypeVar
 from longhaul.errors import LonghaulError
 from longhaul.loader.draws import Draws
 from longhaul.loader.reading import Reader, Task
-from longhaul.shards.processes import become_a_worker, seed_global_generators
+from longhaul.shards.processes import init_worker_process, seed_global_generators
 
 S = TypeVar("S")
 T = TypeVar("T")
 
-# In a worker process, what it was started with.
+# The reader of this worker process, set by `_init_worker`.
 _reader: Reader
 
 
 def in_threads(
     work: Callable[[S], T], tasks: Iterable[S], threads: int, ahead: int
 ) -> Generator[T, None, None]:
-    """Yield `work(task)` for each task, with at most `ahead` more done or under way.
+    """Yield `work(task)` for each task in order, prefetching at most `ahead` results.
 
-    An error is raised at its own task. With `ahead` at 0 there is no thread.
+    An error is raised when its task's turn comes. If `ahead` is 0, no thread is started.
     """
     if ahead == 0:
         yield from map(work, tasks)
@@ -33,12 +33,12 @@ def in_threads(
     try:
         yield from _in_order(executor, work, tasks, ahead)
     finally:
-        # No waiting: the garbage collector may run this while holding a lock that `work` needs.
+        # Do not wait: the garbage collector may run this while holding a lock that `work` needs.
         executor.shutdown(wait=False, cancel_futures=True)
 
 
 def for_each(work: Callable[[S], None], tasks: Iterable[S], threads: int) -> None:
-    """Do all tasks. After a fault no more begin, and it is raised once none is under way."""
+    """Run all tasks. After an error, start no more, wait for the running ones, and raise it."""
     if threads == 1:
         deque(map(work, tasks), 0)
         return
@@ -46,8 +46,8 @@ def for_each(work: Callable[[S], None], tasks: Iterable[S], threads: int) -> Non
         deque(_in_order(executor, work, tasks, 2 * threads), 0)
 
 
-class Processes:
-    """They start with the first task, and stay until they are closed or their parent has gone."""
+class WorkerPool:
+    """Worker processes that start lazily, and live until `close` or their parent's exit."""
 
     def __init__(self, reader: Reader, count: int, start_method: str) -> None:
         if start_method not in (known := multiprocessing.get_all_start_methods()):
@@ -60,9 +60,9 @@ class Processes:
     def run(self, tasks: Iterable[Task], ahead: int) -> Generator[list[Any], None, None]:
         if self._pool is None:
             context = multiprocessing.get_context(self._start_method)
-            self._pool = ProcessPoolExecutor(self._count, context, _start, (self._reader,))
+            self._pool = ProcessPoolExecutor(self._count, context, _init_worker, (self._reader,))
         try:
-            yield from _in_order(self._pool, _do, tasks, ahead)
+            yield from _in_order(self._pool, _run_task, tasks, ahead)
         except BrokenProcessPool as error:
             self.close()
             raise LonghaulError(
@@ -92,13 +92,13 @@ def _in_order(
             future.cancel()
 
 
-def _start(reader: Reader) -> None:
+def _init_worker(reader: Reader) -> None:
     global _reader
     _reader = reader
-    become_a_worker()
+    init_worker_process()
 
 
-def _do(task: Task) -> list[Any]:
+def _run_task(task: Task) -> list[Any]:
     draws = Draws(_reader.seed, task.epoch, task.batches[0][:1])
     seed_global_generators(int(draws.integers("global generators", 2**32).sum()))
     return _reader(task)

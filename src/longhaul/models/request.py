@@ -1,7 +1,7 @@
-"""What a model's `infer` is given."""
+"""The argument of a model's `infer` function."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,19 +12,25 @@ import torch
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
+from longhaul.models.hooks import ByPosition, DatasetHooks
+from longhaul.models.resumable_batches import ResumableBatches
 from longhaul.models.settings import InferSettings
-from longhaul.models.sweeps import Sweeps
 from longhaul.prepare.origin import Origin
+from longhaul.prepare.samples import FRAMES, LABELLED, POSITIONS
 from longhaul.shards import Dataset
-from longhaul.shards.hdf5 import Output
+from longhaul.shards.hdf5 import DeferredErrorFile
 from longhaul.training.devices import autocast
 from longhaul.training.model import Model
 
 log = logging.getLogger(__name__)
 
 PREDICTIONS, METRICS, FIGURE = "predictions.h5", "metrics.json", "reconstruction.png"
-# What a task leaves to look at, when its picture does not explain the measurement.
+# The figure that a failed task leaves, when its image does not fit the measured data.
 REJECTED = "rejected.png"
+NOTHING_HELD_OUT = (
+    "every pixel of its test frames lies in the window of a frame that trained, so there are no "
+    "scores (hold out a wider part of the scan, with a split by region)"
+)
 
 Infer = TypeVar("Infer", bound=InferSettings)
 
@@ -43,40 +49,47 @@ class Request(Generic[Infer]):
     splits: Mapping[str, Dataset] | None
     tasks: Mapping[str, Path]  # the folders of earlier tasks, by role
     folder: Path  # for the outputs
-    sweeps: Sweeps  # for all work that grows with the number of samples
+    batches: ResumableBatches  # for all work that grows with the number of samples
     guard: Callable[[], None]
+    hooks: Sequence[DatasetHooks] = ()  # those that apply to the dataset
 
     @property
     def to_score(self) -> list[tuple[str, Dataset]]:
-        """The splits by name, the fairest first. A further dataset has the one split `all`."""
+        """The splits by name, most held-out first. An inference dataset has the one split `all`."""
         splits = self.splits or {"all": self.samples}
         return [(name, splits[name]) for name in ("test", "val", "train", "all") if name in splits]
 
-    def warned(self, doubts: Sequence[str]) -> list[str]:
-        """Log each doubt about the dataset, and give the sentences for its metrics.
+    def held_out_labels(self, fields: Collection[str]) -> ByPosition | None:
+        return next(filter(None, (each.held_out_labels(self, fields) for each in self.hooks)), None)
 
-        Those leave its name out, as all outputs must: a task serves every name that it has.
+    def unseen_pixels(self, test: Dataset) -> ByPosition | None:
+        return next(filter(None, (each.unseen_pixels(self, test) for each in self.hooks)), None)
+
+    def warned(self, warnings: Sequence[str]) -> list[str]:
+        """Log warnings about the dataset, and return them as sentences for metrics.json.
+
+        No output may hold the dataset's name, since datasets with other names share the task.
         """
-        for text in doubts:
+        for text in warnings:
             log.warning("datasets.%s: %s.", self.dataset, text)
-        return [f"This dataset: {text}." for text in doubts]
+        return [f"This dataset: {text}." for text in warnings]
 
     @contextmanager
     def hdf5(self, path: Path) -> Iterator[h5py.File]:
-        """A new file, which appears whole or not at all."""
+        """Open a new HDF5 file, which is written atomically."""
         with (
             durable.replacing(path, self.guard) as aside,
-            Output(aside, "x+") as output,
+            DeferredErrorFile(aside, "x+") as output,
         ):
             try:
                 with h5py.File(output, "w") as file:
                     yield file
             finally:
-                # After a failed write, whatever else goes wrong follows from that.
+                # Report a failed write, and not the errors that follow from it.
                 output.check()
 
     def outputs(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """The network's, on its device."""
+        """Run the network on its device, in the configured precision."""
         precision = self.settings.computes_in
         with autocast(self.device, precision):
             found: tuple[torch.Tensor, ...] = self.network(*(x.to(self.device) for x in inputs))
@@ -86,3 +99,10 @@ class Request(Generic[Infer]):
                 f"datasets.{self.dataset} overflow. Set it to bf16 or float32."
             )
         return found
+
+
+def lacks_labels(samples: Dataset, fields: Collection[str]) -> bool:
+    """Whether a scan's held-out labels, stored as zeros, may have reached one of the fields."""
+    if set(fields) <= {FRAMES, POSITIONS}:
+        return False
+    return LABELLED in samples.fields and not samples.read(slice(None), [LABELLED])[LABELLED].all()

@@ -1,17 +1,25 @@
-"""What every model's settings share. Planning reads these, so they import no torch."""
+"""Base classes for a model's settings. Planning imports them, so they must not import torch."""
 
-from typing import Annotated, ClassVar
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import PositiveInt
 
 from longhaul.prepare.samples import Shapes
-from longhaul.prepare.step import Step
+from longhaul.prepare.step import FieldStep, Step
 from longhaul.schema import Effect, Name, Settings
-from longhaul.training.settings import Precision
+from longhaul.training.settings import Precision, TrainSettings
+
+if TYPE_CHECKING:
+    from longhaul.models.resumable_batches import ResumableBatches
+
+# The role of the inference input that `ModelSettings.measured_steps` asks for.
+MEASURED = "measured"
 
 
 class InferSettings(Settings):
-    # Each further dataset is a task of its own, so the list is in no key.
+    # Each inference dataset gets its own task, so the list is not part of any key.
     datasets: Annotated[tuple[Name, ...], Effect.NONE] = ()
     batch_size: Annotated[PositiveInt, Effect.ROUNDING] = 32
 
@@ -21,7 +29,7 @@ class InferSettings(Settings):
 
 
 class MixedInference(InferSettings):
-    """Of a model that can infer in mixed precision."""
+    """For a model that can infer in mixed precision."""
 
     precision: Precision = "float32"
 
@@ -31,21 +39,53 @@ class MixedInference(InferSettings):
 
 
 class ModelSettings(Settings):
-    # What an experiment with this model takes under `infer`.
+    # The class of the experiment's `infer` settings.
     INFER: ClassVar[type[InferSettings]] = InferSettings
-    # A further dataset needs one field of each group.
+    # The fields that inference needs: one from each group.
     inputs: ClassVar[tuple[tuple[str, ...], ...]] = ()
-    # It may have these too, to be scored. They go through the training's steps on them.
+    # Optional ground-truth fields for scoring. They inherit the training set's steps too.
     truths: ClassVar[tuple[str, ...]] = ()
 
-    name: str  # of its folder
+    name: str  # a subclass narrows it to a Literal
 
-    def further_steps(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
-        """For a further dataset, from its own steps, or else the training's on its inputs."""
+    def inference_steps(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
+        """Adjust the steps of an inference dataset, which are its own or inherited ones."""
         return steps
+
+    def measured_steps(self, steps: tuple[Step, ...]) -> tuple[FieldStep, ...] | None:
+        """If inference also needs the frames after only some of a dataset's steps: which ones."""
+        return None
+
+    def join_settings(self) -> dict[str, Any]:
+        """What the `join` stage must do or check, for this model to train on several datasets."""
+        return {}
+
+    @property
+    def scores_by_batch(self) -> bool:
+        """Whether a score depends on which samples share a batch, as a user's loss may."""
+        return False
+
+    def version_scope(self, stage: str) -> str:
+        """The scope of its `train` or `infer` tasks: see `Stage.scoped_versions`."""
+        return self.name
+
+    def check_code(self, files: Mapping[str, Path], train: TrainSettings) -> None:
+        """Raise while planning if the user's source `files` show that it would train wrongly."""
 
     def check(self, shapes: Shapes, *, training: bool) -> None:
         """Raise `UnfitError` if the model cannot take such samples."""
 
     def check_inference(self, infer: InferSettings, shapes: Shapes) -> None:
         """Raise `UnfitError`, starting with the setting's name, if one does not suit `shapes`."""
+
+
+class Simulation(Settings):
+    """The settings under a file's `simulate`. They generate what an archive would hold."""
+
+    name: str
+
+    def write(
+        self, folder: Path, guard: Callable[[], None], batches: "ResumableBatches"
+    ) -> list[Path]:
+        """Write the members into `folder`, and return their paths."""
+        raise NotImplementedError

@@ -1,1 +1,1 @@
-"""From settings to tasks and their keys, and why a task will run. It imports no torch."""
+"""Planning: from the config to tasks, their keys and their jobs. It never imports torch."""

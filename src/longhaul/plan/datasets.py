@@ -6,54 +6,53 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from longhaul.config.dataset import AnyStep, DatasetSettings, Recipe, ShardSettings
+from longhaul import registry
+from longhaul.config.dataset import DatasetSettings, Recipe, ShardSettings
 from longhaul.config.placeholders import FILES, SHARDS, STAGES, UNPACKED
+from longhaul.config.preflight import ModelUsage, Preflight
 from longhaul.config.resources import Resources
-from longhaul.config.survey import Survey, Use
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import FILE_ROLE, Files, Member, members_in, members_of, single_member
-from longhaul.models.ptychonn.steps import RECONSTRUCTION, Reconstruct
-from longhaul.own.keying import TaskCode
+from longhaul.models.stage_step import StageStep, StepTask
 from longhaul.plan.fields import FieldFiles
 from longhaul.plan.provenance import lineage
 from longhaul.plan.runs import Named, RunList
 from longhaul.plan.sources import SourceTasks, name_of, plan_reference, plan_source
-from longhaul.plan.success import gated
+from longhaul.plan.success import with_success_check
 from longhaul.plan.task import LocalFile, Task
 from longhaul.prepare.fields import FieldSource
 from longhaul.prepare.origin import WHILE_LOADING
 from longhaul.prepare.samples import FRAMES, LABELS, POSITIONS, is_scan
-from longhaul.prepare.splits import RandomSplit, Split
-from longhaul.prepare.step import AddingStep, FieldStep
-from longhaul.schema import decisive
+from longhaul.prepare.splits import RandomSplit
+from longhaul.prepare.step import AddingStep, FieldStep, Step
+from longhaul.schema import key_settings
 from longhaul.store.folders import Store
+from longhaul.usercode.keying import TaskCode
 
 DEFAULT_GZIP_LEVEL = 4
-# No experiment's name has a dot.
-LABELS_SUFFIX = ".labels"
-# The scope of a stage's version, for a detector's frames with their positions.
+# Version scopes of `prepare`: for a scan's frames with their positions,
 SCAN = "scan"
-# And for files that an earlier version read otherwise.
+# and for files that an earlier version may have read wrongly.
 MISREAD = "misread"
 SPLIT_OF_SYNTHETIC = RandomSplit(by="random", val=0.04, test=0)
 
 
 @dataclass(frozen=True)
-class Variant:
+class ExperimentSteps:
     """The steps that an experiment adds to its dataset's."""
 
     name: str = ""
-    prepare: tuple[AnyStep, ...] = ()
-    while_loading: tuple[AnyStep, ...] = ()
+    prepare: tuple[Step, ...] = ()
+    while_loading: tuple[Step, ...] = ()
 
     @property
-    def steps(self) -> tuple[AnyStep, ...]:
+    def steps(self) -> tuple[Step, ...]:
         return *self.prepare, *self.while_loading
 
 
 @dataclass(frozen=True)
 class DatasetTasks:
-    """Each task is planned when first asked for, so a target is not held up by another's files."""
+    """Tasks are planned lazily, so that one target's missing files do not block another target."""
 
     name: str
     settings: DatasetSettings
@@ -61,19 +60,20 @@ class DatasetTasks:
     digests: Path
     results: Path
     site_setup: tuple[str, ...] = ()
-    use: Use | None = None
-    variant: Variant = field(default_factory=Variant)
-    # Shared with the copy that each experiment makes, so that a folder is listed only once.
+    usage: ModelUsage | None = None
+    added: ExperimentSteps = field(default_factory=ExperimentSteps)
+    # Each experiment copies this object. The copies share these three caches.
+    # Planned sources, so that a folder is listed only once:
     planned: dict[str, SourceTasks] = field(default_factory=dict, repr=False)
-    # Likewise, the surveys that have found no fault.
-    surveyed: set[tuple[str, ...]] = field(default_factory=set, repr=False)
-    # And the first of the copies that experiments with no steps of their own have made.
+    # Preflight checks that have passed:
+    preflighted: set[tuple[str, ...]] = field(default_factory=set, repr=False)
+    # The first copy made by an experiment that adds no steps:
     first: list["DatasetTasks"] = field(default_factory=list, repr=False)
 
     @property
     def shared(self) -> "DatasetTasks":
-        """This copy, or that of an earlier experiment, if its tasks have the same keys."""
-        if self.variant.steps or not (self.use and self.use.training):
+        """An earlier experiment's copy if its tasks have the same keys, to plan them once."""
+        if self.added.steps or not (self.usage and self.usage.training):
             return self
         if not self.first:
             self.first.append(self)
@@ -110,9 +110,9 @@ class DatasetTasks:
             return Named(self.run.task(name), {})
         return Named(self.shard, {}) if kind == SHARDS else None
 
-    def gated(self, task: Task, stage: str) -> Task:
-        conditions = getattr(self.settings.success, stage)
-        return gated(task, conditions, f"datasets.{self.name}.success.{stage}")
+    def with_success_check(self, task: Task, stage: str) -> Task:
+        conditions = getattr(self.settings.success, stage, ())
+        return with_success_check(task, conditions, f"datasets.{self.name}.success.{stage}")
 
     @property
     def all_sources(self) -> list[SourceTasks]:
@@ -121,195 +121,212 @@ class DatasetTasks:
 
     @cached_property
     def whole_recipe(self) -> Recipe:
-        """From the files to what the model is given."""
-        steps = (*self.settings.prepare, *self.variant.steps)
+        """The dataset's fields and steps, followed by the experiment's steps."""
+        steps = (*self.settings.prepare, *self.added.steps)
         return Recipe(
             fields=self._fields,
             python=self.settings.python,
+            from_shards=self.settings.from_shards,
             prepare=steps,
             allow_missing=self.settings.allow_missing,
         )
 
     @property
     def listed_in(self) -> dict[str, str]:
-        """By kind of step, the settings that list it."""
-        variant = self.variant
+        """For error messages: the config key that lists each of the experiment's steps."""
+        added = self.added
         lists = {
             f"datasets.{self.name}.prepare": self.settings.prepare,
-            f"experiments.{variant.name}.prepare": variant.prepare,
-            f"experiments.{variant.name}.{WHILE_LOADING}": variant.while_loading,
+            f"experiments.{added.name}.prepare": added.prepare,
+            f"experiments.{added.name}.{WHILE_LOADING}": added.while_loading,
         }
         kinds = {name: {step.step for step in steps} for name, steps in lists.items()}
         return {
             step.step: " or ".join(name for name in kinds if step.step in kinds[name])
-            for step in variant.steps
+            for step in added.steps
         }
 
+    @cached_property
+    def step_tasks(self) -> dict[str, Task]:
+        """By role, the task of each step that has its own stage."""
+        tasks: dict[str, Task] = {}
+        for step in self.settings.stage_steps:
+            suffix = step.STAGE.results_suffix
+            publish_to = (self.results / (self.name + suffix), ".") if suffix else None
+            tasks[step.ROLE] = self._step_task(step, step.task(self.settings), tasks, publish_to)
+        return tasks
+
     @property
-    def labels_from(self) -> Task | None:
-        return self.reconstruction if any(s.tasks() for s in self.settings.prepare) else None
+    def step_folders(self) -> list[Path]:
+        """Its folders in results/ for the stages of models, whether or not it uses them now."""
+        suffixes = (stage.results_suffix for stage in registry.stages().values())
+        return [self.results / (self.name + suffix) for suffix in suffixes if suffix]
+
+    def step_task_published_in(self, folder: Path) -> Task | None:
+        tasks = self.step_tasks.values()
+        return next((task for task in tasks if task.publish_to == (folder, ".")), None)
+
+    @property
+    def step_inputs(self) -> dict[str, Task]:
+        """Those of the `step_tasks` that a step reads."""
+        return {
+            role: self.step_tasks[role] for step in self.settings.prepare for role in step.tasks()
+        }
 
     @cached_property
-    def reconstruction(self) -> Task | None:
-        """What the labels are cut from."""
-        step, split = self.settings.reconstruct, self.settings.split
-        if not step:
-            return None
-        is_reached = split and not self.settings.from_probe and step.reaches_test_of(split)
-        held_out = split if is_reached else None
-        shown_in = (self.results / (self.name + LABELS_SUFFIX), ".")
-        return self._reconstruct(self.name, step, held_out, shown_in)
-
-    @cached_property
-    def reference(self) -> Task | None:
-        """What a prediction is scored against, unless that is labels that were given."""
-        step = self.settings.reconstruct
-        if not step or (step.image and self.settings.has_given_labels):
-            return None
-        return self._reconstruct(f"{self.name}.whole", step.of_whole_scan())
+    def scoring_tasks(self) -> dict[str, Task]:
+        """By role, the tasks that its steps ask for, to score predictions against."""
+        return {
+            role: self._step_task(step, wanted, self.step_inputs)
+            for step in self.settings.stage_steps
+            for role, wanted in step.scoring_tasks(self.settings).items()
+        }
 
     def as_measured(self, steps: tuple[FieldStep, ...]) -> Task | None:
-        """Its frames after only those steps, if the samples' have been through more."""
+        """A `prepare` task with only these steps on the frames. None if the samples serve."""
         if steps == self.whole_recipe.frame_steps:
             return None
         needed = {FRAMES, POSITIONS, *(field for step in steps for field in step.reads)}
         fields = {name: each for name, each in self.settings.fields.items() if name in needed}
         update = {"fields": fields if needed == {FRAMES, POSITIONS} else self.settings.fields}
         lean = self.settings.model_copy(update=update | {"prepare": steps, "split": None})
-        task = replace(self, settings=lean, use=None, variant=Variant(), first=[])._prepared
+        task = replace(self, settings=lean, usage=None, added=ExperimentSteps(), first=[])._prepared
         return replace(task, name=f"{self.name}.frames") if steps or lean.fields else task
 
     @cached_property
     def prepare(self) -> Task:
-        return self.gated(self._prepared, "prepare")
+        return self.with_success_check(self._prepared, "prepare")
 
     @cached_property
     def _prepared(self) -> Task:
-        own, later = self.settings.prepare, self.variant.prepare
-        name = f"{self.name}.{self.variant.name}" if later else self.name
-        if self.settings.from_probe:
-            shared = self._from_probe()
-        elif samples := self._imported or self._from_python():
+        own, later = self.settings.prepare, self.added.prepare
+        name = f"{self.name}.{self.added.name}" if later else self.name
+        if self.settings.generator:
+            shared = self._generated()
+        elif samples := self._imported or self._whole_samples():
             shared = self._from_shards(self.name, samples, own, later)
         elif own:
             shared = self._from_files(self.name, own)
         else:
-            # Nothing but the files is shared, so the key is that of a dataset with these steps.
+            # The dataset has no steps, so the key is that of a dataset with the experiment's steps.
             return self._from_files(name, later)
         return self._from_shards(name, shared, later)
 
     @cached_property
     def shard(self) -> Task:
-        shards, variant = decisive(self.settings.shards), self.variant
+        shards, added = key_settings(self.settings.shards), self.added
         # Imported shards stay as they came, unless the config says otherwise.
         if self._prepared is not self._imported or self.settings.shards != ShardSettings():
             shards.setdefault("samples_per_shard", self.settings.samples_per_part)
         if shards["compression"] == "gzip":
             shards.setdefault("level", DEFAULT_GZIP_LEVEL)
-        while_loading = TaskCode(f"experiments.{variant.name}").keyed(variant.while_loading)
-        split = self.settings.split or (SPLIT_OF_SYNTHETIC if self.settings.from_probe else None)
+        while_loading = TaskCode(f"experiments.{added.name}").keyed(added.while_loading)
+        split = self.settings.split or (SPLIT_OF_SYNTHETIC if self.settings.generator else None)
         task = Task(
             "shard",
-            f"{self.name}.{variant.name}" if variant.steps else self.name,
-            decisive({"split": split, WHILE_LOADING: while_loading or None}),
+            f"{self.name}.{added.name}" if added.steps else self.name,
+            key_settings({"split": split, WHILE_LOADING: while_loading or None}),
             {"samples": self.prepare},
             layout={"shards": shards},
-            options={"dataset": self.name, "trains": bool(self.use and self.use.training)},
+            options={"dataset": self.name, "trains": bool(self.usage and self.usage.training)},
             resources=Resources(threads=self.settings.workers),
             check=self.check,
         )
-        return self.gated(task, "shard")
+        return self.with_success_check(task, "shard")
 
     def export(self, folder: Path) -> Task:
         task = Task(
             "export",
             self.name,
-            decisive({"geometry": self.settings.geometry}),
+            key_settings({"geometry": self.settings.geometry}),
             {"samples": self.shard},
             layout=self.prepare.layout | self.shard.layout,
             options={"lineage": lineage(self.shard)},
-            shown_in=(folder, "."),
+            publish_to=(folder, "."),
         )
-        return self.gated(task, "export")
+        return self.with_success_check(task, "export")
 
     def for_inference(self) -> "DatasetTasks":
-        """The dataset less what only training needs: a split, and labels for each frame."""
+        """The dataset without its split and its labelling steps, which only training needs."""
         steps = tuple(
             s for s in self.settings.prepare if not (s.tasks() or isinstance(s, AddingStep))
         )
         if steps != self.settings.prepare:
-            steps = tuple(s for s in steps if not (isinstance(s, FieldStep) and LABELS in s.reads))
+            dropped = (step for step in self.settings.prepare if step.tasks())
+            gone = {LABELS, *(field for step in dropped for field in step.writes)}
+            steps = tuple(s for s in steps if not (isinstance(s, FieldStep) and gone & {*s.reads}))
         lean = self.settings.model_copy(update={"prepare": steps, "split": None})
         return replace(self, settings=lean)
 
     def check(self) -> None:
-        """The survey, run once for all tasks and experiments that have the same."""
-        # A reference dataset's fields are known only once it has come; Python's, once it runs.
-        if self.settings.reference or self.settings.python:
+        """Run the preflight check, unless an identical one has passed already."""
+        # The fields of a reference or Python dataset are not known while planning.
+        if self.settings.reference or self.settings.has_whole_samples:
             return
-        use = self.use.model_dump_json(exclude={"experiment"}) if self.use else ""
-        known_by = (use, *self.shared._surveyed_as)
-        if known_by not in self.surveyed:
-            at_hand = dict(self._files_at_hand())
-            self._survey.run(Files(self.name, at_hand, planning=True, listed_in=self.listed_in))
-            self.surveyed.add(known_by)
+        usage = self.usage.model_dump_json(exclude={"experiment"}) if self.usage else ""
+        known_by = (usage, *self.shared._preflight_key)
+        if known_by not in self.preflighted:
+            available = dict(self._available_files())
+            self._preflight.run(
+                Files(self.name, available, planning=True, listed_in=self.listed_in)
+            )
+            self.preflighted.add(known_by)
 
     @cached_property
     def _imported(self) -> Task | None:
         source = self.settings.reference
         return plan_reference(self.name, source, self.digests) if source else None
 
-    def _from_files(self, name: str, steps: tuple[AnyStep, ...]) -> Task:
+    def _from_files(self, name: str, steps: tuple[Step, ...]) -> Task:
         if not self.settings.fields:
             raise LonghaulError(
                 f"datasets.{self.name}.fields is missing, so its files cannot become samples. "
                 "Add it, as docs/datasets.md shows."
             )
-        # The reconstruct step counts through its task's identity, and only if it is used.
-        steps = tuple(step for step in steps if not isinstance(step, Reconstruct))
+        # A step with its own stage enters the key through its task, and only if that is read.
+        steps = tuple(step for step in steps if not isinstance(step, StageStep))
         recipe = self.whole_recipe.model_copy(update={"prepare": steps})
-        inputs = self._files_for(recipe)
-        if self.labels_from:
-            inputs[RECONSTRUCTION] = self.labels_from
-        return self._prepare(name, recipe, inputs, self._survey)
+        inputs = self._files_for(recipe) | self.step_inputs
+        return self._prepare(name, recipe, inputs, self._preflight)
 
-    def _from_probe(self) -> Task:
-        """No measured frame is in it. With a probe from a file, its scan need not exist yet."""
-        steps = tuple(step for step in self.settings.prepare if not isinstance(step, Reconstruct))
+    def _generated(self) -> Task:
+        """No measured sample is in it, so the files of its fields need not exist yet."""
+        steps = tuple(step for step in self.settings.prepare if not isinstance(step, StageStep))
         recipe = Recipe(prepare=steps)
-        inputs = self._files_for(recipe)
-        if self.labels_from:
-            inputs[RECONSTRUCTION] = self.labels_from
-        return self._prepare(self.name, recipe, inputs, self._survey)
+        inputs = self._files_for(recipe) | self.step_inputs
+        return self._prepare(self.name, recipe, inputs, self._preflight)
 
-    def _from_python(self) -> Task | None:
-        if not self.settings.python:
+    def _whole_samples(self) -> Task | None:
+        """From `python` or `from_shards`, before any step."""
+        python, shards = self.settings.python, self.settings.from_shards
+        if not self.settings.has_whole_samples:
             return None
-        inputs = {FILE_ROLE + file: self._readable(file) for file in self.settings.readable}
-        name = self.name + ".python" * bool(self.settings.prepare)
-        survey = Survey(prepare=self.whole_recipe.prepare, use=self.use)
-        return self._prepare(name, Recipe(python=self.settings.python), inputs, survey)
+        files = [shards] if shards else self.settings.readable
+        inputs = {FILE_ROLE + file: self._readable(file) for file in files}
+        name = self.name + (".python" if python else ".shards") * bool(self.settings.prepare)
+        preflight = Preflight(prepare=self.whole_recipe.prepare, usage=self.usage)
+        return self._prepare(name, Recipe(python=python, from_shards=shards), inputs, preflight)
 
     def _from_shards(
-        self, name: str, samples: Task, steps: tuple[AnyStep, ...], later: tuple[AnyStep, ...] = ()
+        self, name: str, samples: Task, steps: tuple[Step, ...], later: tuple[Step, ...] = ()
     ) -> Task:
         if not steps:
             return samples
-        survey = Survey(prepare=(*steps, *later, *self.variant.while_loading), use=self.use)
-        return self._prepare(name, Recipe(prepare=steps), {"samples": samples}, survey)
+        preflight = Preflight(prepare=(*steps, *later, *self.added.while_loading), usage=self.usage)
+        return self._prepare(name, Recipe(prepare=steps), {"samples": samples}, preflight)
 
     def _prepare(
-        self, name: str, recipe: Recipe, inputs: dict[str, Task | LocalFile], survey: Survey
+        self, name: str, recipe: Recipe, inputs: dict[str, Task | LocalFile], preflight: Preflight
     ) -> Task:
         code = TaskCode(f"datasets.{self.name}")
         return Task(
             "prepare",
             name,
-            decisive(code.keyed(recipe)),
+            key_settings(code.keyed(recipe)),
             inputs,
             code=code.copies,
             layout={"samples_per_part": self.settings.samples_per_part},
-            options=self._options(survey),
+            options=self._options(preflight),
             resources=Resources(threads=self.settings.workers),
             check=self.check,
             scope=self._scope(recipe),
@@ -326,37 +343,31 @@ class DatasetTasks:
 
     @cached_property
     def _fields(self) -> dict[str, FieldSource]:
-        return self._field_files.without_idle_geometry(self.settings.scaled_fields)
+        return self._field_files.without_unused_geometry(self.settings.scaled_fields)
 
-    def _reconstruct(
+    def _step_task(
         self,
-        name: str,
-        step: Reconstruct,
-        held_out: Split | None = None,
-        shown_in: tuple[Path, str] | None = None,
+        step: StageStep,
+        wanted: StepTask,
+        earlier: dict[str, Task],
+        publish_to: tuple[Path, str] | None = None,
     ) -> Task:
-        before = self.settings.steps_before_reconstruct
-        needed = {FRAMES, POSITIONS, *[LABELS] * (step.image == LABELS)}
-        recipe = Recipe(
-            fields={n: each for n, each in self._fields.items() if n in needed},
-            prepare=(
-                *(s for s in before if isinstance(s, FieldStep) and needed & {*s.writes}),
-                step,
-            ),
-        )
-        inputs, code = self._files_for(recipe), TaskCode(f"datasets.{self.name}")
+        fields = {name: each for name, each in self._fields.items() if name in wanted.fields}
+        recipe = Recipe(fields=fields, prepare=wanted.steps)
+        read = {role: earlier[role] for each in wanted.steps for role in each.tasks()}
+        code = TaskCode(f"datasets.{self.name}")
         task = Task(
-            "reconstruct",
-            name,
-            decisive(code.keyed(recipe)) | decisive({"split": held_out}),
-            inputs,
+            step.STAGE.name,
+            self.name + wanted.name_suffix,
+            key_settings(code.keyed(recipe)) | key_settings({"split": wanted.split}),
+            self._files_for(recipe) | read,
             code=code.copies,
-            options=self._options(self._survey) | {"device": step.device},
-            resources=Resources(gpus=1) if step.device == "cuda" else Resources(),
+            options=self._options(self._preflight) | {"device": wanted.device, "work": wanted.work},
+            resources=Resources(gpus=1) if wanted.device == "cuda" else Resources(),
             check=self.check,
-            shown_in=shown_in,
+            publish_to=publish_to,
         )
-        return self.gated(task, "reconstruct")
+        return self.with_success_check(task, step.STAGE.name)
 
     def _files_for(self, recipe: Recipe) -> dict[str, Task | LocalFile]:
         return {FILE_ROLE + file: self._readable(file) for file in recipe.files_read()}
@@ -365,32 +376,32 @@ class DatasetTasks:
         return self._source(file).unpacked if file in self.settings.files else self.run.task(file)
 
     @cached_property
-    def _survey(self) -> Survey:
+    def _preflight(self) -> Preflight:
         split, geometry = self.settings.split, self.settings.geometry
         recipe: dict[str, Any] = dict(self.whole_recipe)
-        if step := self.settings.from_probe:
+        if step := self.settings.generator:
             split, recipe["fields"] = None, {} if step.arrays() else recipe["fields"]
-        return Survey(**recipe, split=split, use=self.use, geometry=geometry)
+        return Preflight(**recipe, split=split, usage=self.usage, geometry=geometry)
 
     @cached_property
-    def _surveyed_as(self) -> list[str]:
-        """All that decides what the survey finds, but the model."""
+    def _preflight_key(self) -> list[str]:
+        """Everything that the preflight check depends on, except the model."""
         files = (source.identity for source in self._read.values())
-        return [self._survey.model_dump_json(exclude={"use"}), *files]
+        return [self._preflight.model_dump_json(exclude={"usage"}), *files]
 
-    def _options(self, survey: Survey) -> dict[str, Any]:
-        surveyed = survey.model_dump(mode="json")
-        return {"dataset": self.name, "survey": surveyed, "listed_in": self.listed_in}
+    def _options(self, preflight: Preflight) -> dict[str, Any]:
+        preflighted = preflight.model_dump(mode="json")
+        return {"dataset": self.name, "preflight": preflighted, "listed_in": self.listed_in}
 
     @cached_property
     def _read(self) -> dict[str, Task | LocalFile]:
-        """Its files, and those of its own stages that the recipe reads."""
-        if (step := self.settings.from_probe) and step.arrays():
+        """Its files, and those of its shell stages that the recipe reads."""
+        if (step := self.settings.generator) and step.arrays():
             return {ref.file: self._readable(ref.file) for ref in step.arrays()}
         stages = [name for name in self.run.names if name in self.whole_recipe.files_read()]
         return {file: self._readable(file) for file in (*self.sources, *stages)}
 
-    def _files_at_hand(self) -> Iterable[tuple[str, dict[str, Member]]]:
+    def _available_files(self) -> Iterable[tuple[str, dict[str, Member]]]:
         for file, source in self._read.items():
             if isinstance(source, LocalFile):
                 if not source.absence:

@@ -5,26 +5,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from longhaul.config.further import completed
-from longhaul.config.models import AnyModel
+from longhaul import registry
+from longhaul.config.inference_datasets import with_inherited_settings
 from longhaul.config.placeholders import OF_INFERENCE, OF_TRAINING, SHARDS
+from longhaul.config.preflight import ModelUsage
 from longhaul.config.run_references import with_stages_of
 from longhaul.config.settings import ExperimentSettings
-from longhaul.config.survey import Use
-from longhaul.models.ptychonn.settings import PtychoNNSettings
-from longhaul.models.ptychonn.steps import MEASURED, RECONSTRUCTION, REFERENCE
-from longhaul.own.keying import TaskCode
-from longhaul.plan.datasets import DatasetTasks, Variant
+from longhaul.models.settings import MEASURED, ModelSettings
+from longhaul.plan.datasets import DatasetTasks, ExperimentSteps
 from longhaul.plan.joining import plan_join
 from longhaul.plan.runs import Named
 from longhaul.plan.sources import plan_file
-from longhaul.plan.success import gated
+from longhaul.plan.success import with_success_check
 from longhaul.plan.task import LocalFile, Task
-from longhaul.schema import decisive
+from longhaul.schema import key_settings
+from longhaul.stage import AUGMENTED
 from longhaul.store.code import Code
-from longhaul.training.settings import FREE_IN_A_JOB
+from longhaul.training.settings import FREE_IN_A_JOB, TrainSettings
+from longhaul.usercode.keying import TaskCode
 
-# The place of an experiment's results on its first dataset; any other dataset's place is its name.
+# Inference results go to a subfolder of the experiment's results: this one for its first training
+# set, and the dataset's name for any other.
 OWN = "."
 
 
@@ -39,126 +40,150 @@ class ExperimentTasks:
 
     @cached_property
     def train(self) -> Task:
-        own, settings, (model, code) = self._own, self.settings, self._model
+        own, settings, (model, train, code) = self._first_dataset, self.settings, self._keyed
+        is_augmented = any(step.is_augmentation for step in settings.while_loading)
         task = Task(
             "train",
             self.name,
-            decisive({"model": model, "train": settings.train}),
-            {"samples": self._samples, **self._first_weights()},
+            key_settings({"model": model, "train": train}),
+            {"samples": self._samples, **self._initial_weights()},
             # The model's file carries the geometry, but its weights do not depend on it.
-            layout=decisive({"geometry": own.settings.geometry}),
+            layout=key_settings({"geometry": own.settings.geometry}),
             options=self._options(own)
             | {"dataset": "+".join(settings.datasets)}
             | settings.train.model_dump(include=FREE_IN_A_JOB),
             resources=settings.resources,
             check=self._check,
-            shown_in=(self.results, OWN),
+            publish_to=(self.results, OWN),
             code=code,
-            scope=model.name,
+            scope=AUGMENTED if is_augmented else model.version_scope("train"),
         )
-        return gated(task, settings.success.train, f"experiments.{self.name}.success.train")
+        return with_success_check(
+            task, settings.success.train, f"experiments.{self.name}.success.train"
+        )
 
     @property
     def places(self) -> list[str]:
-        # A model that learns from a probe alone may have no scan of its own.
+        """The subfolder of each inference."""
+        # A purely synthetic training set may have no measured samples to infer on.
         own = (
             p
             for p, data in self._trained_on.items()
-            if data.settings.fields or not data.settings.from_probe
+            if data.settings.fields or not data.settings.generator
         )
         return [*own, *dict.fromkeys(self.settings.infer.datasets)]
 
-    def infer(self, place: str) -> Task:
-        if place not in self._inferences:
-            self._inferences[place] = self._plan_inference(place)
-        return self._inferences[place]
+    def infer(self, subfolder: str) -> Task:
+        if subfolder not in self._inferences:
+            self._inferences[subfolder] = self._plan_inference(subfolder)
+        return self._inferences[subfolder]
 
     def named(self, placeholder: str) -> Named | None:
-        """What a placeholder in a command stands for, if it is of the model or its dataset."""
-        kind, _, place = placeholder.partition(".")
+        """What a placeholder in a command stands for, if it names the model or its dataset."""
+        kind, _, subfolder = placeholder.partition(".")
         if kind in OF_TRAINING:
             return Named(self.train, {"file": OF_TRAINING[kind]})
         if kind in OF_INFERENCE:
-            return Named(self.infer(place or OWN), {"file": OF_INFERENCE[kind]})
+            return Named(self.infer(subfolder or OWN), {"file": OF_INFERENCE[kind]})
         if kind == SHARDS:
             return Named(self._samples, {})
-        return self._own.shared.named(placeholder)
+        return self._first_dataset.shared.named(placeholder)
 
-    def completed(self, name: str) -> DatasetTasks:
-        """A further dataset, read as this experiment's own is where it does not say otherwise."""
-        scan, recipe = self.datasets[name], self._own.whole_recipe
-        settings = with_stages_of(self._own.settings, name, scan.settings)
-        return replace(scan, settings=completed(name, settings, recipe, self.settings.model))
+    def inference_dataset(self, name: str) -> DatasetTasks:
+        """An inference dataset, with the settings that it inherits from the training set."""
+        scan, recipe = self.datasets[name], self._first_dataset.whole_recipe
+        settings = with_stages_of(self._first_dataset.settings, name, scan.settings)
+        return replace(
+            scan, settings=with_inherited_settings(name, settings, recipe, self.settings.model)
+        )
 
-    def _first_weights(self) -> dict[str, Task | LocalFile]:
+    def _initial_weights(self) -> dict[str, Task | LocalFile]:
         train, label = self.settings.train, f"experiments.{self.name}.train.init_from"
         if train.parent:
             return {"init_from": self.experiments[train.parent].train}
         if train.init_from:
-            return {"init_from": plan_file(label, train.init_from, self._own.digests)}
+            return {"init_from": plan_file(label, train.init_from, self._first_dataset.digests)}
         return {}
 
-    def _plan_inference(self, place: str) -> Task:
+    def _plan_inference(self, subfolder: str) -> Task:
         inputs: dict[str, Task | LocalFile]
-        name = self.name if place == OWN else f"{self.name}.{place}"
-        # The warnings depend on it, and the model's identity leaves it out.
-        geometries = {} if place == OWN else {"geometry_in_training": self._own.settings.geometry}
-        data = self._trained_on.get(place) or self._further(place)
-        # A further scan that has no steps of its own takes the training's.
-        has_steps = place in self._trained_on or self.datasets[place].settings.prepare
-        measured_steps = (data if has_steps else self._own).whole_recipe.measured_steps
-        if place in self._trained_on and not data.settings.from_probe:
+        name = self.name if subfolder == OWN else f"{self.name}.{subfolder}"
+        # The warnings depend on the training's geometry, which is not in the model's identity.
+        geometries = (
+            {}
+            if subfolder == OWN
+            else {"geometry_in_training": self._first_dataset.settings.geometry}
+        )
+        data = self._trained_on.get(subfolder) or self._inference_dataset(subfolder)
+        # An inference dataset with no steps inherits those of the training set.
+        has_steps = subfolder in self._trained_on or self.datasets[subfolder].settings.prepare
+        steps = (data if has_steps else self._first_dataset).whole_recipe.prepare
+        measured_steps = self.settings.model.measured_steps(steps)
+        if subfolder in self._trained_on and not data.settings.generator:
             shared = data.shared
-            inputs = {"samples": shared.shard}
-            if labels := shared.labels_from:
-                inputs[RECONSTRUCTION] = labels
+            inputs = {"samples": shared.shard, **shared.step_inputs}
         else:
-            if place in self._trained_on:
-                data = self._as_unseen(data)
+            if subfolder in self._trained_on:
+                data = self._measured_part(data)
             inputs, shared = {"samples": data.prepare}, data
-        if isinstance(self.settings.model, PtychoNNSettings) and (
-            measured := data.as_measured(measured_steps)
-        ):
+        if measured_steps is not None and (measured := data.as_measured(measured_steps)):
             inputs[MEASURED] = measured
-        if shared.reference:
-            inputs[REFERENCE] = shared.reference
+        inputs |= shared.scoring_tasks
+        with_figures = (step for step in shared.settings.stage_steps if step.FIGURE)
+        options: dict[str, Any] = {
+            "batch_size": self.settings.infer.batch_size,
+            "figures": {step.ROLE: step.FIGURE for step in with_figures if step.ROLE in inputs},
+            "hooks": [spec.name for spec in registry.models_for(data.whole_recipe.prepare)],
+        }
+        (model, train, code), infer = self._keyed, self.settings.infer
+        if train.metrics:
+            options["scoring"] = key_settings(train)
+        # Otherwise the batch size changes only rounding, and is in no key.
+        is_batch_keyed = model.scores_by_batch and infer.batch_size != type(infer)().batch_size
         task = Task(
             "infer",
             name,
-            decisive(
-                {"infer": self.settings.infer, "geometry": data.settings.geometry} | geometries
+            key_settings(
+                {"infer": infer, "geometry": data.settings.geometry}
+                | {"batch_size": infer.batch_size if is_batch_keyed else None}
+                | geometries
             ),
             inputs | {"model": self.train},
-            options=self._options(data) | {"batch_size": self.settings.infer.batch_size},
+            options=self._options(data) | options,
             resources=self.settings.resources,
             check=data.check,
-            shown_in=(self.results, place),
-            code=self._model[1],
-            scope=self.settings.model.name,
+            publish_to=(self.results, subfolder),
+            code=code,
+            scope=model.version_scope("infer"),
         )
-        if place not in self._trained_on:
-            return data.gated(task, "infer")
-        return gated(task, self.settings.success.infer, f"experiments.{self.name}.success.infer")
+        if subfolder not in self._trained_on:
+            return data.with_success_check(task, "infer")
+        return with_success_check(
+            task, self.settings.success.infer, f"experiments.{self.name}.success.infer"
+        )
 
     @cached_property
-    def _model(self) -> tuple[AnyModel, tuple[Code, ...]]:
-        """With the digests of the user's code; and all of that code that runs beside it."""
+    def _keyed(self) -> tuple[ModelSettings, TrainSettings, tuple[Code, ...]]:
+        """The settings with the digests of the user's code, and all such code that a job runs."""
         code = TaskCode(f"experiments.{self.name}")
-        model, _ = code.keyed((self.settings.model, self.settings.while_loading))
-        return model, code.copies
+        settings = self.settings
+        model, _, train = code.keyed((settings.model, settings.while_loading, settings.train))
+        for copy in code.copies:
+            model.check_code(copy.paths, train)
+        return model, train, code.copies
 
     @cached_property
     def _trained_on(self) -> dict[str, DatasetTasks]:
-        """By place."""
-        settings, use = self.settings, self._use(training=True)
-        variant = Variant(self.name, settings.prepare, settings.while_loading)
+        """The training sets, by the subfolder of their inference results."""
+        settings, usage = self.settings, self._usage(training=True)
+        added = ExperimentSteps(self.name, settings.prepare, settings.while_loading)
         return {
-            name if number else OWN: replace(self.datasets[name], use=use, variant=variant)
+            name if number else OWN: replace(self.datasets[name], usage=usage, added=added)
             for number, name in enumerate(settings.datasets)
         }
 
     @property
-    def _own(self) -> DatasetTasks:
+    def _first_dataset(self) -> DatasetTasks:
         return self._trained_on[OWN]
 
     @cached_property
@@ -171,22 +196,28 @@ class ExperimentTasks:
         for each in self._trained_on.values():
             each.check()
 
-    def _further(self, name: str) -> DatasetTasks:
-        return replace(self.completed(name), use=self._use(training=False)).for_inference()
+    def _inference_dataset(self, name: str) -> DatasetTasks:
+        return replace(
+            self.inference_dataset(name), usage=self._usage(training=False)
+        ).for_inference()
 
-    def _as_unseen(self, data: DatasetTasks) -> DatasetTasks:
-        """The scan of a dataset that gave only its probe to the training."""
-        settings = data.settings.model_copy(update={"prepare": data.whole_recipe.prepare})
-        use = self._use(training=False)
-        return replace(data, settings=settings, use=use, variant=Variant()).for_inference()
+    def _measured_part(self, data: DatasetTasks) -> DatasetTasks:
+        """The measured samples of a dataset whose training samples were all synthetic."""
+        steps = tuple(step for step in data.whole_recipe.prepare if not step.is_augmentation)
+        settings = data.settings.model_copy(update={"prepare": steps})
+        usage = self._usage(training=False)
+        return replace(
+            data, settings=settings, usage=usage, added=ExperimentSteps()
+        ).for_inference()
 
     @property
-    def labels(self) -> list[Task]:
-        """The reconstructions that it learns from."""
-        return [task for data in self._trained_on.values() if (task := data.shared.labels_from)]
+    def step_inputs(self) -> list[Task]:
+        """The tasks of models' stages that its training samples are made from."""
+        datasets = self._trained_on.values()
+        return [task for data in datasets for task in data.shared.step_inputs.values()]
 
-    def _use(self, *, training: bool) -> Use:
-        return Use(
+    def _usage(self, *, training: bool) -> ModelUsage:
+        return ModelUsage(
             experiment=self.name,
             model=self.settings.model,
             training=training,
@@ -194,12 +225,12 @@ class ExperimentTasks:
         )
 
     def _options(self, data: DatasetTasks) -> dict[str, Any]:
-        use = data.use and data.use.model_copy(update={"model": self._model[0]})
+        usage = data.usage and data.usage.model_copy(update={"model": self._keyed[0]})
         return {
             "experiment": self.name,
             "dataset": data.name,
             "listed_in": data.listed_in,
-            "use": use and use.model_dump(mode="json"),
+            "usage": usage and usage.model_dump(mode="json"),
             "device": self.settings.train.device,
             "gpus": self.settings.resources.gpus,
         }

@@ -1,7 +1,7 @@
-"""What the files behind a dataset's fields add to its keys.
+"""How the contents of a dataset's files affect the key of its `prepare` task.
 
-A key must be known before a file is fetched or unpacked, and stay when it is archived. So a local
-file is looked into, and the answer is remembered. Any other is judged by its name.
+A key must be known before a file is downloaded or unpacked, and must not change when the file is
+archived. So a local file is inspected and the answer cached; any other is judged by its name.
 """
 
 import re
@@ -23,8 +23,8 @@ from longhaul.plan.sources import SourceTasks, name_of
 from longhaul.plan.task import LocalFile
 from longhaul.prepare.fields import ArrayField, FieldSource, MembersField
 from longhaul.prepare.samples import DIFFRACTION, FRAMES, LABELS, OBJECT, POSITIONS
-from longhaul.schema import checksum, decisive
-from longhaul.store.digests import read_note, write_note
+from longhaul.schema import checksum, key_settings
+from longhaul.store.digests import read_cache_entry, write_cache_entry
 
 KIND, VERSION = "traits", 1
 _TABLE = re.compile(r"(?i)\.(csv|tsv|txt|dat|pos)(\.(gz|bz2|xz|zst))?$")
@@ -37,10 +37,10 @@ _NO_TIFF_OR_PNG = re.compile(
 class FieldFiles:
     files: Mapping[str, FileSettings]
     source: Callable[[str], SourceTasks]
-    memory: Path
+    cache_folder: Path
 
-    def without_idle_geometry(self, fields: dict[str, FieldSource]) -> dict[str, FieldSource]:
-        """Where it does not decide the positions, another geometry must not train again."""
+    def without_unused_geometry(self, fields: dict[str, FieldSource]) -> dict[str, FieldSource]:
+        """Drop the geometry if the positions do not need it, so that a change retrains nothing."""
         field = fields.get(POSITIONS)
         if (
             not isinstance(field, ArrayField)
@@ -48,18 +48,18 @@ class FieldFiles:
             or not (field.scale and field.scale.geometry)
         ):
             return fields
-        found = self._looked_up(field, "geometry", _needs_geometry)
+        found = self._inspect(field, "geometry", _needs_geometry)
         if self._is_table(field) if found is None else found:
             return fields
         scale = field.scale.model_copy(update={"geometry": None})
         return fields | {
-            POSITIONS: field.model_copy(update={"scale": scale if decisive(scale) else None})
+            POSITIONS: field.model_copy(update={"scale": scale if key_settings(scale) else None})
         }
 
     def were_misread(self, fields: Mapping[str, FieldSource]) -> bool:
-        """Whether version 4 of the prepare stage may have taken other samples from them."""
+        """Whether version 4 of the prepare stage may have read these fields wrongly."""
         for name, field in fields.items():
-            # No picture holds complex numbers.
+            # These fields are complex, so they cannot come from a TIFF or a PNG.
             if not isinstance(field, ArrayField | MembersField) or name in (DIFFRACTION, OBJECT):
                 continue
             if (settings := self.files.get(field.file)) and settings.simulate:
@@ -71,13 +71,13 @@ class FieldFiles:
                 return True
             as_frames = is_stack and name in (FRAMES, LABELS)
             question = partial(was_misread, as_frames=as_frames)
-            found = not field.array and self._looked_up(field, f"misread {as_frames}", question)
+            found = not field.array and self._inspect(field, f"misread {as_frames}", question)
             if self._may_be_picture(field) if found is None else found:
                 return True
         return False
 
     def _names(self, field: ArrayField | MembersField) -> tuple[str, str]:
-        """Of its file, and of its members in that."""
+        """The name of the field's file, and the name or pattern of its members."""
         settings = self.files.get(field.file)
         inner = field.members if isinstance(field, MembersField) else field.member
         return (settings and not settings.list and name_of(settings)) or "", inner or ""
@@ -88,37 +88,37 @@ class FieldFiles:
 
     def _may_be_picture(self, field: ArrayField | MembersField) -> bool:
         file, member = self._names(field)
-        # A member goes by its name less `.npy`.
+        # A .npy member is named without its extension.
         is_npy = re.search(r"(^|/)[^./]*[^./*?\]]$", member)
         return not (is_npy or _NO_TIFF_OR_PNG.search(file) or _NO_TIFF_OR_PNG.search(member))
 
-    def _looked_up(
+    def _inspect(
         self, field: ArrayField | MembersField, topic: str, question: Callable[[Span], bool]
     ) -> bool | None:
-        """Whether it holds for one of the field's files. None if they cannot be looked into."""
+        """Whether `question` is true of any of the field's files. None if they cannot be read."""
         tasks = self.source(field.file) if field.file in self.files else None
         if not tasks or not isinstance(local := tasks.fetched, LocalFile):
             return None
-        whole = self._note(topic, local.sha256, self._names(field)[1])
-        if known := read_note(whole, KIND, VERSION):
+        whole = self._cache_path(topic, local.sha256, self._names(field)[1])
+        if known := read_cache_entry(whole, KIND, VERSION):
             return bool(known["answer"])
         if local.absence or not isinstance(tasks.unpacked, LocalFile):
             return None
-        # So that a folder that grows is not read again.
-        each = self._note(topic, str(local.path), self._names(field)[1])
-        before, answers = (read_note(each, KIND, VERSION) or {}).get("answers", {}), {}
+        # Answers are also cached per file, so that only the new files of a folder are read.
+        each = self._cache_path(topic, str(local.path), self._names(field)[1])
+        before, answers = (read_cache_entry(each, KIND, VERSION) or {}).get("answers", {}), {}
         try:
             for member in _members(field, local):
                 key = member.sha256[:32]
                 answers[key] = before[key] if key in before else question(Span(member.path))
         except OSError:
             return None
-        write_note(each, KIND, VERSION, {"answers": answers})
-        write_note(whole, KIND, VERSION, {"answer": any(answers.values())})
+        write_cache_entry(each, KIND, VERSION, {"answers": answers})
+        write_cache_entry(whole, KIND, VERSION, {"answer": any(answers.values())})
         return any(answers.values())
 
-    def _note(self, *about: str) -> Path:
-        return self.memory / f"{KIND}-{checksum(about)[:32]}.json"
+    def _cache_path(self, *about: str) -> Path:
+        return self.cache_folder / f"{KIND}-{checksum(about)[:32]}.json"
 
 
 def _members(field: ArrayField | MembersField, local: LocalFile) -> list[Member]:
@@ -129,7 +129,7 @@ def _members(field: ArrayField | MembersField, local: LocalFile) -> list[Member]
             return [member for _, member in files.matching(field.file, field.members)]
         return [files.find(ArrayRef(file=field.file, member=field.member))]
     except LonghaulError:
-        return []  # The survey says what is wrong.
+        return []  # The preflight check reports the error.
 
 
 def _needs_geometry(span: Span) -> bool:

@@ -1,4 +1,4 @@
-"""How a task's result came about, in a form that may be published."""
+"""A task's provenance, without secrets, for an exported dataset."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from longhaul.store.redaction import redacted
 
 
 def lineage(task: Task) -> list[dict[str, Any]]:
-    """The task and all before it, earliest first. No password, query or folder is named."""
+    """The task and its ancestors, earliest first, without secrets or local folders."""
     entries: dict[str, dict[str, Any]] = {}
 
     def walk(each: Task) -> None:
         if each.key not in entries:
-            for earlier in each.earlier_tasks:
+            for earlier in each.input_tasks:
                 walk(earlier)
             entries[each.key] = _entry(each)
 

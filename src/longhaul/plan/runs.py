@@ -1,4 +1,4 @@
-"""The tasks of a `run` list."""
+"""The tasks of a `run` list of shell stages."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -13,12 +13,12 @@ from longhaul.config.run import RunStage
 from longhaul.config.success import Condition
 from longhaul.errors import LonghaulError
 from longhaul.fetch.git import Repository, local_commit
-from longhaul.own import syntax
-from longhaul.plan.success import gated, layout_seen
+from longhaul.plan.success import layout_seen, with_success_check
 from longhaul.plan.task import LocalFile, Task
-from longhaul.schema import checksum, decisive
+from longhaul.schema import checksum, key_settings
 from longhaul.store.code import Code, named_files
 from longhaul.store.variables import SEARCH_PATHS, read_by, variable_digests, worth_keying
+from longhaul.usercode import syntax
 
 RUN = "run"
 # The roles of the inputs that no placeholder names.
@@ -35,16 +35,16 @@ class Named(NamedTuple):
 
 @dataclass(frozen=True)
 class RunList:
-    """Each task is planned when first asked for, so none is held up by a later one's files."""
+    """Tasks are planned lazily, so a later stage's missing files do not block an earlier one."""
 
     name: str
     label: str  # of the dataset or experiment in the config
     stages: Sequence[RunStage]
-    # For the placeholders that lead out of the list.
+    # Resolves the placeholders that name something outside the list, such as {model}.
     named: Callable[[str], Named | None] = lambda _: None
     results: Path | None = None
     resources: Resources = field(default_factory=Resources)
-    success: Sequence[Condition] = ()  # for the last stage, beside its own
+    success: Sequence[Condition] = ()  # added to those of the last stage
     site_setup: Sequence[str] = ()  # for the stages that have none of their own
     _tasks: dict[str, Task] = field(default_factory=dict, init=False)
 
@@ -61,17 +61,17 @@ class RunList:
             self._tasks[name] = self._plan(self.names.index(name))
         return self._tasks[name]
 
-    def _plan(self, place: int) -> Task:
-        stage = self.stages[place]
-        name, label = f"{self.name}.{stage.name}", f"{self.label}.run[{place}]"
+    def _plan(self, index: int) -> Task:
+        stage = self.stages[index]
+        name, label = f"{self.name}.{stage.name}", f"{self.label}.run[{index}]"
         named = {role: each for role in stage.placeholders if (each := self._named(role))}
         inputs = {role: each.source for role, each in named.items()}
-        if place:
-            inputs[AFTER] = self.task(self.stages[place - 1].name)
+        if index:
+            inputs[AFTER] = self.task(self.stages[index - 1].name)
         if stage.git:
             inputs[GIT] = _plan_checkout(f"{name}.git", f"{label}.git", stage.git)
         code = Code.of(label, named_files(f"{label}.code", stage.code)) if stage.code else None
-        settings = decisive(stage) | {CODE: dict(code.sha256s) if code else None}
+        settings = key_settings(stage) | {CODE: dict(code.sha256s) if code else None}
         settings |= _as_seen(named) | {"env_order": _order_of(stage.env)}
         resources = Resources(**self.resources.given | stage.resources.given)
         setup = resources.setup if "setup" in resources.given else self.site_setup
@@ -89,14 +89,14 @@ class RunList:
                 "seen_as": {role: each.seen_as for role, each in named.items()},
             },
             resources=resources,
-            shown_in=(self.results, stage.name) if self.results else None,
+            publish_to=(self.results, stage.name) if self.results else None,
             code=(code,) if code else (),
         )
-        further = self.success if stage is self.stages[-1] else ()
-        where = f"{self.label if further and not stage.success else label}.success"
-        return gated(
+        extra = self.success if stage is self.stages[-1] else ()
+        where = f"{self.label if extra and not stage.success else label}.success"
+        return with_success_check(
             task,
-            (*stage.success, *further),
+            (*stage.success, *extra),
             where,
             params=stage.params,
             with_code=[GIT],
@@ -112,12 +112,12 @@ class RunList:
 
 
 def _as_seen(named: Mapping[str, Named]) -> dict[str, Any]:
-    """What a command sees of its inputs, and their identities leave out."""
+    """The inputs' layouts and file names: a command sees them, but identities omit them."""
     layouts, names = {}, {}
     for role, (source, seen_as) in named.items():
         if layout := layout_seen(source):
             layouts[role] = layout
-        # A folder's or a list's files go by names of their own.
+        # The names of a folder's or a list's files are in its identity already.
         if isinstance(source, Task):
             is_many = "list" in source.inputs or "addresses" in source.settings
         else:
@@ -128,10 +128,10 @@ def _as_seen(named: Mapping[str, Named]) -> dict[str, Any]:
 
 
 def _variables_read(stage: RunStage, code: Code | None) -> set[str]:
-    """Those that it takes from the environment, and that are to count."""
+    """The environment variables that the stage reads, other than secret and untracked ones."""
     taken, given = read_by(stage.command), set[str]()
     for name, path in code.paths.items() if code else ():
-        # It may be for another Python than ours.
+        # The file may not parse, if it is written for another Python version.
         with suppress(LonghaulError):
             taken |= (
                 worth_keying(syntax.variables(syntax.parsed(path, name)))
@@ -157,7 +157,7 @@ def _named_in(text: str) -> set[str]:
 
 
 def _order_of(env: Mapping[str, str]) -> list[str]:
-    """Variables are set in turn, which matters only if one reads another."""
+    """The order of `env` enters the key only if one variable refers to another."""
     read = {(n, o) for n, text in env.items() for o in VARIABLE.findall(text)}
     return list(env) if any(other in env and other != name for name, other in read) else []
 
@@ -165,9 +165,9 @@ def _order_of(env: Mapping[str, str]) -> list[str]:
 def _plan_checkout(name: str, label: str, repository: Repository) -> Task:
     if repository.folder and not repository.is_pinned:
         repository = repository.model_copy(update={"commit": local_commit(repository, label)})
-    # As with a file: by its content, or else by its address, which may hold a password.
+    # Keyed by its commit if pinned, or else by a hash of its URL, which may hold a password.
     known_by = {"address": checksum(repository.url), "ref": repository.commit or repository.ref}
-    settings = decisive({"commit": repository.commit} if repository.is_pinned else known_by)
+    settings = key_settings({"commit": repository.commit} if repository.is_pinned else known_by)
     return Task(
         "download", name, {GIT: settings}, options={"label": label, GIT: repository.model_dump()}
     )

@@ -8,15 +8,15 @@ from typing import Any
 from longhaul.config.dataset import FileSettings, LayeredSource
 from longhaul.errors import LonghaulError
 from longhaul.fetch.addresses import file_name, file_path, is_local
-from longhaul.fetch.lists.reading import is_numbered, numbered, read_list
+from longhaul.fetch.lists.reading import expand_range, has_range, read_list
+from longhaul.fetch.placeholders import HEAD_BYTES, reject_placeholder
 from longhaul.fetch.reference import INDEX, index_address
 from longhaul.fetch.settings import Source
-from longhaul.fetch.stand_ins import HEAD_BYTES, refuse_stand_in
 from longhaul.plan.hdf5_links import linked_from
-from longhaul.plan.success import gated
+from longhaul.plan.success import with_success_check
 from longhaul.plan.task import LocalFile, Task
-from longhaul.schema import checksum, decisive
-from longhaul.store.digests import last_digest, remembered_digest
+from longhaul.schema import checksum, key_settings
+from longhaul.store.digests import cached_digest, last_digest
 from longhaul.store.listings import last_listing, list_folder
 
 
@@ -31,16 +31,18 @@ def plan_source(
 ) -> SourceTasks:
     name, label = f"{dataset}.{file}", f"datasets.{dataset}.files.{file}"
     tasks, success = _plan_source(name, label, source, digests, allow_missing), source.success
-    gate = partial(gated, label=f"{label}.success", name=name, file_name=name_of(source))
-    fetched, unpacked = gate(tasks.fetched, success.download), tasks.unpacked
+    checked = partial(
+        with_success_check, label=f"{label}.success", name=name, file_name=name_of(source)
+    )
+    fetched, unpacked = checked(tasks.fetched, success.download), tasks.unpacked
     if isinstance(unpacked, Task) and unpacked.stage == "decompress":
         unpacked = replace(unpacked, inputs={"file": fetched})
-        return SourceTasks(fetched, gate(unpacked, success.decompress))
-    return SourceTasks(fetched, gate(unpacked, (*success.download, *success.decompress)))
+        return SourceTasks(fetched, checked(unpacked, success.decompress))
+    return SourceTasks(fetched, checked(unpacked, (*success.download, *success.decompress)))
 
 
 def name_of(source: Source) -> str | None:
-    """What a file was called where it came from."""
+    """The file's original name, from its URL or path."""
     return file_name(source.url[0]) if source.url else source.path and Path(source.path).name
 
 
@@ -48,12 +50,12 @@ def _plan_source(
     name: str, label: str, source: FileSettings, digests: Path, allow_missing: int | None
 ) -> SourceTasks:
     if source.simulate:
-        simulation = Task("simulate", name, {"simulate": decisive(source.simulate)})
+        simulation = Task("simulate", name, {"simulate": key_settings(source.simulate)})
         return SourceTasks(simulation, simulation)
     if source.list:
         files = _plan_list(name, label, source, digests, allow_missing)
         return SourceTasks(files, files)
-    if source.url and is_numbered(source.url[0]):
+    if source.url and has_range(source.url[0]):
         files = _plan_numbered(name, label, source, allow_missing)
         return SourceTasks(files, files)
     if folder := _local_folder(label, source, digests):
@@ -63,7 +65,7 @@ def _plan_source(
     if isinstance(fetched, Task):
         return SourceTasks(fetched, decompress)
 
-    from longhaul.fetch.decompress import is_packed  # here, to keep other plans quick
+    from longhaul.fetch.decompress import is_packed  # imported late, to keep planning fast
 
     if fetched.absence or is_packed(fetched.path):
         return SourceTasks(fetched, decompress)
@@ -91,7 +93,7 @@ def _plan_list(
         if isinstance(listing, LocalFile):
             read_list(listing.path, source.limit, f"{label}: {listing.path}")
 
-    settings = decisive({"limit": source.limit, "allow_missing": allow_missing})
+    settings = key_settings({"limit": source.limit, "allow_missing": allow_missing})
     options = _options(label, source) | {"connections": source.connections}
     return Task("download", name, settings, {"list": listing}, options=options, check=check)
 
@@ -105,9 +107,9 @@ def _plan_numbered(name: str, label: str, source: FileSettings, allow_missing: i
         )
 
     def check() -> None:
-        numbered(url, f"{label}.url")
+        expand_range(url, f"{label}.url")
 
-    settings = decisive({"addresses": checksum(url), "allow_missing": allow_missing})
+    settings = key_settings({"addresses": checksum(url), "allow_missing": allow_missing})
     options = _options(label, source) | {"connections": source.connections}
     return Task("download", name, settings, options=options, check=check)
 
@@ -115,15 +117,17 @@ def _plan_numbered(name: str, label: str, source: FileSettings, allow_missing: i
 def _fetched(name: str, label: str, source: LayeredSource, digests: Path) -> Task | LocalFile:
     if path := _local_path(source):
         return _local_file(label, path, source, digests)
-    # Only the first address names an unpinned file, so that mirrors can come and go. It is stored
-    # as a checksum, since it may hold a password or a signature.
+    # A file with no checksum is keyed by its first URL only, so that mirrors can change. The URL
+    # is hashed, since it may hold a password or a signature.
     content = _strongest_pin(source) or {"address": checksum((source.url or ())[0])}
     if not (source.confirm and source.pins):
         return Task("download", name, content, options=_options(label, source))
-    # It is fetched under a key of its own, and all that follows keeps its key.
+    # The URL counts as layout: the download gets a new key, but downstream tasks keep theirs.
     label += " (it has a new url, and an inherited checksum: for another file, set that too)"
     layout = {"url": checksum((source.url or ())[0])}
-    return Task("download", name, content, {}, layout, _options(label, source), is_own_gate=True)
+    return Task(
+        "download", name, content, {}, layout, _options(label, source), blocks_downstream=True
+    )
 
 
 def _options(label: str, source: Source) -> dict[str, Any]:
@@ -138,13 +142,13 @@ def plan_file(label: str, path: str, digests: Path) -> LocalFile:
 def _local_path(source: Source) -> Path | None:
     if source.url is None:
         return Path(str(source.path)).expanduser()
-    # An unpinned file:// is known by its content too, so that an edit is noticed.
+    # A file:// URL with no checksum is treated as a path, so that an edit is noticed.
     is_in_place = is_local(source.url[0]) and len(source.url) == 1 and not source.pins
     return file_path(source.url[0]) if is_in_place else None
 
 
 def _local_folder(label: str, source: Source, digests: Path) -> LocalFile | None:
-    """None if the source is no folder, and was none when it was last seen."""
+    """None unless the source is a folder, or was one before it went missing."""
     path, listing, absence = _local_path(source), None, None
     if path is None or path.is_file():
         return None
@@ -155,7 +159,7 @@ def _local_folder(label: str, source: Source, digests: Path) -> LocalFile | None
             )
         listing = list_folder(path, digests)
     if not (listing and listing.files):
-        absence = _absence(label, path, "holds no files" if listing else "does not exist")
+        absence = _missing_message(label, path, "holds no files" if listing else "does not exist")
         if not (listing := last_listing(path, digests)):
             if path.is_dir():
                 raise LonghaulError(absence)
@@ -164,8 +168,8 @@ def _local_folder(label: str, source: Source, digests: Path) -> LocalFile | None
     return LocalFile(checksum({"folder": digest}), path, digest, absence, listing)
 
 
-def _absence(label: str, path: Path, fault: str) -> str:
-    return f"{label}: {path} {fault}. Correct the path; a relative one starts in {Path.cwd()}."
+def _missing_message(label: str, path: Path, problem: str) -> str:
+    return f"{label}: {path} {problem}. Correct the path; a relative one starts in {Path.cwd()}."
 
 
 def _local_file(label: str, path: Path, source: LayeredSource, digests: Path) -> LocalFile:
@@ -173,9 +177,9 @@ def _local_file(label: str, path: Path, source: LayeredSource, digests: Path) ->
     if path.is_file():
         sha256 = _checked_digest(label, path, source, digests)
     else:
-        # Raw data gets archived. What was made from it is still found, by the digest it had.
-        fault = "is a folder, not a file" if path.is_dir() else "does not exist"
-        absence = _absence(label, path, fault)
+        # The raw data may have been archived. Its last known digest still finds its results.
+        problem = "is a folder, not a file" if path.is_dir() else "does not exist"
+        absence = _missing_message(label, path, problem)
         sha256 = last_digest(path, digests) or ""
         if not (sha256 or (source.pins and not source.confirm)):
             raise LonghaulError(absence)
@@ -197,17 +201,19 @@ def _checked_digest(label: str, path: Path, source: Source, digests: Path) -> st
         with path.open("rb") as stream:
             head = stream.read(HEAD_BYTES)
     except OSError as error:
-        raise LonghaulError(f"{where} cannot be read ({error.strerror}). Allow it.") from None
+        raise LonghaulError(
+            f"{where} cannot be read ({error.strerror}). Check its permissions."
+        ) from None
     pinned = source.pins | ({} if source.size is None else {"size": source.size})
     for kind, expected in pinned.items():
-        found = path.stat().st_size if kind == "size" else remembered_digest(path, digests, kind)
+        found = path.stat().st_size if kind == "size" else cached_digest(path, digests, kind)
         if found != expected:
-            refuse_stand_in(head, where)
+            reject_placeholder(head, where)
             what = kind if kind == "size" else f"{kind} checksum"
             raise LonghaulError(
                 f"{where} has the {what} {found}, but the config says {expected}. Get the right "
                 f"file, or correct {kind}."
             )
     if not source.pins:
-        refuse_stand_in(head, where)
-    return source.sha256 or remembered_digest(path, digests)
+        reject_placeholder(head, where)
+    return source.sha256 or cached_digest(path, digests)

@@ -1,16 +1,16 @@
-"""Taking out of results/ what the config at hand does not give, before any of its jobs start.
+"""Removes from results/ what the current config does not produce, before any job starts.
 
-So a command that fails, or is killed, leaves nothing of an earlier config to pass for its own.
+So if the command fails or is killed, no earlier config's result can be mistaken for its own.
 """
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
-from longhaul.plan.success import with_gates
+from longhaul.plan.success import success_checks_of
 from longhaul.plan.task import LocalFile, Task
 from longhaul.store.folders import Store
-from longhaul.store.results import Results, changing
+from longhaul.store.results import Results, results_lease
 
 
 class Withdrawal:
@@ -19,26 +19,27 @@ class Withdrawal:
         self._folders: dict[Path, Callable[[], Iterable[Task]]] = {}
 
     def expect(self, folder: Path, tasks: Callable[[], Iterable[Task]]) -> None:
-        """A target is about to be planned. `tasks` gives those that its folder may show."""
+        """Register a folder before its target is planned. `tasks` returns what it may hold."""
         self._folders[folder] = tasks
 
-    def carry_out(self, planned: Iterable[Task], failed_gates: Collection[str] = ()) -> None:
-        """A folder stays as it is while one of the `planned` tasks reads a file in it."""
+    def apply(self, planned: Iterable[Task], failed_checks: Collection[str] = ()) -> None:
+        """Remove stale results, except from a folder with a file that a `planned` task reads."""
         store, read = Store(self._store), set(_users_files(planned))
         for folder, listed in self._folders.items():
-            if not (results := Results(folder)).has_files:
+            if not (results := Results(folder)).files:
                 continue
             own = list(listed())
             tasks = {
-                (task.shown_in[1], task.key): store.folder(task.stage, task.name, task.key)
+                (task.publish_to[1], task.key): store.folder(task.stage, task.name, task.key)
                 for task in own
-                if task.shown_in and not any(g.key in failed_gates for _, g in with_gates(task))
+                if task.publish_to
+                and not any(g.key in failed_checks for _, g in success_checks_of(task))
             }
-            if results.shows_only(tasks, store):
+            if results.contains_only(tasks, store):
                 continue
             real = os.path.realpath(folder)
             if not any(path.is_relative_to(real) for path in {*read, *_users_files(own)}):
-                with changing(folder, self._state, aloud=True) as lease:
+                with results_lease(folder, self._state, print_waiting=True) as lease:
                     Results(folder).withdraw(tasks, store, lease.check)
 
 

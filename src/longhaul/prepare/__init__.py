@@ -1,1 +1,1 @@
-"""From the arrays in users' files to samples: steps, parts and splits."""
+"""Turns the arrays in users' files into samples: preparation steps, parts and splits."""

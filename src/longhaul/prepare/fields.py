@@ -1,4 +1,4 @@
-"""The settings that say where in a dataset's files each field lies."""
+"""The `fields` settings, which say where each field is stored in a dataset's files."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Discriminator, PositiveFloat, Tag
 
 from longhaul.formats.members import ArrayRef
-from longhaul.formats.units import METRES, PIXELS, unit_named
+from longhaul.formats.units import METRES, PIXELS, parse_unit
 from longhaul.prepare.geometry import Scale
 from longhaul.schema import Name, Settings
 
 
 class MaskRef(ArrayRef):
-    """A detector's mask. `marks` says which pixels are not zero in it."""
+    """A detector mask. `marks` says whether its nonzero pixels are the bad or the good ones."""
 
     marks: Literal["bad", "good"] | None = None
 
@@ -34,14 +34,14 @@ def _two_axes(value: Any) -> Any:
 
 
 def _length_unit(text: str | None) -> str | None:
-    if text is not None and unit_named(text) not in (PIXELS, *METRES):
+    if text is not None and parse_unit(text) not in (PIXELS, *METRES):
         raise ValueError(f"must be one of {', '.join((PIXELS, *METRES))}, not {text!r}")
-    return text and unit_named(text)
+    return text and parse_unit(text)
 
 
 class ArrayField(ArrayRef):
-    # How many leading axes count samples; if negative, how many of the last. By default all but
-    # those of an image, a volume or a position.
+    # The number of leading axes that index samples, or of trailing axes if negative. By default,
+    # all axes except those of one image, volume or position.
     sample_axes: int | None = None
     mask: Mask | None = None
     # For positions.
@@ -51,17 +51,17 @@ class ArrayField(ArrayRef):
 
 
 class MembersField(Settings):
-    """Each member of a file that fits the pattern `members` is one sample.
+    """Each member of a file that matches the pattern `members` is one sample.
 
-    With `crops`, the id of a CSV index, each of its rows is one, cut from the member that it names.
-    Beside a field that has no `members`, they are joined into one stack.
+    With `crops`, the id of a CSV index, each row of the index is a sample, cropped from the member
+    that it names. If another field has no `members`, the members are joined into one stack.
     """
 
     file: Name
     members: str
     array: str | None = None
     crops: Name | None = None
-    channels: Literal[1, 3] | None = None  # to turn images into
+    channels: Literal[1, 3] | None = None  # convert images to this many channels
     ragged: Annotated[bool | None, AfterValidator(lambda is_on: is_on or None)] = None
     mask: Mask | None = None
 
@@ -75,7 +75,7 @@ def _class_ids(value: Any) -> Any:
 
 
 class RunLengthField(Settings):
-    """The masks of the field `image`, from a CSV. `run_lengths` chooses among its classes."""
+    """Run-length encoded masks for the field `image`, in a CSV. `run_lengths` selects classes."""
 
     file: Name
     member: str | None = None
@@ -104,7 +104,7 @@ FieldSource = Annotated[
 
 
 def is_stacked(fields: Mapping[str, FieldSource]) -> bool:
-    """Whether each field is one array of all samples, and not a file for each."""
+    """Returns whether fields are arrays of all the samples, and not one file per sample."""
     return any(isinstance(field, ArrayField | RasterField) for field in fields.values())
 
 

@@ -1,4 +1,4 @@
-"""The instrument's geometry, as far as the user or the file has stated it."""
+"""The instrument's geometry, as far as the config or the data file gives it."""
 
 import math
 from typing import Annotated, Any, Literal, Self
@@ -9,42 +9,42 @@ from longhaul.errors import LonghaulError
 from longhaul.formats.units import HC_KEV_M
 from longhaul.schema import Settings
 
-# A file may hold a value in single precision.
-SAME_WITHIN = 1e-4
-# In degrees. The detector must lie so far out of the plane of the beam and the rocking axis.
-LEAST_ANGLE_DEG = 0.1
+# A relative tolerance, since files may store values in single precision.
+RELATIVE_TOLERANCE = 1e-4
+# The detector must be at least this far out of the plane of the beam and the rocking axis.
+MIN_ANGLE_DEG = 0.1
 
 Angle = Annotated[float, Field(ge=-180, le=180)]
 Direction = Literal["x", "-x", "y", "-y"]
 
 
 class Geometry(Settings):
-    pixel_size_m: PositiveFloat | None = None  # of the object: the unit of the positions
+    pixel_size_m: PositiveFloat | None = None  # in the object plane; the unit of the positions
     energy_kev: PositiveFloat | None = None
     distance_m: PositiveFloat | None = None  # from the sample to the detector
     detector_pixel_m: PositiveFloat | None = None  # of the frames as they are in the file
-    # Of a rocking curve. The beam runs along z, y is up, and x completes a right-handed set.
+    # For a rocking curve. The beam runs along z, y is up, and x completes a right-handed frame.
     delta_deg: Angle | None = None  # of the detector, towards x
     gamma_deg: Angle | None = None  # and then towards y
     rocking_step_deg: Angle | None = None
     rocking_axis: Direction | None = None
-    # Where a frame's row and column numbers rise, with the detector in the direct beam.
+    # The directions of increasing row and column index, with the detector in the direct beam.
     detector_axes: tuple[Direction, Direction] | None = None
 
     @model_validator(mode="after")
-    def _rocking_curve_is_whole(self) -> Self:
+    def _check_rocking_curve(self) -> Self:
         angles = ("delta_deg", "gamma_deg", "rocking_step_deg")
         if not (self.stated.keys() & angles or self.rocking_axis or self.detector_axes):
             return self
         needed = (*angles, "energy_kev", "distance_m", "detector_pixel_m")
-        if lacking := [name for name in needed if name not in self.stated]:
-            raise ValueError(f"is of a rocking curve, and lacks {', '.join(lacking)}. Add that")
+        if missing := [name for name in needed if name not in self.stated]:
+            raise ValueError(f"describes a rocking curve, and lacks {', '.join(missing)}. Add that")
         if self.detector_axes and len({name[-1] for name in self.detector_axes}) < 2:
-            raise ValueError("has detector_axes along one line. Name x and y, as in [-y, x]")
+            raise ValueError("has two parallel detector_axes. Name x and y, as in [-y, x]")
         delta, gamma, step = (math.radians(self.stated[name]) for name in angles)
         is_about_x = (self.rocking_axis or "y").endswith("x")
         sweep = math.sin(gamma) if is_about_x else math.sin(delta) * math.cos(gamma)
-        if not step or abs(sweep) < math.radians(LEAST_ANGLE_DEG):
+        if not step or abs(sweep) < math.radians(MIN_ANGLE_DEG):
             raise ValueError(
                 "has a rocking that does not move the Bragg peak through the detector. Check "
                 "rocking_step_deg and rocking_axis against delta_deg and gamma_deg"
@@ -53,11 +53,11 @@ class Geometry(Settings):
 
     @property
     def stated(self) -> dict[str, Any]:
-        """Its numbers."""
+        """The numeric settings that are set."""
         return self.model_dump(exclude_none=True, exclude={"rocking_axis", "detector_axes"})
 
     def object_pixel_m(self, raw_frame_shape: tuple[int, ...]) -> float | None:
-        """As stated, or else as the far field of square frames implies: λ·z / (n·p)."""
+        """Returns the stated pixel size, or else λ·z / (n·p) for square far-field frames."""
         if self.pixel_size_m:
             return self.pixel_size_m
         rows, columns = raw_frame_shape[-2:]
@@ -66,33 +66,38 @@ class Geometry(Settings):
         return None
 
     def over(self, other: "Geometry") -> "Geometry":
-        """This, and the other wherever this states nothing."""
+        """Returns this geometry, with unset values taken from `other`."""
         assumed = other.stated
-        # A pixel size follows from the rest, so it carries over only if the rest does.
+        # The pixel size depends on the other values, so inherit it only if they agree.
         if any(assumed.get(name, value) != value for name, value in self.stated.items()):
             assumed.pop("pixel_size_m", None)
         return Geometry(**assumed | self.stated)
 
     def require_agreement(self, used: "Geometry", where: str) -> None:
-        """`used` has turned positions into pixels. `where` names this one in an error."""
+        """Raises if this differs from `used`, the geometry that converted positions to pixels.
+
+        `where` names this geometry in the error.
+        """
         for name, value in self.stated.items():
-            if not math.isclose(value, other := used.stated.get(name, value), rel_tol=SAME_WITHIN):
+            if not math.isclose(
+                value, other := used.stated.get(name, value), rel_tol=RELATIVE_TOLERANCE
+            ):
                 raise LonghaulError(
-                    f"{where}.{name} is {value:g}, but the positions become pixels by the file's "
-                    f"{other:g}. Remove it; or, to have it count, give the field positions its "
-                    "`unit`."
+                    f"{where}.{name} is {value:g}, but the positions are converted to pixels with "
+                    f"the file's {other:g}. Remove it or, to override the file, set `unit` in the "
+                    "field positions."
                 )
 
 
 class Scale(Settings):
-    """What the rest of a dataset's settings say of the pixels that its positions are to be in."""
+    """The dataset's other settings that decide the pixel size its positions are converted to."""
 
     geometry: Geometry | None = None
-    # Those that the frames go through before they are reconstructed, if one of them crops.
+    # The steps applied to the frames before reconstruction, if any of them crops.
     steps: tuple[dict[str, Any], ...] | None = None
 
     def field_of_view(self, raw_side: int, axis: int) -> float:
-        """A frame's side after the steps, in the detector's pixels."""
+        """Returns a frame's width along `axis` after the steps, in detector pixels."""
         side, pitch = float(raw_side), 1.0
         for step in self.steps or ():
             if step["step"] == "crop":

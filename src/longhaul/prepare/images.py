@@ -1,4 +1,4 @@
-"""Steps on one field. Those that treat it as an image work on its last two axes."""
+"""Built-in steps that transform one field. Image steps work on its last two axes."""
 
 from typing import Any, Literal, Self
 
@@ -11,12 +11,13 @@ from longhaul.prepare.samples import VOLUMES, Shape
 from longhaul.prepare.step import FieldStep, UnfitError, describe
 from longhaul.schema import Pair
 
-# A pixel that is made from several is valid if this share of it is. It is then scaled up to all.
-LEAST_VALID_SHARE = 0.9
+# A resampled pixel is valid if at least this fraction of its input was. It is then rescaled to make
+# up for the rest.
+MIN_VALID_FRACTION = 0.9
 
 
 class ImageStep(FieldStep):
-    """Each is linear, so what it makes of a mask shows how much of each new pixel was measured."""
+    """A linear image step. Applying it to the mask gives each new pixel's valid fraction."""
 
     def apply_to_frames(
         self, frames: NDArray[Any], valid: NDArray[np.bool_]
@@ -27,15 +28,15 @@ class ImageStep(FieldStep):
         missing = self.apply(~valid)
         if missing.dtype == bool:
             return frames, ~missing
-        shares = 1 - missing / self.apply(np.ones_like(valid[:1]))
-        valid = shares >= LEAST_VALID_SHARE
-        return np.divide(frames, shares, out=np.zeros_like(frames), where=valid), valid
+        fractions = 1 - missing / self.apply(np.ones_like(valid[:1]))
+        valid = fractions >= MIN_VALID_FRACTION
+        return np.divide(frames, fractions, out=np.zeros_like(frames), where=valid), valid
 
     def image_after(self, rows: int, columns: int) -> tuple[int, int]:
         return rows, columns
 
     def fixed_size(self) -> tuple[int, int] | None:
-        """The size of the result, where it does not depend on the input."""
+        """Returns the output size, if it does not depend on the input."""
         return None
 
     def shape_after(self, shape: Shape) -> Shape:
@@ -47,7 +48,7 @@ class ImageStep(FieldStep):
 
 
 class Crop(ImageStep):
-    """Keep `size` pixels about `centre`, or cut `margin` pixels from each edge."""
+    """Keeps `size` pixels around `centre`, or cuts `margin` pixels from each edge."""
 
     step: Literal["crop"] = "crop"
     size: Pair | None = None
@@ -84,7 +85,7 @@ class Crop(ImageStep):
 
 
 class Bin(ImageStep):
-    """Sum blocks of pixels, which keeps the counts."""
+    """Sums blocks of pixels, which preserves the total counts."""
 
     step: Literal["bin"] = "bin"
     factor: Pair
@@ -107,7 +108,7 @@ class Bin(ImageStep):
 
 
 class Resize(ImageStep):
-    """Resample linearly, with anti-aliasing, keeping the range of the values."""
+    """Resamples bilinearly with anti-aliasing, preserving the range of the values."""
 
     step: Literal["resize"] = "resize"
     size: Pair
@@ -123,7 +124,7 @@ class Resize(ImageStep):
 
 
 class FftShift(ImageStep):
-    """Move the zero frequency from the corner to the centre, of an image or a volume."""
+    """Moves the zero frequency of an image or volume from the corner to the centre."""
 
     step: Literal["fftshift"] = "fftshift"
 
@@ -132,7 +133,7 @@ class FftShift(ImageStep):
 
 
 class Threshold(FieldStep):
-    """Set values under `below` or over `above` to zero; complex values go by their modulus."""
+    """Zeroes values under `below` or over `above`. Complex values are compared by modulus."""
 
     step: Literal["threshold"] = "threshold"
     below: float | None = None
@@ -142,7 +143,7 @@ class Threshold(FieldStep):
     def _leaves_a_range(self) -> Self:
         low, high = self._limits()
         if low > high or (self.below is None and self.above is None):
-            raise ValueError("takes below, above, or both with below the lower")
+            raise ValueError("takes below, above, or both with below less than above")
         return self
 
     def apply(self, values: NDArray[Any]) -> NDArray[Any]:
@@ -152,7 +153,7 @@ class Threshold(FieldStep):
     def apply_to_frames(
         self, frames: NDArray[Any], valid: NDArray[np.bool_]
     ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """What is too high to be a count is missing. What is too low is no photon."""
+        """Pixels over `above` become missing data. Those under `below` are valid zeros."""
         return self.apply(frames), valid if self.above is None else valid & (frames <= self.above)
 
     def _limits(self) -> tuple[float, float]:
@@ -169,7 +170,7 @@ DtypeName = Literal[
 
 
 class Cast(FieldStep):
-    """Round to another number type. A value outside its range is an error."""
+    """Converts to another dtype, rounding if needed. A value outside its range is an error."""
 
     step: Literal["cast"] = "cast"
     dtype: DtypeName

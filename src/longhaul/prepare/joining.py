@@ -1,4 +1,4 @@
-"""What several datasets must have in common for one model to train on them all."""
+"""Checks what several datasets must have in common for one model to train on all of them."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -8,12 +8,12 @@ from longhaul.prepare.origin import Origin
 from longhaul.prepare.step import UnfitError, describe
 from longhaul.shards import Field
 
-# Among the facts of a join's receipt: the index of each dataset's first sample.
+# The name of a fact in a join's receipt: the index of each dataset's first sample.
 STARTS = "starts"
 
 
 def joined_origin(origins: Sequence[Origin]) -> Origin:
-    """What a model carries that is trained on all of these."""
+    """Returns the `Origin` of a model trained on all these datasets, with all their probes."""
     probes = tuple(dict.fromkeys(probe for each in origins for probe in each.probes or ()))
     return origins[0].model_copy(update={"probes": probes or None})
 
@@ -21,9 +21,10 @@ def joined_origin(origins: Sequence[Origin]) -> Origin:
 def shared_fields(
     datasets: Mapping[str, Mapping[str, Field]], needed: Collection[str]
 ) -> dict[str, Field]:
-    """The fields that all the datasets have, each in a type that holds all their values.
+    """Returns the fields that every dataset has, each promoted to a common dtype.
 
-    One that differs in shape is left out, or raises `UnfitError` if it is `needed`.
+    A field whose shape differs between datasets is dropped, or raises `UnfitError` if it is
+    `needed`.
     """
     (first, fields), shared = next(iter(datasets.items())), {}
     for name, field in fields.items():
@@ -43,6 +44,6 @@ def shared_fields(
 
 
 def _form(field: Field) -> str:
-    """All that must be equal for two fields to be joined."""
+    """Describes the properties that must match for two fields to be joined."""
     size = "text" if field.kind == "text" else describe(field.shape)
     return "sparse " * (field.kind == "sparse") + size + " (complex)" * (field.dtype.kind == "c")

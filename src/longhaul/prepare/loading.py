@@ -1,7 +1,7 @@
-"""Running steps on samples that are already in shards, as they are read."""
+"""Applies the `while_loading` steps to samples as they are read from shards."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -9,19 +9,39 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from longhaul.errors import LonghaulError
 from longhaul.formats.members import Files
 from longhaul.hashing import hashed
 from longhaul.prepare.origin import Origin
-from longhaul.prepare.parts import transformed
+from longhaul.prepare.parts import fields_of, transformed
 from longhaul.prepare.samples import FRAMES, IDENTITY, VALID, VOLUMES, Batch
 from longhaul.prepare.step import Context, Step, chain, copies_made, shapes_after
-from longhaul.shards import Dataset, Field
+from longhaul.shards import Dataset
 from longhaul.shards.dataset import Folder
+from longhaul.shards.reader import empty_batch
 
 
 def with_copies(indices: NDArray[np.int64], copies: int) -> NDArray[np.int64]:
-    """Where samples lie once each has become that many."""
+    """The indices of the samples once each has become `copies` consecutive ones."""
     return (indices[:, np.newaxis] * copies + np.arange(copies)).reshape(-1)
+
+
+def without_augmentation(steps: Sequence[Step], fields: Collection[str]) -> list[Step]:
+    """The steps for samples that are evaluated. `fields` are those that the shards hold.
+
+    A `fresh` step that only adds fields stays, with fixed draws, or the samples would lack those.
+    """
+    kept, there = [], set(fields)
+    for step in steps:
+        if not step.is_augmentation or there.isdisjoint(step.writes):
+            kept.append(step)
+        elif added := set(step.writes) - there:
+            raise LonghaulError(
+                f"{step.step} is fresh, so it runs only on training samples, and the others would "
+                f"lack its field {min(added)}. Make it in an earlier step that is not fresh."
+            )
+        there.update(step.writes)
+    return kept
 
 
 class SteppedDataset(Dataset):
@@ -36,11 +56,11 @@ class SteppedDataset(Dataset):
         threads: int = 1,
         starts: Sequence[int] = (),
     ) -> None:
-        """`files` holds none, and serves for errors. `starts` are those of joined datasets."""
+        """`files` only names the dataset in errors. `starts` are where joined datasets begin."""
         super().__init__(folder, split)
         self._stored, self._steps, self._threads = Dataset(folder), steps, threads
         self._files, self._epoch, self._dataset_starts = files, 0, starts
-        # Validation stays as it is, so that its losses can be compared between epochs.
+        # Validation keeps its noise, so that its losses can be compared between epochs.
         self._varies = split == "train" and any(step.varies_by_epoch for step in steps)
         self._copies = copies_made(steps)
         self._changed = {field for step in steps for field in step.writes}
@@ -48,7 +68,7 @@ class SteppedDataset(Dataset):
         self._indices = with_copies(self._indices, self._copies)
         shapes_after(steps, {n: field.shape for n, field in self.fields.items()}, self._files)
         example = self._make(np.zeros(1, np.int64))
-        self.fields = {n: Field(example[n].dtype, example[n].shape[1:]) for n in sorted(example)}
+        self.fields = fields_of(example)
         self.attributes = Origin.of(self._stored.attributes).after(steps).attributes
 
     def in_epoch(self, epoch: int) -> Self:
@@ -67,6 +87,9 @@ class SteppedDataset(Dataset):
         names, positions = self._field_names(fields), self._positions(indices)
         if not self._changed.intersection(names):
             return self._stored.read(positions // self._copies, names)
+        if any(self.fields[name].kind != "dense" for name in names):
+            made = self._make(positions) if len(positions) else {}
+            return {n: made[n] if made else empty_batch(self.fields[n]) for n in names}
         batch = self._allocate(len(positions), names)
         # A volume is large enough to be a batch of its own, and then stays in the cache.
         pieces = len(positions) if VOLUMES & self._changed else min(self._threads, len(positions))

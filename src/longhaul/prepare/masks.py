@@ -1,4 +1,4 @@
-"""The masks that a config or a file states for a detector's bad pixels."""
+"""Bad-pixel masks that are given in the config or in the data file."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from longhaul.prepare.stacks import Stack
 @dataclass(frozen=True)
 class DetectorMask:
     array: Array  # one image, or one for each frame
-    bits: int | None = None  # those that mark a pixel; by default any value but zero
+    bits: int | None = None  # the bits that flag a pixel; by default any nonzero value does
     marks_good: bool = False
 
     @property
@@ -26,7 +26,7 @@ class DetectorMask:
         return math.prod(self.array.shape[:-2]) == 1
 
     def bad(self, start: int = 0, stop: int = 1) -> NDArray[np.bool_]:
-        """(stop - start, rows, columns) for those frames; or (1, rows, columns) for all."""
+        """Returns the bad pixels as (stop - start, rows, columns), or (1, …) for a static mask."""
         frames = (0, 1) if self.is_one_image else (start, stop)
         values = self.array.read(len(self.array.shape) - 2, *frames)
         if self.bits and values.dtype.kind in "iu":
@@ -37,7 +37,7 @@ class DetectorMask:
 def masks_of(
     field: ArrayField | MembersField, stack: Stack, files: Files, where: str
 ) -> list[DetectorMask]:
-    """The one that the field names, or else those that its file has for these frames."""
+    """Returns the mask that the field names, or else those that its file has for these frames."""
     masks = {}
     if isinstance(ref := field.mask, MaskRef):
         masks[files.describe(ref)] = DetectorMask(files.open(ref), None, ref.marks == "good")
@@ -53,25 +53,28 @@ def masks_of(
                 f"{where} has the shape {frames}, but its mask {name} has {shape}. Name one that "
                 "fits, or set `mask: none`."
             )
-        if (share := mask.bad().mean()) > 0.5 and not getattr(field.mask, "marks", None):
+        if (fraction := mask.bad().mean()) > 0.5 and not getattr(field.mask, "marks", None):
             raise LonghaulError(
-                f"{where}: its mask {name} marks {share:.0%} of the pixels, so it may mark the "
+                f"{where}: its mask {name} marks {fraction:.0%} of the pixels, so it may mark the "
                 "good ones. Name it under `mask`, with `marks: good` or `marks: bad`."
             )
     return list(masks.values())
 
 
-def bad_in(masks: list[DetectorMask], start: int, stop: int) -> NDArray[np.bool_] | None:
-    """What any of the masks marks in those images, if there are masks."""
+def combined_mask(masks: list[DetectorMask], start: int, stop: int) -> NDArray[np.bool_] | None:
+    """Returns the union of the masks for those frames, or None if there are no masks."""
     marked = [mask.bad(start, stop) for mask in masks]
     return reduce(np.logical_or, marked) if marked else None
 
 
-def cleared(values: NDArray[Any], masks: list[DetectorMask], start: int) -> NDArray[Any]:
-    """`values` are the samples from `start` on. Each is an image, or several."""
+def apply_masks(values: NDArray[Any], masks: list[DetectorMask], start: int) -> NDArray[Any]:
+    """Zeroes the bad pixels in `values`, the samples from `start` on.
+
+    A sample may hold several images.
+    """
     images = values.reshape(-1, *values.shape[-2:])
     first = start * (len(images) // len(values))
-    bad = bad_in(masks, first, first + len(images))
+    bad = combined_mask(masks, first, first + len(images))
     return (
         values if bad is None else np.where(bad, images.dtype.type(0), images).reshape(values.shape)
     )

@@ -1,4 +1,4 @@
-"""Samples that each have a file of their own: the members of an archive, a list or a simulation."""
+"""Datasets with one file per sample: the members of an archive, a URL list or a simulation."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ from longhaul.prepare.samples import (
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One sample's members, in the order of the fields' names."""
+    """One sample's members, sorted by field name."""
 
     names: tuple[str, ...]
     members: tuple[Member, ...]
@@ -34,27 +34,30 @@ class Row:
 
     @property
     def identity(self) -> int:
-        """By its name and not its place or bytes, which a longer list or a purge can change."""
+        """A hash of the sample's name.
+
+        Its index or bytes could change with a longer list or a purge.
+        """
         name = f"{self.names[0]} at {self.crop.x}, {self.crop.y}" if self.crop else self.names[0]
         digest = hashlib.sha256(name.encode(errors="surrogatepass")).digest()
         return int.from_bytes(digest[:8], "little")
 
     @property
     def content(self) -> list[str]:
-        """All of it that decides the prepared sample."""
+        """Everything about the row that decides the prepared sample, for a part's key."""
         cut = [repr(self.crop._replace(image="", line=0)[:])] if self.crop else []
         return [self.names[0], *(member.digest for member in self.members), *cut]
 
 
 class MemberSamples:
-    """The raw samples of a dataset whose fields all have `members`. Making one opens no array."""
+    """The raw samples of a dataset whose fields all have `members`. Arrays are opened lazily."""
 
-    # The names of masks that belong to no image.
+    # The names of masks that have no image.
     unused: Sequence[str] = ()
     # The fields whose rows and columns may differ between samples.
     ragged: Sequence[str] = ()
-    # For samples that differ where they may not.
-    cure = "Add a step that makes them alike, or leave that member out."
+    # The advice in the error for samples whose shapes or dtypes differ.
+    hint = "Add a step that makes them alike, or leave that member out."
 
     def __init__(self, fields: Mapping[str, FieldSource], files: Files) -> None:
         self._files = files
@@ -78,14 +81,17 @@ class MemberSamples:
 
     @property
     def is_in_folder(self) -> bool:
-        """Whether new members may come anywhere in the order, and not just at its end."""
+        """Whether new members can appear anywhere in the order, and not only at its end."""
         return next(iter(self._fields.values())).file in self._files.folders
 
     def identities(self) -> NDArray[np.uint64]:
         return np.array([row.identity for row in self.rows], np.uint64)
 
     def shapes(self, allow_missing: int = 0) -> dict[str, tuple[int, ...]]:
-        """Of the first sample that opens. Others may differ, if a step makes them alike."""
+        """Returns the shapes of the first readable sample.
+
+        Others may differ, if a step resizes them.
+        """
         if crop := self.rows[0].crop:
             return dict.fromkeys(self._fields, (crop.width, crop.height))
         for row in self.rows[: min(allow_missing, len(self.rows) - 1)]:
@@ -96,11 +102,11 @@ class MemberSamples:
         return self._shapes(self.rows[min(allow_missing, len(self.rows) - 1)])
 
     def read(self, row: Row) -> Batch:
-        """A batch of that one sample."""
+        """Reads one sample, as a batch of one."""
         batch: Batch = {IDENTITY: np.array([row.identity], np.uint64)}
         for name, where, array in self._open(row):
             values = array.read_all().reshape(1, *_sample_shape(name, array))
-            # In a measured volume, those are missing data.
+            # In a measured volume, non-finite values are missing data.
             if name != INTENSITY and values.dtype.kind in "fc" and not np.isfinite(values).all():
                 raise LonghaulError(f"{where} holds NaN or infinity. Replace those values.")
             batch[name] = values.astype(np.float64) if name == POSITIONS else values
@@ -114,10 +120,10 @@ class MemberSamples:
 
     def _open(self, row: Row) -> list[tuple[str, str, Array]]:
         opened = []
-        for (name, field), called, member in zip(
+        for (name, field), member_name, member in zip(
             self._fields.items(), row.names, row.members, strict=True
         ):
-            where = self._files.where(field.file, called)
+            where = self._files.where(field.file, member_name)
             if self._index and row.crop:
                 array = self._index.cut(name, row.crop, member, where, field.array)
             else:

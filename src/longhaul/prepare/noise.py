@@ -1,7 +1,8 @@
-"""Poisson counts for a frame or volume, several times as fast as NumPy draws them, by the same law.
+"""Exact Poisson sampling for a frame or volume, several times as fast as NumPy's.
 
-A sum of Poisson counts is a Poisson count. So a mean is cut into a multiple of 1/16, whose count
-is looked up in a table of quantiles, and a small rest, whose few events are strewn over the volume.
+A sum of Poisson variables is Poisson. So each mean is split into a multiple of 1/16, which is
+sampled from a table of quantiles, and a small remainder, whose few events are scattered over the
+array by thinning.
 """
 
 from functools import cache
@@ -10,19 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 ROWS_PER_COUNT = 16
-# Larger means are rare in a diffraction pattern, and NumPy draws them.
+# Larger means are rare in a diffraction pattern, and are left to NumPy.
 LARGEST_MEAN = 64
 ROWS = ROWS_PER_COUNT * LARGEST_MEAN
 CELL_BITS = 11
 CELLS = 1 << CELL_BITS
-# At the largest mean, a higher count has a chance of under 1e-20.
+# At the largest mean, a higher count has a probability below 1e-20.
 COUNTS = 160
 UNDECIDED = 255
 
 
 def poisson(means: NDArray[np.float32], random: np.random.Generator) -> NDArray[np.float32]:
-    """A count for each of `means`, which are finite and not negative."""
-    flat, (quantiles, ladder) = means.reshape(-1), _tables()
+    """Draws a count for each of `means`, which must be finite and non-negative."""
+    flat, (quantiles, cdf) = means.reshape(-1), _tables()
     words = random.bit_generator.random_raw(-(-flat.size // 4)).astype("<u8", copy=False)
     words &= (CELLS - 1) * 0x0001_0001_0001_0001
     rows = flat.clip(np.float32(0), np.float32(LARGEST_MEAN))
@@ -37,27 +38,27 @@ def poisson(means: NDArray[np.float32], random: np.random.Generator) -> NDArray[
     is_large = flat[undecided] >= LARGEST_MEAN
     large, between = undecided[is_large], undecided[~is_large]
     counts[large] = random.poisson(flat[large])
-    # More digits of the same uniform number settle a cell that two counts share.
+    # Where a table cell spans two counts, draw more digits of the same uniform number.
     exact = cells[between] + random.random(len(between))
-    counts[between] = ladder.searchsorted(exact, "right") % COUNTS
+    counts[between] = cdf.searchsorted(exact, "right") % COUNTS
 
-    # Events at the rate of a whole row, each kept in proportion to its voxel's rest.
-    places = random.integers(flat.size, size=random.poisson(flat.size / ROWS_PER_COUNT))
-    reached = rows.take(places)
-    is_kept = random.random(len(places), np.float32) < reached - np.floor(reached)
-    np.add.at(counts, places.compress(is_kept), np.float32(1))
+    # Thinning: draw events at rate 1/16, and keep each in proportion to its voxel's remainder.
+    indices = random.integers(flat.size, size=random.poisson(flat.size / ROWS_PER_COUNT))
+    reached = rows.take(indices)
+    is_kept = random.random(len(indices), np.float32) < reached - np.floor(reached)
+    np.add.at(counts, indices.compress(is_kept), np.float32(1))
     return counts.reshape(means.shape)
 
 
 @cache
 def _tables() -> tuple[NDArray[np.uint8], NDArray[np.float64]]:
-    """The count in each cell of each row; and, in cells from the start, where each count ends."""
+    """Returns the count in each cell of each row, and the rows' CDFs in units of cells."""
     means = np.arange(ROWS)[:, np.newaxis] / ROWS_PER_COUNT
-    chances = np.cumprod(np.hstack([np.exp(-means), means / np.arange(1, COUNTS)]), axis=1)
-    ends = np.minimum(np.cumsum(chances, axis=1), 1)
+    probabilities = np.cumprod(np.hstack([np.exp(-means), means / np.arange(1, COUNTS)]), axis=1)
+    ends = np.minimum(np.cumsum(probabilities, axis=1), 1)
     ends[:, -1] = 1
-    ladder = ((ends + np.arange(ROWS)[:, np.newaxis]) * CELLS).reshape(-1)
-    whole = ladder.astype(np.int64)
+    cdf = ((ends + np.arange(ROWS)[:, np.newaxis]) * CELLS).reshape(-1)
+    whole = cdf.astype(np.int64)
     quantiles = np.tile(np.arange(COUNTS, dtype=np.uint8), ROWS).repeat(np.diff(whole, prepend=0))
-    quantiles[whole[whole < ladder]] = UNDECIDED
-    return np.append(quantiles, np.full(CELLS, UNDECIDED, np.uint8)), ladder
+    quantiles[whole[whole < cdf]] = UNDECIDED
+    return np.append(quantiles, np.full(CELLS, UNDECIDED, np.uint8)), cdf

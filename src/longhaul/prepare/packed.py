@@ -1,4 +1,4 @@
-"""A small array inside a JSON record, as a mask or a probe is in a manifest and a model's file."""
+"""Embeds a small array, such as a mask or a probe, in the JSON of a manifest or a model file."""
 
 import base64
 import math
@@ -13,7 +13,7 @@ from pydantic import Field, PositiveInt
 from longhaul.errors import LonghaulError
 from longhaul.schema import Settings
 
-MOST_BYTES = 2**30
+MAX_BYTES = 2**30
 
 
 class PackedArray(Settings):
@@ -27,7 +27,7 @@ class PackedArray(Settings):
         return cls(dtype=values.dtype.str, shape=values.shape, content=content)  # type: ignore[arg-type]
 
     def unpacked(self) -> NDArray[Any]:
-        """It cannot be written to."""
+        """Returns the array, read-only."""
         return _unpacked(self.dtype, self.shape, self.content)
 
     def stacked(self, count: int) -> NDArray[Any]:
@@ -36,12 +36,12 @@ class PackedArray(Settings):
 
 @lru_cache(maxsize=8)
 def _unpacked(dtype: str, shape: tuple[int, ...], content: str) -> NDArray[Any]:
-    size = min(math.prod(shape) * np.dtype(dtype).itemsize, MOST_BYTES)
+    size = min(math.prod(shape) * np.dtype(dtype).itemsize, MAX_BYTES)
     try:
         stored = zlib.decompressobj().decompress(base64.b64decode(content), size)
         return np.frombuffer(stored, dtype).reshape(shape)
     except (ValueError, zlib.error):
         raise LonghaulError(
-            "The mask or probe that is stored with a model or its shards is damaged. Get a sound "
+            "The mask or probe that is stored with a model or its shards is damaged. Get an intact "
             "copy, or have `longhaul verify` find what to make again."
         ) from None

@@ -1,4 +1,4 @@
-"""Cutting a dataset's preparation into parts, each keyed by what decides it alone."""
+"""Splits a dataset's preparation into parts, each keyed only by what decides its own samples."""
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -32,15 +32,15 @@ from longhaul.prepare.step import (
     Maker,
     Step,
     Transform,
-    blaming,
     chain,
     copies_made,
     describe,
+    step_errors,
 )
-from longhaul.schema import checksum, decisive
-from longhaul.shards import Dataset, Field
+from longhaul.schema import checksum, key_settings
+from longhaul.shards import Dataset, Field, Ragged, Sparse
 
-# Of raw samples, for each worker: a small batch bounds the memory, and stays in the cache.
+# Raw bytes per batch and worker. A small batch bounds memory use, and stays in the CPU cache.
 BATCH_BYTES = 2**23
 
 
@@ -51,15 +51,15 @@ class Part:
     stop: int
     batch_size: int
     make: Maker
-    # Where a part can grow: the key that it would have with only its first n samples.
+    # For a part that can grow: the key that it would have with only its first n samples.
     key_of_first: Callable[[int], str] | None = None
-    # Needed where one is not dense, and so a batch does not show them.
+    # Needed if a field is not dense, since its schema then cannot be inferred from a batch.
     fields: Mapping[str, Field] | None = None
-    # Where it is made from a shard: that shard's sha256; and the key of the part that starts
-    # where this one does, made from a shard of another sha256 and number of samples.
+    # For a part made from a shard: that shard's sha256; and a function that gives the key of the
+    # part at the same offset in another shard, from that shard's sha256 and sample count.
     source: str | None = None
     key_in: Callable[[str, int], str | None] | None = None
-    # All the files that it is made from, where that is known. No other need be checked for it.
+    # All the files that it reads, if known. Only these need to be checked for changes.
     reads: frozenset[Path] | None = None
 
     def batches(self) -> Iterator[Batch]:
@@ -71,12 +71,30 @@ def samples_per_batch(sample_bytes: int) -> int:
     return max(BATCH_BYTES // sample_bytes, 1)
 
 
+def batch_size_for(fields: Mapping[str, Field]) -> int:
+    """How many stored samples to read at once. One, if their size is not known."""
+    if any(field.kind != "dense" for field in fields.values()):
+        return 1
+    return samples_per_batch(max(sum(field.sample_bytes for field in fields.values()), 1))
+
+
+def fields_of(batch: Batch) -> dict[str, Field]:
+    def field(values: Any) -> Field:
+        if isinstance(values, Ragged | Sparse):
+            kind = "sparse" if isinstance(values, Sparse) else None
+            return Field(values.values.dtype, values.field_shape or (), kind)
+        return Field(str if values.dtype == object else values.dtype, values.shape[1:])
+
+    return {name: field(batch[name]) for name in sorted(batch)}
+
+
 def cut_into_parts(
     recipe: Any, make: Maker, count: int, each: int, batch_size: int, copies: int = 1
 ) -> list[Part]:
-    """`recipe` is a JSON value of all that decides a part but its range.
+    """Splits `count` samples into parts of up to `each`.
 
-    `make` gives `copies` samples for each of the `count`, and those stay in one part.
+    `recipe` is a JSON value of everything that decides a part, except its range. `make` returns
+    `copies` samples for each input sample, and those stay in one part.
     """
     each, count = max(each // copies, 1) * copies, count * copies
     ranges = [(start, min(start + each, count)) for start in range(0, count, each)]
@@ -84,23 +102,24 @@ def cut_into_parts(
     def make_copies(start: int, stop: int) -> Batch:
         return make(start // copies, stop // copies)
 
-    # Once, since it may list every file of a stack.
+    # Hash it once, since it may list every file of a stack.
     digest = checksum(recipe)
     return [
         Part(checksum([digest, *span]), *span, batch_size * copies, make_copies) for span in ranges
     ]
 
 
-def stable_starts(identities: NDArray[np.uint64], most: int) -> list[int]:
-    """Where parts of up to `most` samples start, so that a new sample moves only those near it.
+def stable_starts(identities: NDArray[np.uint64], max_size: int) -> list[int]:
+    """Returns content-defined part boundaries, so that inserting a sample moves only nearby ones.
 
-    A run that is too long is cut before its lowest identity. So whether a sample starts a part
-    depends only on the `most` samples on either side. Parts are half full on average.
+    A run of more than `max_size` samples is cut before its lowest identity. So whether a sample
+    starts a part depends only on the `max_size` samples on either side. Parts are half full on
+    average.
     """
     starts, runs = [], [(0, len(identities))]
     while runs:
         start, stop = runs.pop()
-        if stop - start <= most:
+        if stop - start <= max_size:
             starts.append(start)
         else:
             cut = start + 1 + int(identities[start + 1 : stop].argmin())
@@ -117,16 +136,16 @@ class Preparation:
     version: int
 
     def parts(self, samples: Samples, samples_each: int) -> list[Part]:
-        """The measured samples' parts, then those of each step that adds samples."""
+        """Returns the parts of the measured samples, then those of each step that adds samples."""
         # An upsampled volume is many times its raw size.
         batch_size = 1 if VOLUMES & set(self.fields) else samples_per_batch(samples.bytes_each)
 
         def read(start: int, stop: int) -> Batch:
             return samples.read(start, stop) | {IDENTITY: np.arange(start, stop, dtype=np.uint64)}
 
-        measured, copies = self._finishing(read, 0, synthetic=False), copies_made(self.steps)
-        # It is found from files that a part need not check, so the part's key names it.
-        detector = {"detector": decisive(samples.detector)} if samples.detector else {}
+        measured, copies = self._with_steps(read, 0, synthetic=False), copies_made(self.steps)
+        # The detector is estimated from files that a part may not read, so it is in the key.
+        detector = {"detector": key_settings(samples.detector)} if samples.detector else {}
         parts = cut_into_parts(
             self._recipe(None) | detector, measured, samples.count, samples_each, batch_size, copies
         )
@@ -137,22 +156,22 @@ class Preparation:
                 parts += cut_into_parts(recipe, added, step.count, samples_each, batch_size)
         return parts
 
-    def made_up_parts(self, samples_each: int) -> list[Part]:
-        """Where there are no fields, and the first step makes all the samples."""
+    def synthetic_parts(self, samples_each: int) -> list[Part]:
+        """Returns the parts of a dataset with no fields, whose first step generates all samples."""
         step = self.steps[0]
         assert isinstance(step, AddingStep)
-        with blaming(self.context.files, step):
+        with step_errors(self.context.files, step):
             make = step.bind_maker(self.context, None)
         batch_size = samples_per_batch(sum(values.nbytes for values in make(0, 1).values()))
-        finished = self._finishing(make, 1, synthetic=True)
+        finished = self._with_steps(make, 1, synthetic=True)
         return cut_into_parts(self._recipe(0), finished, step.count, samples_each, batch_size)
 
     def member_parts(
         self, samples: MemberSamples, samples_each: int, left_out: Container[int]
     ) -> list[Part]:
-        """A part is keyed by its own members, so more members leave it as it is.
+        """Returns parts that are keyed by their own members, so adding files does not change them.
 
-        The rows whose numbers are `left_out` move no boundary.
+        Dropping the rows in `left_out` does not move any boundary.
         """
         copies, recipe = copies_made(self.steps), checksum(self._recipe(None))
         each, count = max(samples_each // copies, 1), len(samples.rows)
@@ -166,7 +185,7 @@ class Preparation:
             for start, stop in pairwise([*starts, count])
         ]
         groups = [rows for rows in groups if rows]
-        finish = _MemberFinisher(samples, self.steps, self.context, groups[0][0])
+        finish = _MemberTransform(samples, self.steps, self.context, groups[0][0])
         fields = finish.fields if samples.ragged else None
         shared = self._members(self.steps)
 
@@ -184,22 +203,22 @@ class Preparation:
         return [part(rows) for rows in groups]
 
     def _with_reads(self, parts: list[Part], count: int, copies: int) -> list[Part]:
-        """A stack that has a file for each of the `count` samples is read a few at a time."""
+        """For stacks with one file per sample, records which files each part reads."""
         fields = (field for field in self.fields.values() if isinstance(field, MembersField))
         stacks = [list(images_among(self.context.files, field).values()) for field in fields]
         stacks = [stack for stack in stacks if len(stack) == count]
-        # The first of a stack gives the shape of all.
-        apart = Counter(member for stack in stacks for member in stack[1:])
-        shared = list(Counter(self._members(self.steps)) - apart)
+        # Every part reads a stack's first file, which gives the shape of all.
+        per_sample = Counter(member for stack in stacks for member in stack[1:])
+        shared = list(Counter(self._members(self.steps)) - per_sample)
 
         def reads(part: Part) -> frozenset[Path] | None:
-            own = slice(part.start // copies, part.stop // copies)
-            return _paths([*shared, *(member for stack in stacks for member in stack[own])])
+            rows = slice(part.start // copies, part.stop // copies)
+            return _paths([*shared, *(member for stack in stacks for member in stack[rows])])
 
         return [replace(part, reads=reads(part)) for part in parts] if stacks else parts
 
     def _members(self, steps: Sequence[Step]) -> list[Member]:
-        """Those that are read as arrays, and not as one sample's own."""
+        """Returns the members that are read as shared arrays, and not as a single sample's file."""
         files = self.context.files
         refs = [ref for step in steps for ref in step.arrays()]
         whole = [files.find(each) for ref in refs for each in product_refs(ref, files)]
@@ -207,20 +226,20 @@ class Preparation:
 
     def _adding(self, read: Maker, index: int, step: AddingStep) -> Maker:
         example = chain(self.steps[:index], self.context)(read(0, 1))
-        with blaming(self.context.files, step):
+        with step_errors(self.context.files, step):
             make = step.bind_maker(self.context, example)
-        return self._finishing(make, index + 1, synthetic=True)
+        return self._with_steps(make, index + 1, synthetic=True)
 
-    def _finishing(self, read: Maker, first_step: int, *, synthetic: bool) -> Maker:
+    def _with_steps(self, read: Maker, first_step: int, *, synthetic: bool) -> Maker:
         transform = chain(self.steps[first_step:], self.context)
-        return lambda start, stop: _marked(
+        return lambda start, stop: _with_synthetic_flag(
             transformed(transform, read(start, stop), start), synthetic=synthetic
         )
 
     def _recipe(self, added_by: int | None) -> dict[str, Any]:
-        """All that decides a part but its range, or its members.
+        """Returns everything that decides a part, except its range or its members.
 
-        Inputs count by their bytes: one that was made again may have rounded differently.
+        Inputs are keyed by their bytes, since a recomputed one may have rounded differently.
         """
         steps = [
             step
@@ -229,16 +248,16 @@ class Preparation:
         ]
         return {
             "version": self.version,
-            "fields": decisive(dict(self.fields)),
+            "fields": key_settings(dict(self.fields)),
             # Without the count, so that raising it makes only the new parts.
-            "steps": [decisive(step) | {"count": None} for step in steps],
+            "steps": [key_settings(step) | {"count": None} for step in steps],
             "arrays": [member.digest for member in self._members(steps)],
             "tasks": [self.task_digests[role] for step in steps for role in step.tasks()],
         }
 
 
 def _paths(members: Sequence[Member]) -> frozenset[Path] | None:
-    """None if one of them links to further files."""
+    """Returns the members' paths, or None if one of them links to other files."""
     has_links = any(member.digest != member.sha256 for member in members)
     return None if has_links else frozenset(member.path for member in members)
 
@@ -246,17 +265,16 @@ def _paths(members: Sequence[Member]) -> frozenset[Path] | None:
 def parts_of_shards(
     samples: Dataset, steps: Sequence[Step], context: Context, version: int, samples_each: int
 ) -> list[Part]:
-    """For steps on samples that are already prepared. A part is keyed by its shard's bytes."""
+    """Returns parts that apply steps to prepared samples. Each is keyed by its shard's bytes."""
     transform, start, parts = chain(steps, context), 0, []
-    sample_bytes = sum(field.sample_bytes for field in samples.fields.values())
-    batch_size = 1 if VOLUMES & set(samples.fields) else samples_per_batch(sample_bytes)
+    batch_size = 1 if VOLUMES & set(samples.fields) else batch_size_for(samples.fields)
 
     def make(offset: int, start: int, stop: int) -> Batch:
         batch = samples.read(slice(offset + start, offset + stop))
         return transformed(transform, batch, offset + start)
 
     def cut(offset: int, sha256: str, count: int) -> list[Part]:
-        recipe, of_shard = [version, decisive(steps), sha256], partial(make, offset)
+        recipe, of_shard = [version, key_settings(steps), sha256], partial(make, offset)
         return cut_into_parts(recipe, of_shard, count, samples_each, batch_size, copies_made(steps))
 
     def key_in(place: int, sha256: str, count: int) -> str | None:
@@ -270,26 +288,26 @@ def parts_of_shards(
 
 
 def transformed(transform: Transform, batch: Batch, first: int) -> Batch:
-    """Where the batch is one sample, as a volume is, an error names it by its number `first`."""
+    """Applies `transform`. For a batch of one, such as a volume, errors give its index `first`."""
     try:
         return transform(batch)
     except LonghaulError as error:
         if len(batch[IDENTITY]) > 1:
             raise
-        raise _naming(error, f"number {first}, counted from 0") from None
+        raise _with_sample_name(error, f"number {first}, counted from 0") from None
 
 
-def _naming(error: LonghaulError, sample: str) -> LonghaulError:
-    """On its first line: any others quote the user's code."""
+def _with_sample_name(error: LonghaulError, sample: str) -> LonghaulError:
+    """Adds the sample to an error's first line. Any further lines quote the user's code."""
     first, *rest = str(error).split("\n")
     return LonghaulError("\n".join([f"{first} The sample is {sample}.", *rest]))
 
 
-def _marked(batch: Batch, *, synthetic: bool) -> Batch:
+def _with_synthetic_flag(batch: Batch, *, synthetic: bool) -> Batch:
     return batch | {SYNTHETIC: np.full(len(batch[IDENTITY]), synthetic)}
 
 
-class _MemberFinisher:
+class _MemberTransform:
     """Runs the steps on one member's sample, and names the member if that fails."""
 
     def __init__(
@@ -303,25 +321,25 @@ class _MemberFinisher:
         for name, field in self._fields_of(batch).items():
             if field != self.fields[name]:
                 raise LonghaulError(
-                    f"{self._samples.describe(row)} gives {name} of {_kind(field)}, but "
-                    f"{self._first.names[0]} gives {_kind(self.fields[name])}. {self._samples.cure}"
+                    f"{self._samples.describe(row)} gives {name} of {_describe_field(field)}, but "
+                    f"{self._first.names[0]} gives {_describe_field(self.fields[name])}. "
+                    f"{self._samples.hint}"
                 )
         return batch
 
     def _fields_of(self, batch: Batch) -> dict[str, Field]:
-        fields = {}
-        for name, values in sorted(batch.items()):
-            sides = (None, None) if name in self._samples.ragged else values.shape[1:][-2:]
-            fields[name] = Field(values.dtype, (*values.shape[1:-2], *sides))
+        fields = fields_of(batch)
+        for name in fields.keys() & self._samples.ragged:
+            fields[name] = Field(fields[name].dtype, (*fields[name].shape[:-2], None, None))
         return fields
 
     def _finish(self, row: Row) -> Batch:
         raw = self._samples.read(row)
         try:
-            return _marked(self._transform(raw), synthetic=False)
+            return _with_synthetic_flag(self._transform(raw), synthetic=False)
         except LonghaulError as error:
-            raise _naming(error, self._samples.describe(row)) from None
+            raise _with_sample_name(error, self._samples.describe(row)) from None
 
 
-def _kind(field: Field) -> str:
+def _describe_field(field: Field) -> str:
     return f"{describe(field.shape)} {field.dtype}"

@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 OUTPUTS_PER_BLOCK = 16
-# Enough frames at a time to hide Python's cost, and few enough to stay in the cache.
+# Enough frames at a time to amortise Python's overhead, and few enough to stay in the cache.
 PIXELS_AT_ONCE = 2**17
 
-# Which outputs, from which inputs, by which (outputs, inputs) weights.
+# An output range, an input range, and their (outputs, inputs) weights.
 Block = tuple[slice, slice, NDArray[Any]]
 
 
 def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Counts are worked on as float32; wider floats keep their width."""
+    """Returns float32 for integers and half precision. Wider floats keep their width."""
     return np.promote_types(dtype, np.float32) if dtype.kind in "fc" else np.dtype(np.float32)
 
 
@@ -58,7 +58,7 @@ def _blocks(before: int, after: int, dtype: str, order: Any) -> list[Block]:
 
 
 def _matrix(before: int, after: int) -> NDArray[np.float64]:
-    """(after, before): what smoothing and zooming do to each pixel of a line."""
+    """Returns the (after, before) matrix that smooths and resamples one axis."""
     from scipy import ndimage  # here, because planning imports this module and needs no SciPy
 
     sigma = max(0.0, (before / after - 1) / 2)

@@ -1,4 +1,4 @@
-"""How the arrays in a dataset's files become samples."""
+"""The standard field names, and reading samples from a dataset's stacked arrays."""
 
 import math
 from collections.abc import Mapping
@@ -19,14 +19,14 @@ from longhaul.prepare.fields import RasterField as RasterField
 from longhaul.prepare.fields import RunLengthField as RunLengthField
 from longhaul.prepare.fields import is_stacked, mask_of
 from longhaul.prepare.geometry import Geometry
-from longhaul.prepare.masks import bad_in, cleared, masks_of
+from longhaul.prepare.masks import apply_masks, combined_mask, masks_of
 from longhaul.prepare.positions import position_refs, read_positions
 from longhaul.prepare.screening import ScreenedScan
 from longhaul.prepare.stacks import Stack, images_among, open_stack
 
 # Field name → values, with samples on the first axis.
 Batch = dict[str, NDArray[Any]]
-# One sample's shape; None until the file that decides it is at hand.
+# One sample's shape, or None until the file that decides it is available.
 Shape = tuple[int, ...] | None
 Shapes = dict[str, Shape]
 
@@ -34,7 +34,7 @@ FRAMES = "frames"
 LABELS = "labels"
 # (row, column) of a frame's centre, in the pixels of the labels and the stitched image.
 POSITIONS = "positions"
-# Volumes about a Bragg peak: the complex wave, its modulus, the counts, and the crystal itself.
+# Volumes around a Bragg peak: the complex wave, its modulus, the counts, and the crystal itself.
 DIFFRACTION = "diffraction"
 MAGNITUDE = "magnitude"
 INTENSITY = "intensity"
@@ -44,17 +44,17 @@ VOLUMES = frozenset({DIFFRACTION, MAGNITUDE, INTENSITY, OBJECT})
 IMAGE = "image"
 LABEL = "label"
 MEMBER = "member"
-# Fields that preparation adds: whether a sample has a label, and whether a step made it up.
+# Fields that preparation adds: whether a sample has a label, and whether a step generated it.
 LABELLED = "labelled"
 SYNTHETIC = "synthetic"
-# Those that it adds to a scan: which pixels of a frame measured something, how many of the raw
-# frame's did not, and whether none did.
+# Fields added to a scan: each frame's valid pixels, the number of missing pixels in the raw frame,
+# and whether the frame is blank.
 VALID = "valid_pixels"
 MISSING_COUNT = "missing_pixels"
 BLANK = "blank_frame"
-# Where a reconstruction has corrected the positions, these are the file's. Splits go by them.
+# The file's original positions, if a reconstruction corrected them. Splits use these.
 STATED_POSITIONS = "stated_positions"
-# A sample's number, or a hash of its member's name. It decides its noise, and a random split.
+# A sample's index, or a hash of its member's name. It seeds its noise, and decides a random split.
 IDENTITY = "identity"
 ADDED = (IDENTITY, LABELLED, MEMBER, SYNTHETIC, VALID, MISSING_COUNT, BLANK, STATED_POSITIONS)
 
@@ -62,12 +62,12 @@ MAX_SCAN_PIXELS = 2**28
 
 
 def is_scan(fields: Mapping[str, FieldSource]) -> bool:
-    """Whether the frames are a detector's, and so may have missing pixels."""
+    """Returns whether the frames come from a detector, and so may have missing pixels."""
     return is_stacked(fields) and {FRAMES, POSITIONS} <= fields.keys()
 
 
 def members_read(fields: Mapping[str, FieldSource], files: Files) -> list[Member]:
-    """All that `Samples` reads."""
+    """Returns every member that `Samples` reads."""
     found: list[Member] = []
     for _, field in sorted(fields.items()) if is_stacked(fields) else ():
         if isinstance(field, ArrayField):
@@ -80,12 +80,12 @@ def members_read(fields: Mapping[str, FieldSource], files: Files) -> list[Member
 
 
 class Samples:
-    """The raw samples of a dataset. Making one reads only headers, masks and positions."""
+    """The raw samples of a dataset. Creating it reads only headers, masks and positions."""
 
     def __init__(self, fields: Mapping[str, FieldSource], files: Files) -> None:
         self._where = f"datasets.{files.dataset}.fields"
         self._rasters = {n: f for n, f in fields.items() if isinstance(f, RasterField)}
-        # By which the positions became pixels, if they were lengths.
+        # The geometry that converted the positions to pixels, if they were lengths.
         self.geometry: Geometry | None = None
         stacks, self._masks = {}, {}
         for name, field in fields.items():
@@ -125,12 +125,12 @@ class Samples:
 
     @property
     def detector(self) -> Detector | None:
-        """Of a scan. It reads some of the frames."""
+        """A scan's detector defects. Finding them reads some of the frames."""
         return self._scan.detector if self._scan else None
 
     def masked_pixels(self) -> dict[str, int]:
-        """In the first image of each field that has a mask."""
-        bad = {name: bad_in(masks, 0, 1) for name, masks in self._masks.items()}
+        """Counts the masked pixels in the first image of each field that has a mask."""
+        bad = {name: combined_mask(masks, 0, 1) for name, masks in self._masks.items()}
         return {name: int(each.sum()) for name, each in bad.items() if each is not None}
 
     def read(self, start: int, stop: int) -> Batch:
@@ -166,10 +166,10 @@ class Samples:
         values = self._stored(name, start, stop)
         if name == INTENSITY:
             # In a measured volume, NaN is missing data.
-            good = cleared(np.ones(values.shape, bool), self._masks[name], start)
+            good = apply_masks(np.ones(values.shape, bool), self._masks[name], start)
             return values if good.all() else np.where(good, values, np.float32(np.nan))
         if self._masks.get(name):
-            values = cleared(values, self._masks[name], start)
+            values = apply_masks(values, self._masks[name], start)
         if values.dtype.kind in "fc" and not np.isfinite(values).all():
             first = start + int(np.argwhere(~np.isfinite(values))[0, 0])
             raise LonghaulError(
@@ -194,7 +194,7 @@ class Samples:
         return axes
 
     def _holds_images(self, name: str, stack: Stack) -> bool:
-        """Otherwise an array of two axes is a table, with a row for each sample."""
+        """Returns whether a 2D array is one image, and not a table with a row for each sample."""
         if name in (IMAGE, LABEL) or (name in (FRAMES, LABELS) and stack.array.holds_images):
             return True
         return name == FRAMES and self._arrays.keys() <= {FRAMES, POSITIONS}
@@ -218,14 +218,14 @@ class Samples:
 
 
 def validity_fields(valid: NDArray[np.bool_]) -> Batch:
-    """For raw frames (n, rows, columns) with those valid pixels."""
+    """Returns the validity fields of raw frames, from their mask (n, rows, columns)."""
     missing = np.array([each.size - np.count_nonzero(each) for each in valid], np.int32)
     return {VALID: valid, MISSING_COUNT: missing, BLANK: missing == valid[0].size}
 
 
 def fractions(positions: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Positions (n, 2) as fractions of the scan's extent, from 0 up to but not reaching 1."""
+    """Returns positions (n, 2) as fractions of the scan's extent, in [0, 1)."""
     low, extent = positions.min(axis=0), np.ptp(positions, axis=0)
-    # Rounded, so that a scan line that lies on a boundary falls on the same side for everyone.
+    # Rounded, so that a scan line on a boundary falls on the same side on every machine.
     share = np.round((positions - low) / np.where(extent > 0, extent, 1), 9)
     return np.asarray(np.minimum(share, 1 - 1e-9))

@@ -1,4 +1,4 @@
-"""Samples that are images, each in a file of its own, with or without masks."""
+"""Image datasets with one file per image, with or without segmentation masks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
-from longhaul.formats.arrays import MOST_CHANNELS_LAST
+from longhaul.formats.arrays import MAX_CHANNELS_LAST
 from longhaul.formats.members import ArrayRef, Files, Member
-from longhaul.formats.run_lengths import Runs, painted, read_run_lengths
+from longhaul.formats.run_lengths import Runs, decode_mask, read_run_lengths
 from longhaul.formats.signatures import PICTURES, format_of
 from longhaul.prepare.members import MemberSamples, Row
 from longhaul.prepare.pairing import keyed, masks_of, stem
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from longhaul.formats.pictures import Picture
 
 NAME_BYTES = 256
-# Of red, green and blue in grey, by ITU-R BT.601.
+# The weights of red, green and blue in grey, from ITU-R BT.601.
 LUMA = (0.299, 0.587, 0.114)
 
 
@@ -51,17 +51,20 @@ def member_names(batch: Batch) -> list[str]:
 
 @dataclass(frozen=True, slots=True)
 class _EncodedMask(Member):
-    """Its sha256 is that of its runs, so the CSV's other rows have no part in its key."""
+    """A run-length mask.
+
+    Its sha256 covers only its runs, so other CSV rows do not affect its key.
+    """
 
     runs: tuple[Runs, ...] = ()
 
 
 class ImageSamples(MemberSamples):
-    """An image is (channels, H, W), and its mask is uint8 (H, W)."""
+    """Reads each image as (channels, H, W), and its mask as uint8 (H, W)."""
 
-    cure = (
+    hint = (
         f"In the field {IMAGE}, `ragged: true` allows any size, and `channels` mixes grey with "
-        "colour. Save all at one depth of bits."
+        "colour. Save all images with the same bit depth."
     )
 
     def __init__(self, fields: Mapping[str, FieldSource], files: Files) -> None:
@@ -89,7 +92,7 @@ class ImageSamples(MemberSamples):
 
     def read(self, row: Row) -> Batch:
         image = self._read_image(row)
-        # The end of a longer name tells it from others best.
+        # Keep the end of a long name, which is its most distinctive part.
         name = row.names[0].encode(errors="replace")[-NAME_BYTES:].ljust(NAME_BYTES, b"\0")
         sample = {IMAGE: image, MEMBER: np.frombuffer(name, np.uint8)}
         if self._label:
@@ -103,7 +106,7 @@ class ImageSamples(MemberSamples):
     def _without_masks(
         self, images: dict[str, Member], masks: dict[str, Member]
     ) -> dict[str, Member]:
-        """The pattern *.png fits 7_mask.png too."""
+        """Removes masks from the images, since the pattern *.png also matches 7_mask.png."""
         if not (rest := {name: each for name, each in images.items() if name not in masks}):
             raise LonghaulError(f"{self._where} takes the images too. Narrow its `members`.")
         return rest
@@ -149,7 +152,7 @@ class ImageSamples(MemberSamples):
             return colours.repeat(wanted, 0)
         if len(colours) != len(LUMA):
             raise LonghaulError(f"{where} has {len(colours)} channels. Leave `channels` out.")
-        grey = np.stack([share * each for share, each in zip(LUMA, colours, strict=True)]).sum(0)
+        grey = np.stack([weight * each for weight, each in zip(LUMA, colours, strict=True)]).sum(0)
         return np.asarray(grey if colours.dtype.kind == "f" else grey.round(), colours.dtype)[None]
 
     def _read_mask(self, row: Row, shape: tuple[int, ...]) -> NDArray[np.uint8]:
@@ -158,7 +161,7 @@ class ImageSamples(MemberSamples):
         assert isinstance(self._label, MembersField | RunLengthField)
         member, where = row.members[1], self._files.where(self._label.file, row.names[1])
         if isinstance(member, _EncodedMask):
-            return painted(member.runs, shape, where)
+            return decode_mask(member.runs, shape, where)
         assert isinstance(self._label, MembersField)
         mask = as_mask(self._picture(member, self._label, where), where)
         if mask.shape != shape:
@@ -179,7 +182,7 @@ class ImageSamples(MemberSamples):
                 raise LonghaulError(
                     f"{where} is {describe(values.shape)} {values.dtype}. Save one real image."
                 )
-            if values.ndim == 3 and values.shape[-1] <= MOST_CHANNELS_LAST:
+            if values.ndim == 3 and values.shape[-1] <= MAX_CHANNELS_LAST:
                 values = np.moveaxis(values, -1, 0)
             picture = Picture(values.reshape(-1, *values.shape[-2:]))
         if picture.colours.dtype.kind == "f" and not np.isfinite(picture.colours).all():

@@ -1,4 +1,4 @@
-"""A field as one array, with its samples on the first axes."""
+"""Opens a field as one array, with its samples on the leading axes."""
 
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -8,27 +8,38 @@ from numpy.typing import NDArray
 from longhaul.errors import LonghaulError
 from longhaul.formats.arrays import Array, joined
 from longhaul.formats.members import Files, Member
-from longhaul.formats.opening import LeftToTheJob, format_of
+from longhaul.formats.opening import DeferredToJob, format_of
 from longhaul.prepare.fields import ArrayField, MembersField
 
 if TYPE_CHECKING:
     from longhaul.formats.scans import Scan
 
-# Of the notes that lie among images.
-NOTES = (".txt", ".md", ".csv", ".json", ".xml", ".yaml", ".yml", ".log", ".pdf", ".html")
+# The extensions of text files that are often stored among images, and are skipped.
+NON_IMAGE_SUFFIXES = (
+    ".txt",
+    ".md",
+    ".csv",
+    ".json",
+    ".xml",
+    ".yaml",
+    ".yml",
+    ".log",
+    ".pdf",
+    ".html",
+)
 
 
 @dataclass(frozen=True)
 class Stack:
     array: Array
-    sample_axes: int | None  # None where the field's name is to decide
-    scan: "Scan | None" = None  # what its file says of it, if that follows a standard
+    sample_axes: int | None  # None to infer it from the field's name
+    scan: "Scan | None" = None  # the metadata of a CXI or NeXus file
     member: Member | None = None  # that file
 
 
 @dataclass(frozen=True)
-class _Unopened(Array):
-    """One image of many. It is taken to be like the first, until it is read."""
+class _LazyImage(Array):
+    """One image of a stack, opened lazily. It is assumed to match the first until it is read."""
 
     member: Member
     name: str | None
@@ -48,7 +59,7 @@ def scan_in(member: Member, array: str | None, where: str, files: Files) -> "Sca
     if format_of(span := member.span(where)) != "HDF5":
         return None
     if files.planning:
-        raise LeftToTheJob
+        raise DeferredToJob
     from longhaul.formats.scans import read_scan
 
     return read_scan(span, array, where)
@@ -56,7 +67,9 @@ def scan_in(member: Member, array: str | None, where: str, files: Files) -> "Sca
 
 def images_among(files: Files, field: MembersField) -> dict[str, Member]:
     found = files.matching(field.file, field.members)
-    return {n: member for n, member in found if not n.lower().endswith(NOTES)} or dict(found)
+    return {n: member for n, member in found if not n.lower().endswith(NON_IMAGE_SUFFIXES)} or dict(
+        found
+    )
 
 
 def open_stack(
@@ -67,7 +80,7 @@ def open_stack(
     *,
     may_have_channels: bool = False,
 ) -> Stack:
-    """A sample has `rank` axes, unless the field says otherwise. `where` names the field."""
+    """Opens a field whose samples have `rank` axes by default. `where` names it in errors."""
     if isinstance(field, ArrayField):
         stack = _opened(files.find(field), field.array, files.describe(field), files)
         array, axes = stack.array, field.sample_axes
@@ -84,7 +97,7 @@ def open_stack(
     shape, dtype = first.array.shape, first.array.dtype.newbyteorder("=")
     pieces: list[Array]
     if len(shape) <= 2:
-        pieces = [_Unopened(shape, dtype, each, field.array, n) for n, each in members.items()]
+        pieces = [_LazyImage(shape, dtype, each, field.array, n) for n, each in members.items()]
     else:
         opened = (_opened(each, field.array, n, files).array for n, each in members.items())
         pieces = [_samples_first(array.without_channels(), rank, where) for array in opened]
@@ -93,21 +106,23 @@ def open_stack(
 
 
 def _with_channels(array: Array, where: str, *, is_allowed: bool) -> Stack:
-    """Each sample is (channels, H, W), wherever the file has its channels."""
+    """Transposes each sample to (channels, H, W), wherever the file stores its channels."""
     *leading, rows, columns = range(len(array.shape))
-    counting = [axis for axis in leading if axis not in array.channel_axes]
+    sample_axes = [axis for axis in leading if axis not in array.channel_axes]
     if not is_allowed:
         raise LonghaulError(
-            f"{where} takes one number for each pixel, but {array.called} of shape {array.shape} "
+            f"{where} takes one number for each pixel, but {array.label} of shape {array.shape} "
             "declares channels or colours. Save one channel; or, if they are not channels, say "
             "how many axes count samples, with `sample_axes`."
         )
-    return Stack(array.transposed((*counting, *array.channel_axes, rows, columns)), len(counting))
+    return Stack(
+        array.transposed((*sample_axes, *array.channel_axes, rows, columns)), len(sample_axes)
+    )
 
 
 def _opened(member: Member, name: str | None, where: str, files: Files) -> Stack:
     scan = scan_in(member, name, where, files)
-    # An entry, or no name at all, stands for the frames that the standard points to.
+    # An entry's name, or no name, means the frames that the CXI or NeXus standard points to.
     if scan and scan.frames and "/" not in (name or "").strip("/"):
         name = scan.frames
     is_frames = scan and scan.frames == f"/{(name or '').strip('/')}"
@@ -117,7 +132,7 @@ def _opened(member: Member, name: str | None, where: str, files: Files) -> Stack
 
 
 def _samples_first(array: Array, rank: int, where: str) -> Array:
-    """MATLAB's users stack images on the last axis, and those who write for it often do not."""
+    """Moves the sample axes first. MATLAB arrays usually have them last, but not always."""
     shape = array.shape
     if not array.is_matlab or len(shape) <= rank:
         return array
@@ -125,7 +140,7 @@ def _samples_first(array: Array, rank: int, where: str) -> Array:
     if is_last == is_first:
         count = len(shape) - rank
         raise LonghaulError(
-            f"{where} is a MATLAB array of size {shape}, whose samples may be counted by either "
+            f"{where} is a MATLAB array of size {shape}, whose sample axes could be at either "
             f"end. Set `sample_axes` to -{count} for the last, or to {count} for the first."
         )
     return array if is_first else array.with_last_axes_first(len(shape) - rank)

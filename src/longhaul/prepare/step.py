@@ -1,11 +1,11 @@
-"""What a preparation step is, and running a list of them."""
+"""The interface of a preparation step, and running a list of steps."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,16 +13,20 @@ from pydantic import PositiveInt
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import ArrayRef, Files
+from longhaul.prepare.ragged import is_dense
 from longhaul.prepare.samples import FRAMES, VALID, Batch, Shape, Shapes
 from longhaul.schema import Name, Settings
 
 Transform = Callable[[Batch], Batch]
-# From (start, stop) to those samples.
+# Returns the samples from start to stop.
 Maker = Callable[[int, int], Batch]
 
 
 class UnfitError(Exception):
-    """A step cannot take its input. The message gives the cause and cure, but not the place."""
+    """A step cannot accept its input.
+
+    The message gives the cause and the fix, and `step_errors` adds the step's place in the config.
+    """
 
 
 @dataclass(frozen=True)
@@ -31,19 +35,26 @@ class Context:
 
     files: Files
     tasks: Mapping[str, Path]  # the folders of earlier tasks, by role
-    epoch: int = 0  # of the training, for steps that run while it loads
-    only_copy: int | None = None  # where a step makes several, and just that one is wanted
-    is_loading: bool = False  # and so runs beside a training
+    epoch: int = 0  # the training epoch, for steps that run in the data loader
+    only_copy: int | None = None  # set if a step makes several copies, and only one is wanted
+    is_loading: bool = False  # whether the step runs in the data loader, during training
 
 
 class Step(Settings):
-    """A step treats each sample alone, so no result depends on batches, parts or workers."""
+    """A preparation step.
+
+    It must treat each sample independently, so that results do not depend on batches, parts or
+    workers.
+    """
+
+    # Whether it can read a field that is ragged, sparse or text.
+    TAKES_RAGGED: ClassVar[bool] = False
 
     step: str
 
     @property
     def copies(self) -> int:
-        """How many samples it makes of each. They lie together, and share an identity."""
+        """How many samples it makes from each. They are consecutive, and share an identity."""
         return 1
 
     @property
@@ -51,34 +62,39 @@ class Step(Settings):
         return False
 
     @property
-    def stands_alone(self) -> bool:
-        """Whether it needs nothing but the sample."""
+    def is_augmentation(self) -> bool:
+        """Whether it is for training samples alone."""
+        return False
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether it needs only the sample, and no other arrays or tasks."""
         return not self.arrays() and not self.tasks()
 
     @property
     def reads(self) -> tuple[str, ...]:
-        """If it stands alone: the fields that it works on, whichever of them is there."""
+        """For a self-contained step: the fields that it works on, where present."""
         return ()
 
     @property
     def writes(self) -> tuple[str, ...]:
-        """If it stands alone: the fields that it makes or changes."""
+        """For a self-contained step: the fields that it creates or changes."""
         return self.reads
 
     def arrays(self) -> tuple[ArrayRef, ...]:
-        """The arrays in the dataset's files that it reads whole."""
+        """Returns the arrays in the dataset's files that it reads in full."""
         return ()
 
     def tasks(self) -> tuple[str, ...]:
-        """The roles of the earlier tasks that it reads."""
+        """Returns the roles of the earlier tasks that it reads."""
         return ()
 
     def shapes_after(self, shapes: Shapes, files: Files) -> Shapes:
-        """The fields' shapes after this step. `files` has those that are at hand so far."""
+        """Returns the fields' shapes after this step. `files` has the files available so far."""
         return shapes
 
     def bind(self, context: Context) -> Transform:
-        """Load what the step needs, once for all batches."""
+        """Loads what the step needs, once, and returns the function to apply to each batch."""
         return lambda batch: batch
 
 
@@ -97,7 +113,7 @@ class FieldStep(Step):
     def apply_to_frames(
         self, frames: NDArray[Any], valid: NDArray[np.bool_]
     ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """For a scan's frames, which are 0 at their missing pixels: both, after the step."""
+        """Transforms a scan's frames, whose missing pixels are 0, and their valid mask."""
         return self.apply(frames), valid
 
     def shape_after(self, shape: Shape) -> Shape:
@@ -118,12 +134,17 @@ class FieldStep(Step):
 
 
 class AddingStep(Step):
-    """A step that adds samples. They go through the later steps, and serve only for training."""
+    """A step that adds samples. They go through the later steps, and are used only for training."""
 
     count: PositiveInt
 
+    @property
+    def replaces_samples(self) -> bool:
+        """Whether the model trains on the new samples alone, and all measured ones are held out."""
+        return False
+
     def bind_maker(self, context: Context, example: Batch | None) -> Maker:
-        """What makes the new samples, with the fields, shapes and dtypes of any `example`."""
+        """Returns a generator of new samples, with the fields, shapes and dtypes of `example`."""
         raise NotImplementedError
 
 
@@ -146,7 +167,8 @@ def describe(shape: Sequence[int | None]) -> str:
 
 
 @contextmanager
-def blaming(files: Files, step: Step) -> Iterator[None]:
+def step_errors(files: Files, step: Step) -> Iterator[None]:
+    """Turns an UnfitError into a LonghaulError that names the step and its place in the config."""
     try:
         yield
     except UnfitError as error:
@@ -156,26 +178,34 @@ def blaming(files: Files, step: Step) -> Iterator[None]:
 
 def shapes_after(steps: Sequence[Step], shapes: Shapes, files: Files) -> Shapes:
     for step in steps:
-        with blaming(files, step):
-            if any(None in (shape or ()) for shape in shapes.values()):
-                raise UnfitError(
-                    "it would run on stored samples of differing sizes. Move it to the prepare "
-                    "list of the dataset that has the files"
-                )
+        with step_errors(files, step):
+            _check_takes(step, [name for name, shape in shapes.items() if None in (shape or ())])
             shapes = step.shapes_after(shapes, files)
         shapes = shapes | ({VALID: shapes[FRAMES]} if {VALID, FRAMES} <= shapes.keys() else {})
     return shapes
 
 
+def _check_takes(step: Step, ragged: Sequence[str]) -> None:
+    """A step that copies samples or reads other files handles every field."""
+    handles_all = step.copies > 1 or not step.is_self_contained
+    for name in () if step.TAKES_RAGGED else ragged:
+        if handles_all or name in step.reads:
+            raise UnfitError(
+                f"{name} holds text, or stored samples of differing sizes. Use a Python step or, "
+                "for image files, move this one to the prepare list of their dataset"
+            )
+
+
 def chain(steps: Sequence[Step], context: Context) -> Transform:
     bound = []
     for step in steps:
-        with blaming(context.files, step):
+        with step_errors(context.files, step):
             bound.append((step, step.bind(context)))
 
     def run(batch: Batch) -> Batch:
         for step, transform in bound:
-            with blaming(context.files, step):
+            with step_errors(context.files, step):
+                _check_takes(step, [name for name in batch if not is_dense(batch, name)])
                 batch = transform(batch)
         return batch
 

@@ -1,7 +1,7 @@
-"""Line charts, as the coordinates that the page's SVG draws.
+"""Computes the coordinates of the line charts that the page draws as SVG.
 
 A page may hold hundreds, in a light or a dark theme, so matplotlib only chooses their ticks.
-To draw one, it takes over 40 times as long, and gives 8 times the bytes.
+Drawing one with matplotlib takes over 40 times as long, and gives 8 times the bytes.
 """
 
 import math
@@ -13,8 +13,8 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 
 WIDTH, HEIGHT = 440, 270
 LEFT, RIGHT, TOP, BOTTOM = 58, 426, 22, 228
-MOST_POINTS = 400
-# A line with so few points shows each of them.
+MAX_POINTS = 400
+# A line with at most this many points gets a marker at each.
 FEW_POINTS = 20
 # Values that span more than this factor get a logarithmic axis.
 WIDE_SPAN = 20
@@ -23,7 +23,7 @@ LABEL_GAP = 20
 
 @dataclass(frozen=True)
 class Series:
-    label: str  # empty for one that the legend leaves out
+    label: str  # empty to leave it out of the legend
     xs: Sequence[float]
     ys: Sequence[float]
     style: str  # its CSS classes
@@ -44,7 +44,7 @@ class Chart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     lines: list[Line]
-    marks: list[tuple[float, str]]  # upright lines; a label is empty where there is no room
+    marks: list[tuple[float, str]]  # vertical lines; a label is empty where there is no room
 
 
 @dataclass(frozen=True)
@@ -77,45 +77,45 @@ def line_chart(
     marks: Sequence[tuple[float, str]] = (),
     y_range: tuple[float, float] | None = None,
 ) -> Chart | None:
-    """The x axis starts at 0. Points that are not finite are left out; None if all are."""
+    """Lays out a chart whose x axis starts at 0. Drops non-finite points; None if none is left."""
     points = [_finite(each) for each in series]
     if not any(len(each) for each in points):
         return None
     xs, ys = np.concatenate(points).T
-    across = _Axis(min(xs.min(), 0), xs.max() if xs.max() > 0 else 1, LEFT, RIGHT)
-    up = _Axis(*y_range, BOTTOM, TOP) if y_range else _spanning(ys.min(), ys.max())
+    x_axis = _Axis(min(xs.min(), 0), xs.max() if xs.max() > 0 else 1, LEFT, RIGHT)
+    y_axis = _Axis(*y_range, BOTTOM, TOP) if y_range else _spanning(ys.min(), ys.max())
     lines = []
     for each, kept in zip(series, points, strict=True):
-        placed = [(across.place(x), up.place(y)) for x, y in _thinned(kept).tolist()]
+        placed = [(x_axis.place(x), y_axis.place(y)) for x, y in _downsampled(kept).tolist()]
         path = "M" + "L".join(f"{x:g} {y:g}" for x, y in placed)
         has_dots = len(placed) == 1 or (len(placed) <= FEW_POINTS and len(series) <= 2)
         lines += [Line(each.label, each.style, path, placed * has_dots)] if placed else []
     labelled, last = [], -math.inf
-    for x, label in ((across.place(x), label) for x, label in marks):
+    for x, label in ((x_axis.place(x), label) for x, label in marks):
         labelled.append((x, label * (x - last >= LABEL_GAP)))
         last = x if labelled[-1][1] else last
-    x_ticks = across.ticks(are_whole=bool((xs % 1 == 0).all()))
-    y_label += " (log scale)" * up.is_log
-    return Chart(x_label, y_label, x_ticks, up.ticks(), lines, labelled)
+    x_ticks = x_axis.ticks(are_whole=bool((xs % 1 == 0).all()))
+    y_label += " (log scale)" * y_axis.is_log
+    return Chart(x_label, y_label, x_ticks, y_axis.ticks(), lines, labelled)
 
 
 def _finite(series: Series) -> np.ndarray:
     points = np.column_stack([series.xs, series.ys]).astype(np.float64)
-    # Also so large that a difference of two would not be finite.
+    # Also drop values so large that their difference would overflow.
     return np.asarray(points[(np.abs(points) < 1e300).all(axis=1)])
 
 
-def _thinned(points: np.ndarray) -> np.ndarray:
-    """The ends, and the lowest and highest of each stretch: so that a spike still shows."""
-    if len(points) <= MOST_POINTS:
+def _downsampled(points: np.ndarray) -> np.ndarray:
+    """Downsamples to the ends and each interval's minimum and maximum, so that spikes survive."""
+    if len(points) <= MAX_POINTS:
         return points
-    stretches = np.array_split(np.arange(len(points)), MOST_POINTS // 2)
-    kept = {int(s[pick(points[s, 1])]) for s in stretches for pick in (np.argmin, np.argmax)}
+    intervals = np.array_split(np.arange(len(points)), MAX_POINTS // 2)
+    kept = {int(s[pick(points[s, 1])]) for s in intervals for pick in (np.argmin, np.argmax)}
     return points[sorted(kept | {0, len(points) - 1})]
 
 
 def _spanning(low: float, high: float) -> _Axis:
     if low > 1e-300 and high > WIDE_SPAN * low:
         return _Axis(low / 1.2, high * 1.2, BOTTOM, TOP, is_log=True)
-    room = max(0.06 * (high - low), 1e-3 * abs(high)) or 1
-    return _Axis(low - room if low < 0 else max(low - room, 0), high + room, BOTTOM, TOP)
+    padding = max(0.06 * (high - low), 1e-3 * abs(high)) or 1
+    return _Axis(low - padding if low < 0 else max(low - padding, 0), high + padding, BOTTOM, TOP)

@@ -1,4 +1,4 @@
-"""The table of experiments: the settings in which they differ, and what came of each."""
+"""Chooses the columns for the table of experiments: settings that differ, and main metrics."""
 
 import json
 from collections import defaultdict
@@ -10,22 +10,21 @@ from longhaul.fetch.settings import ALGORITHMS
 from longhaul.report.wording import is_number
 from longhaul.schema import flattened
 
-OF_THE_DATASET = "dataset."
-MOST_COLUMNS = 24
+DATASET_PREFIX = "dataset."
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """One row: an experiment's results on one dataset."""
+class Compared:
+    """An experiment's settings, and its metrics on one dataset."""
 
     settings: dict[str, Any]  # by dotted name
     metrics: dict[str, Any]
 
 
 def named_settings(own: dict[str, Any], of_the_dataset: dict[str, Any]) -> dict[str, Any]:
-    """By the dotted names that the config has them under."""
+    """An experiment's and its dataset's settings, by their dotted names in the config."""
     theirs = {
-        OF_THE_DATASET + name: value
+        DATASET_PREFIX + name: value
         for name, value in flat_settings(of_the_dataset).items()
         if name.rpartition(".")[2] not in ALGORITHMS
     }
@@ -33,7 +32,7 @@ def named_settings(own: dict[str, Any], of_the_dataset: dict[str, Any]) -> dict[
 
 
 def flat_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """A list of steps is given by their kinds, and then each step's parameters."""
+    """By dotted name. A list of steps gives one entry for their names, and one per parameter."""
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         items = value if isinstance(value, list) else []
@@ -52,8 +51,11 @@ def flat_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def differing_settings(rows: Sequence[Candidate]) -> list[str]:
-    """Those in which rows differ that share a model or a dataset. Others differ in nearly all."""
+def differing_settings(rows: Sequence[Compared]) -> list[str]:
+    """The settings that differ among rows with the same model or the same dataset.
+
+    Rows that share neither would differ in nearly every setting.
+    """
     by_model, by_dataset = _grouped(rows, "model.name", "run"), _grouped(rows, "dataset")
     first = ("model.name", "dataset", "run")
 
@@ -65,12 +67,12 @@ def differing_settings(rows: Sequence[Candidate]) -> list[str]:
 
     names = dict.fromkeys(name for row in rows for name in row.settings)
     return sorted(
-        filter(differs, names), key=lambda n: (n not in first, n.startswith(OF_THE_DATASET))
+        filter(differs, names), key=lambda n: (n not in first, n.startswith(DATASET_PREFIX))
     )
 
 
-def leading_metrics(rows: Sequence[Candidate]) -> list[str]:
-    """Scores, and counts that differ; nested ones only where a row has no others."""
+def main_metrics(rows: Sequence[Compared]) -> list[str]:
+    """Floats, then integers that differ. Nested ones count only if a row has no top-level float."""
     names: dict[str, None] = {}
     for row in rows:
         numbers = [name for name, value in row.metrics.items() if is_number(value)]
@@ -91,9 +93,9 @@ def leading_metrics(rows: Sequence[Candidate]) -> list[str]:
     return sorted(kept, key=lambda name: (not is_score(name), not differs(name)))
 
 
-def _grouped(rows: Sequence[Candidate], *settings: str) -> list[Sequence[Candidate]]:
-    """By the first of these settings that a row has."""
-    groups: dict[Any, list[Candidate]] = defaultdict(list)
+def _grouped(rows: Sequence[Compared], *settings: str) -> list[Sequence[Compared]]:
+    """Groups the rows by the value of the first of these settings that each has."""
+    groups: dict[Any, list[Compared]] = defaultdict(list)
     for row in rows:
         groups[next(filter(None, map(row.settings.get, settings)), None)].append(row)
     return list(groups.values())

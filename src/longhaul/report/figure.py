@@ -1,4 +1,4 @@
-"""Figures of a scan: a model's images beside a reference's, and labels beside their probe."""
+"""Ptychography figures: a model's images next to a reference, and labels next to their probe."""
 
 import math
 from collections.abc import Mapping
@@ -103,7 +103,7 @@ def _outline(panel: Axes, mask: NDArray[np.bool_]) -> None:
 
 
 def scale_bar_m(width_m: float) -> float:
-    """A round length, of at most a quarter of the width."""
+    """Returns a round length of at most a quarter of the width."""
     power = 10.0 ** math.floor(math.log10(width_m / 4))
     return max((n * power for n in (2, 5) if n * power <= width_m / 4), default=power)
 

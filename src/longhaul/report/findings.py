@@ -1,4 +1,7 @@
-"""Reading what results hold. Users' stages write these files too, so none of them is trusted."""
+"""Reads the metrics, history and figures among a task's outputs.
+
+User-defined stages write these files too, so their sizes and contents are checked.
+"""
 
 import base64
 import io
@@ -18,15 +21,15 @@ from longhaul.report.frc import RingCorrelation, ring_correlation
 from longhaul.report.lineage import Entry
 from longhaul.report.pairs import FOUND, REFERENCE
 from longhaul.report.privacy import Censor
-from longhaul.report.reading import Unreadable, content_of, object_in, require_few
+from longhaul.report.reading import Unreadable, check_value_count, read_json_object, read_limited
 from longhaul.schema import flattened
 
 METRICS, HISTORY, PREDICTIONS = "metrics.json", "history.csv", "predictions.h5"
 MEDIA = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".svg": "svg+xml"}
 FIGURES_A_TASK = 6
-MOST_CURVES = 24
-# Of a figure, and of each image or stack that is correlated.
-MOST_PIXELS = 2**26
+MAX_CURVES = 24
+# The limit for a figure, and for each image or stack that is correlated.
+MAX_PIXELS = 2**26
 SMALLER_SIDES_PX = (1600, 1100, 800, 560, 400, 280)
 
 
@@ -39,7 +42,7 @@ class Figure:
 
 @dataclass
 class Findings:
-    """Of one task."""
+    """What the report shows of one task's outputs."""
 
     entry: Entry
     metrics: dict[str, Any] = field(default_factory=dict)  # by dotted name
@@ -59,7 +62,7 @@ class Findings:
 
     @property
     def resolutions(self) -> dict[str, float | None]:
-        """As further metrics."""
+        """The FRC resolutions, as extra metrics."""
         found = {}
         for quantity, rings in self.rings.items():
             found[f"{quantity}_resolution_px"] = period = rings.resolution_px
@@ -75,7 +78,7 @@ def figures_among(outputs: Mapping[str, Path]) -> list[str]:
 def read_findings(
     entry: Entry, outputs: Mapping[str, Path], figure_bytes: int, censor: Censor
 ) -> Findings:
-    """A figure that is larger than `figure_bytes` is reduced."""
+    """Reads a task's outputs. A figure larger than `figure_bytes` is downscaled."""
     findings, figures = Findings(entry), figures_among(outputs)
     if len(figures) > FIGURES_A_TASK:
         findings.warnings.append(f"Only {FIGURES_A_TASK} of {len(figures):,} figures are shown.")
@@ -84,14 +87,15 @@ def read_findings(
             continue
         try:
             if name == METRICS:
-                _read_metrics(findings, censor(object_in(path)))
+                _read_metrics(findings, censor(read_json_object(path)))
             elif name == HISTORY:
                 _read_history(findings, path, censor)
             elif name == PREDICTIONS:
                 _compare_images(findings, path)
             else:
                 findings.figures.append(_figure(censor(name), path, figure_bytes))
-        except Exception as error:  # Each library has its own, and one file must not cost the page.
+        # Libraries raise many types, and one bad file must not fail the page.
+        except Exception as error:
             cause = str(error).replace(str(path), name)
             if isinstance(error, Unreadable):
                 cause = f"it{cause.removeprefix(name)}."
@@ -108,24 +112,24 @@ def _read_metrics(findings: Findings, stored: dict[str, Any]) -> None:
 
 
 def _read_history(findings: Findings, path: Path, censor: Censor) -> None:
-    """From the first line that names `epoch` on."""
-    text = tables.decoded(content_of(path))
-    require_few(path, sum(map(text.count, ("\n", *tables.SEPARATORS))))
+    """Reads history.csv, whose header is the first line that has an `epoch` column."""
+    text = tables.decoded(read_limited(path))
+    check_value_count(path, sum(map(text.count, ("\n", *tables.SEPARATORS))))
     table = tables.find_table(
         text, path.name, lambda c: len(c) > 1 and "epoch" in map(str.lower, c)
     )
     if table is None:
         raise ValueError("it needs a column named epoch, and one for each loss.")
     names = [cell.lower() for cell in table.header.cells]
-    require_few(path, len(names) * text.count("\n"))
+    check_value_count(path, len(names) * text.count("\n"))
     numbers = table.frame().map(_number, separator=table.separator).astype(float)
     places = {name: place for place, name in enumerate(names)}
     kept = numbers[np.isfinite(numbers[places["epoch"]])]
     if kept.empty:
         raise ValueError("it has no row with a number for epoch.")
     losses = [name for name in names if "loss" in name]
-    if left_out := set(losses[MOST_CURVES:]):
-        findings.warnings.append(f"Only {MOST_CURVES} of {len(losses):,} losses are shown.")
+    if left_out := set(losses[MAX_CURVES:]):
+        findings.warnings.append(f"Only {MAX_CURVES} of {len(losses):,} losses are shown.")
     shown = (name for name in names if name not in left_out)
     findings.history = {censor(n): kept[places[n]].tolist() for n in shown}
 
@@ -157,7 +161,7 @@ def _compare_images(findings: Findings, path: Path) -> None:
 
 
 def _pixels(stored: h5py.Dataset) -> Any:
-    """A small file can declare an array of any size."""
+    """Reads a dataset after checking its size, since a small file can declare a huge array."""
     if stored.dtype.kind not in "biufc":
         raise ValueError(f"its {stored.name} holds no numbers.")
     _require_few_pixels(stored.size)
@@ -165,12 +169,12 @@ def _pixels(stored: h5py.Dataset) -> Any:
 
 
 def _require_few_pixels(count: int) -> None:
-    if count > MOST_PIXELS:
-        raise ValueError(f"it has an image of more than {MOST_PIXELS:,} pixels. Reduce that.")
+    if count > MAX_PIXELS:
+        raise ValueError(f"it has an image of more than {MAX_PIXELS:,} pixels. Reduce that.")
 
 
-def _figure(name: str, path: Path, most_bytes: int) -> Figure:
-    kind, is_reduced = MEDIA[path.suffix.lower()], path.stat().st_size > most_bytes
+def _figure(name: str, path: Path, max_bytes: int) -> Figure:
+    kind, is_reduced = MEDIA[path.suffix.lower()], path.stat().st_size > max_bytes
     if kind == "svg+xml":
         if is_reduced:
             raise ValueError("it is too large for the page. Save it as a PNG.")
@@ -180,14 +184,14 @@ def _figure(name: str, path: Path, most_bytes: int) -> Figure:
         with Image.open(path, formats=("PNG", "JPEG", "GIF")) as image:
             _require_few_pixels(image.width * image.height)
             image.load()
-            content = _reduced(image, most_bytes) if is_reduced else path.read_bytes()
+            content = _reduced(image, max_bytes) if is_reduced else path.read_bytes()
         kind = "jpeg" if is_reduced else kind
     return Figure(
         name, f"data:image/{kind};base64,{base64.b64encode(content).decode()}", is_reduced
     )
 
 
-def _reduced(image: Image.Image, most_bytes: int) -> bytes:
+def _reduced(image: Image.Image, max_bytes: int) -> bytes:
     if image.mode.startswith("I"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -195,6 +199,6 @@ def _reduced(image: Image.Image, most_bytes: int) -> bytes:
     for side_px in SMALLER_SIDES_PX:
         flat.thumbnail((side_px, side_px))
         flat.save(stream := io.BytesIO(), "jpeg", quality=82)
-        if stream.tell() <= most_bytes:
+        if stream.tell() <= max_bytes:
             break
     return stream.getvalue()

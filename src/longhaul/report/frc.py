@@ -1,4 +1,4 @@
-"""Fourier ring correlation: down to what size of detail two images agree."""
+"""Fourier ring correlation (FRC): the finest detail at which two images still agree."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
-LEAST_PX = 16
-# The part of the region's narrower side over which each edge fades.
+MIN_SIDE_PX = 16
+# The fraction of the region's shorter side over which the window tapers at each edge.
 FADE = 0.2
-# One ring alone may pass or fail by chance, so a verdict takes this many in a row.
+# One ring may cross the threshold by chance, so a crossing needs this many in a row.
 RINGS_IN_A_ROW = 3
 NYQUIST = 0.5
 
@@ -19,13 +19,14 @@ Values = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class RingCorrelation:
-    frequencies: Values  # in cycles a pixel, rising, and without zero
+    frequencies: Values  # in cycles per pixel, ascending, without zero
     correlations: Values
     thresholds: Values  # the half-bit criterion (van Heel and Schatz, 2005)
 
     @property
     def resolution_px(self) -> float | None:
-        """The period at which agreement ends: 2 if it never does, and None if it never begins."""
+        """The period where the FRC falls below the threshold: 2 if never, None if it is never
+        above."""
         margins = self.correlations - self.thresholds
         begins = _first_run(margins > 0, 0)
         if begins is None:
@@ -40,10 +41,10 @@ class RingCorrelation:
 def ring_correlation(
     image: NDArray[Any], reference: NDArray[Any], region: NDArray[np.bool_]
 ) -> RingCorrelation | None:
-    """Of real images (rows, columns), over the pixels of `region` where both are finite.
+    """Correlates real images (rows, columns) over the pixels of `region` where both are finite.
 
-    Of stacks (n, rows, columns), each sum is over all n; the threshold stays that of one image.
-    None if the region is too small to have rings, or if either image is flat there.
+    For stacks (n, rows, columns), each ring is summed over all n, but the threshold stays that of
+    one image. Returns None if the region is too small, or if either image is constant in it.
     """
     stacks = [each.reshape(-1, *region.shape) for each in (image, reference)]
     region = region & (np.isfinite(stacks[0]) & np.isfinite(stacks[1])).all(axis=0)
@@ -52,7 +53,7 @@ def ring_correlation(
     (box,) = ndimage.find_objects(region.astype(np.int8))
     region, side = region[box], min(region[box].shape)
     stacks = [each[:, *box].astype(np.float64) for each in stacks]
-    if side < LEAST_PX or not all(np.ptp(each[:, region], axis=1).any() for each in stacks):
+    if side < MIN_SIDE_PX or not all(np.ptp(each[:, region], axis=1).any() for each in stacks):
         return None
     window = _window(region)
     first, second = (_spectra(each, region, window) for each in stacks)
@@ -64,7 +65,8 @@ def ring_correlation(
 
     power = np.sqrt(summed(np.abs(first) ** 2) * summed(np.abs(second) ** 2))
     correlations = summed((first * second.conj()).real) / np.where(power > 0, power, 1)
-    # A window ties neighbouring frequencies together, so a ring has fewer free values than pixels.
+    # A window correlates neighbouring frequencies, so a ring has fewer independent values than
+    # pixels.
     free = (window**2).mean() ** 2 / (window**4).mean()
     root = np.sqrt(np.maximum(summed(np.ones((1, *region.shape))) * free, 1))
     thresholds = (0.2071 + 1.9102 / root) / (1.2071 + 0.9102 / root)
@@ -72,7 +74,7 @@ def ring_correlation(
 
 
 def _window(region: NDArray[np.bool_]) -> Values:
-    """Fades to nothing at the region's edge, which the images share and so would agree on."""
+    """Tapers to zero at the region's edge, which both images share and so would agree on."""
     depth = ndimage.distance_transform_edt(np.pad(region, 1))[1:-1, 1:-1]
     fade_px = 2 * FADE * depth.max()
     # Smoothed, since the distance to a ragged edge has creases.
@@ -90,6 +92,6 @@ def _spectra(stack: Values, region: NDArray[np.bool_], window: Values) -> NDArra
 
 
 def _first_run(holds: NDArray[np.bool_], start: int) -> int | None:
-    """Where, from `start` on, it first holds for several rings in a row."""
+    """Returns the first index from `start` at which `holds` is true for several rings in a row."""
     places = range(start, len(holds) - RINGS_IN_A_ROW + 1)
     return next((n for n in places if holds[n : n + RINGS_IN_A_ROW].all()), None)

@@ -1,4 +1,4 @@
-"""Laying out the task graph, from left to right. Many tasks of one kind become one box."""
+"""Lays out the task graph from left to right. Many tasks of one kind collapse into one box."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,15 +9,15 @@ from longhaul.report.lineage import Entry
 
 BOX_WIDTH, BOX_HEIGHT, COLUMN_GAP, ROW_GAP, LANE_HEIGHT, MARGIN = 132, 54, 32, 12, 4, 4
 # More tasks than this, of one stage and with the same inputs, share a box.
-MOST_SIBLINGS = 5
+MAX_SIBLINGS = 5
 
 
 @dataclass(eq=False)
 class Box:
-    entries: list[Entry]  # none for a lane, by which an edge passes a column
+    entries: list[Entry]  # empty for a lane: a dummy node that carries an edge across a column
     column: int
     inputs: list["Box"] = field(default_factory=list)
-    y: float = 0  # of its middle
+    y: float = 0  # of its centre
 
     @property
     def x(self) -> int:
@@ -37,7 +37,7 @@ class Graph:
 
 
 def lay_out(entries: Sequence[Entry]) -> Graph:
-    """An edge that a longer path implies is left out."""
+    """Lays out the graph's transitive reduction: edges that a longer path implies are omitted."""
     boxes, top = _gathered(entries), float(MARGIN)
     placed = []
     for part in _connected(boxes):
@@ -61,7 +61,7 @@ def _gathered(entries: Sequence[Entry]) -> list[Box]:
             implied = set[Box]().union(*(above[each] for each in inputs))
             needed = dict.fromkeys(box_of[each] for each in siblings[0].inputs.values())
             direct = [box for box in needed if box not in implied]
-            for together in [siblings] if len(siblings) > MOST_SIBLINGS else zip(siblings):
+            for together in [siblings] if len(siblings) > MAX_SIBLINGS else zip(siblings):
                 box = Box(list(together), depth, list(direct))
                 above[box] = implied | inputs
                 box_of |= dict.fromkeys(together, box)
@@ -69,7 +69,7 @@ def _gathered(entries: Sequence[Entry]) -> list[Box]:
 
 
 def _connected(boxes: list[Box]) -> list[list[Box]]:
-    """The boxes in parts that no edge joins, each in the order given."""
+    """Returns the connected components, each in the order given."""
     part_of = {box: number for number, box in enumerate(boxes)}
     for box in boxes:
         if len(joined := {part_of[each] for each in (box, *box.inputs)}) > 1:
@@ -78,7 +78,7 @@ def _connected(boxes: list[Box]) -> list[list[Box]]:
 
 
 def _with_lanes(boxes: list[Box]) -> list[Box]:
-    """Edges from one box share their lanes."""
+    """Adds a lane for each column that an edge crosses. Edges from one box share their lanes."""
     lanes: dict[tuple[Box, int], Box] = {}
     for box in boxes:
         for number, origin in enumerate(box.inputs):
@@ -89,12 +89,15 @@ def _with_lanes(boxes: list[Box]) -> list[Box]:
 
 
 def _place(boxes: list[Box], top: float) -> float:
-    """Each box as near the middle of its inputs as the others allow. Returns the lower edge."""
+    """Places each box as near the mean of its inputs as the others allow.
+
+    Returns the lower edge.
+    """
     for column in range(max(box.column for box in boxes) + 1):
-        wishes = {box: _level(box.inputs) for box in boxes if box.column == column}
-        stack, free = sorted(wishes, key=wishes.__getitem__), -float("inf")
+        preferred_y = {box: _level(box.inputs) for box in boxes if box.column == column}
+        stack, free = sorted(preferred_y, key=preferred_y.__getitem__), -float("inf")
         for box in stack:
-            box.y = max(wishes[box], free + box.height / 2)
+            box.y = max(preferred_y[box], free + box.height / 2)
             free = box.y + box.height / 2 + ROW_GAP
     shift = top - min(box.y - box.height / 2 for box in boxes)
     for box in boxes:
@@ -103,12 +106,12 @@ def _place(boxes: list[Box], top: float) -> float:
 
 
 def _level(inputs: list[Box]) -> float:
-    """Lanes bend more easily than rows of boxes, so they count only where there is no box."""
+    """Returns the inputs' mean y. Lanes are free to bend, so they count only if there is no box."""
     return fmean([box.y for box in inputs if box.entries] or [box.y for box in inputs] or [0])
 
 
 def _path(earlier: Box, box: Box) -> str:
-    """Drawn backwards, from the box's left side through any lanes."""
+    """Returns an edge's SVG path, drawn backwards from the box's left side through any lanes."""
     path, y = f"M{box.x} {box.y:.0f}", box.y
     while True:
         x = earlier.x + BOX_WIDTH

@@ -1,7 +1,7 @@
-"""The tasks behind the results, as they really ran.
+"""Traces the tasks that produced the results, as they actually ran.
 
-The plan says which tasks a config stands for. A result may have been made from others, of another
-layout, so the receipts' own inputs are followed where there are any.
+The plan says which tasks a config implies. But a result may have been made from equivalent tasks
+with another file layout, so the inputs in the receipts are followed where there are any.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,9 +18,9 @@ from longhaul.report.outline import LOCAL, Outline, Planned
 from longhaul.report.privacy import Censor, shown_address
 from longhaul.store.description import download_note
 from longhaul.store.folders import Store
-from longhaul.store.outdating import FILES_READ
 from longhaul.store.receipt import Receipt
 from longhaul.store.redaction import redacted_record
+from longhaul.store.staleness import FILES_READ
 
 OUTPUTS_LISTED = 12
 CODE_LISTED = 8
@@ -58,10 +58,10 @@ class Entry:
     inputs: dict[str, "Entry"] = field(default_factory=dict)
     sources: list[Source] = field(default_factory=list)
     checks: list["Entry"] = field(default_factory=list)  # its success conditions' tasks
-    # Whether it has been made again, with other bytes, since a later task read it.
+    # Whether it was rerun, with different output, after a later task read it.
     is_remade: bool = False
-    is_as_planned: bool = True  # or else in another layout
-    # Of a training that took another's weights as they were: that one.
+    is_as_planned: bool = True  # False if an equivalent task with another layout ran
+    # For a training that reused another's weights unchanged: that other training.
     original: "Entry | None" = None
 
     @property
@@ -74,22 +74,22 @@ class Entry:
 
     @cached_property
     def depth(self) -> int:
-        """The length of the longest chain of inputs behind it."""
+        """The length of its longest chain of inputs."""
         return max((earlier.depth + 1 for earlier in self.inputs.values()), default=0)
 
     @property
     def kind(self) -> str:
-        """Its stage; and which, if it is one of a user's."""
+        """Its stage, with the stage's name if it is user-defined."""
         return f"run {self.name.rpartition('.')[2]}" if self.stage == "run" else self.stage
 
     @property
     def conditions(self) -> list[dict[str, str]]:
-        """Those that it is known to have met, each with what was seen."""
+        """The success conditions that it passed, each with what was observed."""
         return [each for check in self.checks for each in check.facts.get("conditions", ())]
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The plan's have what the config calls public, which a receipt hides."""
+        """Prefers the planned settings, which show the `public` values that a receipt hides."""
         return (
             self.planned.settings if self.is_as_planned or not self.record else self.record.settings
         )
@@ -107,7 +107,7 @@ class Entry:
 
 
 def behind(entries: Iterable[Entry]) -> list[Entry]:
-    """The entries and all that they were made from, each after its inputs."""
+    """Returns the entries and all their ancestors, in topological order."""
     found: dict[Entry, None] = {}
 
     def visit(entry: Entry) -> None:
@@ -125,13 +125,19 @@ class Lineage:
     def __init__(
         self, outline: Outline, store: Store, state: Path, kept: dict[str, Any], censor: Censor
     ) -> None:
-        """`kept` holds the records of earlier reports by key, and gains those that are read now."""
+        """`kept` holds earlier reports' records by key.
+
+        Records that are read now are added to it.
+        """
         self._tasks, self._store, self._state = outline.tasks, store, state
         self._kept, self._censor = kept, censor
         self._entries: dict[str, Entry] = {}
 
     def entry(self, planned_key: str, read: dict[str, Any] | None = None) -> Entry:
-        """`read` is what a later task's receipt says of this input."""
+        """Returns a task's entry.
+
+        `read` is what a later task's receipt recorded about this input.
+        """
         planned = self._tasks[planned_key]
         if planned.stage == LOCAL or read is None:
             read = {}
@@ -150,7 +156,7 @@ class Lineage:
         return entry
 
     def outputs(self, entry: Entry) -> dict[str, Path]:
-        """A result's files, by the names that they have in results/."""
+        """Returns a result's files, by the names that they have in results/."""
         folder = self._store.folder(entry.stage, entry.name, entry.key)
         if not (receipt := folder.finished()):
             raise LonghaulError(
@@ -169,7 +175,7 @@ class Lineage:
         receipt = folder.receipt()
         records = [self._record(receipt)] if receipt else []
         records += [Record(**self._kept[key])] if key in self._kept else []
-        # The making whose bytes were read, if that is known.
+        # Prefer the record of the run whose output was actually read.
         record = min(records, key=lambda each: each.digest != digest, default=None)
         if record:
             self._kept[key] = asdict(record)
@@ -185,7 +191,7 @@ class Lineage:
                 return entry
 
     def _record(self, receipt: Receipt) -> Record:
-        # These name folders.
+        # These two contain local paths.
         run = {n: value for n, value in receipt.run.items() if n not in ("container", FILES_READ)}
         facts: dict[str, Any] = receipt.facts | _counted(receipt.facts, "missing")
         if str(facts.get("url")).startswith("/"):
@@ -248,7 +254,7 @@ def _pins(values: Any) -> dict[str, str]:
 
 
 def _exported_sources(facts: Any) -> Iterator[Source]:
-    """What a reference dataset says of its own making. Its index is anyone's text."""
+    """Yields the sources that a reference dataset's index lists. The index is not trusted."""
     tasks = _within(_within(facts, "provenance", dict), "tasks", list)
     remark = "Behind the reference dataset, as its index states"
     for task in tasks:

@@ -1,10 +1,10 @@
-"""What a plan tells the report: its experiments, and every task behind them."""
+"""What the plan passes to the report: its experiments, and every task that they depend on."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-# The stage of an input that is read where it lies.
+# The stage name given to a local file, which is read in place.
 LOCAL = "file"
 
 
@@ -18,15 +18,17 @@ class Planned:
     token_env: str | None = None
     code: dict[str, str] = field(default_factory=dict)  # a user's file → its sha256
     checks: list[str] = field(default_factory=list)  # the keys of its success conditions' tasks
+    work: tuple[int, str] | None = None  # an amount and its unit, if the plan knows them
 
 
 @dataclass(frozen=True)
 class Experiment:
     settings: dict[str, Any]
     dataset_settings: dict[str, Any]
-    # The keys of its results by their place: "." for its own, or a further dataset's name.
+    # The keys of its results by dataset: "." for its own, or an extra dataset's name.
     results: dict[str, list[str]]
-    beside: list[str] = field(default_factory=list)  # of its dataset's own stages
+    beside: list[str] = field(default_factory=list)  # the keys of its dataset's user-defined stages
+    group: str | None = None  # shared by the points of a sweep that differ only in seed or fold
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Outline:
         return replace(self, tasks=tasks, experiments=experiments)
 
     def censored(self, censor: Callable[[Any], Any]) -> "Outline":
-        """With all of users' free text passed through `censor`."""
+        """Returns a copy with all user-supplied text passed through `censor`."""
         tasks = {
             key: replace(task, **{n: censor(getattr(task, n)) for n in ("name", "urls", "code")})
             for key, task in self.tasks.items()

@@ -1,4 +1,4 @@
-"""A figure of images with their predicted classes laid over them."""
+"""A figure of images with their predicted classes overlaid."""
 
 import math
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 
 WIDTH_INCHES = 12
 TITLE_INCHES = 0.3
-# Panels of images that are wider than this, for their height, lie one above the other.
+# The panels of images with a larger aspect ratio than this are stacked vertically.
 WIDE = 2.5
-MOST_PIXELS_A_SIDE = 2048
+MAX_SIDE_PX = 2048
 OPACITY = 0.55
 CLASS_COLOURS = colormaps["tab10"]([1, 9, 2, 6, 8, 4, 0, 5])[:, :3]
-FAULT_COLOURS = {"missed": "#0040ff", "not in the mask": "#ff0030", "another class": "#ffe000"}
+ERROR_COLOURS = {"missed": "#0040ff", "not in the mask": "#ff0030", "another class": "#ffe000"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Overlay:
     image: NDArray[Any]  # (C, H, W)
     predicted: NDArray[np.uint8]  # (H, W), with 0 for the background
     truth: NDArray[np.uint8] | None
+    ignored: int  # the value in `truth` of a pixel that has no label
 
 
 def draw_overlays(path: Path, overlays: Sequence[Overlay], num_classes: int, caption: str) -> None:
@@ -43,18 +44,18 @@ def draw_overlays(path: Path, overlays: Sequence[Overlay], num_classes: int, cap
             axes.imshow(panels[name])
             axes.set(xticks=[], yticks=[])
             axes.set_title(name, fontsize="medium")
-    # Further classes take the same colours again.
+    # Further classes reuse the colours.
     named = range(1, min(num_classes, len(CLASS_COLOURS) + 1))
     key = [Patch(color=CLASS_COLOURS[n - 1], label=f"class {n}") for n in named]
     if overlays[0].truth is not None:
-        faults = list(FAULT_COLOURS.items())[: 2 + (num_classes > 2)]
-        key += [Patch(color=colour, label=name) for name, colour in faults]
+        errors = list(ERROR_COLOURS.items())[: 2 + (num_classes > 2)]
+        key += [Patch(color=colour, label=name) for name, colour in errors]
     figure.legend(handles=key, loc="outside lower center", ncols=min(len(key), 7), frameon=False)
     figure.savefig(path, format="png", dpi=100, metadata={"Software": None})
 
 
 def _layout(panels: dict[str, NDArray[np.float64]]) -> tuple[tuple[int, int], float]:
-    """One image's panels down and across, and their height in inches."""
+    """Returns the (rows, columns) of one image's panels, and their height in inches."""
     height, width, _ = panels["image"].shape
     down, across = (len(panels), 1) if width > WIDE * height else (1, len(panels))
     inches = np.clip(WIDTH_INCHES / across * height / width, TITLE_INCHES, WIDTH_INCHES / 2)
@@ -62,8 +63,8 @@ def _layout(panels: dict[str, NDArray[np.float64]]) -> tuple[tuple[int, int], fl
 
 
 def _panels(overlay: Overlay) -> dict[str, NDArray[np.float64]]:
-    """Each as (H, W, 3), from 0 to 1."""
-    step = math.ceil(max(overlay.predicted.shape) / MOST_PIXELS_A_SIDE)
+    """Returns RGB panels by title, each (H, W, 3) in [0, 1]."""
+    step = math.ceil(max(overlay.predicted.shape) / MAX_SIDE_PX)
     channels = overlay.image[:, ::step, ::step].astype(np.float64)
     picture = np.moveaxis(channels if len(channels) == 3 else channels[[0, 0, 0]], 0, -1)
     low, high = np.percentile(picture, (0.5, 99.5))
@@ -73,11 +74,14 @@ def _panels(overlay: Overlay) -> dict[str, NDArray[np.float64]]:
     if overlay.truth is None:
         return panels
     truth = overlay.truth[::step, ::step]
-    faults = np.select([truth == predicted, predicted == 0, truth == 0], [0, 1, 2], 3)
-    colours = np.array([to_rgb(colour) for colour in FAULT_COLOURS.values()])
+    is_ignored = truth == overlay.ignored
+    errors = np.select(
+        [is_ignored | (truth == predicted), predicted == 0, truth == 0], [0, 1, 2], 3
+    )
+    colours = np.array([to_rgb(colour) for colour in ERROR_COLOURS.values()])
     return panels | {
-        "mask": _tinted(picture, truth, CLASS_COLOURS),
-        "errors": _tinted(0.6 + 0.4 * picture, faults, colours, opacity=1),
+        "mask": np.where(is_ignored[..., None], 0, _tinted(picture, truth, CLASS_COLOURS)),
+        "errors": _tinted(0.6 + 0.4 * picture, errors, colours, opacity=1),
     }
 
 

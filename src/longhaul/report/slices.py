@@ -1,4 +1,4 @@
-"""A figure of central slices through crystals, and of how their refinement went."""
+"""A figure of central slices through crystals, with their refinement curves."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ PANEL_INCHES = 1.6
 CURVES_INCHES = 2.6
 SECTIONS_INCHES = 2.7
 PLANES = ("row, column", "frame, column", "frame, row")
-# Phase means nothing where there is no crystal.
+# Phase is meaningless outside the crystal, so it is masked below this relative amplitude.
 VISIBLE_AMPLITUDE = 0.2
-LEAST_PHASE_RAD = 0.2
+MIN_PHASE_RANGE_RAD = 0.2
 MAGNITUDE_DECADES = 3
 
 
@@ -29,11 +29,11 @@ class Row:
 
 @dataclass(frozen=True)
 class Section:
-    """A quantity in planes through the crystal, each named by its axes to the right and up."""
+    """A quantity in planes through the crystal, each named by its horizontal and vertical axes."""
 
     label: str
     planes: Mapping[str, NDArray[Any]]  # NaN outside the crystal
-    reach_nm: float  # from the middle to each edge
+    reach_nm: float  # from the centre to each edge
 
 
 def draw_slices(
@@ -63,13 +63,13 @@ def draw_slices(
     }
     magnitudes = {n: row.magnitude for n, row in enumerate(rows.values())}
     last, peak = max(crystals), float(np.nanmax(magnitudes[len(rows) - 1]))
-    reach = max(float(np.percentile(np.abs(phases[last].compressed()), 99)), LEAST_PHASE_RAD)
+    limit = max(float(np.percentile(np.abs(phases[last].compressed()), 99)), MIN_PHASE_RANGE_RAD)
     floor = peak / 10**MAGNITUDE_DECADES
     magnitudes = {n: each.clip(min=floor) for n, each in magnitudes.items()}
     brightest = 1.15 * float(amplitudes[last].max()) or 1
     for label, panels, volumes, colours, scale in (
         ("amplitude", grid[:, :3], amplitudes, "gray", Normalize(0, brightest)),
-        ("phase (rad)", grid[:, 3:6], phases, "coolwarm", Normalize(-reach, reach)),
+        ("phase (rad)", grid[:, 3:6], phases, "coolwarm", Normalize(-limit, limit)),
         ("magnitude", grid[:, 6:], magnitudes, "viridis", LogNorm(floor, peak)),
     ):
         for n, volume in volumes.items():
@@ -90,8 +90,8 @@ def _draw_sections(part: SubFigure, sections: Sequence[Section]) -> None:
     grid = part.subplots(1, 3 * len(sections), sharex=True, sharey=True).reshape(-1, 3)
     for panels, section in zip(grid, sections, strict=True):
         values = np.abs([*section.planes.values()])
-        reach = float(np.percentile([0, *values[np.isfinite(values)]], 99)) or 1
-        scale, extent = Normalize(-reach, reach), (-section.reach_nm, section.reach_nm) * 2
+        limit = float(np.percentile([0, *values[np.isfinite(values)]], 99)) or 1
+        scale, extent = Normalize(-limit, limit), (-section.reach_nm, section.reach_nm) * 2
         for panel, (axes, plane) in zip(panels, section.planes.items(), strict=True):
             drawn = panel.imshow(plane, "coolwarm", scale, origin="lower", extent=extent)
             panel.set(xlabel=f"{axes[0]} (nm)", ylabel=f"{axes[1]} (nm)")

@@ -1,4 +1,4 @@
-"""All that a report says, gathered from the store and the results."""
+"""Gathers everything that a report shows from the store and the results."""
 
 import math
 from collections import defaultdict
@@ -18,19 +18,20 @@ from longhaul.store import libraries
 from longhaul.store.folders import Store
 
 OWN = "."
-# What the page's figures may take together.
+# The size budget for all the page's figures together.
 FIGURE_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """An experiment's results on its own dataset, or on a further one."""
+    """An experiment's results on its own dataset, or on an extra one."""
 
     experiment: str
     place: str
     settings: dict[str, Any]  # by dotted name
     findings: list[Findings]
-    beside: list[Entry]  # its dataset's own stages
+    beside: list[Entry]  # its dataset's user-defined stages
+    group: str | None  # as in `Experiment`
 
     @property
     def is_own(self) -> bool:
@@ -63,7 +64,7 @@ class Result:
 
     @property
     def other_libraries(self) -> list[str]:
-        """Where a task behind it was made with other versions than the report is."""
+        """Notes on ancestor tasks that ran with library versions other than the current ones."""
         tasks = defaultdict(list)
         for entry in self.lineage:
             for difference in libraries.differences(entry.run):
@@ -72,7 +73,7 @@ class Result:
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        """Where two tasks have a metric of one name, the later one's carries its task's name."""
+        """All tasks' metrics. If two share a name, the later one gets its task's name appended."""
         found: dict[str, Any] = {}
         for each in self.findings:
             for name, value in (each.metrics | each.resolutions).items():
@@ -109,7 +110,7 @@ class Study:
 
     @cached_property
     def users(self) -> dict[Entry, list[str]]:
-        """The experiments that rest on each task."""
+        """The experiments that depend on each task."""
         found = defaultdict(list)
         for name, results in self.experiments.items():
             for entry in _with_checks(entry for result in results for entry in result.lineage):
@@ -118,24 +119,29 @@ class Study:
 
     @cached_property
     def distinct_timings(self) -> list[Timing]:
-        """Trainings that share their weights took their time only once."""
-        by_making = {(e.original or e).key: timing for e, timing in self.timings.items()}
-        return list(by_making.values())
+        """The timings, counting trainings that share their weights only once."""
+        by_original = {(e.original or e).key: timing for e, timing in self.timings.items()}
+        return list(by_original.values())
 
     def seconds(self, entries: list[Entry]) -> float | None:
         known = [self.timings[entry].seconds for entry in entries if entry in self.timings]
         return math.fsum(known) if known else None
 
 
-def gather(outline: Outline, store: Store, state: Path, kept: dict[str, Any]) -> Study:
-    """`kept` holds the records of earlier reports by key, and gains those that are read now."""
+def gather(
+    outline: Outline, store: Store, state: Path, kept: dict[str, Any], *, with_figures: bool = True
+) -> Study:
+    """`kept` holds earlier reports' records by key. Records that are read now are added to it."""
     censor = Censor(task.token_env for task in outline.tasks.values() if task.token_env)
     outline = outline.censored(censor)
     lineage = Lineage(outline, store, state, kept, censor)
     ends = {key: lineage.entry(key) for key in outline.result_keys}
     outputs = {key: lineage.outputs(entry) for key, entry in ends.items()}
+    for files in () if with_figures else outputs.values():
+        for name in figures_among(files):
+            del files[name]
     figures = {key: min(len(figures_among(each)), FIGURES_A_TASK) for key, each in outputs.items()}
-    # Experiments may share a task, whose figures are then on the page once for each.
+    # Experiments may share a task, whose figures then appear once for each.
     shown = [
         key
         for each in outline.experiments.values()
@@ -151,6 +157,7 @@ def gather(outline: Outline, store: Store, state: Path, kept: dict[str, Any]) ->
             named_settings(experiment.settings, experiment.dataset_settings),
             [findings[key] for key in keys],
             [lineage.entry(key) for key in experiment.beside if place == OWN],
+            experiment.group,
         )
         for name, experiment in outline.experiments.items()
         for place, keys in experiment.results.items()

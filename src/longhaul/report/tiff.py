@@ -1,4 +1,4 @@
-"""Images for ImageJ and its like."""
+"""Writes TIFF images that ImageJ opens with the right pixel size."""
 
 import io
 from pathlib import Path
@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 
 def write_tiff(path: Path, image: NDArray[Any], pixel_size_m: float | None) -> None:
-    """Float32 values as they are: the pixel size is metadata, and no scale bar is burnt in."""
+    """Writes unscaled float32 values. The pixel size is metadata; no scale bar is drawn."""
     per_um = 1e-6 / pixel_size_m if pixel_size_m else None
-    # Given a file, it would not notice if a full disk refused its last few kilobytes.
+    # Writing straight to a file, tifffile misses a full disk in the last few kilobytes.
     content = io.BytesIO()
     tifffile.imwrite(
         content,

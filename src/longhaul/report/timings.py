@@ -1,4 +1,4 @@
-"""How long each task took, over all its allocations, and how much it did in that time."""
+"""How long each task took over all its allocations, and how much work it did in that time."""
 
 import csv
 import io
@@ -12,9 +12,9 @@ from typing import Any
 from longhaul.report.findings import Findings
 from longhaul.report.lineage import Entry
 
-# The metrics that say how many samples a task went through.
+# The metrics that count the samples a task processed.
 COUNTS = ("samples", "frames", "volumes", "images")
-# Where a spreadsheet would see a formula start. In much of Europe, it ends a cell at a semicolon.
+# Where a spreadsheet would see a formula start. In many locales, a semicolon starts a new cell.
 FORMULA = re.compile(r"""(?:^|(?<=;))(?=[\s"]*+[-=+@－＝＋＠]|\t)""")
 
 
@@ -22,7 +22,7 @@ FORMULA = re.compile(r"""(?:^|(?<=;))(?=[\s"]*+[-=+@－＝＋＠]|\t)""")
 class Attempt:
     row: dict[str, Any]  # as the receipt has it
     start_s: float  # Unix time
-    end_s: float  # of a killed one, its last sign of life
+    end_s: float  # for a killed attempt, its last heartbeat
 
     @property
     def seconds(self) -> float:
@@ -42,7 +42,7 @@ class Timing:
 
     @property
     def seconds(self) -> float:
-        """At work: the waits between allocations are left out."""
+        """The time spent running, without the waits between allocations."""
         return sum(attempt.seconds for attempt in self.attempts)
 
     @property
@@ -56,10 +56,10 @@ class Timing:
 
 @dataclass(frozen=True)
 class StageTotal:
-    stage: str  # each of a user's goes by its name: `run count`
+    stage: str  # a user-defined stage includes its name, as in `run count`
     tasks: int
     seconds: float
-    rates: dict[str, float]  # by unit, over the tasks that count in it
+    rates: dict[str, float]  # by unit, over the tasks that use that unit
 
 
 def attempts_of(entry: Entry) -> list[Attempt]:
@@ -72,15 +72,15 @@ def attempts_of(entry: Entry) -> list[Attempt]:
 
 
 def timing_of(entry: Entry, findings: Findings | None) -> Timing | None:
-    """None if no record of its run is left."""
+    """Returns None if no record of the task's run is left."""
     attempts = attempts_of(entry)
     return Timing(entry, attempts, *_work(entry, attempts, findings)) if attempts else None
 
 
 def allocation_starts(findings: Findings) -> list[tuple[float, int]]:
-    """The epoch, with its fraction, at which each allocation took over; and its number, from 1.
+    """Returns the fractional epoch at which each allocation resumed, and its number from 1.
 
-    One that began a training, or saved nothing, is left out.
+    Allocations that started from scratch, or saved nothing, are left out.
     """
     attempts, epochs = attempts_of(findings.entry), len(findings.history.get("epoch", ()))
     if not attempts or attempts[-1].row["unit"] != "steps" or not attempts[-1].row["done_after"]:
@@ -94,7 +94,7 @@ def allocation_starts(findings: Findings) -> list[tuple[float, int]]:
 
 
 def step_rate(findings: Findings) -> float | None:
-    """Samples a second in a training's steps alone: without start-up, validation and saving."""
+    """Returns samples per second in training steps, excluding start-up, validation and saving."""
     samples, seconds = (sum(findings.history.get(name, ())) for name in ("samples", "seconds"))
     return samples / seconds if samples > 0 and seconds > 0 else None
 
@@ -102,31 +102,31 @@ def step_rate(findings: Findings) -> float | None:
 def totals_by_stage(timings: Sequence[Timing]) -> list[StageTotal]:
     totals = []
     for stage in dict.fromkeys(timing.entry.kind for timing in timings):
-        own = [timing for timing in timings if timing.entry.kind == stage]
-        rated = [timing for timing in own if timing.per_second]
+        of_stage = [timing for timing in timings if timing.entry.kind == stage]
+        rated = [timing for timing in of_stage if timing.per_second]
         rates = {
             str(unit): sum(t.amount or 0 for t in rated if t.unit == unit)
             / sum(t.seconds for t in rated if t.unit == unit)
             for unit in dict.fromkeys(timing.unit for timing in rated)
         }
-        totals.append(StageTotal(stage, len(own), sum(t.seconds for t in own), rates))
+        totals.append(StageTotal(stage, len(of_stage), sum(t.seconds for t in of_stage), rates))
     return totals
 
 
 def as_csv(
     entries: Iterable[Entry], timings: Mapping[Entry, Timing], users: Mapping[Entry, list[str]]
 ) -> str:
-    """A row for each task. `users` are the experiments that rest on it."""
+    """Returns a CSV with a row for each task. `users` lists the experiments that depend on it."""
     names = ["stage", "name", "key", "experiments", "started", "finished", "allocations"]
     names += ["seconds", "elapsed_s", "startup_s", "amount", "unit", "per_second", "output_bytes"]
-    of_the_run = ["host", "device", "ranks", "threads"]
-    writer = csv.DictWriter(stream := io.StringIO(), names + of_the_run, lineterminator="\n")
+    run_columns = ["host", "device", "ranks", "threads"]
+    writer = csv.DictWriter(stream := io.StringIO(), names + run_columns, lineterminator="\n")
     writer.writeheader()
     for entry in entries:
         row: dict[str, Any] = {"stage": entry.stage, "name": entry.name, "key": entry.key}
         row |= {"experiments": " ".join(users[entry]), "finished": entry.run.get("finished")}
         row |= {"output_bytes": entry.record and entry.record.size}
-        row |= {name: entry.run.get(name) for name in of_the_run}
+        row |= {name: entry.run.get(name) for name in run_columns}
         if timing := timings.get(entry):
             startups = [s for each in timing.attempts if (s := each.row["startup_s"]) is not None]
             row |= {
@@ -139,29 +139,29 @@ def as_csv(
                 "unit": timing.unit,
                 "per_second": timing.per_second and float(f"{timing.per_second:.6g}"),
             }
-        writer.writerow({name: _as_text(value) for name, value in row.items()})
+        writer.writerow({name: spreadsheet_text(value) for name, value in row.items()})
     return stream.getvalue()
 
 
-def _as_text(value: Any) -> Any:
+def spreadsheet_text(value: Any) -> Any:
     return FORMULA.sub("'", " ".join(value.splitlines())) if isinstance(value, str) else value
 
 
 def _work(
     entry: Entry, attempts: list[Attempt], findings: Findings | None
 ) -> tuple[float | None, str | None]:
-    """What this task did itself. What it took over from another, or only linked, does not count."""
+    """Returns the amount and unit of work that this task did itself, excluding what it reused."""
     last, done = attempts[-1].row, sum(attempt.done for attempt in attempts)
     history, metrics = (findings.history, findings.metrics) if findings else ({}, {})
-    if entry.stage == "train" and done and math.isfinite(learnt := sum(history.get("samples", ()))):
-        return (round(learnt * done / last["done_after"]), "samples") if learnt else (done, "steps")
+    if entry.stage == "train" and done and math.isfinite(seen := sum(history.get("samples", ()))):
+        return (round(seen * done / last["done_after"]), "samples") if seen else (done, "steps")
     if entry.stage in ("infer", "run"):
-        # Their allocations count saves, or a sample once for each pass over it.
+        # Their allocations count checkpoints, or count a sample once per pass.
         counts = [metrics[name] for name in COUNTS if type(metrics.get(name)) is int]
         return (counts[0], "samples") if counts and 0 <= counts[0] < 2**63 else (None, None)
-    if entry.stage == "reconstruct":
-        # Its last passes end with the task, and so are in no save.
-        return entry.settings["prepare"][-1]["passes"], "passes"
+    if entry.planned.work:
+        amount, unit = entry.planned.work
+        return amount, unit
     if entry.stage == "prepare" and done == entry.facts.get("parts"):
         return entry.facts["samples"], "samples"
     is_file = entry.stage == "download" and not entry.inputs

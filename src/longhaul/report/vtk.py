@@ -1,4 +1,4 @@
-"""A volume on a slanted grid, as the XML structured grid (.vts) that ParaView opens."""
+"""Writes a volume on a non-orthogonal grid as a VTK structured grid (.vts), for ParaView."""
 
 import base64
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ def write_structured_grid(
     scalars: Mapping[str, NDArray[Any]],
     vectors: Mapping[str, NDArray[Any]],
 ) -> None:
-    """`points` is (a, b, c, 3), and each of `scalars` (a, b, c). `vectors` are of the whole."""
+    """`points` is (a, b, c, 3), and each of `scalars` is (a, b, c). `vectors` are global values."""
     # VTK's first index runs fastest. Its cells must be right-handed, or their volume is negative.
     edges = points[(0, 0, 1), (0, 1, 0), (1, 0, 0)] - points[0, 0, 0]
     if np.linalg.det(edges) < 0:
@@ -30,13 +30,13 @@ def write_structured_grid(
         header_type="UInt64",
     )
     grid = SubElement(root, "StructuredGrid", WholeExtent=extent)
-    of_the_whole = SubElement(grid, "FieldData")
+    field_data = SubElement(grid, "FieldData")
     for name, vector in vectors.items():
-        _add_array(of_the_whole, name, vector, 3)
+        _add_array(field_data, name, vector, 3)
     piece = SubElement(grid, "Piece", Extent=extent)
-    at_points = SubElement(piece, "PointData", Scalars=next(iter(scalars)))
+    point_data = SubElement(piece, "PointData", Scalars=next(iter(scalars)))
     for name, values in scalars.items():
-        _add_array(at_points, name, values, 1)
+        _add_array(point_data, name, values, 1)
     _add_array(SubElement(piece, "Points"), "Points", points, 3)
     ElementTree(root).write(path, "utf-8", xml_declaration=True)
 

@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formats numbers, durations and times for the report."""
 
 import json
 import math
@@ -14,7 +14,7 @@ def is_number(value: Any) -> bool:
 
 
 def measured(value: Any) -> str:
-    """A result, to four figures."""
+    """Formats a result to four significant figures."""
     if type(value) is int:
         return f"{value:,}"
     if type(value) is float:
@@ -23,7 +23,7 @@ def measured(value: Any) -> str:
 
 
 def stated(value: Any) -> str:
-    """A setting, in full."""
+    """Formats a setting in full."""
     if value is None:
         return ABSENT
     if isinstance(value, list) and len(value) == 1:

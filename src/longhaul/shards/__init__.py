@@ -1,6 +1,6 @@
-"""Datasets as folders of plain HDF5 files under a manifest. docs/shards.md is the manual."""
+"""Reads and writes datasets as folders of HDF5 shards with a manifest. See docs/shards.md."""
 
-from longhaul.shards.cleaning import clean
+from longhaul.shards.cleanup import clean
 from longhaul.shards.dataset import Dataset
 from longhaul.shards.export import export_cerebras
 from longhaul.shards.folder import write

@@ -1,4 +1,4 @@
-"""Filling one array of a shard, block by block."""
+"""Writes one array of a shard, block by block."""
 
 import math
 from typing import Any
@@ -14,7 +14,7 @@ SMALL_BLOCK_BYTES = 16 * 1024
 
 
 class ArrayWriter:
-    """Takes the rows of one array in order, and stores each block as it fills."""
+    """Buffers an array's rows, and checksums and writes each block when it is full."""
 
     def __init__(
         self,
@@ -27,8 +27,8 @@ class ArrayWriter:
         kind: str | None = None,
         flat: bool = False,
     ) -> None:
-        """A `flat` array has a number in each row, where others have a sample."""
-        self._rows, self._stored, self._held = shape[0], 0, 0
+        """`flat` marks a 1-D array of values or indices. In other arrays, each row is a sample."""
+        self._rows, self._written, self._buffered = shape[0], 0, 0
         row_bytes = dtype.itemsize * math.prod(shape[1:])
         # HDF5 has no chunks of size zero.
         self.codec = codec if self._rows and row_bytes else None
@@ -38,46 +38,47 @@ class ArrayWriter:
         storage = {"chunks": self._block.shape, **self.codec.storage()} if self.codec else {}
         self._dataset = parent.create_dataset(name, shape, dtype, track_times=False, **storage)
         if kind:
-            # A string of fixed length lies in the header; others lie in a heap with no checksum.
+            # A fixed-length string is stored in the header, which has a checksum. A variable-length
+            # one would go in the global heap, which has none.
             self._dataset.attrs["kind"] = np.bytes_(kind)
         self._dataset.attrs["block_samples"] = np.int64(self.block_rows)
 
     def allocate(self) -> None:
-        """Give an uncompressed array its place in the file, as HDF5 does at the first write."""
+        """Allocate an uncompressed array's file space now. HDF5 would wait for the first write."""
         if not self.codec and self._dataset.size:
             self._dataset[(0,) * self._block.ndim] = self._block.flat[0]
 
     def add(self, rows: Array) -> None:
         while len(rows):
-            whole = 0 if self._held or self.codec else len(rows) - len(rows) % self.block_rows
+            whole = 0 if self._buffered or self.codec else len(rows) - len(rows) % self.block_rows
             if whole and not _has_padding(self._block.dtype):
                 self._store(np.ascontiguousarray(rows[:whole], self._block.dtype))
                 rows = rows[whole:]
                 continue
-            taken = min(len(rows), self.block_rows - self._held)
-            self._block[self._held : self._held + taken] = rows[:taken]
-            self._held, rows = self._held + taken, rows[taken:]
-            if self._held == self.block_rows or self._stored + self._held == self._rows:
-                self._block[self._held :] = 0
+            taken = min(len(rows), self.block_rows - self._buffered)
+            self._block[self._buffered : self._buffered + taken] = rows[:taken]
+            self._buffered, rows = self._buffered + taken, rows[taken:]
+            if self._buffered == self.block_rows or self._written + self._buffered == self._rows:
+                self._block[self._buffered :] = 0
                 if _has_padding(self._block.dtype):
                     as_bytes(self._block).reshape(-1, self._block.real.itemsize)[:, 10:] = 0
-                self._store(self._block[: self._held])
-                self._held = 0
+                self._store(self._block[: self._buffered])
+                self._buffered = 0
 
     def _store(self, rows: Array) -> None:
         for start in range(0, len(rows), self.block_rows):
             block = rows[start : start + self.block_rows]
-            self.checksums[(self._stored + start) // self.block_rows] = block_checksum(block)
+            self.checksums[(self._written + start) // self.block_rows] = block_checksum(block)
         if self.codec and self.codec.name != LZF:
-            corner = (self._stored,) + (0,) * (rows.ndim - 1)
+            corner = (self._written,) + (0,) * (rows.ndim - 1)
             self._dataset.id.write_direct_chunk(corner, self.codec.encode(self._block))
         elif rows.size:
-            self._dataset[self._stored : self._stored + len(rows)] = rows
-        self._stored += len(rows)
+            self._dataset[self._written : self._written + len(rows)] = rows
+        self._written += len(rows)
 
 
 def _block_rows(rows: int, row_bytes: int, codec: Codec | None, flat: bool) -> int:
-    """A power of two, so that the blocks of all fields line up, or else the whole array."""
+    """Return the rows per block: a power of two, so that all fields' blocks align, or all rows."""
     small = flat or (codec and codec.name == ZSTD)
     fitting = (SMALL_BLOCK_BYTES if small else BLOCK_BYTES) // max(row_bytes, 1)
     if not flat:
@@ -86,5 +87,5 @@ def _block_rows(rows: int, row_bytes: int, codec: Codec | None, flat: bool) -> i
 
 
 def _has_padding(dtype: np.dtype[Any]) -> bool:
-    """Stray memory follows the ten bytes of each x86 long double."""
+    """Return whether `dtype` is an x86 long double: 10 bytes, then uninitialised padding."""
     return dtype.char in "gG" and np.finfo(dtype).nmant == 63

@@ -1,4 +1,4 @@
-"""Checking that the batches given to `write_shard` fit one set of dense fields."""
+"""Validates the batches given to `write_shard`: all must have the same dense fields."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,11 +7,11 @@ import numpy as np
 
 from longhaul.errors import LonghaulError
 from longhaul.shards.format import Array, Field, check_field_names
-from longhaul.shards.values import Misfit, holds_every_value, plain
+from longhaul.shards.values import ConversionError, holds_every_value, to_value
 
 
 def infer_fields(path: Path, batch: Mapping[str, Array]) -> dict[str, Field]:
-    """The fields of `batch`, by name in sorted order, with native byte order."""
+    """Return the fields of `batch`, sorted by name, with native byte order."""
     check_field_names(path, list(batch))
     arrays = {name: _as_numbers(path, name, batch[name]) for name in sorted(batch)}
     return {name: Field(array.dtype, array.shape[1:]) for name, array in arrays.items()}
@@ -20,7 +20,10 @@ def infer_fields(path: Path, batch: Mapping[str, Array]) -> dict[str, Field]:
 def fit_batch(
     path: Path, batch: Mapping[str, Array], fields: Mapping[str, Field]
 ) -> tuple[dict[str, Array], int]:
-    """The batch as arrays of shape (count, *field.shape) that convert without loss, and count."""
+    """Check `batch` against `fields`. Return its arrays, each (count, *field.shape), and count.
+
+    The arrays are not cast, but each can be cast to its field's dtype without loss.
+    """
     if batch.keys() != fields.keys():
         raise LonghaulError(
             f"{path}: a batch has the fields {list(batch)}, but the first had {list(fields)}. "
@@ -46,9 +49,9 @@ def fit_batch(
 def _as_numbers(path: Path, name: str, values: Array) -> Array:
     subject = f"{path}: field {name!r}"
     try:
-        array = plain(values)
-    except Misfit as misfit:
-        raise LonghaulError(f"{subject} {misfit.fault}. {misfit.cure}.") from misfit.__cause__
+        array = to_value(values)
+    except ConversionError as error:
+        raise LonghaulError(f"{subject} {error.problem}. {error.hint}.") from error.__cause__
     if not isinstance(array, np.ndarray):
         raise LonghaulError(f"{subject} is text or sparse. Store it with write().")
     if array.ndim == 0:

@@ -1,4 +1,4 @@
-"""Reading the layout of Cerebras's Model Zoo: files with one HDF5 group for each example."""
+"""Reads the layout of Cerebras's Model Zoo: files with one HDF5 group for each example."""
 
 import codecs
 import math
@@ -25,11 +25,11 @@ from longhaul.shards.format import (
     damaged,
     describe,
     parse_field,
-    read_whole,
+    read_limited,
     reading,
 )
 from longhaul.shards.manifest import Manifest
-from longhaul.shards.maps import Listing
+from longhaul.shards.mapping import Listing
 
 COUNT_KEY = "n_examples"
 PARAMS_NAME = "data_params.json"
@@ -44,8 +44,8 @@ def meta_name(split: str) -> str:
     return f"meta_{split}.dat"
 
 
-def survey(folder: Path) -> Manifest | None:
-    """What a manifest would say of one split's folder, or None if it has another layout."""
+def build_manifest(folder: Path) -> Manifest | None:
+    """Build a manifest for one split's folder. Return None if it has another layout."""
     paths = _files(folder)
     if not paths and (folder / PARAMS_NAME).exists():
         splits = sorted({path.parent.name for path in folder.glob("*/*.h5")})
@@ -62,14 +62,14 @@ def survey(folder: Path) -> Manifest | None:
         with reading(path), hdf5.open_file(path) as file:
             if COUNT_KEY not in file.attrs:
                 raise LonghaulError(
-                    f"{path} has no attribute {COUNT_KEY}, so it is not of Cerebras's layout, as "
-                    "its neighbours are. Move it out of the folder."
+                    f"{path} has no attribute {COUNT_KEY}, so it is not in Cerebras's layout, "
+                    "unlike the files beside it. Move it out of the folder."
                 )
             samples = _count(file)
             if samples != len(file) or samples != listed.get(path.name, samples):
                 raise damaged(path, f"has {len(file)} examples, which is not its recorded number")
             if samples and not fields:
-                fields = _fields(path, hdf5.own(file, example_name(0)))
+                fields = _fields(path, hdf5.get_local(file, example_name(0)))
             size = path.stat().st_size
             if samples * sum(each.sample_bytes for each in fields.values()) > MAX_EXPANSION * size:
                 raise damaged(path, f"is too small to hold examples of {describe(fields)}")
@@ -77,15 +77,15 @@ def survey(folder: Path) -> Manifest | None:
     return Manifest(fields, tuple(shards), (), None, {})
 
 
-def has_their_layout(folder: Path) -> bool:
+def has_cerebras_layout(folder: Path) -> bool:
     try:
         return any(map(_has_count, _files(folder)[:1]))
-    except LonghaulError:  # such as a shard of another writer's, which has gone since
+    except LonghaulError:  # e.g. a concurrent writer's shard that has just been deleted
         return False
 
 
 class Reader:
-    """Goes through HDF5 for every example. These files have no checksums to verify."""
+    """Reads each example through h5py. These files have no checksums to verify."""
 
     def __init__(self, listing: Listing) -> None:
         self._listing, self._files = listing, hdf5.OpenFiles()
@@ -111,10 +111,10 @@ class Reader:
 
 
 def _read_array(path: Path, file: h5py.File, key: str, field: Field, out: Array) -> None:
-    # The low-level calls take a third of the time.
+    # h5py's low-level API takes a third of the time of the high-level one.
     hdf5.check_no_link(file, key)
     stored = h5py.h5d.open(file.id, key.encode())
-    # An array that has an offset lies there in one piece.
+    # A dataset that has an offset is contiguous in this file, so it needs no such checks.
     if stored.get_offset() is None:
         hdf5.check_stored_here(stored, key)
         _check_chunks(h5py.Dataset(stored), file.id.get_filesize(), key)
@@ -130,7 +130,7 @@ def _read_array(path: Path, file: h5py.File, key: str, field: Field, out: Array)
 
 
 def _check_chunks(stored: h5py.Dataset, file_bytes: int, key: str) -> None:
-    """HDF5 spends memory on every chunk that is announced, written or not."""
+    """Reject implausible chunking: HDF5 spends memory on every chunk, even unwritten ones."""
     size = math.prod(stored.chunks or stored.shape or ()) or 1
     if size * stored.dtype.itemsize > MAX_EXPANSION * file_bytes or stored.size > size * file_bytes:
         raise ValueError(f"{key} has more chunks, or larger ones, than the file can hold")
@@ -145,12 +145,12 @@ def _count(file: h5py.File) -> int:
 
 def _fields(path: Path, example: Any) -> dict[str, Field]:
     if not isinstance(example, h5py.Group) or not len(example):
-        raise ValueError(f"{example.name} is no group of arrays")
+        raise ValueError(f"{example.name} is not a group of arrays")
     fields = {}
     for name in sorted(example):
         if not isinstance(name, str):
             raise ValueError(f"{name!r} is not UTF-8")
-        stored = hdf5.own(example, name)
+        stored = hdf5.get_local(example, name)
         if not isinstance(stored, h5py.Dataset) or stored.dtype.kind not in NUMBER_KINDS:
             raise LonghaulError(
                 f"{path}: {example.name}/{name} is not an array of numbers. "
@@ -162,7 +162,7 @@ def _fields(path: Path, example: Any) -> dict[str, Field]:
 
 
 def _files(folder: Path) -> list[Path]:
-    """Without hidden ones, such as the `._` file that macOS leaves beside each on a copy."""
+    """List the .h5 files, skipping hidden ones such as the `._` files that macOS adds to copies."""
     return sorted(folder.glob("[!.]*.h5"), key=_by_number)
 
 
@@ -172,13 +172,13 @@ def _has_count(path: Path) -> bool:
 
 
 def _read_meta(path: Path) -> dict[str, int]:
-    """Each file's count, by its bare name: the paths are those of the machine that wrote them."""
+    """Return each file's example count by base name, as the paths are from the writer's machine."""
     if not path.is_file():
         return {}
     with reading(path):
-        content = read_whole(path, MAX_META_BYTES)
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+        content = read_limited(path, MAX_META_BYTES)
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
     counts = {}
     for number, line in enumerate(text.splitlines(), 1):
         words = line.strip().rsplit(maxsplit=1)
@@ -187,12 +187,12 @@ def _read_meta(path: Path) -> dict[str, int]:
         elif words:
             raise LonghaulError(
                 f"{path}, line {number}, is not a file's path and its number of examples. "
-                "Correct it, or delete this file, which is only checked against."
+                "Correct it, or delete this file, which is only used as a cross-check."
             )
     return counts
 
 
 def _by_number(path: Path) -> list[str | int]:
-    """So that data-2 comes before data-10."""
+    """Natural sort key: data-2 comes before data-10."""
     pieces = re.split(r"([0-9]+)", path.name)
     return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)]

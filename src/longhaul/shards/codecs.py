@@ -1,6 +1,6 @@
-"""Compressing a block into the chunk that HDF5's own filters would make of it, and back.
+"""Compresses and decompresses blocks, in the chunk format of HDF5's own filters.
 
-Done here and not in h5py, whose global lock would keep threads from working side by side.
+h5py could do this, but its global lock would stop threads from working in parallel.
 """
 
 import threading
@@ -17,7 +17,7 @@ from longhaul.errors import LonghaulError
 from longhaul.shards.format import Array, as_bytes, is_count
 
 GZIP, LZF, ZSTD = "gzip", "lzf", "zstd"
-# The numbers under which the HDF Group has registered them.
+# The filter ids registered with the HDF Group.
 FILTERS = {GZIP: 1, LZF: 32000, ZSTD: 32015}
 SHUFFLE, FLETCHER32 = 2, 3
 DEFAULT_LEVELS = {GZIP: 4, ZSTD: 3}
@@ -26,7 +26,7 @@ HIGHEST_LEVELS = {GZIP: 9, ZSTD: 22}
 Compression = str | Mapping[str, str | None] | None
 Level = int | Mapping[str, int] | None
 
-_own = threading.local()
+_thread_local = threading.local()
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class Codec:
     level: int
 
     def storage(self) -> dict[str, Any]:
-        """Options for h5py's `create_dataset`."""
+        """Return the keyword arguments for h5py's `create_dataset`."""
         if self.name == LZF:
-            # Unlike the others, lzf has no check of its own to stop it from decoding damage.
+            # Unlike gzip and zstd, lzf cannot detect corrupt input, so add a checksum.
             return {"shuffle": True, "compression": LZF, "fletcher32": True}
         if self.name == GZIP:
             return {"shuffle": True, "compression": GZIP, "compression_opts": self.level}
@@ -45,7 +45,10 @@ class Codec:
         return options | {"shuffle": True, "allow_unknown_filter": True}
 
     def encode(self, block: Array) -> bytes:
-        """For gzip and zstd. HDF5's shuffle puts every number's first byte first, and so on."""
+        """Byte-shuffle and compress a block with gzip or zstd.
+
+        HDF5's shuffle filter stores every number's first byte, then every second byte, and so on.
+        """
         shuffled = as_bytes(block).reshape(-1, block.itemsize).T.tobytes()
         if self.name == GZIP:
             return zlib.compress(shuffled, self.level)
@@ -53,20 +56,23 @@ class Codec:
 
 
 def pipeline(name: str) -> list[int]:
-    """The filters that `Codec.storage` sets, in their order."""
+    """Return the ids of the filters that `Codec.storage` sets, in order."""
     return [SHUFFLE, FILTERS[name], *[FLETCHER32] * (name == LZF)]
 
 
 def decode(name: str, chunk: Array, size: int, itemsize: int) -> Array:
-    """The `size` bytes of a gzip or zstd block. Damage is a ValueError, or else wrong bytes."""
+    """Decompress and unshuffle a gzip or zstd chunk into uint8 (size,).
+
+    Corrupt input raises ValueError or gives wrong bytes, so the caller must check the CRC.
+    """
     try:
         if name == GZIP:
-            # One byte more shows a chunk that is too large, and leaves the rest of it packed.
+            # Asking for one extra byte detects an oversized chunk without inflating all of it.
             content = zlib.decompressobj().decompress(chunk.data, size + 1)
         elif zstandard.frame_content_size(chunk.data) == size:
-            if not hasattr(_own, "zstd"):
-                _own.zstd = zstandard.ZstdDecompressor()
-            content = _own.zstd.decompress(chunk.data)
+            if not hasattr(_thread_local, "zstd"):
+                _thread_local.zstd = zstandard.ZstdDecompressor()
+            content = _thread_local.zstd.decompress(chunk.data)
         else:
             raise ValueError("a chunk has the wrong size")
     except (zlib.error, zstandard.ZstdError) as error:
@@ -84,7 +90,7 @@ def decode(name: str, chunk: Array, size: int, itemsize: int) -> Array:
 def choose_codecs(
     where: Path, names: Iterable[str], compression: Compression, level: Level
 ) -> dict[str, Codec]:
-    """The codec of each compressed field. Either option is one value, or one for each field."""
+    """Return each compressed field's codec. Both options take one value or a dict by field."""
     names = list(names)
     chosen = _by_field(where, names, "compression", compression)
     levels = _by_field(where, names, "level", level)
@@ -93,22 +99,22 @@ def choose_codecs(
             raise LonghaulError(
                 f"{where}: {codec!r} is not a compression. Use gzip, lzf or zstd, or leave it out."
             )
-    taking = [name for name in names if chosen.get(name) in HIGHEST_LEVELS]
+    levelled = [name for name in names if chosen.get(name) in HIGHEST_LEVELS]
     if level is not None and (
-        set(levels) - set(taking) if isinstance(level, Mapping) else not taking
+        set(levels) - set(levelled) if isinstance(level, Mapping) else not levelled
     ):
         raise LonghaulError(
             f"{where}: only gzip and zstd take a level. Use one of them, or leave the level out."
         )
     codecs = {name: Codec(LZF, 0) for name, codec in chosen.items() if codec == LZF}
-    for name in taking:
+    for name in levelled:
         codec = chosen[name]
-        own = DEFAULT_LEVELS[codec] if levels.get(name) is None else levels[name]
-        if not is_count(own, 1) or own > HIGHEST_LEVELS[codec]:
+        value = DEFAULT_LEVELS[codec] if levels.get(name) is None else levels[name]
+        if not is_count(value, 1) or value > HIGHEST_LEVELS[codec]:
             raise LonghaulError(
-                f"{where}: {own!r} is not a {codec} level. Use 1 to {HIGHEST_LEVELS[codec]}."
+                f"{where}: {value!r} is not a {codec} level. Use 1 to {HIGHEST_LEVELS[codec]}."
             )
-        codecs[name] = Codec(codec, int(own))
+        codecs[name] = Codec(codec, int(value))
     return codecs
 
 
@@ -118,6 +124,6 @@ def _by_field(where: Path, names: list[str], option: str, value: object) -> Mapp
     for name in value:
         if name not in names:
             raise LonghaulError(
-                f"{where}: {option} names {name!r}, which is no field. Use: {', '.join(names)}."
+                f"{where}: {option} names {name!r}, which is not a field. Use: {', '.join(names)}."
             )
     return value

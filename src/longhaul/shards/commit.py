@@ -1,9 +1,9 @@
-"""Replacing a manifest beside other writers, with no lock, and with no update lost.
+"""Replaces a manifest safely among concurrent writers, without locks or lost updates.
 
-A writer creates an empty draft, deletes all other drafts, reads the manifest, fills its draft
-and renames it over the manifest. Of two writers that overlap, the later to create its draft sees
-the other's. So either that one was renamed before the manifest was read, or it is gone, its
-rename fails, and its writer starts again. A killed writer leaves only a draft, which stops nobody.
+A writer creates an empty draft, deletes all other drafts, reads the manifest, fills its draft and
+renames it over the manifest. If writers A and B overlap and B creates its draft later, B sees A's
+draft. Either A renamed it before B read the manifest, or B deleted it, so A's rename fails and A
+retries. A killed writer leaves only a draft, which blocks nobody.
 """
 
 import os
@@ -23,22 +23,25 @@ LONGEST_PAUSE_S = 5.0
 
 
 def commit(folder: Path, revise: Callable[[], str]) -> None:
-    """Make the manifest what `revise` returns. It reads the one in force, and may run again."""
+    """Replace the manifest with the text that `revise` returns.
+
+    `revise` must read the current manifest itself, because it is called again on each retry.
+    """
     for attempt in range(ATTEMPTS):
         began_s = time.monotonic()
         if _attempt(folder, revise):
             durable.flush(folder)
             return
-        # Not the global generator: scripts seed that, and two writers would pause alike.
+        # Scripts seed the global generator, which would give two writers the same backoff.
         longest_s = min((time.monotonic() - began_s) * 2 ** (attempt + 1), LONGEST_PAUSE_S)
         time.sleep(random.SystemRandom().uniform(0, longest_s))
     raise LonghaulError(f"{folder} is kept busy by other writers. Try again with fewer at once.")
 
 
-def void_drafts(folder: Path, but: Path | None = None) -> None:
-    """Make every commit that is under way start again."""
+def delete_drafts(folder: Path, keep: Path | None = None) -> None:
+    """Delete the drafts, which forces every commit in progress to retry."""
     for name in os.listdir(folder):
-        if name.startswith(".manifest-") and name.endswith(DRAFT_SUFFIX) and folder / name != but:
+        if name.startswith(".manifest-") and name.endswith(DRAFT_SUFFIX) and folder / name != keep:
             (folder / name).unlink(missing_ok=True)
 
 
@@ -46,16 +49,16 @@ def _attempt(folder: Path, revise: Callable[[], str]) -> bool:
     draft = folder / f".manifest-{uuid.uuid4().hex}{DRAFT_SUFFIX}"
     draft.touch(exist_ok=False)
     try:
-        void_drafts(folder, but=draft)
+        delete_drafts(folder, keep=draft)
         text = revise()
         try:
-            # This mode does not bring a deleted draft back.
+            # "r+" does not recreate a draft that another writer has deleted.
             with draft.open("r+", encoding="utf-8") as stream:
                 stream.write(text)
             durable.flush(draft)
             draft.replace(folder / MANIFEST_NAME)
         except OSError:
-            # On NFS, a file that another node has deleted gives other errors than "not found".
+            # On NFS, a file deleted by another node can fail with errors other than ENOENT.
             if draft.name in os.listdir(folder):
                 raise
             return False

@@ -1,4 +1,4 @@
-"""Reading folders of shards as one sequence of samples."""
+"""Reads folders of shards as one map-style dataset."""
 
 import copy
 import dataclasses
@@ -27,21 +27,21 @@ from longhaul.shards.format import (
     out_of_memory,
 )
 from longhaul.shards.manifest import Manifest, read_manifest
-from longhaul.shards.maps import Listing
+from longhaul.shards.mapping import Listing
 from longhaul.shards.ragged import offsets_of
 from longhaul.shards.reader import Reader, default_threads, empty_batch
 from longhaul.shards.splits import read_split
 
 Folder = str | os.PathLike[str]
-# Each sample has an index in memory. For more than these, the manifest's word is not enough.
-UNQUESTIONED_SAMPLES = 2**24
+# The index takes memory per sample, so a larger count in a manifest is first checked on disk.
+MAX_UNCHECKED_SAMPLES = 2**24
 
 
 class Dataset:
     """The samples in one folder or several, or those of one split in that split's order.
 
-    It keeps the manifests that it opened. Threads may share it, and so may processes, by fork
-    or by pickle: each opens its own files as it needs them.
+    It reads the manifests once, when it is opened. It is thread-safe, and can be forked or pickled:
+    each process opens its own files as it needs them.
     """
 
     def __init__(
@@ -59,6 +59,7 @@ class Dataset:
         if threads is not None and not is_count(threads, 1):
             raise LonghaulError(f"threads is {threads!r}. Set it to 1 or more.")
         self._folder, self._decoding_threads = folders[0], threads
+        self._folder_count, self._split = len(folders), split
         manifests = [_open(folder) for folder in folders]
         self._listing = _join(folders, manifests)
         self.fields: Mapping[str, Field] = dict(self._listing.fields)
@@ -66,7 +67,7 @@ class Dataset:
         self.attributes: Mapping[str, Any] = manifests[0].attributes
         splits = [_split_names(manifest) for manifest in manifests]
         self.splits: tuple[str, ...] = tuple(n for n in splits[0] if all(n in s for s in splits))
-        if sum(shard.samples for shard in self.shards) > UNQUESTIONED_SAMPLES:
+        if sum(shard.samples for shard in self.shards) > MAX_UNCHECKED_SAMPLES:
             for path, shard in zip(self._listing.files, self.shards, strict=True):
                 check_file(path, shard)
         self._starts = offsets_of([shard.samples for shard in self.shards])
@@ -88,15 +89,33 @@ class Dataset:
 
     @property
     def files(self) -> tuple[Path, ...]:
-        """Where each shard is read from."""
+        """The path of each shard."""
         return tuple(self._listing.files)
 
     def __len__(self) -> int:
         return len(self._indices)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        """One sample."""
-        return {name: batch[0] for name, batch in self.read([operator.index(index)]).items()}
+    def __getitem__(self, key: int | slice | str) -> Any:
+        """An integer gives a sample, a slice a batch, and a field's name that field's batch."""
+        if isinstance(key, str):
+            return self.read(slice(None), [key])[key]
+        if isinstance(key, slice):
+            return self.read(key)
+        return {name: batch[0] for name, batch in self.read([operator.index(key)]).items()}
+
+    def __repr__(self) -> str:
+        """Reads no shard."""
+        samples, shards = len(self), len(self.shards)
+        where = repr(str(self._folder)) + " and others" * (self._folder_count > 1)
+        where += f", split {self._split!r}" * (self._split is not None)
+        lines = [
+            f"{type(self).__name__}({where}): {samples:,} sample{'s' * (samples != 1)}, from "
+            f"{shards:,} shard{'s' * (shards != 1)}",
+            *(f"  {name}: {field}" for name, field in self.fields.items()),
+        ]
+        if self.splits and self._split is None:
+            lines.append(f"Splits: {', '.join(self.splits)}")
+        return "\n".join(lines)
 
     def read(
         self, indices: ArrayLike | slice, fields: Sequence[str] | None = None
@@ -130,7 +149,7 @@ class Dataset:
                 out[name][...] = values
 
     def in_epoch(self, epoch: int) -> Self:
-        """What a loader reads in that epoch. A subclass may give other samples in each."""
+        """The dataset that a loader reads in that epoch. A subclass may vary it by epoch."""
         return self
 
     def with_files(self, files: Sequence[Folder]) -> Self:
@@ -147,7 +166,7 @@ class Dataset:
         return view
 
     def close(self) -> None:
-        """Let go of all files. A read in progress finishes, and a later one opens them again."""
+        """Closes all files. A read in progress finishes, and a later one opens them again."""
         self._reader = None
 
     def __enter__(self) -> Self:
@@ -204,7 +223,7 @@ class Dataset:
 
 
 def _open(folder: Path) -> Manifest:
-    foreign = None if os.path.exists(folder / MANIFEST_NAME) else cerebras.survey(folder)
+    foreign = None if os.path.exists(folder / MANIFEST_NAME) else cerebras.build_manifest(folder)
     return foreign or read_manifest(folder)
 
 
@@ -241,8 +260,8 @@ def _split_indices(
     for folder, manifest, start in zip(folders, manifests, starts, strict=False):
         names = _split_names(manifest)
         if manifest.splits is None or split not in names:
-            cure = f"Use one of: {', '.join(names)}" if names else "Open it without one"
-            raise LonghaulError(f"{folder} has no split {split!r}. {cure}.")
+            hint = f"Use one of: {', '.join(names)}" if names else "Open it without one"
+            raise LonghaulError(f"{folder} has no split {split!r}. {hint}.")
         parts.append(start + read_split(folder, manifest.splits, split, manifest.samples))
     return np.concatenate(parts)
 

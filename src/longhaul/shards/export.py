@@ -1,4 +1,4 @@
-"""Writing datasets in the layout of Cerebras's Model Zoo."""
+"""Writes datasets in the layout of Cerebras's Model Zoo."""
 
 import json
 import os
@@ -23,8 +23,8 @@ from longhaul.shards.options import (
     Advance,
     check_count,
     check_name,
-    counting,
     even_bounds,
+    progress_callback,
     writing_to,
 )
 from longhaul.shards.samples import BATCH_BYTES
@@ -39,7 +39,7 @@ def export_cerebras(
     params: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> None:
-    """Create `folder`, whole or not at all, with up to `files` files for each split.
+    """Create `folder` atomically, with up to `files` files for each split.
 
     Cerebras's UNet expects the splits "train_input" and "eval_input", and the fields "image"
     and "label". `params` goes into data_params.json.
@@ -48,32 +48,32 @@ def export_cerebras(
     _check(target, splits, files, prefix)
     record = as_json(target, params or {})
     record["input_args"] = {"name": prefix, "num_output_files": files, "output_dir": str(target)}
-    aside = target.with_name(f".{uuid.uuid4().hex[:12]}{durable.UNFINISHED_SUFFIX}")
+    temporary = target.with_name(f".{uuid.uuid4().hex[:12]}{durable.UNFINISHED_SUFFIX}")
     with writing_to(target):
-        aside.mkdir(parents=True)
+        temporary.mkdir(parents=True)
     try:
-        with counting(target, sum(map(len, splits.values())), progress) as advance:
+        with progress_callback(target, sum(map(len, splits.values())), progress) as advance:
             for split, dataset in splits.items():
-                (aside / split).mkdir()
+                (temporary / split).mkdir()
                 lines = []
                 for number, (start, stop) in enumerate(pairwise(even_bounds(len(dataset), files))):
                     name = f"{prefix}-{number}_p0.h5"
-                    _write_file(aside / split / name, dataset, start, stop, advance)
+                    _write_file(temporary / split / name, dataset, start, stop, advance)
                     lines.append(b"%s %d\n" % (os.fsencode(target / split / name), stop - start))
-                (aside / meta_name(split)).write_bytes(b"".join(lines))
+                (temporary / meta_name(split)).write_bytes(b"".join(lines))
                 record.setdefault(split, {})
                 record[f"{split}_hdf"] = {
                     "n_docs": len(dataset),
                     "total_written": len(dataset),
                     "dataset_range": {"0": [0, len(dataset) - 1]},
                 }
-        (aside / PARAMS_NAME).write_text(json.dumps(record, indent=4, sort_keys=True) + "\n")
-        for path in [*aside.rglob("*"), aside]:
+        (temporary / PARAMS_NAME).write_text(json.dumps(record, indent=4, sort_keys=True) + "\n")
+        for path in [*temporary.rglob("*"), temporary]:
             durable.flush(path)
-        durable.rename(aside, target)
+        durable.rename(temporary, target)
         durable.flush(target.parent)
     finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def _check(target: Path, splits: Mapping[str, Dataset], files: int, prefix: str) -> None:

@@ -1,4 +1,4 @@
-"""Creating a dataset, appending to it and refreshing it, each in one step."""
+"""`write`: creates, appends to or refreshes a dataset, atomically."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,16 +8,22 @@ from numpy.typing import ArrayLike
 
 from longhaul.errors import LonghaulError
 from longhaul.paths import local_path
-from longhaul.shards.cerebras import has_their_layout
-from longhaul.shards.cleaning import check_not_abandoned, discard, marker, new_writer
+from longhaul.shards.cerebras import has_cerebras_layout
+from longhaul.shards.cleanup import check_not_abandoned, discard, marker_path, new_writer_id
 from longhaul.shards.codecs import Compression, Level
 from longhaul.shards.commit import commit
 from longhaul.shards.dataset import Dataset, Folder
-from longhaul.shards.filling import Plan, fill
 from longhaul.shards.format import Field
 from longhaul.shards.manifest import Manifest, as_json
 from longhaul.shards.options import check_count, check_name, writing_to
-from longhaul.shards.revision import Revision, already_there, check_fields, in_force, plain_splits
+from longhaul.shards.parallel_write import WritePlan, write_shards
+from longhaul.shards.revision import (
+    Revision,
+    already_exists_error,
+    check_fields,
+    current_manifest,
+    validate_splits,
+)
 from longhaul.shards.samples import Schema
 from longhaul.shards.sources import Indexable, as_source
 
@@ -42,43 +48,47 @@ def write(
     attributes: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> Dataset:
-    """Store `samples` in `folder`, all or none, and return the dataset that is there afterwards.
+    """Write `samples` to `folder` atomically, and return the resulting dataset.
 
-    `samples` is a dataset with a length and an index, an iterable, or a dict of whole columns.
-    A sample is a dict or a tuple. `fields` names a tuple's items, and declares any field that
-    is not to be inferred. `splits` holds indices into `samples`. docs/shards.md has the rest.
+    `samples` is a map-style dataset, an iterable, or a dict of whole columns. A sample is a dict or
+    a tuple. `fields` names a tuple's items, and declares any field that should not be inferred.
+    `splits` holds indices into `samples`. See docs/shards.md for the other options.
     """
-    folder, writer = local_path(folder).resolve(), new_writer()
+    folder, writer = local_path(folder).resolve(), new_writer_id()
     _check_options(folder, mode, shards, shard_bytes, processes, prefix)
     source, attributes = as_source(folder, samples), as_json(folder, attributes or {})
-    splits = plain_splits(folder, splits, source.count if isinstance(source, Indexable) else 2**63)
-    current = in_force(folder, mode)
+    splits = validate_splits(
+        folder, splits, source.count if isinstance(source, Indexable) else 2**63
+    )
+    current = current_manifest(folder, mode)
     if current and mode == "create":
-        raise already_there(folder)
-    if not current and has_their_layout(folder):
+        raise already_exists_error(folder)
+    if not current and has_cerebras_layout(folder):
         raise LonghaulError(
             f"{folder} has Cerebras's layout, and a manifest would hide its samples. Convert it "
             "with write(new_folder, Dataset(folder)), and write there."
         )
     schema = _schema(folder, fields, samples, current if mode == "append" else None)
     stem = f"{prefix}-{writer}"
-    plan = Plan(schema, stem, shards, shard_bytes, processes, compression, level, progress)
+    plan = WritePlan(schema, stem, shards, shard_bytes, processes, compression, level, progress)
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        marker(folder, writer).touch()
+        marker_path(folder, writer).touch()
     revision = None
     try:
-        revision = Revision(folder, writer, stem, mode, *fill(plan, source), splits, attributes)
+        revision = Revision(
+            folder, writer, stem, mode, *write_shards(plan, source), splits, attributes
+        )
         commit(folder, revision.text)
     except BaseException as error:
-        # After anything but a refusal, the commit may have taken effect.
+        # After any error but a LonghaulError the commit may have succeeded, so keep the files.
         if revision is None or isinstance(error, LonghaulError):
             try:
                 check_not_abandoned(folder, writer)
             finally:
                 discard(folder, writer)
         raise
-    marker(folder, writer).unlink(missing_ok=True)
+    marker_path(folder, writer).unlink(missing_ok=True)
     return Dataset(folder)
 
 

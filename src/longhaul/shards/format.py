@@ -1,4 +1,4 @@
-"""The terms that writers and readers of a dataset share."""
+"""The constants, types and errors that the readers and writers of shards share."""
 
 import math
 import os
@@ -23,12 +23,12 @@ CHECKSUM_GROUP = "_checksums"
 KINDS = DENSE, RAGGED, SPARSE, TEXT = "dense", "ragged", "sparse", "text"
 # NumPy's letters for bool, signed and unsigned integers, floats and complex numbers.
 NUMBER_KINDS = "biufc"
-# HDF5 has 32, and the samples take one.
+# HDF5 allows 32 axes, and the sample axis is one of them.
 MAX_AXES = 31
 MAX_SAMPLE_BYTES = 2**40
-# Reading one sample checks, and perhaps inflates, its whole block, so blocks stay small.
+# Reading one sample checksums, and may decompress, its whole block, so blocks stay small.
 MAX_BLOCK_SAMPLES = 1024
-# An array's bytes for each byte of its file. zstd, at its best, reaches a third of this.
+# The largest plausible compression ratio. zstd at its best reaches a third of this.
 MAX_EXPANSION = 100_000
 
 Array = NDArray[Any]
@@ -50,22 +50,22 @@ class Field:
     def __init__(
         self, dtype: DTypeLike, shape: Sequence[int | None] = (), kind: str | None = None
     ) -> None:
-        plain, sizes = _plain_dtype(dtype), _plain_shape(shape)
-        natural = TEXT if plain.kind == "U" else RAGGED if None in sizes else DENSE
-        if natural == TEXT and sizes:
-            raise LonghaulError("A text field holds one string a sample. Leave its shape out.")
-        if kind not in (None, natural) and (kind != SPARSE or not sizes):
+        native, sizes = _normalise_dtype(dtype), _normalise_shape(shape)
+        implied = TEXT if native.kind == "U" else RAGGED if None in sizes else DENSE
+        if implied == TEXT and sizes:
+            raise LonghaulError("A text field holds one string per sample. Leave its shape out.")
+        if kind not in (None, implied) and (kind != SPARSE or not sizes):
             raise LonghaulError(
-                f"A field of {plain} {sizes} cannot be of the kind {kind!r}. Leave the kind out, "
+                f"A field of {native} {sizes} cannot be of the kind {kind!r}. Leave the kind out, "
                 'or give "sparse" for numbers with at least one axis.'
             )
-        self.__dict__.update(dtype=plain, shape=sizes, kind=kind or natural)
+        self.__dict__.update(dtype=native, shape=sizes, kind=kind or implied)
 
     @property
     def sample_bytes(self) -> int:
         """The size of one sample of a dense field."""
         if self.kind != DENSE:
-            raise LonghaulError(f"Samples of {self} have no one size. Use a dense field.")
+            raise LonghaulError(f"Samples of {self} vary in size. Use a dense field.")
         return self.dtype.itemsize * int(math.prod(self.shape))
 
     def __str__(self) -> str:
@@ -84,7 +84,7 @@ class Shard:
     sha256: str
 
 
-def _plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+def _normalise_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     try:
         found = np.dtype(dtype)
     except (SyntaxError, TypeError, ValueError):
@@ -96,7 +96,7 @@ def _plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     return np.dtype(found.newbyteorder("=").str)
 
 
-def _plain_shape(shape: Sequence[int | None]) -> tuple[int | None, ...]:
+def _normalise_shape(shape: Sequence[int | None]) -> tuple[int | None, ...]:
     if not isinstance(shape, Sequence) or not all(n is None or is_count(n) for n in shape):
         raise LonghaulError(
             f"{shape!r} is not a field's shape. Give a tuple of sizes, with None for one that "
@@ -107,8 +107,8 @@ def _plain_shape(shape: Sequence[int | None]) -> tuple[int | None, ...]:
     return tuple(None if size is None else int(size) for size in shape)
 
 
-def is_count(value: object, least: int = 0) -> bool:
-    return isinstance(value, int | np.integer) and least <= int(value) < 2**63
+def is_count(value: object, minimum: int = 0) -> bool:
+    return isinstance(value, int | np.integer) and minimum <= int(value) < 2**63
 
 
 def is_field_name(name: object) -> bool:
@@ -128,7 +128,7 @@ def check_field_names(where: Path, names: Sequence[object]) -> None:
 
 
 def array_names(name: str, field: Field) -> list[str]:
-    """The paths in a shard of the arrays that hold a field."""
+    """Return the HDF5 paths of the arrays that store a field."""
     parts = {
         RAGGED: ("offsets", "shapes", "values"),
         SPARSE: ("indices", "offsets", "shapes", "values"),
@@ -152,11 +152,11 @@ def block_checksum(block: Array) -> int:
 
 
 class DamagedError(LonghaulError):
-    """A file is not as it was written, where other errors are of one that we cannot use."""
+    """A file is corrupt or missing, as opposed to intact but unsupported."""
 
 
-def damaged(path: Path, fault: str) -> DamagedError:
-    return DamagedError(f"{path} {fault}. Restore it from a copy, or build the dataset again.")
+def damaged(path: Path, problem: str) -> DamagedError:
+    return DamagedError(f"{path} {problem}. Restore it from a copy, or build the dataset again.")
 
 
 def out_of_memory(path: Path) -> LonghaulError:
@@ -168,43 +168,46 @@ def out_of_memory(path: Path) -> LonghaulError:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turn a failure to read `path` into an error that names it and the cure."""
+    """Convert any failure to read `path` into a LonghaulError that names it and says what to do."""
     try:
         yield
     except FileNotFoundError as error:
         raise damaged(path, "is missing") from error
     except MemoryError as error:
         raise out_of_memory(path) from error
-    # HDF5 reports damage as any of these, by where it meets it.
+    # HDF5 reports corruption as any of these, depending on where it finds it.
     except (OSError, ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
         if isinstance(error, OSError) and error.errno:
             raise LonghaulError(
                 f"{path} cannot be read: {os.strerror(error.errno)}. Check the file, its "
                 "permissions and the system's limits, then try again."
             ) from error
-        # Python would put a KeyError's sentence in quotes.
+        # str() would put quotes around a KeyError's message.
         cause = error.args[0] if isinstance(error, KeyError) and error.args else error
         raise damaged(path, f"is damaged ({cause})") from error
 
 
-def plain_status(path: Path) -> os.stat_result:
-    """Opening a pipe would wait for ever, and a device may never end. Call it under `reading`."""
+def stat_regular_file(path: Path) -> os.stat_result:
+    """Stat `path`, and reject anything but a regular file. Call it inside `reading`.
+
+    Opening a FIFO would block for ever, and a device may never reach its end.
+    """
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise damaged(path, "is not a plain file")
     return status
 
 
-def read_whole(path: Path, most_bytes: int) -> bytes:
-    """Call it under `reading`."""
-    if (size := plain_status(path).st_size) > most_bytes:
-        raise damaged(path, f"has {size:,} bytes, and may have {most_bytes:,}")
+def read_limited(path: Path, max_bytes: int) -> bytes:
+    """Read a file of at most `max_bytes`. Call it inside `reading`."""
+    if (size := stat_regular_file(path).st_size) > max_bytes:
+        raise damaged(path, f"has {size:,} bytes, more than the limit of {max_bytes:,}")
     return path.read_bytes()
 
 
 def check_file(path: Path, shard: Shard) -> os.stat_result:
     with reading(path):
-        status = plain_status(path)
+        status = stat_regular_file(path)
     check_size(path, shard, status)
     return status
 
@@ -225,7 +228,7 @@ def check_version(path: Path, version: object) -> None:
 
 
 def parse_field(path: Path, name: str, dtype: str, shape: Sequence[int | None], kind: str) -> Field:
-    """A field as a file describes it. Call it under `reading`."""
+    """Validate a field's description that was read from a file. Call it inside `reading`."""
     if kind not in KINDS:
         raise LonghaulError(
             f"{path}: field {name!r} is of the kind {kind!r}, which this longhaul cannot read. "
@@ -235,10 +238,10 @@ def parse_field(path: Path, name: str, dtype: str, shape: Sequence[int | None], 
         field = Field(dtype, shape, kind)
     except LonghaulError as error:
         raise ValueError(f"field {name!r} is {kind} {dtype} {reprlib.repr(shape)}") from error
-    # An axis of length 0 must not excuse the others.
+    # Count a zero-length axis as 1, or it would hide huge sizes on the other axes.
     size = math.prod(side or 1 for side in field.shape) * field.dtype.itemsize
     if kind != SPARSE and size > MAX_SAMPLE_BYTES:
-        raise ValueError(f"field {name!r} is {field}, which no sample can be")
+        raise ValueError(f"field {name!r} is {field}, which is too large for a sample")
     if not np.dtype(dtype).isnative:
         raise LonghaulError(f"{path} has another machine's byte order. Build the dataset here.")
     return field

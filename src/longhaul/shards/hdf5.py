@@ -1,4 +1,4 @@
-"""Opening HDF5 files without the file locks that shared file systems refuse or leave stale."""
+"""Opens HDF5 files without file locks, which shared file systems refuse or leave stale."""
 
 import io
 import os
@@ -12,14 +12,14 @@ from typing import Any
 import h5py
 from h5py import h5d, h5f, h5fd, h5g, h5l, h5p
 
-from longhaul.shards.format import plain_status
+from longhaul.shards.format import stat_regular_file
 
 # Leaves room for several datasets under the usual limit of 1,024 descriptors.
 MAX_OPEN_FILES = 128
 
 
-class Output(io.FileIO):
-    """A file that keeps a failed write from HDF5, which would crash the process on closing."""
+class DeferredErrorFile(io.FileIO):
+    """Hides write errors from HDF5, which would crash on closing. `check` raises them later."""
 
     failure: OSError | None = None
 
@@ -47,17 +47,17 @@ class Output(io.FileIO):
 
 @contextmanager
 def creating(path: Path, alignment_bytes: int) -> Iterator[tuple[h5py.File, Callable[[], None]]]:
-    """Yield a new file whose bytes depend only on the calls that fill it, and a check.
+    """Yield a new HDF5 file with reproducible bytes, and a function that checks for write errors.
 
-    A failed write, as on a full disk, is raised as an OSError by that check or else on leaving.
+    A failed write, as on a full disk, is raised as OSError by that function or on exit.
     """
-    with Output(path, "x+") as output:
+    with DeferredErrorFile(path, "x+") as output:
         with _create(path, output, alignment_bytes) as file:
             yield file, output.check
         output.check()
 
 
-def _create(path: Path, output: Output, alignment_bytes: int) -> h5py.File:
+def _create(path: Path, output: DeferredErrorFile, alignment_bytes: int) -> h5py.File:
     creation = h5p.create(h5p.FILE_CREATE)
     creation.set_obj_track_times(False)
     access = h5p.create(h5p.FILE_ACCESS)
@@ -70,26 +70,26 @@ def _create(path: Path, output: Output, alignment_bytes: int) -> h5py.File:
 
 
 def create_group(file: h5py.Group, name: str) -> h5py.Group:
-    """A new group with no timestamp."""
+    """Create a group with no timestamp."""
     creation = h5p.create(h5p.GROUP_CREATE)
     creation.set_obj_track_times(False)
     return h5py.Group(h5g.create(file.id, name.encode(), gcpl=creation))
 
 
 def open_file(path: Path) -> h5py.File:
-    """Open to read, with no chunk cache: readers take whole chunks, from many files."""
-    plain_status(path)
+    """Open read-only. There is no chunk cache, since readers take whole chunks from many files."""
+    stat_regular_file(path)
     try:
         return h5py.File(path, "r", locking=False, rdcc_nbytes=0)
     except OSError as error:
         if "locking" not in str(error):
             raise
-    # The caller's own code has the file open with a lock, and HDF5 insists that we match it.
+    # The user's code already has the file open with a lock, and HDF5 requires the same setting.
     return h5py.File(path, "r", rdcc_nbytes=0)
 
 
-def own(group: h5py.Group, path: str) -> Any:
-    """`group[path]`, which may not lead to another file. HDF5 would open any that is named."""
+def get_local(group: h5py.Group, path: str) -> Any:
+    """Return `group[path]`, rejecting links and external data. HDF5 would open any file named."""
     check_no_link(group, path)
     found = group[path]
     if isinstance(found, h5py.Dataset):
@@ -105,7 +105,10 @@ def check_no_link(group: h5py.Group, path: str) -> None:
 
 
 def check_stored_here(dataset: h5d.DatasetID, path: str) -> None:
-    """Ask it nothing before this: for its shape, HDF5 opens a virtual dataset's sources."""
+    """Reject a virtual or externally stored dataset.
+
+    Call this first: even asking for a virtual dataset's shape makes HDF5 open its sources.
+    """
     creation = dataset.get_create_plist()
     if creation.get_layout() == h5d.VIRTUAL or creation.get_external_count():
         raise ValueError(f"{path} is virtual, or lies in other files")
@@ -114,22 +117,22 @@ def check_stored_here(dataset: h5d.DatasetID, path: str) -> None:
 class OpenFile:
     def __init__(self, path: Path) -> None:
         self.file = open_file(path)
-        # Kept, since finding one costs more than reading a block of it.
+        # Cached, since looking up a dataset costs more than reading a block of it.
         self.datasets: dict[str, h5py.Dataset] = {}
 
 
 class OpenFiles:
-    """Keeps the files that were used last open, for any number of threads."""
+    """A thread-safe LRU cache of open HDF5 files."""
 
     def __init__(self) -> None:
         self._files: OrderedDict[tuple[Path, object], OpenFile] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, path: Path, stamp: object) -> OpenFile:
-        """Another `stamp` means that the file has changed."""
+        """Return the open file. It is reopened if `stamp`, its inode and mtime, has changed."""
         with self._lock:
-            # Nothing is closed by hand: a thread in mid-read holds its own reference, and the
-            # file closes when the last one goes.
+            # Files are never closed explicitly: a thread may be reading one. Each closes when its
+            # last reference is dropped.
             if (path, stamp) not in self._files:
                 for stale in [key for key in self._files if key[0] == path]:
                     del self._files[stale]

@@ -1,4 +1,4 @@
-"""Where a shard's arrays lie. The manifest records it, so that readers need not ask HDF5."""
+"""The byte offsets of a shard's arrays. The manifest records them, so readers can bypass HDF5."""
 
 import hashlib
 import json
@@ -61,9 +61,9 @@ def fingerprint(
     arrays: Mapping[str, ArrayLayout],
     frame: Iterable[bytes | memoryview],
 ) -> str:
-    """A digest of a shard's frame, and of all that the manifest says about reading it.
+    """Return the SHA-256 of a shard's frame (its non-value bytes) and its manifest entry.
 
-    The frame holds the blocks' checksums, so with them this vouches for every byte.
+    The frame includes the blocks' CRCs, so together they cover every byte of the file.
     """
     types = {name: [field.kind, field.dtype.str, field.shape] for name, field in fields.items()}
     digest = hashlib.sha256(json.dumps([shard.samples, types, arrays], sort_keys=True).encode())
@@ -75,16 +75,16 @@ def fingerprint(
 def check_arrays(
     shard: Shard, fields: Mapping[str, Field], arrays: Mapping[str, ArrayLayout]
 ) -> None:
-    """That they hold the shard's samples of those fields, and lie within it. Or a ValueError."""
+    """Raise ValueError unless the arrays match the shard's samples and fields, and fit its file."""
     for name, array in arrays.items():
         field, _, part = name.partition("/")
         is_flat, size = part in ("values", "indices"), array.rows * array.row_bytes
         rows = arrays[f"{field}/values"].rows if is_flat else shard.samples + (part == "offsets")
-        most_rows = max(rows, 1) if is_flat else min(max(rows, 1), MAX_BLOCK_SAMPLES)
+        max_block_rows = max(rows, 1) if is_flat else min(max(rows, 1), MAX_BLOCK_SAMPLES)
         if array.rows != rows or array.row_bytes not in _row_bytes(fields[field], part):
             raise ValueError(f"{name!r} is not of the size that the samples of {shard.file} need")
         is_inside = (
-            0 < array.block_rows <= most_rows
+            0 < array.block_rows <= max_block_rows
             and array.checksums_offset + 4 * array.blocks <= shard.bytes
             and array.offset + (0 if array.compression else size) <= shard.bytes
         )
@@ -101,7 +101,7 @@ def _row_bytes(field: Field, part: str) -> tuple[int, ...]:
 
 
 def inspect(path: Path, shard: Shard) -> tuple[dict[str, Field], Layout]:
-    """A shard's fields, in sorted order, and its layout, by its own metadata."""
+    """Read a shard's fields, sorted by name, and its layout from its HDF5 metadata."""
     with reading(path):
         check_file(path, shard)
         with hdf5.open_file(path) as file:
@@ -109,13 +109,13 @@ def inspect(path: Path, shard: Shard) -> tuple[dict[str, Field], Layout]:
             if (samples := file.attrs["samples"]) != shard.samples:
                 raise damaged(path, f"has {samples} samples, but is listed with {shard.samples}")
             names = sorted(set(file) - {CHECKSUM_GROUP})
-            fields = {name: _field(path, name, hdf5.own(file, name)) for name in names}
+            fields = {name: _field(path, name, hdf5.get_local(file, name)) for name in names}
             arrays, spans = {}, []
             for name in [array for field in names for array in array_names(field, fields[field])]:
-                arrays[name], own = _array(file, name)
-                spans += own
+                arrays[name], array_spans = _array(file, name)
+                spans += array_spans
         check_arrays(shard, fields, arrays)
-        frame = _between(spans, shard.bytes)
+        frame = _gaps(spans, shard.bytes)
         with path.open("rb") as stream:
             pieces = []
             for start, stop in frame:
@@ -125,10 +125,10 @@ def inspect(path: Path, shard: Shard) -> tuple[dict[str, Field], Layout]:
 
 
 def chunked_array(file: h5py.File, name: str, layout: ArrayLayout) -> h5py.Dataset:
-    """The compressed array of that name, if each of its chunks is a block of that layout."""
-    dataset = hdf5.own(file, name)
+    """Return a compressed array, after checking that its chunks and filters match `layout`."""
+    dataset = hdf5.get_local(file, name)
     if not isinstance(dataset, h5py.Dataset) or dataset.dtype.hasobject or not dataset.shape:
-        raise ValueError(f"{name} is no array of numbers")
+        raise ValueError(f"{name} is not an array of numbers")
     rows, *row_shape = dataset.shape
     found = rows, dataset.dtype.itemsize * math.prod(row_shape), dataset.chunks, _filters(dataset)
     chunk = (layout.block_rows, *row_shape)
@@ -138,10 +138,11 @@ def chunked_array(file: h5py.File, name: str, layout: ArrayLayout) -> h5py.Datas
 
 
 def chunk_spans(file: h5py.File, name: str, layout: ArrayLayout) -> Indices:
-    """The start and stop in the file of each compressed block: (blocks, 2)."""
+    """Return each compressed block's start and stop offset in the file, as int64 (blocks, 2)."""
     found: list[Any] = []
     chunked_array(file, name, layout).id.chunk_iter(found.append)
-    # HDF5 skips a filter that fails on a chunk, and notes that. Only lzf is decoded by HDF5.
+    # HDF5 skips a filter that fails on a chunk, and records that in `filter_mask`. Only lzf, which
+    # HDF5 itself decodes, can cope with that.
     skips_filters = layout.compression != LZF and any(chunk.filter_mask for chunk in found)
     if len(found) != layout.blocks or skips_filters:
         raise ValueError(f"{name} has chunks that are missing, or not compressed")
@@ -160,7 +161,7 @@ def _field(path: Path, name: str, stored: Any) -> Field:
     if kind == TEXT:
         return Field(str)
     shape = [None if size < 0 else size for size in stored.attrs["shape"]]
-    return parse_field(path, name, hdf5.own(stored, "values").dtype.str, shape, kind)
+    return parse_field(path, name, hdf5.get_local(stored, "values").dtype.str, shape, kind)
 
 
 def _filters(dataset: h5py.Dataset) -> list[int]:
@@ -169,7 +170,10 @@ def _filters(dataset: h5py.Dataset) -> list[int]:
 
 
 def _array(file: h5py.File, name: str) -> tuple[ArrayLayout, list[Span]]:
-    dataset, checksums = hdf5.own(file, name), hdf5.own(file, f"{CHECKSUM_GROUP}/{name}")
+    dataset, checksums = (
+        hdf5.get_local(file, name),
+        hdf5.get_local(file, f"{CHECKSUM_GROUP}/{name}"),
+    )
     filters = _filters(dataset)
     compression = next((codec for codec, number in FILTERS.items() if number in filters), None)
     if dataset.chunks and not compression:
@@ -190,7 +194,7 @@ def _array(file: h5py.File, name: str) -> tuple[ArrayLayout, list[Span]]:
     return layout, [(layout.offset, layout.offset + rows * layout.row_bytes)]
 
 
-def _between(spans: list[Span], size: int) -> tuple[Span, ...]:
+def _gaps(spans: list[Span], size: int) -> tuple[Span, ...]:
     gaps, reached = [], 0
     for start, stop in [*sorted(map(tuple, spans)), (size, size)]:
         if start > reached:

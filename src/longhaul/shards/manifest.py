@@ -1,4 +1,4 @@
-"""The file that makes a folder of shards a dataset."""
+"""Reads and writes manifest.json, which lists a dataset's fields, shards and splits."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from longhaul.shards.format import (
     Shard,
     check_version,
     describe,
-    read_whole,
+    read_limited,
     reading,
 )
 from longhaul.shards.layout import Layout, inspect
@@ -29,7 +29,7 @@ from longhaul.shards.splits import SplitFile, encode_splits
 
 __all__ = ["MANIFEST_NAME", "Manifest", "read_manifest", "write_manifest"]
 
-# A shard takes some hundred bytes of it.
+# Each shard adds a few hundred bytes.
 MAX_MANIFEST_BYTES = 2**29
 MAX_ATTRIBUTE_DEPTH = 64
 
@@ -38,7 +38,7 @@ MAX_ATTRIBUTE_DEPTH = 64
 class Manifest:
     fields: dict[str, Field]
     shards: tuple[Shard, ...]
-    layouts: tuple[Layout, ...]  # one for each shard, or none in a folder of Cerebras's
+    layouts: tuple[Layout, ...]  # one for each shard; empty for Cerebras's layout
     splits: SplitFile | None
     attributes: dict[str, Any]
     replaced: tuple[str, ...] = ()  # files of earlier manifests, until they are cleaned up
@@ -60,15 +60,15 @@ def write_manifest(
     attributes: Mapping[str, Any] | None = None,
     guard: Callable[[], None] | None = None,
 ) -> list[Path]:
-    """Make a dataset of `shards`, which lie in `folder`. Return the files written, manifest last.
+    """Write the manifest of `shards`, which are in `folder`. Return the new files, manifest last.
 
-    A split is an integer array of shape (n,) that counts samples across the shards in order.
-    `guard` runs just before each rename, and raises to prevent it.
+    A split is an integer array (n,) of sample indices, counted across the shards in order. `guard`
+    is called just before each rename, and can raise to prevent it.
     """
     folder = local_path(folder)
     path = folder / MANIFEST_NAME
     _check_names(path, [shard.file for shard in shards])
-    if (there := durable.read_json(path)) and VERSION_KEY not in there:
+    if (existing := durable.read_json(path)) and VERSION_KEY not in existing:
         raise LonghaulError(f"{path} is another program's. Use another folder.")
     fields, layouts = _inspect(folder, shards)
     plain_attributes = as_json(path, attributes or {})
@@ -76,11 +76,11 @@ def write_manifest(
     if splits:
         split_file, content = encode_splits(folder, splits, sum(shard.samples for shard in shards))
         written.append(folder / split_file.file)
-        with durable.replacing(written[0], guard) as aside:
-            aside.write_bytes(content)
+        with durable.replacing(written[0], guard) as temporary:
+            temporary.write_bytes(content)
     manifest = Manifest(fields, tuple(shards), layouts, split_file, plain_attributes)
-    with durable.replacing(path, guard) as aside:
-        aside.write_text(to_text(manifest), encoding="utf-8")
+    with durable.replacing(path, guard) as temporary:
+        temporary.write_text(to_text(manifest), encoding="utf-8")
     return [*written, path]
 
 
@@ -92,7 +92,7 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{folder} is not a dataset: it has no {MANIFEST_NAME}. "
                 "Check the folder's name, or build the dataset."
             )
-        content = read_whole(path, MAX_MANIFEST_BYTES)
+        content = read_limited(path, MAX_MANIFEST_BYTES)
         try:
             document = json.loads(content)
         except ValueError as error:
@@ -122,7 +122,7 @@ def _check_names(path: Path, names: Sequence[str]) -> None:
 
 
 def _inspect(folder: Path, shards: Sequence[Shard]) -> tuple[dict[str, Field], tuple[Layout, ...]]:
-    """The fields that all the shards share, and the layout of each shard."""
+    """Return the fields, which all shards must share, and each shard's layout."""
     found = [inspect(folder / shard.file, shard) for shard in shards]
     shared = found[0][0]
     for shard, (fields, _) in zip(shards, found, strict=True):
@@ -135,10 +135,10 @@ def _inspect(folder: Path, shards: Sequence[Shard]) -> tuple[dict[str, Field], t
 
 
 def as_json(path: Path, attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """The attributes with their keys sorted, so that equal ones give equal bytes."""
+    """Return a JSON copy of the attributes with sorted keys, so equal ones give equal bytes."""
     try:
         text = json.dumps(dict(attributes), sort_keys=True, allow_nan=False)
-        return _shallow(json.loads(text))
+        return _check_depth(json.loads(text))
     except (RecursionError, TypeError, ValueError) as error:
         raise LonghaulError(
             f"{path}: the attributes are not JSON ({error}). "
@@ -146,8 +146,8 @@ def as_json(path: Path, attributes: Mapping[str, Any]) -> dict[str, Any]:
         ) from error
 
 
-def _shallow(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Pickling, copying and printing all recurse, and each gives up at a depth of its own."""
+def _check_depth(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Reject deep nesting. Pickling, copying and printing each hit a different recursion limit."""
     level: list[Any] = [attributes]
     for _ in range(MAX_ATTRIBUTE_DEPTH):
         values = (v for each in level for v in (each.values() if isinstance(each, dict) else each))
@@ -158,7 +158,7 @@ def _shallow(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def to_text(manifest: Manifest) -> str:
-    """JSON with a line for each shard."""
+    """Serialise the manifest as JSON, with one line for each shard."""
     head = {
         VERSION_KEY: FORMAT_VERSION,
         "fields": {
@@ -183,5 +183,5 @@ def _from_document(path: Path, document: Entry) -> Manifest:
     if not all(isinstance(name, str) for name in replaced):
         raise document.wrong("replaced")
     shards, layouts = zip(*listed, strict=True)
-    attributes = _shallow(document.get("attributes", dict))
+    attributes = _check_depth(document.get("attributes", dict))
     return Manifest(fields, shards, layouts, parse_splits(document), attributes, tuple(replaced))

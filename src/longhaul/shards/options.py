@@ -1,4 +1,4 @@
-"""The options that writing and exporting share."""
+"""Validates and applies the options that `write` and `export_cerebras` share."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from longhaul.errors import LonghaulError
 from longhaul.progress import Progress
 from longhaul.shards.format import is_count
 
-# A file that is being written keeps 100 characters of its name, which clean-up needs whole.
+# A temporary file keeps only 100 characters of the final name, and `clean` needs the whole name.
 MAX_NAME_BYTES = 56
 
 Advance = Callable[[int], None]
@@ -40,13 +40,13 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 def even_bounds(samples: int, files: int) -> list[int]:
-    """Where each of up to that many files starts, and where the last stops. None is empty."""
+    """Split `samples` evenly over at most `files` non-empty files: (10, 3) gives [0, 3, 6, 10]."""
     files = min(files, samples)
     return [0] + [samples * (number + 1) // files for number in range(files)]
 
 
 @contextmanager
-def counting(folder: Path, samples: int | None, shown: bool) -> Iterator[Advance]:
+def progress_callback(folder: Path, samples: int | None, shown: bool) -> Iterator[Advance]:
     if shown:
         with Progress(folder.name, samples, "samples") as progress:
             yield progress.advance

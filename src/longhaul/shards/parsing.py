@@ -1,4 +1,4 @@
-"""A manifest's JSON, as far as it can be true. Readers go by its numbers into mapped memory."""
+"""Parses and validates a manifest's JSON. Readers use its numbers to index mapped memory."""
 
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class Entry:
-    """A JSON object, which says what it lacks or has in the wrong form. `name` is its place."""
+    """A JSON object with type-checked getters. `name` identifies it in error messages."""
 
     def __init__(self, value: object, name: str) -> None:
         if not isinstance(value, dict):
@@ -43,7 +43,7 @@ class Entry:
         return Entry(self.get(key, object), f"{key!r} of {self._name}")
 
     def counts(self, key: str, values: object, length: int) -> Any:
-        """`values`, which lie under `key`, as a tuple of that many counts."""
+        """Return `values`, found under `key`, as a tuple of `length` non-negative integers."""
         if not isinstance(values, list) or len(values) != length or not all(map(is_count, values)):
             raise self.wrong(key)
         return tuple(values)

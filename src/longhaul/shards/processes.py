@@ -1,4 +1,4 @@
-"""What a process needs that reads a user's dataset for its parent."""
+"""Sets up worker processes that read a user's dataset."""
 
 import multiprocessing
 import os
@@ -10,8 +10,8 @@ import threading
 import numpy as np
 
 
-def become_a_worker() -> None:
-    """Leave Ctrl-C to the parent, and end when it does."""
+def init_worker_process() -> None:
+    """Ignore Ctrl-C, which the parent handles, and exit when the parent does."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     # Torch's threads do not survive a fork, and waiting for them would hang.
@@ -20,7 +20,7 @@ def become_a_worker() -> None:
 
 
 def seed_global_generators(seed: int) -> None:
-    """Or forked workers would all draw the same numbers, in a dataset that uses these."""
+    """Seed Python, NumPy and torch. Otherwise forked workers would all draw the same numbers."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):

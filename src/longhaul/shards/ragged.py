@@ -1,4 +1,4 @@
-"""Batches whose samples differ in size, and the forms that models take them in."""
+"""Batches of variable-size samples, and their padded, concatenated and SciPy forms."""
 
 import math
 from collections.abc import Sequence
@@ -9,25 +9,25 @@ import numpy as np
 
 from longhaul.errors import LonghaulError
 from longhaul.shards.format import Array, Indices, is_count
-from longhaul.shards.values import Entries, Misfit, cast_exactly
+from longhaul.shards.values import ConversionError, SparseSample, cast_exactly
 
 Shape = Sequence[int | None] | None
 
 
 def offsets_of(counts: Sequence[int] | Indices) -> Indices:
-    """Where each of n runs starts when they lie end to end, and where the last stops: (n + 1,)."""
+    """Return the cumulative sum with a leading 0, as int64 (n + 1,): [2, 3] gives [0, 2, 5]."""
     offsets = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=offsets[1:])
     return offsets
 
 
 @dataclass(frozen=True, eq=False)
-class _Varied:
+class _VariableSizeBatch:
     values: Array  # (total,)
     offsets: Indices  # (n + 1,): sample i has values[offsets[i] : offsets[i + 1]]
     shapes: Indices  # (n, axes)
-    # The field's shape. A rank's share of a last batch may have no sample to show the fixed sizes.
-    _declared: Shape = field(default=None, kw_only=True, repr=False)
+    # The field's shape, for its fixed sizes when the batch is empty, as a rank's last one can be.
+    field_shape: Shape = field(default=None, kw_only=True, repr=False)
 
     def __len__(self) -> int:
         return len(self.shapes)
@@ -42,10 +42,13 @@ class _Varied:
         sizes = isinstance(wanted, Sequence) and all(n is None or is_count(n) for n in wanted)
         if not sizes or len(wanted) != len(largest):
             raise LonghaulError(
-                f"{shape!r} is no shape for samples of up to {tuple(largest)}. "
+                f"{shape!r} is not a valid shape for samples of up to {tuple(largest)}. "
                 "Give a size or None for each axis."
             )
-        target = [most if n is None else int(n) for n, most in zip(wanted, largest, strict=True)]
+        target = [
+            size_limit if n is None else int(n)
+            for n, size_limit in zip(wanted, largest, strict=True)
+        ]
         for sample in np.flatnonzero((self.shapes > target).any(axis=1))[:1]:
             raise LonghaulError(
                 f"Sample {sample} of the batch has the shape {self._locate(sample)[1]}, which "
@@ -53,13 +56,13 @@ class _Varied:
             )
         return target
 
-    def _blank(self, shape: Shape, fill: complex) -> tuple[Array, Array]:
-        """An array of `fill`, and the mask of the places that samples cover."""
+    def _filled_with_mask(self, shape: Shape, fill: complex) -> tuple[Array, Array]:
+        """Return an array (n, *shape) of `fill`, and a bool mask that is True where samples go."""
         target = self._padded_shape(shape)
         try:
             filler = cast_exactly(np.asarray(fill), self.values.dtype)
-        except Misfit as misfit:
-            raise LonghaulError(f"fill {misfit.fault}. Give a value of that type.") from None
+        except ConversionError as error:
+            raise LonghaulError(f"fill {error.problem}. Give a value of that type.") from None
         mask = np.ones(len(self), bool)
         for axis, size in enumerate(target):
             inside = np.arange(size) < self.shapes[:, axis, np.newaxis]
@@ -68,24 +71,24 @@ class _Varied:
 
 
 @dataclass(frozen=True, eq=False)
-class Ragged(_Varied):
-    """A batch of arrays of different shapes. Each lies in `values` in C order."""
+class Ragged(_VariableSizeBatch):
+    """A batch of arrays of different shapes. Each is flattened into `values` in C order."""
 
     def __getitem__(self, sample: int) -> Array:
         span, shape = self._locate(sample)
         return self.values[span].reshape(shape)
 
     def padded(self, shape: Shape = None, fill: complex = 0) -> tuple[Array, Array]:
-        """The samples as one array (n, *shape), and a mask like it that is False on padding.
+        """Return the samples as one array (n, *shape), and a bool mask that is False on padding.
 
-        No shape, or None for an axis, means the largest in the batch.
+        If `shape` or one of its axes is None, the largest size in the batch is used.
         """
-        padded, mask = self._blank(shape, fill)
+        padded, mask = self._filled_with_mask(shape, fill)
         padded[mask] = self.values
         return padded, mask
 
     def concatenated(self, axis: int = 0) -> tuple[Array, Indices]:
-        """The samples joined along one of their axes, and the sample that each slice is from."""
+        """Concatenate the samples along `axis`. Also return each slice's sample index, as int64."""
         axis = range(self.shapes.shape[1])[axis]
         others = np.delete(self.shapes, axis, axis=1)
         if (others != others[:1]).any():
@@ -103,13 +106,13 @@ class Ragged(_Varied):
 
 
 @dataclass(frozen=True, eq=False)
-class Sparse(_Varied):
+class Sparse(_VariableSizeBatch):
     """A batch of sparse arrays."""
 
-    indices: Indices  # (total,): each value's place in its own sample, in C order, ascending
+    indices: Indices  # (total,): each value's flat C-order index in its sample, ascending
 
     def __getitem__(self, sample: int) -> Any:
-        """One sample, as a SciPy `coo_array`."""
+        """Return one sample as a SciPy `coo_array`."""
         from scipy.sparse import coo_array
 
         shape, indices, values = self._entries(sample)
@@ -117,7 +120,7 @@ class Sparse(_Varied):
         return coo_array((_for_scipy(values), places), shape=shape)
 
     def coordinates(self) -> Indices:
-        """For each value, its sample and then its index on each axis: (1 + axes, total)."""
+        """Return COO coordinates, int64 (1 + axes, total). Row 0 is each value's sample index."""
         counts, axes = np.diff(self.offsets), self.shapes.shape[1]
         found, rest = np.empty((1 + axes, len(self.values)), np.int64), self.indices
         for axis in range(axes - 1, 0, -1):
@@ -126,14 +129,14 @@ class Sparse(_Varied):
         return found
 
     def padded(self, shape: Shape = None, fill: complex = 0) -> tuple[Array, Array]:
-        """As `Ragged.padded`, with the samples made dense."""
-        padded, mask = self._blank(shape, fill)
+        """Like `Ragged.padded`, with the samples made dense."""
+        padded, mask = self._filled_with_mask(shape, fill)
         padded[mask] = 0
         padded[tuple(self.coordinates())] = self.values
         return padded, mask
 
     def tocsr(self, shape: Shape = None) -> Any:
-        """A SciPy `csr_array` with a row for each sample, padded to `shape` and flattened."""
+        """Return a SciPy `csr_array` with each sample, padded to `shape` and flat, as a row."""
         from scipy.sparse import csr_array
 
         target, columns = self._padded_shape(shape), self.indices
@@ -146,7 +149,7 @@ class Sparse(_Varied):
         return csr_array(parts, shape=size)
 
     def block_diagonal(self) -> Any:
-        """A SciPy `csr_array` with the samples along its diagonal: many graphs as one."""
+        """Return a SciPy `csr_array` with the samples on its diagonal, as for batching graphs."""
         from scipy.sparse import csr_array
 
         if self.shapes.shape[1] != 2:
@@ -156,14 +159,14 @@ class Sparse(_Varied):
         places = (rows + tops[samples], columns + lefts[samples])
         return csr_array((_for_scipy(self.values), places), shape=(tops[-1], lefts[-1]))
 
-    def _entries(self, sample: int) -> Entries:
+    def _entries(self, sample: int) -> SparseSample:
         span, shape = self._locate(sample)
-        return Entries(shape, self.indices[span], self.values[span])
+        return SparseSample(shape, self.indices[span], self.values[span])
 
 
-def largest_shape(batch: _Varied) -> list[int]:
-    if not len(batch) and batch._declared:
-        return [size or 0 for size in batch._declared]
+def largest_shape(batch: _VariableSizeBatch) -> list[int]:
+    if not len(batch) and batch.field_shape:
+        return [size or 0 for size in batch.field_shape]
     return list(batch.shapes.max(axis=0, initial=0).tolist())
 
 

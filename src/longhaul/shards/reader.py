@@ -1,4 +1,4 @@
-"""Gathering a batch of each kind of field, for any number of threads in one process."""
+"""Reads batches of dense, ragged, sparse and text fields from shards. Thread-safe."""
 
 import math
 import os
@@ -28,38 +28,38 @@ from longhaul.shards.format import (
     out_of_memory,
 )
 from longhaul.shards.layout import inspect
-from longhaul.shards.maps import Changed, Listing, Maps
+from longhaul.shards.mapping import Listing, MappedShards, ShardChangedError
 from longhaul.shards.ragged import Ragged, Sparse, offsets_of
 
 # Leaves room for several datasets under Linux's usual limit of 65,530 maps, at two a shard.
 MAX_MAPPED_SHARDS = 8192
-# Below these, handing blocks to other threads costs more than it saves.
-SPREAD_BYTES = 2**20
-SPREAD_BLOCK_BYTES = 2**13
+# Below these sizes, in total and per block, using threads costs more than it saves.
+MIN_PARALLEL_BYTES = 2**20
+MIN_PARALLEL_BLOCK_BYTES = 2**13
 
 
 class Reader:
-    """Opens shards on first use."""
+    """Reads batches from the shards of a listing, mapping each shard on first use."""
 
     def __init__(self, listing: Listing, threads: int) -> None:
         self._listing, self._threads = listing, _Threads(threads)
         self._state: _State | None = None
 
     def gather(
-        self, numbers: Indices, rows: Indices, names: Sequence[str], out: Mapping[str, Array]
+        self, shard_ids: Indices, rows: Indices, names: Sequence[str], out: Mapping[str, Array]
     ) -> dict[str, Any]:
-        """Sample `rows[i]` of shard `numbers[i]`, for n > 0. Fields in `out` are read into it."""
+        """Read n > 0 samples: row `rows[i]` of shard `shard_ids[i]`. Fields in `out` go into it."""
         for _ in range(2):
             state = self._state
             if state is None or len(state.maps.mapped) > MAX_MAPPED_SHARDS:
-                # A thread in mid-read holds the old state, whose maps go with the last holder.
+                # A thread that is still reading keeps the old state, and so its maps, alive.
                 state = self._state = _State(self._listing, self._threads)
             try:
-                state.maps.prepare(numbers)
-            except Changed as change:
+                state.maps.prepare(shard_ids)
+            except ShardChangedError as change:
                 self._state, changed = None, self._listing.files[change.args[0]]
                 continue
-            return {name: state.gather(name, numbers, rows, out.get(name)) for name in names}
+            return {name: state.gather(name, shard_ids, rows, out.get(name)) for name in names}
         raise damaged(changed, "is being altered")
 
 
@@ -67,12 +67,12 @@ class _Threads:
     def __init__(self, count: int) -> None:
         self._count, self._pool = count, ThreadPoolExecutor(max(count - 1, 1))
 
-    def spread(self, work: Callable[[Any], None], jobs: Sequence[Any], size: int) -> None:
+    def parallel_map(self, work: Callable[[Any], None], jobs: Sequence[Any], size: int) -> None:
         def run(share: Sequence[Any]) -> None:
             for job in share:
                 work(job)
 
-        worthwhile = size >= max(SPREAD_BYTES, len(jobs) * SPREAD_BLOCK_BYTES)
+        worthwhile = size >= max(MIN_PARALLEL_BYTES, len(jobs) * MIN_PARALLEL_BLOCK_BYTES)
         count = min(self._count, len(jobs)) if worthwhile else 1
         others = [self._pool.submit(run, jobs[n::count]) for n in range(1, count)]
         try:
@@ -84,84 +84,86 @@ class _Threads:
 
 
 class _State:
-    """Maps, and which of their blocks were checked. They are forgotten together."""
+    """The mapped shards and the record of their verified blocks, which are discarded together."""
 
     def __init__(self, listing: Listing, threads: _Threads) -> None:
-        self.maps, self._fields, self._paths = Maps(listing), listing.fields, listing.files
+        self.maps, self._fields, self._paths = MappedShards(listing), listing.fields, listing.files
         files = hdf5.OpenFiles()
         try:
             self._columns = {
-                array: Column(array, listing, self.maps, files, threads.spread)
+                array: Column(array, listing, self.maps, files, threads.parallel_map)
                 for name, field in listing.fields.items()
                 for array in array_names(name, field)
             }
         except MemoryError as error:
             raise out_of_memory(listing.files[0].parent) from error
 
-    def gather(self, name: str, numbers: Indices, rows: Indices, out: Array | None) -> Any:
+    def gather(self, name: str, shard_ids: Indices, rows: Indices, out: Array | None) -> Any:
         field, count = self._fields[name], len(rows)
         if field.kind == DENSE:
             target = None if out is None else as_bytes(out).reshape(count, field.sample_bytes)
-            content = self._columns[name].rows(numbers, rows, target)
+            content = self._columns[name].rows(shard_ids, rows, target)
             return np.ndarray((count, *field.shape), field.dtype, content)
         bounds = self._columns[f"{name}/offsets"].rows(
-            np.concatenate([numbers, numbers]), np.concatenate([rows, rows + 1])
+            np.concatenate([shard_ids, shard_ids]), np.concatenate([rows, rows + 1])
         )
         starts, stops = bounds.view(np.int64).reshape(2, count)
         counts = stops - starts
-        content = self._columns[f"{name}/values"].runs(numbers, starts, counts)
+        content = self._columns[f"{name}/values"].runs(shard_ids, starts, counts)
         offsets = offsets_of(counts)
         if field.kind == TEXT:
-            return self._texts(name, numbers, content.tobytes(), offsets)
+            return self._texts(name, shard_ids, content.tobytes(), offsets)
         values = content.view(field.dtype)
-        shapes = self._columns[f"{name}/shapes"].rows(numbers, rows).view(np.int64)
+        shapes = self._columns[f"{name}/shapes"].rows(shard_ids, rows).view(np.int64)
         sizes = shapes.prod(axis=1)
-        self._require(_are_shapes_of(field, shapes) & (sizes >= 0), name, numbers)
+        self._require(_are_shapes_of(field, shapes) & (sizes >= 0), name, shard_ids)
         if field.kind == RAGGED:
-            self._require(sizes == counts, name, numbers)
-            return Ragged(values, offsets, shapes, _declared=field.shape)
-        indices = self._indices(name, numbers, starts, counts)
-        # SciPy and torch would write to wherever an index points.
+            self._require(sizes == counts, name, shard_ids)
+            return Ragged(values, offsets, shapes, field_shape=field.shape)
+        indices = self._indices(name, shard_ids, starts, counts)
+        # Check the bounds: SciPy and torch would write wherever an index points.
         filled = counts.nonzero()[0]
         highest = np.maximum.reduceat(indices.view(np.uint64), offsets[filled])
-        self._require(highest < sizes[filled].view(np.uint64), name, numbers[filled])
-        return Sparse(values, offsets, shapes, indices, _declared=field.shape)
+        self._require(highest < sizes[filled].view(np.uint64), name, shard_ids[filled])
+        return Sparse(values, offsets, shapes, indices, field_shape=field.shape)
 
-    def _require(self, sound: Array, name: str, numbers: Indices) -> None:
-        """A checksum shows that a block is as it was written, and not that its writer was right."""
-        if not sound.all():
-            path = self._paths[numbers[sound.argmin()]]
+    def _require(self, valid: Array, name: str, shard_ids: Indices) -> None:
+        """Raise unless all of `valid` is True. Checksums cannot catch a writer's own mistakes."""
+        if not valid.all():
+            path = self._paths[shard_ids[valid.argmin()]]
             raise damaged(path, f"has a sample of field {name!r} that does not fit its own shape")
 
-    def _texts(self, name: str, numbers: Indices, content: bytes, offsets: Indices) -> Array:
+    def _texts(self, name: str, shard_ids: Indices, content: bytes, offsets: Indices) -> Array:
         texts: list[str] = []
         try:
             for start, stop in pairwise(offsets.tolist()):
                 texts.append(content[start:stop].decode())
         except UnicodeDecodeError:
-            path = self._paths[numbers[len(texts)]]
+            path = self._paths[shard_ids[len(texts)]]
             raise damaged(path, f"has a sample of field {name!r} that is not UTF-8") from None
         return np.array(texts, object)
 
-    def _indices(self, name: str, numbers: Indices, starts: Indices, counts: Indices) -> Indices:
-        """Each shard stores them in the narrowest type that holds its own."""
+    def _indices(self, name: str, shard_ids: Indices, starts: Indices, counts: Indices) -> Indices:
+        """Read sparse indices as int64. Each shard stores them in the narrowest type that fits."""
         column, indices = self._columns[f"{name}/indices"], np.empty(counts.sum(), np.int64)
-        widths = column.row_bytes[numbers]
+        widths = column.row_bytes[shard_ids]
         for width in set(widths.tolist()):
-            own = widths == width
-            content = column.runs(numbers[own], starts[own], counts[own])
-            indices[slice(None) if own.all() else own.repeat(counts)] = content.view(f"u{width}")
+            has_width = widths == width
+            content = column.runs(shard_ids[has_width], starts[has_width], counts[has_width])
+            indices[slice(None) if has_width.all() else has_width.repeat(counts)] = content.view(
+                f"u{width}"
+            )
         return indices
 
 
 def _are_shapes_of(field: Field, shapes: Indices) -> Array:
-    """For each of n shapes (n, axes), whether a sample of the field can have it."""
-    most = 2.0**63 if field.kind == SPARSE else MAX_SAMPLE_BYTES / field.dtype.itemsize
-    # Logarithms cannot overflow, and a size of 0 must not excuse the others.
-    sound = np.log2(np.maximum(shapes, 1)).sum(axis=1) <= math.log2(most)
+    """Return bool (n,): whether each row of `shapes`, (n, axes), is valid for the field."""
+    max_elements = 2.0**63 if field.kind == SPARSE else MAX_SAMPLE_BYTES / field.dtype.itemsize
+    # Sum logarithms to avoid overflow. Count a size of 0 as 1, or it would hide huge axes.
+    valid = np.log2(np.maximum(shapes, 1)).sum(axis=1) <= math.log2(max_elements)
     for axis, size in enumerate(field.shape):
-        sound &= shapes[:, axis] >= 0 if size is None else shapes[:, axis] == size
-    return np.asarray(sound)
+        valid &= shapes[:, axis] >= 0 if size is None else shapes[:, axis] == size
+    return np.asarray(valid)
 
 
 def empty_batch(field: Field) -> Any:
@@ -169,8 +171,8 @@ def empty_batch(field: Field) -> Any:
         return np.empty((0, *field.shape), object if field.kind == TEXT else field.dtype)
     parts = np.empty(0, field.dtype), offsets_of([]), np.empty((0, len(field.shape)), np.int64)
     if field.kind == RAGGED:
-        return Ragged(*parts, _declared=field.shape)
-    return Sparse(*parts, np.empty(0, np.int64), _declared=field.shape)
+        return Ragged(*parts, field_shape=field.shape)
+    return Sparse(*parts, np.empty(0, np.int64), field_shape=field.shape)
 
 
 def default_threads() -> int:
@@ -190,11 +192,11 @@ class UnlistedShard:
         return self._reader.gather(np.zeros_like(rows), rows, names, {})
 
     def release(self) -> None:
-        """Let go of the file until the next read."""
+        """Unmap the file until the next read."""
         self._reader = Reader(self._listing, 1)
 
 
 def open_unlisted(path: Path, shard: Shard) -> tuple[UnlistedShard, list[str]]:
-    """A reader of a shard that no manifest describes, and its fields' names."""
+    """Open a shard that no manifest describes. Return its reader and its field names."""
     fields, layout = inspect(path, shard)
     return UnlistedShard(Listing(fields, [path], [shard], [layout])), list(fields)

@@ -1,4 +1,4 @@
-"""Finding the fields of single samples, and packing those that fit into batches."""
+"""Infers fields from samples, validates samples against them, and packs them into batches."""
 
 import copy
 import time
@@ -20,21 +20,29 @@ from longhaul.shards.format import (
     check_field_names,
 )
 from longhaul.shards.ragged import offsets_of
-from longhaul.shards.values import Entries, Misfit, Value, cast_exactly, common_type, fit, plain
+from longhaul.shards.values import (
+    ConversionError,
+    SparseSample,
+    Value,
+    cast_exactly,
+    common_type,
+    fit_to_field,
+    to_value,
+)
 
 # Fields are inferred from this many samples, or from fewer once they hold this many bytes.
-SURVEY_SAMPLES = 64
-SURVEY_BYTES = 64 * 2**20
-# Small enough to stay in the processor's cache on its way to the file.
+INFER_SAMPLES = 64
+INFER_BYTES = 64 * 2**20
+# Small enough for a batch to stay in the CPU cache until it is written.
 BATCH_BYTES = 2**20
 MAX_BATCH_SAMPLES = 1024
-# Progress is counted, and a stop is noticed, between batches.
+# Progress updates and cancellation happen only between batches, so limit their duration.
 MAX_BATCH_S = 0.25
 
 
 @dataclass(frozen=True)
-class Packed:
-    """Samples as a shard stores them, by array name. Offsets count from the batch's start."""
+class PackedBatch:
+    """A batch in its stored form, by array name. Offsets are relative to the batch's start."""
 
     samples: int
     arrays: dict[str, Array]
@@ -46,25 +54,25 @@ class Packed:
 
 @dataclass(frozen=True)
 class Schema:
-    """What samples must be. `folder` is for errors, and `names` are those of a tuple's items."""
+    """The fields that samples must have. `names` names a tuple's items; `folder` is for errors."""
 
     folder: Path
     names: Sequence[str]
     fields: Mapping[str, Field]
-    complete: bool = False  # or else samples may have further fields, to be inferred
+    complete: bool = False  # if False, samples may have more fields, which are inferred
 
-    def survey(self, samples: Iterator[Any]) -> tuple["Schema", list[dict[str, Value]]]:
-        """Take the first samples. Return a schema with all their fields, and copies of them."""
+    def infer(self, samples: Iterator[Any]) -> tuple["Schema", list[dict[str, Value]]]:
+        """Infer the fields from the first samples. Return the schema and copies of those."""
         seen: list[dict[str, Value]] = []
         size = 0
         for index, sample in enumerate(samples):
             named = self._named(index, sample)
             if seen:
                 self._check_names(index, named, seen[0])
-            # An iterator may fill the same buffer again.
-            seen.append({n: copy.deepcopy(self._plain(index, n, v)) for n, v in named.items()})
+            # Copy, since an iterator may reuse one buffer for every sample.
+            seen.append({n: copy.deepcopy(self._convert(index, n, v)) for n, v in named.items()})
             size += sum(map(_size, seen[-1].values()))
-            if len(seen) == SURVEY_SAMPLES or (size >= SURVEY_BYTES and index):
+            if len(seen) == INFER_SAMPLES or (size >= INFER_BYTES and index):
                 break
         return (self if self.complete else self._completed(seen)), seen
 
@@ -82,9 +90,9 @@ class Schema:
         return Schema(self.folder, self.names, fields, complete=True)
 
     def batches(
-        self, samples: Iterable[Any], first: int = 0, most_bytes: int | None = None
-    ) -> Iterator[Packed]:
-        """Pack samples, numbered from `first`. Stop at the one that reaches `most_bytes`."""
+        self, samples: Iterable[Any], first: int = 0, max_bytes: int | None = None
+    ) -> Iterator[PackedBatch]:
+        """Pack samples into batches, up to `max_bytes`. Errors count samples from `first`."""
         batch, total = _Batch(self.fields), 0
         for index, sample in enumerate(samples, first):
             named = self._named(index, sample)
@@ -92,11 +100,11 @@ class Schema:
                 self._check_names(index, named, self.fields)
             try:
                 for name, field in self.fields.items():
-                    batch.add(name, fit(plain(named[name]), field))
-            except Misfit as misfit:
-                raise self._refusal(index, name, misfit) from misfit.__cause__
+                    batch.add(name, fit_to_field(to_value(named[name]), field))
+            except ConversionError as error:
+                raise self._error_at(index, name, error) from error.__cause__
             batch.samples += 1
-            if most_bytes and total + batch.bytes >= most_bytes:
+            if max_bytes and total + batch.bytes >= max_bytes:
                 break
             if batch.is_full():
                 yield batch.packed()
@@ -104,8 +112,8 @@ class Schema:
         if batch.samples:
             yield batch.packed()
 
-    def whole_batch(self, columns: Mapping[str, Any]) -> Packed | None:
-        """Arrays of dense samples, if all fit. Otherwise `batches` must take them one by one."""
+    def whole_batch(self, columns: Mapping[str, Any]) -> PackedBatch | None:
+        """Pack whole dense columns at once. Return None if `batches` must take them one by one."""
         arrays = {}
         for name, field in self.fields.items():
             column = columns[name]
@@ -114,9 +122,9 @@ class Schema:
                 return None
             try:
                 arrays[name] = cast_exactly(np.asarray(column), field.dtype)
-            except Misfit:
+            except ConversionError:
                 return None
-        return Packed(len(column), arrays)
+        return PackedBatch(len(column), arrays)
 
     def _named(self, index: int, sample: Any) -> Mapping[str, Any]:
         if isinstance(sample, dict | Mapping):
@@ -138,50 +146,52 @@ class Schema:
                 "tuple's items in fields."
             )
 
-    def _plain(self, index: int, name: str, value: Any) -> Value:
+    def _convert(self, index: int, name: str, value: Any) -> Value:
         try:
-            return plain(value)
-        except Misfit as misfit:
-            raise self._refusal(index, name, misfit) from misfit.__cause__
+            return to_value(value)
+        except ConversionError as error:
+            raise self._error_at(index, name, error) from error.__cause__
 
-    def _refusal(self, index: int, name: str, misfit: Misfit) -> LonghaulError:
+    def _error_at(self, index: int, name: str, error: ConversionError) -> LonghaulError:
         where = f"{self.folder}: sample {index}, field {name!r}"
-        return LonghaulError(f"{where} {misfit.fault}. {misfit.cure}.")
+        return LonghaulError(f"{where} {error.problem}. {error.hint}.")
 
 
 def _size(value: Value) -> int:
-    if isinstance(value, Entries):
+    if isinstance(value, SparseSample):
         return value.indices.nbytes + value.values.nbytes
     return len(value) if isinstance(value, str) else value.nbytes
 
 
 def _infer(values: Sequence[Value]) -> Field:
-    """A field for the first value and those like it. Packing refuses the others."""
+    """Infer a field from the values of the same kind as the first. Packing rejects the others."""
     if isinstance(values[0], str):
         return Field(str)
     arrays = [value for value in values if not isinstance(value, str)]
-    # An empty list has no type or axes of its own.
-    telling = [a for a in arrays if isinstance(a, Entries) or a.shape != (0,)] or arrays
-    alike = [array for array in telling if len(array.shape) == len(telling[0].shape)]
+    # An empty list says nothing about the dtype or the axes.
+    informative = [a for a in arrays if isinstance(a, SparseSample) or a.shape != (0,)] or arrays
+    alike = [array for array in informative if len(array.shape) == len(informative[0].shape)]
     shapes = [array.shape for array in alike]
     shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
-    if len(telling) < len(arrays) and shape and None not in shape:
+    if len(informative) < len(arrays) and shape and None not in shape:
         shape[0] = None
-    dtype = common_type([a.values if isinstance(a, Entries) else a for a in alike])
-    return Field(dtype, shape, SPARSE if isinstance(alike[0], Entries) else None)
+    dtype = common_type([a.values if isinstance(a, SparseSample) else a for a in alike])
+    return Field(dtype, shape, SPARSE if isinstance(alike[0], SparseSample) else None)
 
 
 class _Batch:
-    """Collects copies of fitted values."""
+    """Accumulates copies of validated values until the batch is full."""
 
     def __init__(self, fields: Mapping[str, Field]) -> None:
         self.samples = self.bytes = 0
-        self._fields, self._due_s = fields, time.monotonic() + MAX_BATCH_S
+        self._fields, self._deadline_s = fields, time.monotonic() + MAX_BATCH_S
         dense = {name: field for name, field in fields.items() if field.kind == DENSE}
         fitting = BATCH_BYTES // max(sum(field.sample_bytes for field in dense.values()), 1)
-        self._room = min(max(fitting, 1), MAX_BATCH_SAMPLES)
-        self._dense = {n: np.empty((self._room, *f.shape), f.dtype) for n, f in dense.items()}
-        self._varied: dict[str, list[Entries]] = {name: [] for name in fields if name not in dense}
+        self._capacity = min(max(fitting, 1), MAX_BATCH_SAMPLES)
+        self._dense = {n: np.empty((self._capacity, *f.shape), f.dtype) for n, f in dense.items()}
+        self._variable: dict[str, list[SparseSample]] = {
+            name: [] for name in fields if name not in dense
+        }
 
     def add(self, name: str, value: Value) -> None:
         if isinstance(value, str):
@@ -191,19 +201,19 @@ class _Batch:
             self._dense[name][self.samples] = value
             return
         self.bytes += 8 * (1 + len(value.shape))
-        if isinstance(value, Entries):
-            entries = Entries(value.shape, value.indices.copy(), value.values.copy())
+        if isinstance(value, SparseSample):
+            entries = SparseSample(value.shape, value.indices.copy(), value.values.copy())
         else:
-            entries = Entries(value.shape, _NO_INDICES, value.flatten())
-        self._varied[name].append(entries)
+            entries = SparseSample(value.shape, _NO_INDICES, value.flatten())
+        self._variable[name].append(entries)
 
     def is_full(self) -> bool:
-        large = self.samples == self._room or self.bytes >= BATCH_BYTES
-        return large or time.monotonic() >= self._due_s
+        large = self.samples == self._capacity or self.bytes >= BATCH_BYTES
+        return large or time.monotonic() >= self._deadline_s
 
-    def packed(self) -> Packed:
+    def packed(self) -> PackedBatch:
         arrays = {name: values[: self.samples] for name, values in self._dense.items()}
-        for name, entries in self._varied.items():
+        for name, entries in self._variable.items():
             shapes, indices, values = zip(*entries, strict=True)
             arrays[f"{name}/values"] = np.concatenate(values)
             arrays[f"{name}/offsets"] = offsets_of([len(part) for part in values])[1:]
@@ -211,7 +221,7 @@ class _Batch:
                 arrays[f"{name}/shapes"] = np.array(shapes, np.int64)
             if self._fields[name].kind == SPARSE:
                 arrays[f"{name}/indices"] = np.concatenate(indices, dtype=np.int64)
-        return Packed(self.samples, arrays)
+        return PackedBatch(self.samples, arrays)
 
 
 _NO_INDICES = np.zeros(0, np.int64)
@@ -221,4 +231,6 @@ def _encoded(text: str) -> Array:
     try:
         return np.frombuffer(text.encode(), np.uint8)
     except UnicodeEncodeError as error:
-        raise Misfit(f"is not valid Unicode ({error.reason})", "Correct the text") from error
+        raise ConversionError(
+            f"is not valid Unicode ({error.reason})", "Correct the text"
+        ) from error

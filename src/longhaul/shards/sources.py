@@ -1,4 +1,4 @@
-"""The kinds of things that hold samples, as two: those that can be indexed, and iterators."""
+"""Adapts the inputs that `write` accepts to one of two forms: `Indexable`, or an iterator."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,8 +11,8 @@ import numpy as np
 from longhaul.errors import LonghaulError
 from longhaul.shards.dataset import Dataset
 from longhaul.shards.ragged import Ragged, Sparse
-from longhaul.shards.samples import Packed, Schema
-from longhaul.shards.values import Entries, is_table, plain
+from longhaul.shards.samples import PackedBatch, Schema
+from longhaul.shards.values import SparseSample, is_dataframe, to_value
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Indexable:
                 raise
             yield sample
 
-    def batches(self, schema: Schema, start: int, stop: int, at_once: int) -> Iterator[Packed]:
-        """A source that can be sliced is read `at_once` samples at a time."""
+    def batches(self, schema: Schema, start: int, stop: int, at_once: int) -> Iterator[PackedBatch]:
+        """Pack a range of samples. A sliceable source is read `at_once` samples at a time."""
         if not isinstance(self.source, Dataset | _Columns):
             yield from schema.batches(self.samples(start, stop), start)
             return
@@ -51,13 +51,13 @@ class _Columns:
         return {name: column[span] for name, column in self.columns.items()}
 
 
-def is_stream(samples: object) -> bool:
-    """torch's IterableDataset has a __getitem__ that only raises."""
+def is_iterable_dataset(samples: object) -> bool:
+    """Detect torch's IterableDataset by name. It has a `__getitem__`, but that only raises."""
     return any(kind.__name__ == "IterableDataset" for kind in type(samples).__mro__)
 
 
 def as_source(folder: Path, samples: Any) -> Indexable | Iterator[Any]:
-    if is_table(samples):
+    if is_dataframe(samples):
         samples = {str(name): column.to_numpy() for name, column in samples.items()}
     if isinstance(samples, Mapping) and all(isinstance(name, str) for name in samples):
         return _from_columns(folder, samples)
@@ -67,7 +67,7 @@ def as_source(folder: Path, samples: Any) -> Indexable | Iterator[Any]:
         if (
             hasattr(samples, "__getitem__")
             and hasattr(samples, "__len__")
-            and not is_stream(samples)
+            and not is_iterable_dataset(samples)
         ):
             return Indexable(samples, len(samples))
         if isinstance(samples, Iterable):
@@ -104,9 +104,9 @@ def _from_columns(folder: Path, given: Mapping[str, Any]) -> Indexable:
 
 
 def _batch_of_tensor(tensor: Any) -> Sparse:
-    """Torch cannot slice a sparse one."""
-    whole = plain(tensor)
-    assert isinstance(whole, Entries)
+    """Convert a sparse tensor (n, ...) to a `Sparse` batch, because torch cannot slice one."""
+    whole = to_value(tensor)
+    assert isinstance(whole, SparseSample)
     count, *shape = whole.shape
     samples, indices = np.divmod(whole.indices, max(math.prod(shape), 1))
     offsets = samples.searchsorted(np.arange(count + 1))

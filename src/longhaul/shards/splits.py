@@ -1,4 +1,4 @@
-"""The side file that holds the sample indices of all splits, end to end."""
+"""Reads and writes the .npy file that holds all splits' sample indices, concatenated."""
 
 import hashlib
 import io
@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from longhaul.errors import LonghaulError
-from longhaul.shards.format import Array, Indices, damaged, read_whole, reading
+from longhaul.shards.format import Array, Indices, damaged, read_limited, reading
 
-# Not left to np.load, which would believe any type and size that a header states.
+# Matched here because np.load would trust any dtype and size in the header.
 _HEADER = re.compile(
     rb"\x93NUMPY\x01\0..\{'descr': '<i8', 'fortran_order': False, 'shape': \(\d+,\), *\} *\n",
     re.DOTALL,
@@ -30,7 +30,7 @@ class SplitFile:
 def encode_splits(
     folder: Path, splits: Mapping[str, Array], samples: int
 ) -> tuple[SplitFile, bytes]:
-    """Describe and serialise splits, each an array of shape (n,) of indices below `samples`."""
+    """Serialise splits, each (n,) indices below `samples`. Return the file's entry and bytes."""
     parts, ranges, start = [], {}, 0
     for name in sorted(splits):
         parts.append(as_indices(folder, name, splits[name], samples))
@@ -40,21 +40,21 @@ def encode_splits(
     np.save(stream, np.concatenate(parts, dtype="<i8"))
     content = stream.getvalue()
     sha256 = hashlib.sha256(content).hexdigest()
-    # Named by its content, so that new splits leave those of the manifest in force untouched.
+    # Named by content, so new splits never overwrite the file that the current manifest lists.
     return SplitFile(f"splits-{sha256[:16]}.npy", sha256, ranges), content
 
 
 def read_split(folder: Path, splits: SplitFile, name: str, samples: int) -> Indices:
-    """The indices of one split, of shape (n,)."""
+    """Return one split's sample indices, as int64 (n,)."""
     path = folder / splits.file
     start, stop = splits.ranges[name]
     with reading(path):
         count = max(stop for _, stop in splits.ranges.values())
-        content = read_whole(path, MAX_HEADER_BYTES + 8 * count)
+        content = read_limited(path, MAX_HEADER_BYTES + 8 * count)
         if hashlib.sha256(content).hexdigest() != splits.sha256:
             raise damaged(path, "has been cut off or altered")
         if not (header := _HEADER.match(content)):
-            raise ValueError("it is no .npy file of int64")
+            raise ValueError("it is not a .npy file of int64")
         indices = np.frombuffer(content, "<i8", offset=header.end())[start:stop].astype(np.int64)
     if len(indices) != stop - start or not _all_below(indices, samples):
         raise damaged(path, f"does not hold the split {name!r} that the manifest describes")

@@ -1,4 +1,4 @@
-"""Turning what a sample holds into NumPy's terms, and into a field's, with no loss."""
+"""Converts a sample's values to NumPy, and casts them to a field's dtype without loss."""
 
 import math
 from collections.abc import Sequence
@@ -9,31 +9,31 @@ import numpy as np
 from longhaul.shards.format import NUMBER_KINDS, SPARSE, TEXT, Array, Field, Indices
 
 
-class Misfit(Exception):
-    """A value that cannot be stored. Whoever catches it knows the sample and the field."""
+class ConversionError(Exception):
+    """A value cannot be stored. The caller adds the sample and the field to the message."""
 
-    def __init__(self, fault: str, cure: str) -> None:
-        self.fault, self.cure = fault, cure
+    def __init__(self, problem: str, hint: str) -> None:
+        self.problem, self.hint = problem, hint
 
 
-class Entries(NamedTuple):
-    """One sparse sample."""
+class SparseSample(NamedTuple):
+    """One sparse sample, in COO form with flat indices."""
 
     shape: tuple[int, ...]
     indices: Indices  # flat, in C order, ascending
     values: Array
 
 
-Value = Array | Entries | str
+Value = Array | SparseSample | str
 
 
-def plain(value: Any) -> Value:
-    """An array, number, string, torch tensor or SciPy matrix, which may share its memory."""
+def to_value(value: Any) -> Value:
+    """Convert a number, string, array, tensor or SciPy matrix. The result may share its memory."""
     if type(value) is np.ndarray and value.dtype.kind in NUMBER_KINDS:
         return value
-    if isinstance(value, str | Entries):
+    if isinstance(value, str | SparseSample):
         return value
-    # Known by their methods, so that neither library is imported.
+    # Duck typing avoids importing SciPy or torch.
     if hasattr(value, "tocoo"):
         matrix = value.tocoo(copy=True)
         matrix.sum_duplicates()
@@ -43,20 +43,22 @@ def plain(value: Any) -> Value:
     return _from_python(value)
 
 
-def fit(value: Value, field: Field) -> Value:
-    """`value` in the field's own form and type."""
+def fit_to_field(value: Value, field: Field) -> Value:
+    """Convert `value` to the field's kind, shape and dtype, or raise `ConversionError`."""
     if isinstance(value, str) != (field.kind == TEXT):
         found = "text" if isinstance(value, str) else "numbers"
-        raise Misfit(f"holds {found}, but the field is {field}", "Give it one kind of value")
+        raise ConversionError(
+            f"holds {found}, but the field is {field}", "Give it one kind of value"
+        )
     if isinstance(value, str):
         return value
     shape = value.shape if value.shape == field.shape else _fitting_shape(value, field)
     if field.kind == SPARSE:
-        if not isinstance(value, Entries):
+        if not isinstance(value, SparseSample):
             indices = np.flatnonzero(value)
-            value = Entries(shape, indices, value.reshape(-1)[indices])
-        return Entries(shape, value.indices, cast_exactly(value.values, field.dtype))
-    if isinstance(value, Entries):
+            value = SparseSample(shape, indices, value.reshape(-1)[indices])
+        return SparseSample(shape, value.indices, cast_exactly(value.values, field.dtype))
+    if isinstance(value, SparseSample):
         dense = np.zeros(math.prod(shape), value.values.dtype)
         dense[value.indices] = value.values
         value = dense
@@ -64,6 +66,7 @@ def fit(value: Value, field: Field) -> Value:
 
 
 def cast_exactly(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Cast `values` to `dtype`. Raise `ConversionError` if any value would change."""
     if values.dtype == dtype:
         return values
     source = values.real if values.dtype.kind == "c" and dtype.kind != "c" else values
@@ -71,13 +74,13 @@ def cast_exactly(values: Array, dtype: np.dtype[Any]) -> Array:
         cast = source.astype(dtype)
         if holds_every_value(dtype, values.dtype):
             return cast
-        forth = cast.real if source.dtype.kind != "c" else cast
-        back = forth.astype(source.dtype)
+        forward = cast.real if source.dtype.kind != "c" else cast
+        back = forward.astype(source.dtype)
         kept = _equal(back.real, values.real) & _equal(back.imag, values.imag)
-        # A number that wraps or saturates on the way out can do so again on the way back.
-        kept = kept & _in_range(source, dtype) & _in_range(forth, source.dtype)
+        # A round trip can hide an overflow, by wrapping or saturating in both directions.
+        kept = kept & _in_range(source, dtype) & _in_range(forward, source.dtype)
     if not kept.all():
-        raise Misfit(
+        raise ConversionError(
             f"holds {values[~kept].flat[0]}, which {dtype} cannot hold exactly",
             "Cast it yourself, or declare a wider type in fields",
         )
@@ -85,7 +88,10 @@ def cast_exactly(values: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def common_type(arrays: Sequence[Array]) -> np.dtype[Any]:
-    """As NumPy's, but for int64 with uint64, as Python's integers come: it would take float64."""
+    """Like `np.result_type`, but a mix of int64 and uint64 gives an integer type, not float64.
+
+    NumPy converts large Python integers to uint64 and small ones to int64, so the mix is common.
+    """
     types = {array.dtype for array in arrays}
     common = np.result_type(*types)
     if common.kind == "f" and all(each.kind in "biu" for each in types):
@@ -111,31 +117,33 @@ def _in_range(values: Array, dtype: np.dtype[Any]) -> Any:
     if values.dtype.kind == "f":
         # Powers of two, which a float holds exactly.
         return (values >= np.float64(limits.min)) & (values < np.float64(limits.max + 1))
-    own = np.iinfo(values.dtype)
-    return (values >= max(limits.min, own.min)) & (values <= min(limits.max, own.max))
+    source_limits = np.iinfo(values.dtype)
+    return (values >= max(limits.min, source_limits.min)) & (
+        values <= min(limits.max, source_limits.max)
+    )
 
 
-def _fitting_shape(value: Array | Entries, field: Field) -> tuple[int, ...]:
+def _fitting_shape(value: Array | SparseSample, field: Field) -> tuple[int, ...]:
     shape = value.shape
-    if isinstance(value, Entries) and len(shape) == 2 and shape[0] == len(field.shape) == 1:
+    if isinstance(value, SparseSample) and len(shape) == 2 and shape[0] == len(field.shape) == 1:
         shape = shape[1:]  # a row of a SciPy matrix
     elif shape == (0,) and None in field.shape:
         return tuple(size or 0 for size in field.shape)  # an empty list
     pairs = zip(shape, field.shape, strict=False)
     if len(shape) != len(field.shape) or any(size not in (None, n) for n, size in pairs):
-        raise Misfit(
+        raise ConversionError(
             f"has the shape {value.shape}, but the field is {field}",
             "Correct the sample, or declare the field with None for each axis that varies",
         )
     return shape
 
 
-def _entries(shape: tuple[int, ...], coordinates: Any, values: Array) -> Entries:
+def _entries(shape: tuple[int, ...], coordinates: Any, values: Array) -> SparseSample:
     if math.prod(shape) >= 2**63:
-        raise Misfit(f"has the shape {tuple(shape)}", "Keep it under 2**63 places")
+        raise ConversionError(f"has the shape {tuple(shape)}", "Keep it under 2**63 elements")
     indices = np.ravel_multi_index(tuple(coordinates), shape).astype(np.int64, copy=False)
     order = np.argsort(indices, kind="stable")
-    return Entries(tuple(map(int, shape)), indices[order], values[order])
+    return SparseSample(tuple(map(int, shape)), indices[order], values[order])
 
 
 def _from_tensor(tensor: Any) -> Value:
@@ -153,40 +161,46 @@ def _tensor_values(tensor: Any) -> Array:
         exotic = "bfloat16" in str(tensor.dtype) or "float8" in str(tensor.dtype)
         return np.asarray((tensor.float() if exotic else tensor).numpy(force=True))
     except (TypeError, RuntimeError) as error:
-        raise Misfit(f"is a tensor with no NumPy form ({error})", "Convert it") from error
+        raise ConversionError(f"is a tensor with no NumPy form ({error})", "Convert it") from error
 
 
 def _from_python(value: Any) -> Value:
     if _is_masked(value):
-        raise Misfit("has masked values", "Fill them, or make the mask a field")
+        raise ConversionError("has masked values", "Fill them, or make the mask a field")
     if isinstance(value, bytes):
-        raise Misfit("holds bytes", "Decode them, or give np.frombuffer(value, 'uint8')")
+        raise ConversionError("holds bytes", "Decode them, or give np.frombuffer(value, 'uint8')")
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise Misfit("is not an array", "Give it one shape, or make it several fields") from error
+        raise ConversionError(
+            "is not an array", "Give it one shape, or make it several fields"
+        ) from error
     if array.dtype.kind in "UT" and not array.ndim:
         return str(array)
     if array.dtype.kind not in NUMBER_KINDS:
         found = f"{type(value).__name__} of {array.dtype}" if array.ndim else type(value).__name__
-        raise Misfit(f"is of the type {found}", "Convert it to NumPy numbers, bool or one string")
+        raise ConversionError(
+            f"is of the type {found}", "Convert it to NumPy numbers, bool or one string"
+        )
     if array.dtype.kind in "fc" and not isinstance(value, np.ndarray | np.generic | float):
-        # NumPy rounds the large integers of a list or a table, to join them with its floats.
+        # NumPy rounds large integers when a list or a DataFrame mixes them with floats.
         large = np.isfinite(array) & (np.abs(array) >= np.float64(2**53))
-        exact = value.astype(object) if is_table(value) and large.any() else value
+        exact = value.astype(object) if is_dataframe(value) and large.any() else value
         for number in np.asarray(exact, object)[large] if large.any() else ():
             if isinstance(number, int | np.integer) and int(float(number)) != int(number):
-                raise Misfit(f"holds {number}, which a float would round", "Give it as an array")
+                raise ConversionError(
+                    f"holds {number}, which a float would round", "Give it as an array"
+                )
     return array
 
 
-def is_table(value: object) -> bool:
-    """A pandas DataFrame."""
+def is_dataframe(value: object) -> bool:
+    """Return whether `value` is a pandas DataFrame, without importing pandas."""
     return hasattr(value, "iloc") and hasattr(value, "columns")
 
 
 def _is_masked(value: object) -> bool:
-    """Also within lists, where NumPy would drop the mask."""
+    """Return whether `value` has masked elements, also inside lists, where NumPy drops masks."""
     if isinstance(value, list | tuple):
         return not set(map(type, value)) <= {int, float} and any(map(_is_masked, value))
     return isinstance(value, np.ma.MaskedArray) and bool(value.mask.any())

@@ -1,4 +1,4 @@
-"""Streaming batches into one shard."""
+"""Streams batches into one shard file."""
 
 import itertools
 import os
@@ -32,10 +32,10 @@ from longhaul.shards.format import (
     as_bytes,
     is_count,
 )
-from longhaul.shards.samples import Packed
+from longhaul.shards.samples import PackedBatch
 
 ALIGNMENT_BYTES = 64
-# An array whose length is not yet known waits in memory, and in a nameless file beyond this.
+# An array of unknown length is spooled: in memory up to this size, then in a temporary file.
 SPOOL_BYTES = 16 * 2**20
 SPOOL_PIECE_ROWS = 2**16
 
@@ -49,11 +49,11 @@ def write_shard(
     level: Level = None,
     guard: Callable[[], None] | None = None,
 ) -> Shard:
-    """Write `samples` samples of dense fields to `path`, which appears whole or not at all.
+    """Write `samples` samples of dense fields to `path`, atomically.
 
-    A batch maps field names to arrays of shape (count, ...). The first batch, which may be
-    empty, sets each field's dtype and shape. `guard` runs just before the rename, and raises
-    to prevent it.
+    A batch maps field names to arrays of shape (count, ...). The first batch, which may be empty,
+    sets each field's dtype and shape. `guard` is called just before the rename, and can raise to
+    prevent it.
     """
     path = local_path(path)
     if not is_count(samples):
@@ -61,23 +61,23 @@ def write_shard(
     batches, fields = _peek_fields(path, batches)
     codecs = choose_codecs(path, fields, compression, level)
     fitted = (fit_batch(path, batch, fields) for batch in batches)
-    packed = (Packed(count, arrays) for arrays, count in fitted)
+    packed = (PackedBatch(count, arrays) for arrays, count in fitted)
     return store(path, packed, int(samples), fields, codecs, guard)
 
 
 def store(
     path: Path,
-    batches: Iterable[Packed],
+    batches: Iterable[PackedBatch],
     samples: int,
     fields: Mapping[str, Field],
     codecs: Mapping[str, Codec],
     guard: Callable[[], None] | None = None,
 ) -> Shard:
-    """Write batches that are known to fit `fields`."""
+    """Write batches that have already been validated against `fields`."""
     # Aligned chunks would each leave a gap, which the manifest would have to list.
     alignment = 1 if codecs else ALIGNMENT_BYTES
-    with durable.replacing(path, guard) as aside:
-        with hdf5.creating(aside, alignment) as (file, check_writes), ExitStack() as spools:
+    with durable.replacing(path, guard) as temporary:
+        with hdf5.creating(temporary, alignment) as (file, check_writes), ExitStack() as spools:
             file.attrs[VERSION_KEY] = np.int64(FORMAT_VERSION)
             file.attrs["samples"] = np.int64(samples)
             writers = {
@@ -87,21 +87,21 @@ def store(
                 for name, field in fields.items()
                 if field.kind == DENSE
             }
-            varied = [
-                _VariedField(name, field, path.parent, spools)
+            spooled = [
+                _SpooledField(name, field, path.parent, spools)
                 for name, field in fields.items()
                 if field.kind != DENSE
             ]
-            _stream(_counted(path, batches, samples), writers, varied, check_writes)
-            for held in varied:
-                writers |= held.store(file, codecs.get(held.name))
+            _stream(_counted(path, batches, samples), writers, spooled, check_writes)
+            for each in spooled:
+                writers |= each.store(file, codecs.get(each.name))
             _store_checksums(file, writers)
         with ThreadPoolExecutor(1) as disk:
-            # The digest is made while the disk works.
-            flushed = disk.submit(durable.flush, aside)
-            digest = durable.file_digest(aside)
+            # Hash the file while it is being flushed.
+            flushed = disk.submit(durable.flush, temporary)
+            digest = durable.file_digest(temporary)
             flushed.result()
-        return Shard(path.name, samples, aside.stat().st_size, digest)
+        return Shard(path.name, samples, temporary.stat().st_size, digest)
 
 
 def _peek_fields(
@@ -111,11 +111,11 @@ def _peek_fields(
     first = next(rest, None)
     if first is None:
         raise LonghaulError(f"{path}: there is no batch. Give one, even empty, to set the fields.")
-    # An exhausted iterator lets go of the first batch, where a bare list would keep it.
+    # iter() releases the first batch once it is consumed. A bare list would keep it in memory.
     return itertools.chain(iter([first]), rest), infer_fields(path, first)
 
 
-def _counted(path: Path, batches: Iterable[Packed], samples: int) -> Iterator[Packed]:
+def _counted(path: Path, batches: Iterable[PackedBatch], samples: int) -> Iterator[PackedBatch]:
     seen = 0
     for batch in batches:
         seen += batch.samples
@@ -130,13 +130,13 @@ def _counted(path: Path, batches: Iterable[Packed], samples: int) -> Iterator[Pa
 
 
 def _stream(
-    batches: Iterable[Packed],
+    batches: Iterable[PackedBatch],
     writers: Mapping[str, ArrayWriter],
-    varied: list["_VariedField"],
+    spooled: list["_SpooledField"],
     check_writes: Callable[[], None],
 ) -> None:
-    # HDF5 lays arrays and chunks out as they arrive. Placing the arrays first, and advancing
-    # the compressed ones together, makes that order independent of where the batches begin.
+    # HDF5 allocates arrays and chunks in the order they are written. Allocating the arrays first,
+    # and advancing the compressed ones in step, makes the file independent of the batch sizes.
     for writer in sorted(writers.values(), key=lambda writer: writer.block_rows):
         writer.allocate()
     chunked = {name: writer for name, writer in writers.items() if writer.codec}
@@ -152,8 +152,8 @@ def _stream(
             for name, writer in chunked.items():
                 writer.add(batch.arrays[name][start:stop])
             start = stop
-        for held in varied:
-            held.add(batch)
+        for each in spooled:
+            each.add(batch)
         check_writes()
         written += batch.samples
 
@@ -167,8 +167,8 @@ def _store_checksums(file: h5py.File, writers: Mapping[str, ArrayWriter]) -> Non
         group.create_dataset(name, data=writer.checksums, track_times=False)
 
 
-class _VariedField:
-    """Holds a ragged, sparse or text field back, since a contiguous array cannot grow."""
+class _SpooledField:
+    """Spools a ragged, sparse or text field to its end, as a contiguous array cannot grow."""
 
     def __init__(self, name: str, field: Field, folder: Path, stack: ExitStack) -> None:
         self.name, self._field = name, field
@@ -181,7 +181,7 @@ class _VariedField:
         }
         self._spools["offsets"].write(np.int64(0).tobytes())
 
-    def add(self, batch: Packed) -> None:
+    def add(self, batch: PackedBatch) -> None:
         parts = {part: batch.arrays[f"{self.name}/{part}"] for part in self._spools}
         parts["offsets"] = parts["offsets"] + self._values
         for part, spool in self._spools.items():
@@ -207,11 +207,13 @@ class _VariedField:
         }
         writers = {}
         for part, spool in self._spools.items():
-            held, stored, shape = plans[part]
+            spool_dtype, stored, shape = plans[part]
             flat = part in ("indices", "values")
             writer = ArrayWriter(group, part, stored, shape, codec if flat else None, flat=flat)
             spool.seek(0)
-            while piece := spool.read(SPOOL_PIECE_ROWS * held.itemsize * int(np.prod(shape[1:]))):
-                writer.add(np.frombuffer(piece, held).reshape(-1, *shape[1:]))
+            while piece := spool.read(
+                SPOOL_PIECE_ROWS * spool_dtype.itemsize * int(np.prod(shape[1:]))
+            ):
+                writer.add(np.frombuffer(piece, spool_dtype).reshape(-1, *shape[1:]))
             writers[f"{self.name}/{part}"] = writer
         return writers

@@ -1,10 +1,10 @@
-"""Unpack one file. One that is not packed passes through, as a link."""
+"""The decompress stage: extracts one file. A file that is not packed is hard-linked as it is."""
 
 from longhaul import durable
 from longhaul.fetch.decompress import decompress, is_packed
 from longhaul.fetch.settings import SINGLE_MEMBER, Source
 from longhaul.formats.members import MEMBERS_FOLDER
-from longhaul.stages.job import Job, Outcome
+from longhaul.job import Job, Outcome
 
 
 def run(job: Job) -> Outcome:
@@ -22,6 +22,6 @@ def run(job: Job) -> Outcome:
         max_bytes=round(source.max_expanded_gb * 1e9) if source.max_expanded_gb else None,
         max_members=source.max_members,
         guard=job.guard,
-        pace=job.pace,
+        preemption=job.preemption,
     )
     return Outcome({target / name: sha256 for name, sha256 in digests.items()})

@@ -1,10 +1,10 @@
-"""Fetch one file, a git repository, or the files that a list or a reference's index names."""
+"""The download stage: fetches a file, a git repository, a list of URLs or a reference dataset."""
 
 from longhaul.fetch.download import Expected, download
 from longhaul.fetch.settings import SINGLE_MEMBER, Source
+from longhaul.job import Job, Outcome
 from longhaul.stages import download_git, download_list
 from longhaul.stages.first_download import FirstDownload
-from longhaul.stages.job import Job, Outcome
 from longhaul.store.receipt import read_receipt
 
 
@@ -14,14 +14,14 @@ def run(job: Job) -> Outcome:
     if "git" in job.settings:
         return download_git.run(job)
     if "reference" in job.inputs:
-        from longhaul.stages import download_reference  # here, since it takes h5py
+        from longhaul.stages import download_reference  # imported late, since it imports h5py
 
         return download_reference.run(job)
     source = Source.model_validate(job.options["source"])
     label, pins = job.options["label"], source.pins
-    note = FirstDownload(job, "first-download", "sha256")
-    former = read_receipt(job.folder.former_receipt_path)
-    first = former.outputs[SINGLE_MEMBER]["sha256"] if former else note.read()
+    record = FirstDownload(job, "first-download", "sha256")
+    former = read_receipt(job.folder.previous_receipt_path)
+    first = former.outputs[SINGLE_MEMBER]["sha256"] if former else record.read()
     if not pins and first:
         pins = {"sha256": first}
         label += " (held to the sha256 of its first download; pin a new one to accept a change)"
@@ -36,7 +36,7 @@ def run(job: Job) -> Outcome:
         retries=source.retries,
         timeout_s=source.timeout_s,
         guard=job.guard,
-        pace=job.pace,
+        preemption=job.preemption,
     )
-    note.write(fetched.sha256)
+    record.write(fetched.sha256)
     return Outcome({target: fetched.sha256}, {"url": fetched.url})

@@ -1,25 +1,25 @@
-"""Fetch the files that a list names. It is one job, so that one place counts its connections."""
+"""Downloads the files in a list of URLs. It is a single job, so it can limit its connections."""
 
 import logging
 import zlib
 from contextlib import ExitStack
 
 from longhaul.errors import LonghaulError
-from longhaul.fetch.lists.download import Asking, ListDownload
+from longhaul.fetch.lists.download import ConnectionOptions, ListDownload
 from longhaul.fetch.lists.packs import Pack
-from longhaul.fetch.lists.reading import numbered, read_list
+from longhaul.fetch.lists.reading import expand_range, read_list
 from longhaul.fetch.settings import SINGLE_MEMBER, Source
 from longhaul.fetch.tokens import read_token
+from longhaul.job import Job, Outcome
 from longhaul.stages.first_download import FirstDownload
-from longhaul.stages.job import Job, Outcome
 from longhaul.store.folders import Store
 from longhaul.store.lease import leased
 
 log = logging.getLogger(__name__)
 
-# Hosts share this many leases, so that a list of a thousand hosts does not take a thousand.
+# Hosts are hashed onto this many leases, so that a list of 1,000 hosts does not need 1,000.
 HOST_LEASES = 64
-AT_THE_HOST = "fetching another list: lists take turns at a host"
+HOST_LEASE_OWNER = "fetching another list: lists take turns at a host"
 
 
 def run(job: Job) -> Outcome:
@@ -28,49 +28,57 @@ def run(job: Job) -> Outcome:
         path = job.inputs["list"].members()[SINGLE_MEMBER].path
         files, repeats = read_list(path, job.settings.get("limit"), f"{label}: {path}")
     else:
-        files, repeats = numbered((source.url or ())[0], f"{label}.url"), 0
+        files, repeats = expand_range((source.url or ())[0], f"{label}.url"), 0
     if repeats:
         log.warning("%s: %d lines repeat an earlier address, and are left out.", label, repeats)
     first_url = source.url[0] if source.url else files[0].url
     token = read_token(source.token_env, first_url, label) if source.token_env else None
-    asking = Asking(job.options["connections"], source.retries, source.timeout_s, token)
+    options = ConnectionOptions(job.options["connections"], source.retries, source.timeout_s, token)
 
     with ExitStack() as leases:
-        # Lists take turns at a host, which also keeps still what they take from each other.
-        hosts = {listed.host for listed in files}
+        # Only one list downloads from a host at a time. That also keeps another list's files from
+        # changing while this one reuses them.
+        hosts = {entry.host for entry in files}
         for number in sorted({zlib.crc32(host.encode()) % HOST_LEASES for host in hosts}):
             lock = job.store.lock(f"hosts-{number}")
-            leases.enter_context(leased(lock, must_stop=job.pace.must_stop, owner_is=AT_THE_HOST))
+            leases.enter_context(
+                leased(lock, should_stop=job.preemption.should_stop, owner_is=HOST_LEASE_OWNER)
+            )
         download = ListDownload(
-            files, job.folder.path, job.folder.work, label=label, guard=job.guard, pace=job.pace
+            files,
+            job.folder.path,
+            job.folder.work,
+            label=label,
+            guard=job.guard,
+            preemption=job.preemption,
         )
-        # Listed anew, since one may have begun while this job waited.
+        # List the store again, since another download may have started while this job waited.
         others = [
-            folder for folder in Store(job.store.root).folders("download") if folder != job.folder
+            folder for folder in Store(job.cache.root).folders("download") if folder != job.folder
         ]
         for folder in (job.folder, *others):
             download.adopt(folder.path, folder.work)
-        packs = download.run(asking, job.settings.get("allow_missing", 0))
+        packs = download.run(options, job.settings.get("allow_missing", 0))
 
-    _hold_to_the_first(job, packs)
-    for name, cause in download.faults.items():
+    _check_against_first_download(job, packs)
+    for name, cause in download.failures.items():
         log.warning("%s: %s is missing: %s", label, name, cause)
-    held = len(files) - len(download.faults)
+    held = len(files) - len(download.failures)
     log.info("%s files, of which %s were fetched now.", f"{held:,}", f"{download.fetched:,}")
     outputs = {pack.path: pack.sha256 for pack in packs} | {pack.index: None for pack in packs}
     return Outcome(
-        outputs, {"files": held, "fetched": download.fetched, "missing": download.faults}
+        outputs, {"files": held, "fetched": download.fetched, "missing": download.failures}
     )
 
 
-def _hold_to_the_first(job: Job, packs: list[Pack]) -> None:
-    note = FirstDownload(job, "first-packs", "packs")
-    first = note.read() or {}
+def _check_against_first_download(job: Job, packs: list[Pack]) -> None:
+    record = FirstDownload(job, "first-packs", "packs")
+    first = record.read() or {}
     now = {pack.path.name: pack.sha256 for pack in packs if pack.is_complete}
     if changed := [name for name in now if first.get(name, now[name]) != now[name]]:
         raise LonghaulError(
             f"{job.options['label']}: files in {job.folder.path / changed[0]} have changed since "
-            f"they were first downloaded. To accept that, delete {note.path} and the tasks that "
+            f"they were first downloaded. To accept that, delete {record.path} and the tasks that "
             "were made from them."
         )
-    note.write(first | now)
+    record.write(first | now)

@@ -1,4 +1,4 @@
-"""Fetch the shards that another project has exported, and hold each to its checksum."""
+"""Downloads the shards that another project exported, and verifies their checksums."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,31 +10,33 @@ from pydantic import ValidationError
 from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.fetch.download import download
-from longhaul.fetch.partial import held_bytes
-from longhaul.fetch.reference import Reference, beside, read_reference
+from longhaul.fetch.partial import resumable_bytes
+from longhaul.fetch.reference import Reference, read_reference, sibling_url
 from longhaul.fetch.settings import SINGLE_MEMBER, Source
-from longhaul.pacing import Pace, Paused
+from longhaul.job import Job, Outcome
+from longhaul.preemption import Paused, Preemption
 from longhaul.prepare.origin import Origin
 from longhaul.prepare.samples import IDENTITY
 from longhaul.shards.manifest import MANIFEST_NAME, read_manifest
-from longhaul.stages.job import Job, Outcome
 from longhaul.store.folders import Store
 
-FILES_AT_ONCE = 4
+PARALLEL_FILES = 4
 
 
-class _FilePace(Pace):
-    """One file's part in the job's pace, which counts the bytes of all."""
+class _FilePreemption(Preemption):
+    """One file's view of the job's `Preemption`. It reports the total bytes of all files."""
 
-    def __init__(self, pace: Pace, name: str, held: dict[str, int], failed: threading.Event):
-        self._pace, self._name, self._held, self._failed = pace, name, held, failed
+    def __init__(
+        self, preemption: Preemption, name: str, held: dict[str, int], failed: threading.Event
+    ):
+        self._preemption, self._name, self._held, self._failed = preemption, name, held, failed
 
-    def must_stop(self, needed_s: float = 0.0) -> bool:
-        return self._failed.is_set() or self._pace.must_stop(needed_s)
+    def should_stop(self, needed_s: float = 0.0) -> bool:
+        return self._failed.is_set() or self._preemption.should_stop(needed_s)
 
-    def kept(self, done: int) -> None:
+    def saved(self, done: int) -> None:
         self._held[self._name] = done
-        self._pace.kept(sum(self._held.values()))
+        self._preemption.saved(sum(self._held.values()))
 
 
 def run(job: Job) -> Outcome:
@@ -42,15 +44,15 @@ def run(job: Job) -> Outcome:
     reference = read_reference(job.inputs["reference"].members()[SINGLE_MEMBER].path, label)
     folder, work = job.folder.path, job.folder.work
     indexes = source.url or (Path(str(source.path)).expanduser().absolute().as_uri(),)
-    # A file gets its name only once it has passed its checksum.
+    # A file gets its final name only after passing its checksum, so its size is proof enough.
     sizes = {name: file.size or 0 for name, file in reference.files.items()}
     wanted = [name for name in sizes if not durable.has_size(folder / name, sizes[name])]
-    held = sizes | {name: held_bytes(work / name, reference.files[name]) for name in wanted}
-    job.pace.begin(sum(held.values()), "bytes")
-    failed, errors, imported = threading.Event(), list[Exception](), _imported(job.store)
+    held = sizes | {name: resumable_bytes(work / name, reference.files[name]) for name in wanted}
+    job.preemption.begin(sum(held.values()), "bytes")
+    failed, errors, imported = threading.Event(), list[Exception](), _imported(job.cache)
 
-    def obtain(name: str, pace: Pace) -> None:
-        if pace.must_stop():
+    def obtain(name: str, preemption: Preemption) -> None:
+        if preemption.should_stop():
             raise Paused
         sha256 = reference.files[name].sha256
         with suppress(KeyError, FileNotFoundError):
@@ -58,7 +60,7 @@ def run(job: Job) -> Outcome:
                 durable.link_or_copy(imported[sha256], folder / name)
                 return
         download(
-            [beside(index, name) for index in indexes],
+            [sibling_url(index, name) for index in indexes],
             folder / name,
             work / name,
             reference.files[name],
@@ -67,30 +69,30 @@ def run(job: Job) -> Outcome:
             retries=source.retries,
             timeout_s=source.timeout_s,
             guard=job.guard,
-            pace=pace,
+            preemption=preemption,
         )
 
     def fetch(name: str) -> None:
-        pace = _FilePace(job.pace, name, held, failed)
+        preemption = _FilePreemption(job.preemption, name, held, failed)
         try:
-            obtain(name, pace)
+            obtain(name, preemption)
         except Exception as error:
             errors.append(error)
             failed.set()
         else:
-            pace.kept(sizes[name])
+            preemption.saved(sizes[name])
 
-    with ThreadPoolExecutor(FILES_AT_ONCE) as workers:
+    with ThreadPoolExecutor(PARALLEL_FILES) as workers:
         workers.map(fetch, wanted)
     if errors:
         raise errors[0]
-    _check(folder, reference, label)
+    _check_dataset(folder, reference, label)
     outputs = {folder / name: file.sha256 for name, file in reference.files.items()}
     return Outcome(outputs, {"provenance": reference.provenance})
 
 
 def _imported(store: Store) -> dict[str | None, Path]:
-    """By sha256, what other references have brought, such as an earlier export of this one."""
+    """Index the files of other reference downloads, such as an earlier export of this dataset."""
     return {
         output["sha256"]: other.path / name
         for other in store.folders("download")
@@ -99,22 +101,22 @@ def _imported(store: Store) -> dict[str | None, Path]:
     }
 
 
-def _check(folder: Path, reference: Reference, label: str) -> None:
-    """That the files are one dataset, as an export makes it."""
-    unsound = LonghaulError(f"{label} does not list the files of one dataset. Export it again.")
+def _check_dataset(folder: Path, reference: Reference, label: str) -> None:
+    """Raise unless the files form exactly one exported dataset."""
+    invalid = LonghaulError(f"{label} does not list the files of one dataset. Export it again.")
     if MANIFEST_NAME not in reference.files:
-        raise unsound
+        raise invalid
     manifest = read_manifest(folder)
     needed = {shard.file: shard.sha256 for shard in manifest.shards}
     if manifest.splits:
         needed[manifest.splits.file] = manifest.splits.sha256
     listed = {name: f.sha256 for name, f in reference.files.items() if name != MANIFEST_NAME}
     if listed != needed or IDENTITY not in manifest.fields:
-        raise unsound
+        raise invalid
     try:
         Origin.model_validate(manifest.attributes)
     except ValidationError:
         raise LonghaulError(
-            f"{label} was exported by a longhaul that records more than this one reads. Upgrade "
-            "longhaul."
+            f"{label} was exported by a newer longhaul, and records more than this one reads. "
+            "Upgrade longhaul."
         ) from None

@@ -1,16 +1,16 @@
-"""Make a reference dataset: finished shards, with their checksums and provenance."""
+"""The `export` stage: packages finished shards with their checksums and provenance."""
 
 from typing import Any
 
 from longhaul import __version__, durable
 from longhaul.fetch.checksums import Expected
 from longhaul.fetch.reference import INDEX, Reference
-from longhaul.stages.job import Job, Outcome
+from longhaul.job import Job, Outcome
 
 
 def run(job: Job) -> Outcome:
     shards, folder = job.task("samples"), job.folder.path
-    job.pace.begin(0, "files")
+    job.preemption.begin(0, "files")
     files = {name: Expected(**output) for name, output in shards.receipt.outputs.items()}
     for name in files:
         durable.link_or_copy(shards.path / name, folder / name)
@@ -18,15 +18,15 @@ def run(job: Job) -> Outcome:
         "longhaul": __version__,
         "dataset": job.description.name,
         "geometry": job.settings["geometry"],
-        "tasks": [_with_findings(job, task) for task in job.options["lineage"]],
+        "tasks": [_with_receipt(job, task) for task in job.options["lineage"]],
     }
     durable.write_json(folder / INDEX, Reference(files, provenance).document(), job.guard)
     outputs = {folder / name: file.sha256 for name, file in files.items()}
     return Outcome(outputs | {folder / INDEX: None})
 
 
-def _with_findings(job: Job, task: dict[str, Any]) -> dict[str, Any]:
-    """A task as it was planned; and what it read, made and found, unless it has been purged."""
+def _with_receipt(job: Job, task: dict[str, Any]) -> dict[str, Any]:
+    """Adds a task's inputs, digest and facts from its receipt, unless it has been purged."""
     receipt = job.store.folder(task["stage"], task["name"], task["key"]).receipt()
     if receipt is None:
         return task

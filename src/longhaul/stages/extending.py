@@ -1,6 +1,7 @@
-"""A dataset's last part grows with its members. What it held before is copied, not made again.
+"""Reuses prepared samples when files are appended to a dataset.
 
-So is what later steps made of it.
+The last part then gets longer, and so has a new key. The samples that it already held are copied
+from the shorter part instead of being recomputed, and so are the results of later steps.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from longhaul.store.parts import PartPool
 
 
 def extending(part: Part, pool: PartPool) -> Part:
-    """The same part, but it reads its first samples from a shorter one, if the pool has that."""
+    """Returns `part`, changed to copy its first samples from a shorter one if the pool has any."""
     if pool.record(part.key) or not (found := _shorter(part, pool)):
         return part
     key, record = found
@@ -29,15 +30,15 @@ def extending(part: Part, pool: PartPool) -> Part:
         if stop - part.start > shard.samples:
             return part.make(start, stop)
         batch = reader.gather(np.arange(start, stop) - part.start, fields)
-        # Or the whole shorter part would stay mapped, and count towards the job's memory.
+        # Otherwise the whole shorter part stays mapped, and counts towards the job's memory.
         reader.release()
         return batch
 
     return replace(part, make=make)
 
 
-def note_growth(parts: Sequence[Part], pool: PartPool) -> None:
-    """Once all are written: which shard each has grown from, and how long the last is."""
+def record_growth(parts: Sequence[Part], pool: PartPool) -> None:
+    """Records which shard each part grew from, and the last part's length, for later runs."""
     for part in parts:
         found, grown = _shorter(part, pool), pool.record(part.key)
         if found and grown and found[1]["samples"] < grown["samples"]:
@@ -54,7 +55,7 @@ def _shorter(part: Part, pool: PartPool) -> tuple[str, dict[str, Any]] | None:
 
 
 def _shorter_keys(part: Part, pool: PartPool) -> Iterator[str]:
-    """Of parts that this one starts with, the longest first."""
+    """Yields the keys of parts that are a prefix of this one, longest first."""
     if part.key_of_first and (fact := pool.fact(_start_key(part))) and fact["samples"] < part.stop:
         yield part.key_of_first(fact["samples"])
     sha256 = part.source

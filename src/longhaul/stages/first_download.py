@@ -1,13 +1,14 @@
-"""Later tasks were made from a download's first bytes, so a second must bring the same.
+"""Remembers what an unpinned download first returned, so that a repeat can be checked against it.
 
-What those were is noted in the project, since a purge of the store may take the receipt.
+Later tasks were built from those bytes. The record is kept in the project, because a purge of the
+store may delete the receipt.
 """
 
 from pathlib import Path
 from typing import Any
 
 from longhaul import durable
-from longhaul.stages.job import Job
+from longhaul.job import Job
 from longhaul.store.description import download_note
 from longhaul.store.versions import stamp, unstamp
 
@@ -16,12 +17,12 @@ VERSION = 1
 
 class FirstDownload:
     def __init__(self, job: Job, kind: str, name: str) -> None:
-        """`name` is what the note holds."""
+        """`kind` is the record's format name, and `name` the key that holds its value."""
         self.path = download_note(Path(job.description.state), job.description.key)
         self._kind, self._name = kind, name
 
     def read(self) -> Any:
-        """None if this is the first."""
+        """Return the recorded value, or None if this is the first download."""
         noted = durable.read_json(self.path)
         return unstamp(noted, self._kind, VERSION, self.path).get(self._name) if noted else None
 

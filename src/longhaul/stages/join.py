@@ -1,6 +1,7 @@
 """Join several datasets' shards into one set to train on.
 
-A shard is linked, unless it has a field that the others lack, a narrower type or another flux.
+A shard is hard-linked if possible. It is rewritten if it has a field that the other datasets lack,
+a narrower dtype, or frames that must be scaled to another flux.
 """
 
 import logging
@@ -12,20 +13,23 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
 from longhaul import durable
 from longhaul.config.dataset import ShardSettings
 from longhaul.errors import LonghaulError
+from longhaul.job import Job, Outcome, TaskInput
 from longhaul.prepare.geometry import Geometry
+from longhaul.prepare.groups import group_ids
 from longhaul.prepare.joining import STARTS, joined_origin, shared_fields
 from longhaul.prepare.origin import FLUX_TOLERANCE, WHILE_LOADING, Origin, geometry_conflict
 from longhaul.prepare.parts import Part, samples_per_batch
 from longhaul.prepare.resampling import working_dtype
 from longhaul.prepare.samples import FRAMES, VALID, Batch
+from longhaul.prepare.splits import ShuffledSplit, Split
 from longhaul.prepare.step import UnfitError
 from longhaul.schema import checksum
 from longhaul.shards import Dataset, Field, Shard
-from longhaul.stages.job import Job, Outcome, TaskInput
 from longhaul.stages.sharding import index_shards, write_parts
 
 log = logging.getLogger(__name__)
@@ -45,6 +49,7 @@ def run(job: Job) -> Outcome:
     origins = {name: Origin.of(each.attributes) for name, each in datasets.items()}
     try:
         _check_splits(inputs, splits)
+        _check_groups(job, datasets, splits)
         _check_geometry(job, origins)
         _check_bit_depth(job, datasets)
         fields = shared_fields({n: d.fields for n, d in datasets.items()}, job.settings["needed"])
@@ -74,7 +79,7 @@ def run(job: Job) -> Outcome:
 
 
 def _gains(datasets: Mapping[str, tuple[Dataset, NDArray[np.int64]]]) -> dict[str, float]:
-    """What brings each dataset's training frames to the flux of the first's."""
+    """The factor that scales each dataset's mean training frame to that of the first dataset."""
     fluxes = {
         name: samples.read(rows[:: len(rows) // FLUX_FRAMES + 1], [FRAMES])[FRAMES].mean(
             dtype=float
@@ -107,8 +112,26 @@ def _check_splits(inputs: Mapping[str, TaskInput], splits: Mapping[str, Splits])
             )
 
 
+def _check_groups(job: Job, datasets: Mapping[str, Dataset], splits: Mapping[str, Splits]) -> None:
+    """Each dataset is split by itself, so a group that is in two could be on both sides."""
+    seen: dict[tuple[Any, ...], tuple[str, str]] = {}
+    for name, stated in job.options["group_splits"].items():
+        split: Split = TypeAdapter(Split).validate_python(stated)
+        assert isinstance(split, ShuffledSplit)
+        ids = group_ids(name, split, datasets[name], slice(None))
+        for part, indices in splits[name].items():
+            for group in np.unique(ids[indices], axis=0).tolist():
+                other, its_part = seen.setdefault((split.group, *group), (name, part))
+                if its_part != part:
+                    raise UnfitError(
+                        f"{split.group} {', '.join(map(str, group))} is in the {its_part} split of "
+                        f"{other} and in the {part} split of {name}. Put a group's samples in one "
+                        "dataset or, if these are different groups, give them different ids"
+                    )
+
+
 def _check_geometry(job: Job, origins: Mapping[str, Origin]) -> None:
-    """The config's check, again with what the files state."""
+    """Repeat the config's check, now including the geometry that the files state."""
     known = {
         name: origin.model_copy(update={"geometry": Geometry(**stated)}).known_geometry
         for (name, origin), stated in zip(origins.items(), job.settings["geometry"], strict=True)
@@ -118,7 +141,7 @@ def _check_geometry(job: Job, origins: Mapping[str, Origin]) -> None:
 
 
 def _check_bit_depth(job: Job, datasets: Mapping[str, Dataset]) -> None:
-    """A model that scales 16-bit values to 8 could not tell them apart in one common type."""
+    """A model that scales values by their dtype would get 8-bit ones wrong once they are 16-bit."""
     for field in job.settings.get("scaled_by_type", ()):
         types = {
             n: each.fields[field].dtype for n, each in datasets.items() if field in each.fields
@@ -134,7 +157,7 @@ def _check_bit_depth(job: Job, datasets: Mapping[str, Dataset]) -> None:
 def _shards(
     job: Job, datasets: Mapping[str, Dataset], fields: dict[str, Field], gains: Mapping[str, float]
 ) -> list[Shard]:
-    """In the datasets' order. Those that are rewritten are compressed as the first dataset's."""
+    """The shards, in the datasets' order. Rewritten ones use the first dataset's compression."""
     layout = ShardSettings.model_validate(job.settings["shards"][0]["shards"])
     compression = None if layout.compression == "none" else layout.compression
     forms = {name: str(field) for name, field in fields.items()}

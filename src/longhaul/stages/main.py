@@ -1,6 +1,6 @@
-"""A job's process: its arguments, and what it does when its work ends, fails or has to pause.
+"""A job's entry point: parses its arguments, and handles failure and preemption.
 
-Each kind of job imports only what it needs, since copying to results/ takes less time than that.
+Each kind of job imports only what it needs, since imports take longer than publishing a result.
 """
 
 import argparse
@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from longhaul.cluster.clock import TIME, Clock
-from longhaul.importing import imported
-from longhaul.pacing import Paused, RankLostError
-from longhaul.stages.logs import in_words, log, log_to_terminal, title_of
-from longhaul.stages.show import show
-from longhaul.store.description import FAULT_SUFFIX, thaw
+from longhaul.importing import import_module
+from longhaul.preemption import Paused, RankLostError
+from longhaul.stages.logs import error_message, log, log_to_terminal, title_of
+from longhaul.stages.publish import publish
+from longhaul.store.description import ERROR_SUFFIX, PUBLISH, REPORT, read_description
 from longhaul.store.logs import last_lines
 from longhaul.store.redaction import without_secrets
 
@@ -22,27 +22,27 @@ from longhaul.store.redaction import without_secrets
 def main(arguments: Sequence[str]) -> int:
     clock = Clock()
     clock.catch_signals()
-    given = _parse(arguments)
-    if given.rank is not None:
-        from longhaul.stages import rank
+    args = _parse(arguments)
+    if args.rank is not None:
+        from longhaul.stages import worker
 
-        return rank.main(given.ticket, given.rank, clock)
-    log_to_terminal(given.ticket)
-    title = title_of(given.ticket)
+        return worker.main(args.description, args.rank, clock)
+    log_to_terminal(args.description)
+    title = title_of(args.description)
     try:
-        _run(given, clock)
+        _run(args, clock)
     except (Paused, RankLostError, KeyboardInterrupt):
-        if given.batch and clock.cause != "SIGINT":
-            from longhaul.stages.serving import come_back
+        if args.batch and clock.cause != "SIGINT":
+            from longhaul.stages.allocation import requeue
 
-            return come_back()
-        cause = "its allocation's end" if clock.cause == TIME else clock.cause or "a rank's death"
-        _report(given, f"{title} was stopped by {cause}. The same command carries on.")
+            return requeue()
+        cause = "its allocation's end" if clock.cause == TIME else clock.cause or "a lost rank"
+        _write_error(args, f"{title} was stopped by {cause}. The same command carries on.")
     except Exception as error:
-        message = without_secrets(in_words(error, title))
-        _report(given, message, quote_log=True)
-        if not given.batch:
-            # With --keep-going, the command's last words may be days away.
+        message = without_secrets(error_message(error, title))
+        _write_error(args, message, quote_log=True)
+        if not args.batch:
+            # Print it now too: with --keep-going, the command may run on for days.
             print(f"[{title}] Failed: {message}", file=sys.stderr, flush=True)
     else:
         return 0
@@ -50,38 +50,45 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="Run the job behind a ticket.")
-    parser.add_argument("ticket", type=Path, help="its frozen description lies beside it")
-    parser.add_argument("--threads", type=int, default=1, help="for all ranks of a node together")
+    parser = argparse.ArgumentParser(description="Run one planned job.")
+    parser.add_argument("description", type=Path, help="the job's JSON file, written by planning")
+    parser.add_argument("--threads", type=int, default=1, help="per node, shared by its ranks")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--nodes", type=int, default=1)
     parser.add_argument("--gpus", type=int, default=0)
-    parser.add_argument("--batch", type=int, metavar="MINUTES", help="the SLURM job is this one's")
-    parser.add_argument("--rank", help="be this one rank of a job; `srun` if SLURM says which")
-    parser.add_argument("--log", type=Path, help="becomes a link to the task's log")
+    parser.add_argument(
+        "--batch", type=int, metavar="MINUTES", help="the time limit, if this is a SLURM batch job"
+    )
+    parser.add_argument("--rank", help="run as this rank of a job; `srun` reads it from SLURM")
+    parser.add_argument("--log", type=Path, help="where to create a link to the task's log")
     return parser.parse_args(arguments)
 
 
-def _run(given: argparse.Namespace, clock: Clock) -> None:
-    description = thaw(given.ticket.with_suffix(".json"))
-    if description.stage == "show":
-        show(description)
-    elif description.stage == "report":
-        imported("longhaul.stages.report").write_report(description)
+def _run(args: argparse.Namespace, clock: Clock) -> None:
+    description = read_description(args.description)
+    args.log.parent.mkdir(parents=True, exist_ok=True)
+    args.log.unlink(missing_ok=True)
+    # With --retries, an earlier attempt may have left an error that no longer holds.
+    args.description.with_suffix(ERROR_SUFFIX).unlink(missing_ok=True)
+    if description.stage == PUBLISH:
+        publish(description)
+    elif description.stage == REPORT:
+        import_module("longhaul.stages.report").write_report(description)
     else:
-        imported("longhaul.stages.serving").serve(given, description, clock)
+        import_module("longhaul.stages.allocation").run_in_allocation(args, description, clock)
+    description.write_output()
 
 
-def _report(given: argparse.Namespace, message: str, *, quote_log: bool = False) -> None:
-    """Leave the message for the command to show last, and once, wherever the job ran."""
-    fault = given.ticket.with_suffix(FAULT_SUFFIX)
-    quoted = last_lines(given.log) if quote_log else ""
+def _write_error(args: argparse.Namespace, message: str, *, quote_log: bool = False) -> None:
+    """Write the message to a file, which the `snakemake` command prints when it ends."""
+    error_file = args.description.with_suffix(ERROR_SUFFIX)
+    quoted = last_lines(args.log) if quote_log else ""
     try:
-        fault.write_text(message + quoted, encoding="utf-8", errors="backslashreplace")
+        error_file.write_text(message + quoted, encoding="utf-8", errors="backslashreplace")
     except OSError:
         with suppress(OSError):
-            fault.unlink()
+            error_file.unlink()
         log.error("%s", message)
-    # The log lies in the store, which may be full while the project has room.
-    with suppress(OSError), given.log.open("a", encoding="utf-8", errors="replace") as stream:
+    # The log is in the store, whose disk may be full even if the project's is not.
+    with suppress(OSError), args.log.open("a", encoding="utf-8", errors="replace") as stream:
         print(f"Stopped: {message}", file=stream)

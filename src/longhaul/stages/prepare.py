@@ -1,4 +1,4 @@
-"""Run a dataset's steps over its samples, in parts that are already shards."""
+"""The `prepare` stage: applies a dataset's steps to its samples, and writes the parts as shards."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -6,67 +6,69 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from longhaul import registry
 from longhaul.config.dataset import Recipe
-from longhaul.config.survey import Survey
+from longhaul.config.preflight import Preflight
 from longhaul.fetch.settings import SINGLE_MEMBER
 from longhaul.formats.members import FILE_ROLE, MEMBERS_FOLDER
-from longhaul.models.ptychonn.given import read_probe
-from longhaul.models.ptychonn.orientations import AS_STATED
-from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
-from longhaul.models.ptychonn.steps import RECONSTRUCTION, Synthesise
-from longhaul.own.settings import Named
+from longhaul.job import Job, LocalInput, Outcome, TaskInput
 from longhaul.prepare.images import Cast, FftShift, Threshold
+from longhaul.prepare.imported_shards import ImportedShards
 from longhaul.prepare.loading import with_copies
 from longhaul.prepare.origin import Origin
-from longhaul.prepare.own_dataset import OwnSamples
-from longhaul.prepare.packed import PackedArray
 from longhaul.prepare.parts import (
     Part,
     Preparation,
+    batch_size_for,
     cut_into_parts,
     parts_of_shards,
     samples_per_batch,
 )
 from longhaul.prepare.samples import BLANK, FRAMES, MISSING_COUNT, POSITIONS, Samples, Shapes
 from longhaul.prepare.segmentation import member_samples
-from longhaul.prepare.step import Context, copies_made
-from longhaul.schema import decisive
+from longhaul.prepare.step import AddingStep, Context, copies_made
+from longhaul.prepare.user_dataset import PythonDataset, UserSamples
+from longhaul.schema import key_settings
 from longhaul.shards import Dataset
-from longhaul.stages.extending import extending, note_growth
-from longhaul.stages.job import Job, LocalInput, Outcome, TaskInput
-from longhaul.stages.own_code import own_code
+from longhaul.stages.extending import extending, record_growth
 from longhaul.stages.screening import screen
 from longhaul.stages.sharding import index_shards, write_parts
+from longhaul.stages.user_code import user_code
 from longhaul.store.parts import PartPool
 
 log = logging.getLogger(__name__)
 
 # The user's samples may be slow to make, and a job can stop only between batches.
-OWN_AT_ONCE = 16
+USER_BATCH_SIZE = 16
 
 
 def run(job: Job) -> Outcome:
-    with own_code(job):
+    with user_code(job):
         return _prepare(job)
 
 
 def _prepare(job: Job) -> Outcome:
     settings = dict(job.settings)
     samples_each = settings.pop("samples_per_part")
-    recipe, survey = Recipe.model_validate(settings), Survey.model_validate(job.options["survey"])
+    recipe, preflight = (
+        Recipe.model_validate(settings),
+        Preflight.model_validate(job.options["preflight"]),
+    )
     context = Context(job.files(), job.task_folders())
     if "samples" in job.inputs:
-        return _from_shards(job, recipe, survey, context, samples_each)
+        return _from_shards(job, recipe, preflight, context, samples_each)
     if recipe.python:
-        return _from_python(job, recipe.python, survey, samples_each)
-    survey.run(context.files)
+        return _from_python(job, recipe.python, preflight, samples_each)
+    if recipe.from_shards:
+        return _imported(job, recipe.from_shards, preflight, samples_each)
+    preflight.run(context.files)
     digests = {role: source.digest for role, source in job.inputs.items()}
     version = job.description.stage_version
     preparation = Preparation(recipe.fields, recipe.prepare, context, digests, version)
     if recipe.is_by_members:
         return _from_members(job, preparation, recipe.allow_missing or 0, samples_each)
-    if step := recipe.from_probe:
-        return _from_probe(job, preparation, step, samples_each)
+    if step := recipe.generator:
+        return _generated(job, preparation, step, samples_each)
     samples = Samples(recipe.fields, context.files)
     origin = Origin(
         grid=samples.grid,
@@ -75,7 +77,7 @@ def _prepare(job: Job) -> Outcome:
         detector=samples.detector,
         axes=getattr(recipe.fields.get(POSITIONS), "axes", None) if samples.detector else None,
     )
-    origin = _with_reconstruction(origin, context)
+    origin = _completed(origin, preparation)
     outcome = _write(job, preparation.parts(samples, samples_each), origin.after(recipe.prepare))
     return _with_what_is_missing(job, outcome, samples.count) if samples.detector else outcome
 
@@ -99,22 +101,18 @@ def _with_what_is_missing(job: Job, outcome: Outcome, measured: int) -> Outcome:
     )
 
 
-def _with_reconstruction(origin: Origin, context: Context) -> Origin:
-    if RECONSTRUCTION not in context.tasks:
-        return origin
-    found = Reconstruction.load(context.tasks[RECONSTRUCTION] / FILE)
-    corrected = None if found.orientation == AS_STATED else found.orientation
-    return origin.model_copy(
-        update={"probes": (PackedArray.of(found.probe),), "orientation": corrected}
-    )
+def _completed(origin: Origin, preparation: Preparation) -> Origin:
+    steps = tuple(preparation.steps)
+    for spec in registry.models_for(steps):
+        origin = spec.hooks.complete_origin(origin, steps, preparation.context)
+    return origin
 
 
-def _from_probe(job: Job, whole: Preparation, step: Synthesise, samples_each: int) -> Outcome:
-    """The steps before this one are for the measured frames that the model will meet."""
-    place, context = whole.steps.index(step), whole.context
-    parts = replace(whole, steps=whole.steps[place:]).made_up_parts(samples_each)
-    given = tuple(PackedArray.of(read_probe(ref, context.files)) for ref in step.arrays())
-    origin = _with_reconstruction(Origin(grid=(step.count,), probes=given), context)
+def _generated(job: Job, whole: Preparation, step: AddingStep, samples_each: int) -> Outcome:
+    """The steps before this one apply only to the measured samples, at inference."""
+    place = whole.steps.index(step)
+    parts = replace(whole, steps=whole.steps[place:]).synthetic_parts(samples_each)
+    origin = _completed(Origin(grid=(step.count,)), whole)
     if origin.probes and all(
         isinstance(s, FftShift | Threshold | Cast) for s in whole.steps[:place]
     ):
@@ -126,34 +124,51 @@ def _from_members(job: Job, preparation: Preparation, allowed: int, samples_each
     members = member_samples(preparation.fields, preparation.context.files)
     if unused := members.unused:
         log.warning("Masks with no image are left out: %s (%d in all).", unused[0], len(unused))
-    faults, pace = screen(job, members, allowed) if allowed else ({}, job.pace)
-    for fault in faults.values():
-        log.warning("Left out: %s", fault)
+    errors, preemption = screen(job, members, allowed) if allowed else ({}, job.preemption)
+    for message in errors.values():
+        log.warning("Left out: %s", message)
     origin = Origin(
-        grid=(len(members.rows) - len(faults),),
+        grid=(len(members.rows) - len(errors),),
         raw_frame_shape=members.shapes(allowed).get(FRAMES, ()),
     )
-    parts = preparation.member_parts(members, samples_each, faults)
-    outcome = _write(replace(job, pace=pace), parts, origin.after(preparation.steps))
-    missing = {members.rows[number].names[0]: fault for number, fault in faults.items()}
+    parts = preparation.member_parts(members, samples_each, errors)
+    outcome = _write(replace(job, preemption=preemption), parts, origin.after(preparation.steps))
+    missing = {members.rows[number].names[0]: message for number, message in errors.items()}
     return replace(outcome, facts=outcome.facts | {"missing": missing})
 
 
-def _from_python(job: Job, own: Named, survey: Survey, samples_each: int) -> Outcome:
+def _from_python(
+    job: Job, source: PythonDataset, preflight: Preflight, samples_each: int
+) -> Outcome:
     paths = {role.removeprefix(FILE_ROLE): _path(source) for role, source in job.inputs.items()}
-    samples = OwnSamples(own, paths)
-    shapes: Shapes = {name: values.shape for name, values in samples.first.items()}
-    survey.run_from(shapes, job.files())
-    recipe = [job.description.stage_version, decisive(own), job.inputs_digest]
-    at_once = min(samples_per_batch(sum(v.nbytes for v in samples.first.values())), OWN_AT_ONCE)
+    samples = UserSamples(source, paths)
+    preflight.run_from(samples.shapes, job.files())
+    recipe = [job.description.stage_version, key_settings(source), job.inputs_digest]
+    sample_bytes = sum(values.nbytes for values in samples.first.values())
+    at_once = min(samples_per_batch(sample_bytes or 1), USER_BATCH_SIZE)
     parts = cut_into_parts(recipe, samples.read, samples.count, samples_each, at_once)
-    return _write(
-        job, parts, Origin(grid=(samples.count,), raw_frame_shape=shapes.get(FRAMES) or ())
-    )
+    return _write(job, parts, _plain_origin(samples.count, samples.shapes))
+
+
+def _imported(job: Job, file: str, preflight: Preflight, samples_each: int) -> Outcome:
+    """The samples are copied, since each needs an identity and the user may rewrite the folder."""
+    where = f"datasets.{job.options['dataset']}.from_shards"
+    samples = ImportedShards(job.inputs[FILE_ROLE + file].members(), where)
+    fields, count = samples.dataset.fields, len(samples.dataset)
+    shapes: Shapes = {name: field.shape for name, field in fields.items()}
+    preflight.run_from(shapes, job.files())
+    recipe = [job.description.stage_version, "from_shards", job.inputs_digest]
+    parts = cut_into_parts(recipe, samples.read, count, samples_each, batch_size_for(fields))
+    return _write(job, parts, _plain_origin(count, shapes), samples.splits())
+
+
+def _plain_origin(count: int, shapes: Shapes) -> Origin:
+    frame = shapes.get(FRAMES) or ()
+    return Origin(grid=(count,), raw_frame_shape=() if None in frame else frame)
 
 
 def _path(source: TaskInput | LocalInput) -> Path:
-    """A file itself, or the folder that an archive was unpacked into."""
+    """Returns the file itself, or the folder that an archive was unpacked into."""
     if isinstance(source, LocalInput):
         return source.path.absolute()
     members = source.members()
@@ -162,11 +177,11 @@ def _path(source: TaskInput | LocalInput) -> Path:
 
 
 def _from_shards(
-    job: Job, recipe: Recipe, survey: Survey, context: Context, samples_each: int
+    job: Job, recipe: Recipe, preflight: Preflight, context: Context, samples_each: int
 ) -> Outcome:
     folder, steps = job.task("samples").path, recipe.prepare
     samples, copies = Dataset(folder), copies_made(steps)
-    survey.run_from({name: field.shape for name, field in samples.fields.items()}, context.files)
+    preflight.run_from({name: field.shape for name, field in samples.fields.items()}, context.files)
     parts = parts_of_shards(samples, steps, context, job.description.stage_version, samples_each)
     splits = {name: with_copies(Dataset(folder, name).indices, copies) for name in samples.splits}
     return _write(job, parts, Origin.of(samples.attributes).after(steps), splits)
@@ -175,8 +190,8 @@ def _from_shards(
 def _write(
     job: Job, parts: Sequence[Part], origin: Origin, splits: Mapping[str, Any] | None = None
 ) -> Outcome:
-    pool = PartPool(job.store.parts)
+    pool = PartPool(job.cache.parts)
     shards, made = write_parts(job, [extending(part, pool) for part in parts])
-    note_growth(parts, pool)
+    record_growth(parts, pool)
     facts = {"samples": sum(s.samples for s in shards), "parts": len(shards), "parts_made": made}
     return Outcome(index_shards(job, shards, origin.attributes, splits), facts)

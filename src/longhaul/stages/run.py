@@ -1,4 +1,4 @@
-"""One of a user's own stages: its commands in turn, each as often as it asks to be run."""
+"""The `run` stage: runs a user-defined stage's commands in order, restarting them on request."""
 
 import logging
 import math
@@ -8,19 +8,19 @@ import signal
 from functools import partial
 
 from longhaul.cluster.clock import TIME
-from longhaul.cluster.request import AGAIN
+from longhaul.cluster.request import REQUEUE_EXIT_CODE
 from longhaul.config import placeholders as names
 from longhaul.errors import LonghaulError
-from longhaul.pacing import Paused
+from longhaul.job import Job, Outcome
 from longhaul.plan.runs import AFTER, GIT
+from longhaul.preemption import Paused
 from longhaul.schema import checksum
-from longhaul.stages.commands.additions import Additions
-from longhaul.stages.commands.inputs import Untouched, copy_code, path_of
+from longhaul.stages.commands.added_files import AddedFiles
+from longhaul.stages.commands.inputs import InputGuard, copy_code, path_of
 from longhaul.stages.commands.named_files import NamedFiles
 from longhaul.stages.commands.quoting import Value, script
-from longhaul.stages.commands.shell import Shell, ending
+from longhaul.stages.commands.shell import Shell, describe_exit
 from longhaul.stages.commands.workspace import Workspace
-from longhaul.stages.job import Job, Outcome
 from longhaul.store.allocations import IDLE_LIMIT
 from longhaul.store.redaction import redacted_command
 from longhaul.store.variables import variable_digests
@@ -33,107 +33,116 @@ KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 def run(job: Job) -> Outcome:
     _require_variables_as_planned(job)
     commands, params = job.settings["command"], job.settings.get("params", {})
-    shell, untouched = Shell(job, job.options["save_s"], commands), Untouched(job)
-    additions, named_files = Additions(job), NamedFiles(job, commands)
+    shell, input_guard = Shell(job, job.options["save_s"], commands), InputGuard(job)
+    added_files, named_files = AddedFiles(job), NamedFiles(job, commands)
     commit = job.task(GIT).receipt.facts["commit"] if GIT in job.inputs else None
     # Two checkouts of a commit differ in git's own files.
     read = {role: each.digest for role, each in job.inputs.items() if role not in (AFTER, GIT)}
     fill = partial(copy_code, job, job.settings.get(names.CODE))
-    space = Workspace(job, checksum([read, commit]), fill, starts_over=named_files.has_changed)
-    named_files.look()
-    job.pace.begin(space.progress, "checkpoints")
+    workspace = Workspace(job, checksum([read, commit]), fill, starts_over=named_files.has_changed)
+    named_files.poll()
+    job.preemption.begin(workspace.progress, "checkpoints")
     values: dict[str, Value] = {
-        names.FOLDER: str(space.folder),
-        names.CODE: str(space.code),
+        names.FOLDER: str(workspace.folder),
+        names.CODE: str(workspace.code),
         names.THREADS: str(job.threads),
     }
     values |= {f"{names.PARAMS}.{k}": value for k, value in params.items()}
     values |= {role: str(path_of(job, role, how)) for role, how in job.options["seen_as"].items()}
     log.info("Its output goes to %s.", job.folder.log)
-    space.make_ready()
+    workspace.make_ready()
     try:
-        while space.command < len(commands):
-            _see_through(job, shell, space, values, named_files)
+        while workspace.command < len(commands):
+            _run_command(job, shell, workspace, values, named_files)
     except (Paused, LonghaulError) as stop:
-        # One that is paused may need them to go on.
+        # A paused command may need the added files when it resumes.
         if not isinstance(stop, Paused):
-            additions.take_away()
-        untouched.check(job.options["label"], space.abandon)
+            added_files.move_out()
+        input_guard.check(job.options["label"], workspace.abandon)
         raise
-    additions.take_away()
-    untouched.check(job.options["label"], space.abandon)
+    added_files.move_out()
+    input_guard.check(job.options["label"], workspace.abandon)
     facts = {"commit": commit} if commit else {}
-    return Outcome(dict.fromkeys(space.outputs()), facts, named_files.for_the_receipt)
+    return Outcome(dict.fromkeys(workspace.outputs()), facts, named_files.receipt_entries)
 
 
 def _require_variables_as_planned(job: Job) -> None:
-    """What `setup` does to them, as by loading a module, only the job can see."""
+    """Raises if a keyed variable differs from its planned value.
+
+    Skipped with `setup`, which may change variables, as `module load` does.
+    """
     planned = job.settings.get("environment", {})
     if not job.description.schedule.get("resources", {}).get("setup"):
         now = variable_digests(planned)
         if changed := [name for name in planned if planned[name] != now.get(name)]:
             raise LonghaulError(
-                f"{job.options['label']} reads ${changed[0]}, which is not in its job as it was "
-                "where the command was typed. Give `env` its value or, to leave it out of the key, "
-                "list it in `untracked`."
+                f"{job.options['label']} reads ${changed[0]}, which has a different value in the "
+                "job than where the command was typed. Set it under `env` or, to leave it out of "
+                "the key, list it in `untracked`."
             )
 
 
-def _see_through(
-    job: Job, shell: Shell, space: Workspace, values: dict[str, Value], named_files: NamedFiles
+def _run_command(
+    job: Job, shell: Shell, workspace: Workspace, values: dict[str, Value], named_files: NamedFiles
 ) -> None:
-    """Run the command under way until it is done."""
+    """Runs the current command, restarting it until it succeeds or fails for good."""
     commands, label, idle = job.settings["command"], job.options["label"], 0
 
-    def look() -> None:
-        space.look()
-        named_files.look()
+    def poll() -> None:
+        workspace.poll()
+        named_files.poll()
 
     while True:
-        if shell.must_stop():
+        if shell.should_stop():
             raise Paused
-        space.checkpoints.mkdir(parents=True, exist_ok=True)
-        command, progress = commands[space.command], space.progress
-        told = {names.CHECKPOINTS: str(space.checkpoints), names.DEADLINE: str(shell.deadline)}
-        env = {f"LONGHAUL_{name.upper()}": f"{{{name}}}" for name in told}
+        workspace.checkpoints.mkdir(parents=True, exist_ok=True)
+        command, progress = commands[workspace.command], workspace.progress
+        builtins = {
+            names.CHECKPOINTS: str(workspace.checkpoints),
+            names.DEADLINE: str(shell.deadline),
+        }
+        env = {f"LONGHAUL_{name.upper()}": f"{{{name}}}" for name in builtins}
         env |= job.settings.get("env", {})
-        text = script(command, values | told, env, label)
+        text = script(command, values | builtins, env, label)
         with job.folder.log.open("a", encoding="utf-8", errors="replace") as stream:
             print("$", redacted_command(command), file=stream)
-        code = shell.bash(text, space.folder, look)
+        code = shell.bash(text, workspace.folder, poll)
         if code == 0:
-            return space.finish_command()
-        idle = 0 if space.progress > progress else idle + 1
-        if code != AGAIN and (idle or code not in KILLED):
-            raise _failure(job, space, code)
+            return workspace.finish_command()
+        idle = 0 if workspace.progress > progress else idle + 1
+        if code != REQUEUE_EXIT_CODE and (idle or code not in KILLED):
+            raise _command_error(job, workspace, code)
         if idle and math.isfinite(shell.clock.stop_at):
-            # It has judged that the time left is too short for another step.
+            # The command decided that too little time is left for another step.
             shell.clock.cause = shell.clock.cause or TIME
         elif idle >= IDLE_LIMIT:
             raise LonghaulError(
                 f"{label} has asked {idle} times in a row to be run again, with no change in "
-                f"{{{names.CHECKPOINTS}}}. Have it save there before it exits with {AGAIN}."
+                f"{{{names.CHECKPOINTS}}}. Have it save there before it exits with "
+                f"{REQUEUE_EXIT_CODE}."
             )
-        log.info("The command %s, and will be run again.", ending(code))
-        space.make_ready()
+        log.info("The command %s, and will be run again.", describe_exit(code))
+        workspace.make_ready()
 
 
-def _failure(job: Job, space: Workspace, code: int) -> LonghaulError:
+def _command_error(job: Job, workspace: Workspace, code: int) -> LonghaulError:
     commands = job.settings["command"]
-    which = f"command {space.command + 1} of {len(commands)}" if commands[1:] else "the command"
-    words = re.findall(r"(?<![^\s=])[\w.][\w./-]*\.\w+(?!\S)", commands[space.command])
-    astray = [word for word in words if os.path.isfile(word) and not (space.folder / word).exists()]
-    cure = "Correct it, or run the same command to try again."
+    which = f"command {workspace.command + 1} of {len(commands)}" if commands[1:] else "the command"
+    words = re.findall(r"(?<![^\s=])[\w.][\w./-]*\.\w+(?!\S)", commands[workspace.command])
+    relative = [
+        word for word in words if os.path.isfile(word) and not (workspace.folder / word).exists()
+    ]
+    hint = "Correct it, or run the same command to try again."
     if code in KILLED:
-        cure = "If it ran out of memory, raise its resources.mem_mb."
+        hint = "If it ran out of memory, raise its resources.mem_mb."
     elif code == 128 + signal.SIGPIPE:
-        cure = "If a reader such as `head` ends a pipe early, put `set +o pipefail;` before it."
-    elif astray:
-        cure = (
-            f"It does not start in the project's folder: to use {astray[0]}, list that in `code` "
-            f"and write {{{names.CODE}}}/{astray[0]}."
+        hint = "If a reader such as `head` ends a pipe early, put `set +o pipefail;` before it."
+    elif relative:
+        hint = (
+            f"It does not start in the project's folder: to use {relative[0]}, list that in `code` "
+            f"and write {{{names.CODE}}}/{relative[0]}."
         )
     return LonghaulError(
-        f"{job.options['label']}: {which} {ending(code)}. {cure} What it wrote is in "
-        f"{job.folder.path / space.folder.name}."
+        f"{job.options['label']}: {which} {describe_exit(code)}. {hint} What it wrote is in "
+        f"{job.folder.path / workspace.folder.name}."
     )

@@ -1,33 +1,37 @@
-"""Opening a task's shards as the samples that its experiment sees."""
+"""Opens a task's shards as the samples that its experiment sees."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from threadpoolctl import ThreadpoolController
 
 from longhaul.config.dataset import Recipe
+from longhaul.job import Job
 from longhaul.prepare.joining import STARTS
-from longhaul.prepare.loading import SteppedDataset
+from longhaul.prepare.loading import SteppedDataset, without_augmentation
 from longhaul.prepare.origin import WHILE_LOADING
+from longhaul.prepare.step import Step
 from longhaul.shards import Dataset
-from longhaul.stages.job import Job
 
 
 def open_samples(job: Job, split: str | None = None) -> Dataset:
-    """The job's input `samples`, with the steps that were left to run while loading."""
+    """The job's input `samples`, with its `while_loading` steps applied as they are read."""
     _give_numpy_one_thread()
     folder = job.task("samples").path
     stored = Dataset(folder, split)
-    # Not by the manifest, which may be a stranger's: a step can name code to run.
+    # From the receipt and not the manifest, which may be a stranger's: a step names code to run.
     left = job.task("samples").receipt.settings.get(WHILE_LOADING)
     if not left:
         return stored
-    steps = Recipe(prepare=left).prepare
+    steps: Sequence[Step] = Recipe(prepare=left).prepare
+    if (job.description.stage, split) != ("train", "train"):
+        steps = without_augmentation(steps, stored.fields)
     starts = job.task("samples").receipt.facts.get(STARTS, ())
     return SteppedDataset(folder, split, steps, job.files(), job.threads, starts)
 
 
 def _give_numpy_one_thread() -> None:
-    """For the rest of the job, as in `prepare`.
+    """Limits NumPy to one thread for the rest of the job, as `prepare` does.
 
     Its OpenBLAS rounds a product by the number of threads, which would reach the steps and the
     scores. And beside torch's threads, more only get in the way.

@@ -1,42 +1,42 @@
-"""Finding the members that cannot be read, where the user allows some to be missing.
+"""Finds a dataset's unreadable files, when `allow_missing` permits some.
 
-A part's length must be known before it is written, so this is a pass of its own. Its findings are
-kept, a block of members at a time.
+A part's length must be known before it is written, so this is a separate pass. Its results are
+saved after each block of files.
 """
 
-from longhaul.errors import LonghaulError, listed_faults
-from longhaul.pacing import Pace, Paused
+from longhaul.errors import LonghaulError, format_problems
+from longhaul.job import Job
+from longhaul.preemption import Paused, Preemption
 from longhaul.prepare.members import MemberSamples, Row
 from longhaul.progress import Progress
 from longhaul.schema import checksum
-from longhaul.stages.job import Job
 from longhaul.store.parts import PartPool
 
 BLOCK_ROWS = 256
 
 
-class _Afterwards(Pace):
-    """The pace of the work that follows, whose units come on top of the blocks."""
+class _OffsetPreemption(Preemption):
+    """Adds the number of screened blocks to the progress that the following work reports."""
 
-    def __init__(self, pace: Pace, blocks: int, *, has_begun: bool) -> None:
-        self._pace, self._blocks, self._has_begun = pace, blocks, has_begun
+    def __init__(self, preemption: Preemption, blocks: int, *, has_begun: bool) -> None:
+        self._preemption, self._blocks, self._has_begun = preemption, blocks, has_begun
 
     def begin(self, done: int, unit: str) -> None:
         if self._has_begun:
-            self.kept(done)
+            self.saved(done)
         else:
-            self._pace.begin(self._blocks + done, unit)
+            self._preemption.begin(self._blocks + done, unit)
 
-    def must_stop(self, needed_s: float = 0.0) -> bool:
-        return self._pace.must_stop(needed_s)
+    def should_stop(self, needed_s: float = 0.0) -> bool:
+        return self._preemption.should_stop(needed_s)
 
-    def kept(self, done: int) -> None:
-        self._pace.kept(self._blocks + done)
+    def saved(self, done: int) -> None:
+        self._preemption.saved(self._blocks + done)
 
 
-def screen(job: Job, samples: MemberSamples, allowed: int) -> tuple[dict[int, str], Pace]:
-    """The fault of each unreadable row, by its number; and the pace to carry on with."""
-    pool, rows = PartPool(job.store.parts), samples.rows
+def screen(job: Job, samples: MemberSamples, allowed: int) -> tuple[dict[int, str], Preemption]:
+    """Returns the error of each unreadable row by index, and the `Preemption` for later work."""
+    pool, rows = PartPool(job.cache.parts), samples.rows
     recipe = ["unreadable", job.description.stage_version, job.settings["fields"]]
     keys = {
         start: checksum([recipe, [row.content for row in rows[start : start + BLOCK_ROWS]]])
@@ -45,28 +45,28 @@ def screen(job: Job, samples: MemberSamples, allowed: int) -> tuple[dict[int, st
     found = {start: fact["rows"] for start, key in keys.items() if (fact := pool.fact(key))}
     unread = [start for start in keys if start not in found]
     if unread:
-        job.pace.begin(len(found), "parts")
+        job.preemption.begin(len(found), "parts")
     with Progress(f"check {job.description.name}", len(keys), "blocks", len(found)) as bar:
         for start in unread:
-            if job.pace.must_stop():
+            if job.preemption.should_stop():
                 raise Paused
             block = rows[start : start + BLOCK_ROWS]
-            found[start] = [n for n, row in enumerate(block) if _fault(samples, row)]
+            found[start] = [n for n, row in enumerate(block) if _read_error(samples, row)]
             pool.remember(keys[start], {"rows": found[start]})
-            job.pace.kept(len(found))
+            job.preemption.saved(len(found))
             bar.advance()
     suspects = sorted(start + n for start, numbers in found.items() for n in numbers)
-    faults = {n: fault for n in suspects if (fault := _fault(samples, rows[n]))}
-    if len(faults) > allowed or len(faults) == len(rows):
+    errors = {n: message for n in suspects if (message := _read_error(samples, rows[n]))}
+    if len(errors) > allowed or len(errors) == len(rows):
         raise LonghaulError(
-            f"datasets.{job.options['dataset']}: {len(faults):,} of {len(rows):,} files are "
-            f"missing or unreadable, and allow_missing is {allowed}. Mend them, or raise it."
-            + listed_faults(list(faults.values()))
+            f"datasets.{job.options['dataset']}: {len(errors):,} of {len(rows):,} files are "
+            f"missing or unreadable, and allow_missing is {allowed}. Fix them, or raise it."
+            + format_problems(list(errors.values()))
         )
-    return faults, _Afterwards(job.pace, len(keys), has_begun=bool(unread))
+    return errors, _OffsetPreemption(job.preemption, len(keys), has_begun=bool(unread))
 
 
-def _fault(samples: MemberSamples, row: Row) -> str | None:
+def _read_error(samples: MemberSamples, row: Row) -> str | None:
     try:
         samples.read(row)
     except LonghaulError as error:

@@ -1,7 +1,8 @@
-"""Split and index prepared samples. Parts are linked, unless another layout is asked for."""
+"""Splits and indexes prepared samples. Their files are linked, unless `shards` changes them."""
 
 import logging
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,16 +11,19 @@ from pydantic import TypeAdapter
 from longhaul import durable
 from longhaul.config.dataset import ShardSettings
 from longhaul.errors import LonghaulError
+from longhaul.job import Job, Outcome
+from longhaul.prepare.groups import read_groups
 from longhaul.prepare.origin import WHILE_LOADING, Origin
-from longhaul.prepare.parts import Part, cut_into_parts, samples_per_batch
+from longhaul.prepare.parts import Part, batch_size_for, cut_into_parts
 from longhaul.prepare.samples import BLANK, IDENTITY, LABELLED, POSITIONS, STATED_POSITIONS
 from longhaul.prepare.splits import Mask, Population, Split, require_labels, split_masks
 from longhaul.schema import checksum
 from longhaul.shards import Dataset, Shard
-from longhaul.stages.job import Job, Outcome
 from longhaul.stages.sharding import index_shards, write_parts
 
 log = logging.getLogger(__name__)
+
+SPLITS = ("train", "val", "test")
 
 
 def run(job: Job) -> Outcome:
@@ -28,12 +32,13 @@ def run(job: Job) -> Outcome:
     if "split" in job.settings:
         splits = _splits(job, samples)
     else:
-        # A reference dataset brings its own.
+        # Reference datasets and imported shards bring their own.
         splits = {name: Dataset(prepared.path, name).indices for name in samples.splits}
+        _check_imported_splits(job.options["dataset"], splits)
     if job.options["trains"] and "train" not in splits:
         raise LonghaulError(
-            f"datasets.{job.options['dataset']} was exported without a split, and an experiment "
-            "trains on it. Add split."
+            f"datasets.{job.options['dataset']} came without a split named train, and an "
+            "experiment trains on it. Add split."
         )
     as_prepared = ShardSettings(samples_per_shard=prepared.receipt.settings.get("samples_per_part"))
     if layout == as_prepared:
@@ -50,6 +55,17 @@ def run(job: Job) -> Outcome:
     return Outcome(outputs, facts)
 
 
+def _check_imported_splits(dataset: str, splits: dict[str, NDArray[np.int64]]) -> None:
+    for first, second in combinations([name for name in SPLITS if name in splits], 2):
+        if (shared := np.intersect1d(splits[first], splits[second])).size:
+            raise LonghaulError(
+                f"datasets.{dataset} came with sample {shared[0]} in both {first} and {second}. "
+                "Correct its splits, or add split."
+            )
+    if unused := sorted(splits.keys() - SPLITS):
+        log.warning("datasets.%s: models use only train, val and test, not %s.", dataset, unused[0])
+
+
 def _splits(job: Job, samples: Dataset) -> dict[str, NDArray[np.int64]]:
     dataset = job.options["dataset"]
     split: Split = TypeAdapter(Split).validate_python(job.settings["split"])
@@ -59,7 +75,12 @@ def _splits(job: Job, samples: Dataset) -> dict[str, NDArray[np.int64]]:
     wanted = (IDENTITY, POSITIONS, STATED_POSITIONS, LABELLED, BLANK)
     known = samples.read(originals, [field for field in wanted if field in samples.fields])
     identities, positions = known[IDENTITY], known.get(STATED_POSITIONS, known.get(POSITIONS))
-    population = Population(origin.grid, len(identities), positions, identities, known.get(BLANK))
+    if getattr(positions, "shape", None) != (len(identities), 2):
+        positions = None  # A field of that name may be a molecule's atoms, and no place in a scan.
+    groups = read_groups(dataset, split, samples, originals)
+    population = Population(
+        origin.grid, len(identities), positions, identities, known.get(BLANK), groups
+    )
     masks = split_masks(dataset, split, population)
     if LABELLED in known:
         require_labels(dataset, masks, known[LABELLED])
@@ -70,13 +91,13 @@ def _splits(job: Job, samples: Dataset) -> dict[str, NDArray[np.int64]]:
 
 
 def _with_labels(dataset: str, name: str, mask: Mask, labelled: Mask) -> Mask:
-    """A sample has a label just when its frame went into the reconstruction."""
+    """Drops the unlabelled samples: a stage that makes labels may cover only part of a scan."""
     if name == "test":
         return mask
     if lost := int((mask & ~labelled).sum()):
         log.warning(
             "datasets.%s.split: %d samples are left out of %s. They lie outside the rows and "
-            "columns of the reconstruct step, so they have no labels.",
+            "columns that labels are made for.",
             dataset,
             lost,
             name,
@@ -85,25 +106,22 @@ def _with_labels(dataset: str, name: str, mask: Mask, labelled: Mask) -> Mask:
 
 
 def _repack(job: Job, samples: Dataset, layout: ShardSettings) -> list[Shard]:
-    fields = samples.fields
-    is_dense = all(field.kind == "dense" for field in fields.values())
     recipe = [job.description.stage_version, job.settings["shards"]]
     parts = cut_into_parts(
         recipe,
         lambda start, stop: samples.read(slice(start, stop)),
         len(samples),
         layout.samples_per_shard or len(samples),
-        samples_per_batch(sum(field.sample_bytes for field in fields.values())) if is_dense else 1,
+        batch_size_for(samples.fields),
     )
-    # By what each holds, so that a dataset that grows keeps its earlier ones.
+    # Keyed by content, so that a dataset that grows reuses its earlier shards.
     parts = [replace(part, key=checksum([recipe, _contents(samples, part)])) for part in parts]
-    parts = parts if is_dense else [replace(part, fields=fields) for part in parts]
     compression = None if layout.compression == "none" else layout.compression
     return write_parts(job, parts, compression, layout.level)[0]
 
 
 def _contents(samples: Dataset, part: Part) -> list[object]:
-    """The shards that the part draws from, its place in the first, and its length."""
+    """The shards that the part reads, its offset in the first of them, and its length."""
     starts = samples.shard_starts
     first, last = starts.searchsorted([part.start, part.stop - 1], "right") - 1
     digests = [shard.sha256 for shard in samples.shards[first : last + 1]]

@@ -2,15 +2,15 @@
 
 from pydantic import TypeAdapter
 
-from longhaul.config.dataset import AnySimulation
+from longhaul.config.choices import AnySimulation
 from longhaul.formats.members import MEMBERS_FOLDER
-from longhaul.models.sweeps import Sweeps
-from longhaul.stages.job import Job, Outcome
+from longhaul.job import Job, Outcome
+from longhaul.models.resumable_batches import ResumableBatches
 
 
 def run(job: Job) -> Outcome:
     source: AnySimulation = TypeAdapter(AnySimulation).validate_python(job.settings["simulate"])
     label = f"simulate {job.description.name}"
-    sweeps = Sweeps(job.folder.work / "sweeps", label, job.pace, job.guard)
-    paths = source.write(job.folder.path / MEMBERS_FOLDER, job.guard, sweeps)
+    batches = ResumableBatches(job.folder.work / "sweeps", label, job.preemption, job.guard)
+    paths = source.write(job.folder.path / MEMBERS_FOLDER, job.guard, batches)
     return Outcome(dict.fromkeys(paths))

@@ -1,4 +1,4 @@
-"""Hold a finished task to its success conditions. Only their passing leaves a receipt."""
+"""The `success` stage: checks a finished task's success conditions. Only a pass gets a receipt."""
 
 import glob
 import json
@@ -13,72 +13,71 @@ from longhaul.config import placeholders as names
 from longhaul.config.success import Condition
 from longhaul.errors import LonghaulError
 from longhaul.formats.arrays import listing
+from longhaul.job import Job, Outcome, TaskInput
 from longhaul.plan.success import SUBJECT
 from longhaul.schema import checksum, flattened
 from longhaul.stages.commands import expression
-from longhaul.stages.commands.additions import Additions
-from longhaul.stages.commands.figures import (
+from longhaul.stages.commands.added_files import AddedFiles
+from longhaul.stages.commands.inputs import InputGuard, copy_code, path_of
+from longhaul.stages.commands.metrics import (
     HISTORY,
     Unreadable,
-    figures_in,
+    metrics_in,
     read_columns,
-    read_figures,
+    read_metrics,
 )
-from longhaul.stages.commands.inputs import Untouched, copy_code, path_of
 from longhaul.stages.commands.named_files import NamedFiles
 from longhaul.stages.commands.quoting import Value, script
-from longhaul.stages.commands.shell import Shell, ending
+from longhaul.stages.commands.shell import Shell, describe_exit
 from longhaul.stages.commands.workspace import CODE_FOLDER
-from longhaul.stages.job import Job, Outcome, TaskInput
 from longhaul.store.code import frozen
 from longhaul.store.folders import entries
 from longhaul.store.redaction import redacted_command
 
-# Whether a condition holds, and what was seen.
-Verdict = tuple[bool, str]
+# Whether a condition passed, and a description of what was observed.
+CheckResult = tuple[bool, str]
 
 QUOTED_CHARACTERS = 200
 
 
 def run(job: Job) -> Outcome:
-    checker, untouched, label = _Checker(job), Untouched(job), job.options["label"]
     commands = [each["sh"] for each in job.settings["conditions"] if "sh" in each]
-    additions, named_files = Additions(job), NamedFiles(job, commands)
+    checker, input_guard, label = _Checker(job, commands), InputGuard(job), job.options["label"]
+    added_files, named_files = AddedFiles(job), NamedFiles(job, commands)
     passed, failed = list[dict[str, str]](), list[dict[str, str]]()
     for stated in job.settings["conditions"]:
         condition = Condition.model_validate({k: v for k, v in stated.items() if k != names.CODE})
         try:
-            holds, seen = checker.check(condition, stated.get(names.CODE))
+            is_met, seen = checker.check(condition, stated.get(names.CODE))
         except Unreadable as error:
-            holds, seen = False, str(error)
+            is_met, seen = False, str(error)
         seen = " ".join(seen.split())
-        shown = f"sh: {redacted_command(condition.sh)}" if condition.sh else str(condition)
-        (passed if holds else failed).append({"condition": shown, "seen": seen})
-    additions.take_away()
-    untouched.check(label)
+        text = f"sh: {redacted_command(condition.sh)}" if condition.sh else str(condition)
+        (passed if is_met else failed).append({"condition": text, "seen": seen})
+    added_files.move_out()
+    input_guard.check(label)
     if failed:
-        faults = "; ".join(f"`{each['condition']}` fails: {each['seen']}" for each in failed)
+        failures = "; ".join(f"`{each['condition']}` fails: {each['seen']}" for each in failed)
         raise LonghaulError(
-            f"{label}: {faults}. Nothing that depends on it will run. The work is kept in "
+            f"{label}: {failures}. Nothing that depends on it will run. The work is kept in "
             f"{job.inputs[SUBJECT].path}: change the condition to check it again."
         )
-    return Outcome({}, {"conditions": passed}, named_files.for_the_receipt)
+    return Outcome({}, {"conditions": passed}, named_files.receipt_entries)
 
 
 class _Checker:
-    def __init__(self, job: Job) -> None:
-        commands = [each["sh"] for each in job.settings["conditions"] if "sh" in each]
+    def __init__(self, job: Job, commands: list[str]) -> None:
         self._job, self._shell = job, Shell(job, commands=commands)
         self._folder = path_of(job, SUBJECT, {"name": job.options["file_name"]})
         subject = job.inputs[SUBJECT]
         self._facts = subject.receipt.facts if isinstance(subject, TaskInput) else {}
-        # Our receipt, log and the like lie beside a built-in stage's results.
-        self._ours: set[str] = set()
+        # A built-in stage's folder also holds its receipt and log, which conditions must not see.
+        self._bookkeeping: set[str] = set()
         if isinstance(subject, TaskInput) and self._folder == subject.path.absolute():
             results = {name.partition("/")[0] for name in subject.receipt.outputs}
-            self._ours = set(entries(self._folder)) - results
+            self._bookkeeping = set(entries(self._folder)) - results
 
-    def check(self, condition: Condition, code: dict[str, str] | None) -> Verdict:
+    def check(self, condition: Condition, code: dict[str, str] | None) -> CheckResult:
         if condition.exists:
             return self._exists(condition.exists)
         if condition.sha256:
@@ -89,57 +88,62 @@ class _Checker:
             return self._python(condition.python)
         return self._sh(str(condition.sh), code)
 
-    def _exists(self, pattern: str) -> Verdict:
+    def _exists(self, pattern: str) -> CheckResult:
         found = glob.glob(pattern, root_dir=self._folder, recursive=True)
-        found = [name for name in [*found, pattern] if self._ours.isdisjoint(Path(name).parts[:1])]
+        found = [
+            name for name in [*found, pattern] if self._bookkeeping.isdisjoint(Path(name).parts[:1])
+        ]
         if found := [name for name in found if (self._folder / name).exists()]:
             return True, f"there is {min(found)}"
-        return False, self._holdings()
+        return False, self._describe_contents()
 
-    def _has_checksum(self, condition: Condition) -> Verdict:
-        files = [condition.file] if condition.file else self._held()
+    def _has_checksum(self, condition: Condition) -> CheckResult:
+        files = [condition.file] if condition.file else self._contents()
         if len(files) != 1:
-            return False, f"`file` must say which is meant, as {self._holdings()}"
+            return False, f"`file` must say which is meant, as {self._describe_contents()}"
         if not (self._folder / files[0]).is_file():
-            return False, f"there is no file {files[0]}, and {self._holdings()}"
+            return False, f"there is no file {files[0]}, and {self._describe_contents()}"
         found = durable.file_digest(self._folder / files[0])
         return found == condition.sha256, f"{files[0]} has the sha256 {found}"
 
-    def _is_within(self, condition: Condition) -> Verdict:
+    def _is_within(self, condition: Condition) -> CheckResult:
         name, file = str(condition.metric), condition.file
-        figures = flattened(
-            read_figures(self._folder / file) if file else figures_in(self._folder, self._facts)
+        metrics = flattened(
+            read_metrics(self._folder / file) if file else metrics_in(self._folder, self._facts)
         )
-        if name not in figures:
-            there = f"only {listing(list(figures))}" if figures else "and no metrics.json"
-            return False, f"there is no {name}, {there}"
-        value = figures[name]
+        if name not in metrics:
+            available = f"only {listing(list(metrics))}" if metrics else "and no metrics.json"
+            return False, f"there is no {name}, {available}"
+        value = metrics[name]
         if isinstance(value, bool) or not isinstance(value, int | float):
-            return False, f"{name} is {json.dumps(value)[:QUOTED_CHARACTERS]}, which is no number"
-        # So put that NaN fails.
+            return (
+                False,
+                f"{name} is {json.dumps(value)[:QUOTED_CHARACTERS]}, which is not a number",
+            )
+        # Written so that NaN fails.
         is_high_enough = condition.min is None or value >= condition.min
         is_low_enough = condition.max is None or value <= condition.max
         return is_high_enough and is_low_enough, f"{name} is {value}"
 
-    def _python(self, text: str) -> Verdict:
-        figures, history = figures_in(self._folder, self._facts), self._folder / HISTORY
-        known: dict[str, Any] = {k: v for k, v in figures.items() if k.isidentifier()}
-        known |= {"metrics": figures, "history": read_columns(history) if history.is_file() else {}}
+    def _python(self, text: str) -> CheckResult:
+        metrics, history = metrics_in(self._folder, self._facts), self._folder / HISTORY
+        known: dict[str, Any] = {k: v for k, v in metrics.items() if k.isidentifier()}
+        known |= {"metrics": metrics, "history": read_columns(history) if history.is_file() else {}}
         request, answer = (self._job.folder.work.absolute() / n for n in ("request", "answer"))
         request.write_text(json.dumps({"expression": text, "names": known}), encoding="utf-8")
         answer.unlink(missing_ok=True)
-        words = [sys.executable, "-P", expression.__file__, str(request), str(answer)]
-        code = self._shell.run(words, self._folder)
+        argv = [sys.executable, "-P", expression.__file__, str(request), str(answer)]
+        code = self._shell.run(argv, self._folder)
         if code or not answer.exists():
-            return False, f"Python {ending(code)}"
-        holds, seen = json.loads(answer.read_bytes())
-        return holds, seen
+            return False, f"Python {describe_exit(code)}"
+        is_met, seen = json.loads(answer.read_bytes())
+        return is_met, seen
 
-    def _sh(self, command: str, code: dict[str, str] | None) -> Verdict:
+    def _sh(self, command: str, code: dict[str, str] | None) -> CheckResult:
         job = self._job
         values: dict[str, Value] = {
             names.FOLDER: str(self._folder),
-            names.CODE: str(frozen(job.store.root, checksum(code)) if code else self._stages_code),
+            names.CODE: str(frozen(job.store.root, checksum(code)) if code else self._stage_code),
         }
         values |= {f"{names.PARAMS}.{k}": v for k, v in job.settings.get("params", {}).items()}
         # A frozen copy is shared, and is not for caches.
@@ -147,24 +151,26 @@ class _Checker:
         before = job.folder.log.stat().st_size if job.folder.log.exists() else 0
         exit_code = self._shell.bash(text, self._folder)
         printed = _tail(job.folder.log, before)
-        seen = f"it {ending(exit_code)}" + (f" after printing `{printed}`" if printed else "")
+        seen = f"it {describe_exit(exit_code)}" + (
+            f" after printing `{printed}`" if printed else ""
+        )
         return exit_code == 0, seen
 
     @cached_property
-    def _stages_code(self) -> Path:
-        """As the stage left it; or, after a purge, as the stage found it."""
+    def _stage_code(self) -> Path:
+        """The stage's {code} folder as it left it, or a fresh copy if that has been purged."""
         job = self._job
         if entries(left := job.inputs[SUBJECT].path.absolute() / CODE_FOLDER):
             return left
-        shutil.rmtree(anew := job.folder.work.absolute() / CODE_FOLDER, ignore_errors=True)
-        copy_code(job, job.options.get(names.CODE), anew)
-        return anew
+        shutil.rmtree(fresh := job.folder.work.absolute() / CODE_FOLDER, ignore_errors=True)
+        copy_code(job, job.options.get(names.CODE), fresh)
+        return fresh
 
-    def _held(self) -> list[str]:
-        return [name for name in entries(self._folder) if name not in self._ours]
+    def _contents(self) -> list[str]:
+        return [name for name in entries(self._folder) if name not in self._bookkeeping]
 
-    def _holdings(self) -> str:
-        held = self._held()
+    def _describe_contents(self) -> str:
+        held = self._contents()
         return f"the folder holds {listing(held)}" if held else "the folder is empty"
 
 

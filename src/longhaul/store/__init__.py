@@ -1,1 +1,1 @@
-"""Where tasks keep their work: folders, receipts and locks."""
+"""The store, where tasks keep their results: folders, receipts and leases."""

@@ -1,4 +1,4 @@
-"""The record of a task's attempts: where each ran, how far it came, and why it ended."""
+"""The record of a task's attempts: where each ran, how far it got, and why it ended."""
 
 import os
 import socket
@@ -15,12 +15,12 @@ from longhaul.store.versions import stamp, unstamp
 
 VERSION = 1
 FILE = "allocations.json"
-# That many attempts in a row may end with nothing saved. Then a person has to look.
+# After this many attempts in a row that save nothing, the task fails instead of being requeued.
 IDLE_LIMIT = 3
-# What an attempt is taken to have met, until it says otherwise.
+# An attempt's end reason until it records another, since a killed one cannot.
 KILLED = "killed"
-# SLURM ends a job by SIGTERM for any reason, and names the reason only afterwards.
-SLURM_ENDINGS = {
+# SLURM sends SIGTERM whatever the reason, and reports the reason only afterwards.
+SLURM_END_REASONS = {
     "CANCELLED": "cancelled",
     "NODE_FAIL": "node failed",
     "OUT_OF_MEMORY": "out of memory",
@@ -31,16 +31,16 @@ SLURM_ENDINGS = {
 
 @dataclass
 class Allocation:
-    command: str  # names the command that asked for it
+    command: str  # the id of the command that submitted it
     job: str | None
     node: str
     allocated: str | None
     started: str
-    startup_s: float | None = None  # from `allocated`, or else `started`, to the first piece
+    startup_s: float | None = None  # from `allocated`, or else `started`, to the first work
     unit: str | None = None
     done_before: int = 0
     done_after: int = 0
-    seen: str | None = None  # when this row was last written: a killed attempt lasted that long
+    seen: str | None = None  # when this row was last written, which dates a killed attempt
     ended: str | None = None
     why: str = KILLED
 
@@ -50,7 +50,7 @@ class Allocation:
 
 
 class Allocations:
-    """Only the holder of the task's lease may change it."""
+    """A task's attempts. Only the holder of the task's lease may change them."""
 
     def __init__(self, work: Path, guard: Callable[[], None] | None = None) -> None:
         self._path, self._guard = work / FILE, guard
@@ -63,7 +63,7 @@ class Allocations:
         return sum(row.done_after - row.done_before for row in self.rows)
 
     def idle(self, command: str) -> list[Allocation]:
-        """This command's latest attempts, as far back as none has saved anything."""
+        """Returns this command's most recent consecutive attempts that saved nothing."""
         rows = reversed(self.rows)
         return list(takewhile(lambda row: row.command == command and not row.advanced, rows))
 
@@ -76,7 +76,7 @@ class Allocations:
     def begin(self, done: int, unit: str) -> None:
         row = self.rows[-1]
         row.unit, row.done_before, row.done_after = unit, done, done
-        # A kill may have come between a save and its mention here.
+        # The last attempt may have been killed after a save, but before recording it here.
         for last in self.rows[-2:-1]:
             if last.unit == unit and last.why != "finished":
                 last.done_after = max(last.done_after, done)
@@ -87,7 +87,7 @@ class Allocations:
         since = datetime.fromisoformat(row.allocated or row.started).timestamp()
         row.startup_s = round(time.time() - since, 1)
 
-    def kept(self, done: int, *, write: bool = True) -> None:
+    def saved(self, done: int, *, write: bool = True) -> None:
         self.rows[-1].done_after = max(self.rows[-1].done_after, done)
         if write:
             self._write()
@@ -103,12 +103,12 @@ class Allocations:
 
 
 def explained(rows: list[Allocation]) -> list[dict[str, Any]]:
-    """With SLURM's word, where its accounting has one, for the ends that we did not choose."""
+    """Returns the rows as dicts, with sacct's end reason for attempts that were killed."""
     unsure = [row for row in rows if row.job and row.why in (KILLED, "SIGTERM", "rank lost")]
     for job in slurm.history({str(row.job) for row in unsure}) if unsure else ():
         for row in unsure:
             if job.started and (row.job, row.allocated) == (job.id, timestamp(job.started)):
-                row.why = SLURM_ENDINGS.get(job.state, row.why)
+                row.why = SLURM_END_REASONS.get(job.state, row.why)
     return [{k: v for k, v in asdict(row).items() if k != "command"} for row in rows]
 
 

@@ -1,4 +1,4 @@
-"""Arrays in files. Unfinished work goes as named arrays in one, which shows if it is damaged."""
+"""Saves and loads NumPy arrays. Checkpoints are named arrays in one checksummed .npz file."""
 
 import io
 import zipfile
@@ -14,7 +14,7 @@ from longhaul.store.versions import stamp, unstamp
 
 
 def save_npy(path: Path, values: NDArray[Any], guard: Callable[[], None]) -> None:
-    # Given a file, NumPy does not notice if a full disk refuses its last few kilobytes.
+    # Writing straight to a file, NumPy misses a full disk in the last few kilobytes.
     content = io.BytesIO()
     np.save(content, values)
     with durable.replacing(path, guard) as aside:
@@ -35,9 +35,9 @@ def save_arrays(
 
 
 def load_arrays(path: Path, kind: str, version: int) -> dict[str, NDArray[Any]] | None:
-    """None if the file is gone, cut or altered."""
+    """Returns the named arrays, or None if the file is missing, truncated or corrupt."""
     try:
-        # Read whole first, so that a failing disk is not taken for damage.
+        # Read it all first, so that an I/O error is not mistaken for corruption.
         content = io.BytesIO(path.read_bytes())
     except FileNotFoundError:
         return None

@@ -20,19 +20,19 @@ from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.schema import checksum
 from longhaul.store import ownership
-from longhaul.store.faults import writing_in
 from longhaul.store.folders import KEY_CHARACTERS, LOCKS, NAMES
+from longhaul.store.os_errors import writing_in
 from longhaul.store.versions import stamp, unstamp
 
 VERSION = 1
 CODE, FILES, INDEX = "code", "files", "code.json"
-# Every copy may be run and none may be written to, so a file's own mode need not be in the key.
+# Copies are always executable and read-only, so a file's mode need not be in the key.
 MODE = 0o555
-# What running or editing code leaves beside it.
-LITTER = ("__pycache__", ".pyc", "~", ".egg-info")
-# What a folder holds that is nobody's code: a store, results, a report, or a Python environment.
-# Were ours in a key, each run would change it.
-NO_CODE = (
+# Files that running or editing code leaves behind.
+IGNORED_SUFFIXES = ("__pycache__", ".pyc", "~", ".egg-info")
+# Markers of folders that are not code: a store, results, a report, or a Python environment. If
+# longhaul's own output were in a key, every run would change that key.
+IGNORED_FOLDER_MARKERS = (
     (LOCKS, NAMES),
     (LOCKS, CODE),
     (".longhaul.json",),
@@ -56,24 +56,24 @@ class Code:
             return cls(paths, {name: durable.file_digest(paths[name]) for name in sorted(paths)})
         except OSError as error:
             raise LonghaulError(
-                f"{label}: {error.filename} cannot be read ({error.strerror}). Put that right."
+                f"{label}: {error.filename} cannot be read ({error.strerror}). Fix that file."
             ) from None
 
     @cached_property
     def digest(self) -> str:
-        """Of names and contents alone, so a project can be moved."""
+        """A checksum of names and contents only, so that a project can be moved."""
         return checksum(dict(self.sha256s))
 
     def freeze(self, store: Path) -> Path:
-        """Make the copy, or mend a purged one. Projects may do so side by side."""
+        """Creates the frozen copy, or repairs a purged one. Safe to run concurrently."""
         folder = copy_folder(store, self.digest)
         with writing_in(folder):
             ownership.mark(folder)
             (folder / FILES).mkdir(parents=True, exist_ok=True)
             for name, sha256 in self.sha256s.items():
-                if not _holds(folder / FILES / name, sha256):
+                if not _has_digest(folder / FILES / name, sha256):
                     self._copy(name, folder / FILES / name)
-            # Always, so that its time says when a job was last planned with it.
+            # Always rewritten, so that its mtime says when a job was last planned with it.
             index = stamp("code", VERSION) | {"files": dict(self.sha256s)}
             durable.write_json(folder / INDEX, index)
         return folder / FILES
@@ -82,7 +82,7 @@ class Code:
         with durable.replacing(target) as aside:
             with suppress(FileNotFoundError):
                 shutil.copyfile(self.paths[name], aside)
-            if not _holds(aside, self.sha256s[name]):
+            if not _has_digest(aside, self.sha256s[name]):
                 raise LonghaulError(
                     f"{self.paths[name]} has changed or gone while this command was planning. "
                     "Run it again."
@@ -95,30 +95,35 @@ def copy_folder(store: Path, digest: str) -> Path:
 
 
 def frozen(store: Path, digest: str) -> Path:
-    """The absolute folder that holds a copy's files, once they have been found whole."""
+    """Verifies a frozen copy, and returns the absolute path of its files."""
+    return verified_copy(store, digest)[0]
+
+
+def verified_copy(store: Path, digest: str) -> tuple[Path, dict[str, str]]:
+    """Like `frozen`, but also returns each file's sha256 by name."""
     folder = copy_folder(store, digest)
     files = frozen_files(store, digest)
     if checksum(files) != digest or not all(
-        _holds(folder / FILES / name, sha256) for name, sha256 in files.items()
+        _has_digest(folder / FILES / name, sha256) for name, sha256 in files.items()
     ):
         raise LonghaulError(
             f"{folder}, the copy of your code, has been purged or changed since this job was "
-            "planned. Run the same command again, to have it made anew."
+            "planned. Run the same command again, to recreate it."
         )
-    return (folder / FILES).absolute()
+    return (folder / FILES).absolute(), files
 
 
 def frozen_files(store: Path, digest: str) -> dict[str, str]:
-    """Each file's sha256, by its name in the copy."""
+    """Returns each file's sha256, by its name in the copy."""
     index = copy_folder(store, digest) / INDEX
     record = durable.read_json(index)
     return dict(unstamp(record, "code", VERSION, index)["files"]) if record else {}
 
 
 def named_files(label: str, patterns: Iterable[str], root: Path = Path()) -> dict[str, Path]:
-    """The files that users name as files, folders or globs, by their names in a copy.
+    """Expands files, folders and globs. Returns the files by their names in the frozen copy.
 
-    What lies in `root` keeps its path from there. Anything else goes by its own last name.
+    A file under `root` keeps its relative path. Any other match is named by its base name.
     """
     found: dict[str, Path] = {}
     for pattern in patterns:
@@ -132,14 +137,14 @@ def named_files(label: str, patterns: Iterable[str], root: Path = Path()) -> dic
 
 
 def files_below(folder: Path) -> Iterator[Path]:
-    """Less what is hidden, litter and NO_CODE. Links are followed, but not in circles."""
+    """Yields a folder's files, except hidden and ignored ones. Follows symlinks, but not cycles."""
 
     def walk(place: Path, above: frozenset[Path]) -> Iterator[Path]:
         if place.is_file():
             yield place
         elif place.is_dir() and (real := place.resolve()) not in above:
             for entry in sorted(place.iterdir()):
-                if not entry.name.startswith(".") and not _is_no_code(entry):
+                if not entry.name.startswith(".") and not _is_ignored(entry):
                     yield from walk(entry, above | {real})
 
     return walk(folder, frozenset())
@@ -151,14 +156,16 @@ def _matching(label: str, pattern: str, root: Path) -> list[tuple[str, Path]]:
         [plain] if (root / plain).exists() else glob.glob(plain, root_dir=root, recursive=True)
     )
     places = [Path(os.path.abspath(root / match)) for match in sorted(matches)]
-    # What the pattern spells out is meant, whatever it is.
-    spelled = Path(os.path.abspath(root.joinpath(*takewhile(_is_plain, Path(plain).parts))))
-    is_no_code = cache(_is_no_code)
+    # The literal prefix of the pattern is never ignored: the user asked for it.
+    literal_prefix = Path(
+        os.path.abspath(root.joinpath(*takewhile(_is_literal, Path(plain).parts)))
+    )
+    is_ignored = cache(_is_ignored)
     files = [
         (file.relative_to(root if place.is_relative_to(root) else place.parent).as_posix(), file)
         for place in places
         if matches == [plain]
-        or not any(is_no_code(up) for up in (place, *place.parents) if spelled in up.parents)
+        or not any(is_ignored(up) for up in (place, *place.parents) if literal_prefix in up.parents)
         for file in files_below(place)
     ]
     if not files:
@@ -168,15 +175,17 @@ def _matching(label: str, pattern: str, root: Path) -> list[tuple[str, Path]]:
     return files
 
 
-def _is_plain(part: str) -> bool:
+def _is_literal(part: str) -> bool:
     return glob.escape(part) == part
 
 
-def _is_no_code(path: Path) -> bool:
-    if path.name.endswith(LITTER):
+def _is_ignored(path: Path) -> bool:
+    if path.name.endswith(IGNORED_SUFFIXES):
         return True
-    return path.is_dir() and any(all(os.path.exists(path / n) for n in names) for names in NO_CODE)
+    return path.is_dir() and any(
+        all(os.path.exists(path / n) for n in names) for names in IGNORED_FOLDER_MARKERS
+    )
 
 
-def _holds(path: Path, sha256: str) -> bool:
+def _has_digest(path: Path, sha256: str) -> bool:
     return path.is_file() and durable.file_digest(path) == sha256

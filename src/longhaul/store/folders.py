@@ -8,16 +8,16 @@ from functools import cached_property
 from pathlib import Path
 
 from longhaul import durable
-from longhaul.store.outdating import Ancestry
 from longhaul.store.receipt import RECEIPT, Receipt, read_receipt
+from longhaul.store.staleness import Ancestry
 
 KEY_CHARACTERS = 16
 LABEL = re.compile(rf"[^.].*-[0-9a-f]{{{KEY_CHARACTERS}}}")
-# The store's folders that are no stage's.
+# Top-level folders of the store that do not belong to a stage.
 PARTS, LOCKS, NAMES, DAMAGED, TRASH = "parts", "locks", "names", "damaged", "trash"
 SUPERSEDED = "superseded"
-NO_STAGES = {PARTS, LOCKS, NAMES, DAMAGED, SUPERSEDED, TRASH, "code"}
-# A training's latest, in its work folder.
+RESERVED_FOLDERS = {PARTS, LOCKS, NAMES, DAMAGED, SUPERSEDED, TRASH, "code"}
+# A training task's latest checkpoint, in its work folder.
 CHECKPOINT = "checkpoint.pt"
 
 
@@ -44,7 +44,7 @@ class TaskFolder:
 
     @property
     def work(self) -> Path:
-        """Checkpoints and partial files. It outlasts a kill, and goes when the task is done."""
+        """Checkpoints and partial files. It survives a kill, and is removed on success."""
         return self.path / "work"
 
     @property
@@ -56,20 +56,20 @@ class TaskFolder:
         return self.path / RECEIPT
 
     @property
-    def former_receipt_path(self) -> Path:
-        """Where the receipt of a purged task waits while the task is made again."""
+    def previous_receipt_path(self) -> Path:
+        """Where a purged task's receipt is kept while the task is rerun."""
         return self.work / RECEIPT
 
     @property
     def damage_path(self) -> Path:
-        """The note that names the files which were found damaged, until they are made again."""
+        """Lists the files that were found damaged, until the task has been rerun."""
         return self.work / "damaged.json"
 
     def receipt(self) -> Receipt | None:
         return read_receipt(self.receipt_path)
 
-    def mentions(self, digest: str) -> bool:
-        """Whether its receipt does. That is far quicker to tell than what the receipt says."""
+    def receipt_contains(self, digest: str) -> bool:
+        """Whether the receipt's text contains `digest`. This is much faster than parsing it."""
         try:
             with open(f"{self.path}/{RECEIPT}", "rb", buffering=0) as stream:
                 return digest.encode() in stream.read()
@@ -77,7 +77,7 @@ class TaskFolder:
             return False
 
     def finished(self) -> Receipt | None:
-        """The receipt, unless a file has been purged from under it, or it is outdated."""
+        """The receipt, or None if there is none, an output is purged, or the task is outdated."""
         receipt = self.receipt()
         if receipt is None or receipt.missing(self.path):
             return None
@@ -85,7 +85,7 @@ class TaskFolder:
 
 
 class Store:
-    """A snapshot of which tasks have folders. Each stage is listed once, when first asked for."""
+    """A snapshot of which tasks have folders. Each stage is listed once, on first use."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -100,7 +100,7 @@ class Store:
         return self.root / LOCKS / key[:KEY_CHARACTERS]
 
     def folder(self, stage: str, name: str, key: str) -> TaskFolder:
-        """A task's folder. The name is only a label: the same key under another name serves."""
+        """A task's folder. The name is only a label: a folder with the same key is reused."""
         found = self._listing(stage).get(key[:KEY_CHARACTERS])
         return self._folder(stage, found or folder_name(name, key))
 
@@ -119,14 +119,14 @@ class Store:
         return [
             entry
             for entry in entries(self.root)
-            if entry not in NO_STAGES and os.access(self.root / entry, os.R_OK)
+            if entry not in RESERVED_FOLDERS and os.access(self.root / entry, os.R_OK)
         ]
 
     def folders(self, stage: str) -> list[TaskFolder]:
         return [self._folder(stage, entry) for entry in self._listing(stage).values()]
 
-    def namesakes(self, stage: str, name: str) -> list[TaskFolder]:
-        """The folders that this name has had, under any key."""
+    def folders_named(self, stage: str, name: str) -> list[TaskFolder]:
+        """The folders of the tasks with this name, under any key."""
         if stage not in self._by_name:
             self._by_name[stage] = {}
             for entry in self._listing(stage).values():
@@ -145,6 +145,6 @@ class Store:
 
 def entries(folder: Path) -> list[str]:
     try:
-        return sorted(durable.afresh(os.listdir, folder))
+        return sorted(durable.retry_stale(os.listdir, folder))
     except (FileNotFoundError, NotADirectoryError):
         return []

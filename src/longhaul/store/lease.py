@@ -1,9 +1,9 @@
-"""A lock that a dead owner cannot hold.
+"""A lease: a lock that expires when its owner dies.
 
-File locks are not reliable on every shared file system, so this one is a folder of numbered
-claims. The highest number holds the lease. Its owner renews the claim's time; once the owner is
-known to be dead, or has gone silent, anyone may claim the next number. Creating that file is
-exclusive, so only one contender wins.
+File locks are not reliable on every shared file system, so a lease is a folder of numbered claim
+files, and the highest number holds it. The owner renews the claim's mtime as a heartbeat. Once the
+owner is known to be dead, or its heartbeat has stopped, anyone may claim the next number. Creating
+that file is exclusive, so only one contender wins.
 """
 
 import json
@@ -24,7 +24,7 @@ import psutil
 
 from longhaul import durable, slurm
 from longhaul.errors import LonghaulError
-from longhaul.pacing import Paused
+from longhaul.preemption import Paused
 from longhaul.store.folders import entries
 from longhaul.store.versions import stamp, unstamp
 
@@ -34,9 +34,9 @@ VERSION = 1
 # Twice the minute for which an NFS client may cache a file's times.
 SILENT_AFTER_S = 120.0
 RENEWALS_PER_SILENCE = 12
-# Lustre dates a file by the clock of the node that touches it, so a claim may look older or
-# younger than it is. Up to this much, a contender also waits to see some renewals missed.
-CLOCKS_APART_S, RENEWALS_MISSED = 600.0, 3
+# Lustre timestamps a file by the clock of the node that touches it, so a claim may look older or
+# younger than it is. Within this clock skew, a contender also waits to see some renewals missed.
+MAX_CLOCK_SKEW_S, RENEWALS_MISSED = 600.0, 3
 CLAIM = re.compile(r"([0-9]+)\.claim")
 POLL_S = 0.5
 ASK_SLURM_EVERY_S = 30
@@ -44,7 +44,7 @@ ASK_SLURM_EVERY_S = 30
 
 @dataclass(frozen=True)
 class Owner:
-    """Nothing is known of one whose claim is still being written."""
+    """The process that holds a lease. All fields are None while its claim is being written."""
 
     pid: int | None = None
     host: str | None = None
@@ -62,7 +62,7 @@ class Lease:
         self._folder = folder
 
     def check(self) -> None:
-        """Raise if the lease has passed on. Call this before each rename of a shared file."""
+        """Raises if another job has taken the lease. Call this before renaming any shared file."""
         if _latest_attempt(self._folder) != self.attempt:
             raise LonghaulError(
                 f"{self._folder}: this job was silent for so long that another took over its "
@@ -74,21 +74,21 @@ class Lease:
 def leased(
     folder: Path,
     silent_after_s: float = SILENT_AFTER_S,
-    must_stop: Callable[[], bool] = lambda: False,
+    should_stop: Callable[[], bool] = lambda: False,
     *,
     owner_is: str = "at work on the same task",
 ) -> Iterator[Lease]:
-    """Hold the lease in `folder`, waiting for as long as a living owner has it.
+    """Holds the lease in `folder`, waiting for as long as a live owner has it.
 
-    `owner_is` tells the user what such an owner is doing.
+    `owner_is` says what that owner is doing, for the message that is logged while waiting.
     """
-    attempt = _acquire(folder, silent_after_s, must_stop, owner_is)
+    attempt = _acquire(folder, silent_after_s, should_stop, owner_is)
     claim = _claim_path(folder, attempt)
     released = threading.Event()
 
     def renew() -> None:
         while not released.wait(silent_after_s / RENEWALS_PER_SILENCE):
-            # A file server's hiccup must not end the renewals.
+            # A transient file server error must not stop the heartbeat.
             with suppress(OSError):
                 os.utime(claim)
 
@@ -103,7 +103,7 @@ def leased(
 
 
 def holder(folder: Path, silent_after_s: float = SILENT_AFTER_S) -> str | None:
-    """Whoever is at work under this lease, in words."""
+    """Describes the lease's live owner, if it has one."""
     owner = living_owner(folder, silent_after_s=silent_after_s)
     return str(owner) if owner else None
 
@@ -115,35 +115,38 @@ def living_owner(
     *,
     ask_slurm: bool = True,
 ) -> Owner | None:
-    """Given the time, this writes nothing. Otherwise it reads the file system's own clock."""
+    """Returns the lease's live owner.
+
+    Given `now_s`, it writes nothing; otherwise it touches a file to read the file system's clock.
+    """
     latest = _latest_attempt(folder)
     claim = _claim_path(folder, latest)
     return _living_owner(claim, silent_after_s, now_s, ask_slurm=ask_slurm) if latest else None
 
 
 def _acquire(
-    folder: Path, silent_after_s: float, must_stop: Callable[[], bool], owner_is: str
+    folder: Path, silent_after_s: float, should_stop: Callable[[], bool], owner_is: str
 ) -> int:
-    announced, watch = None, _Watch(silent_after_s)
+    announced, monitor = None, _HeartbeatMonitor(silent_after_s)
     while True:
         folder.mkdir(parents=True, exist_ok=True)
         latest = _latest_attempt(folder)
         claim = _claim_path(folder, latest)
-        owner = _living_owner(claim, silent_after_s + CLOCKS_APART_S) if latest else None
-        if owner is None or watch.finds_silent(claim):
+        owner = _living_owner(claim, silent_after_s + MAX_CLOCK_SKEW_S) if latest else None
+        if owner is None or monitor.finds_silent(claim):
             if _claim(folder, latest + 1):
                 return latest + 1
             continue
         if owner != announced:
             log.info("Waiting for %s, which is %s.", owner, owner_is)
             announced = owner
-        if must_stop():
+        if should_stop():
             raise Paused
         time.sleep(min(POLL_S, silent_after_s / RENEWALS_PER_SILENCE))
 
 
-class _Watch:
-    """Tells by this process's own clock how long a claim has gone without renewal."""
+class _HeartbeatMonitor:
+    """Measures how long a claim has gone without renewal, by this process's own clock."""
 
     def __init__(self, silent_after_s: float) -> None:
         self._silent_after_s, self._since_s = silent_after_s, 0.0
@@ -163,23 +166,23 @@ class _Watch:
 def _claim(folder: Path, attempt: int) -> bool:
     path = _claim_path(folder, attempt)
     try:
-        _create_whole(path)
+        _create_atomically(path)
     except FileExistsError:
         return False
-    # A slow contender can re-create a number that a later owner has already cleared away.
+    # A slow contender can re-create a number that a later owner has already deleted.
     if _latest_attempt(folder) != attempt:
         path.unlink(missing_ok=True)
         return False
     for older in _attempts(folder):
         if older < attempt:
-            # Another user's may have to stay, and does no harm.
+            # Another user's claim may not be deletable, and does no harm.
             with suppress(OSError):
                 _claim_path(folder, older).unlink()
     return True
 
 
-def _create_whole(path: Path) -> None:
-    """Create a claim exclusively, with its owner already in it where hard links allow."""
+def _create_atomically(path: Path) -> None:
+    """Creates a claim exclusively. With hard links, it appears atomically with its content."""
     draft = _scratch_path(path.parent)
     content = json.dumps(stamp("claim", VERSION) | _this_process()).encode()
     try:
@@ -188,7 +191,7 @@ def _create_whole(path: Path) -> None:
         try:
             os.link(draft, path)
         except OSError:
-            # NFS may report the failure of a link that it has made, if it had to ask twice.
+            # NFS may report that a link failed although it succeeded, after a retransmission.
             durable.refresh(draft)
             if draft.stat().st_nlink != 2:
                 _create_in_place(path, content)
@@ -205,21 +208,21 @@ def _create_in_place(path: Path, content: bytes) -> None:
     try:
         path.write_bytes(content)
     except OSError:
-        # Or an empty claim would hold the lease until it fell silent.
+        # Otherwise an empty claim would hold the lease until it expired.
         _release(path)
         raise
 
 
 def _release(claim: Path) -> None:
-    """Dating a claim back frees it, and needs no space on a full disk."""
+    """Frees a claim by setting its mtime to zero, which works even on a full disk."""
     with suppress(OSError):
         os.utime(claim, (0, 0))
 
 
 def _renewed_s(claim: Path) -> float:
-    """Zero for a claim that has been released, or cleared away."""
+    """Returns a claim's mtime, or zero if it has been released or deleted."""
     try:
-        return durable.afresh(os.stat, claim).st_mtime
+        return durable.retry_stale(os.stat, claim).st_mtime
     except FileNotFoundError:
         return 0.0
 
@@ -227,7 +230,7 @@ def _renewed_s(claim: Path) -> float:
 def _living_owner(
     claim: Path, silent_after_s: float, now_s: float | None = None, *, ask_slurm: bool = True
 ) -> Owner | None:
-    """The claim's owner, unless it is dead, silent or done."""
+    """Returns the claim's owner, unless it is dead, has expired or has released it."""
     # Opening the file first makes an NFS client refresh its times.
     record, renewed_s = durable.read_json(claim), _renewed_s(claim)
     if not renewed_s or (now_s or file_system_time_s(claim.parent)) - renewed_s > silent_after_s:
@@ -240,23 +243,23 @@ def _living_owner(
         if started_s is None or abs(started_s - owner["started_s"]) > 2:
             return None
     job = owner.get("job")
-    if job and ask_slurm and _is_over(**job, period=time.monotonic() // ASK_SLURM_EVERY_S):
+    if job and ask_slurm and _allocation_ended(**job, period=time.monotonic() // ASK_SLURM_EVERY_S):
         return None
     return Owner(owner["pid"], owner["host"], job["id"] if job else None)
 
 
 @lru_cache(64)
-def _is_over(cluster: str, id: str, restarts: int, period: float) -> bool:
-    """Whether SLURM has ended that allocation. The answer is kept for one `period`."""
+def _allocation_ended(cluster: str, id: str, restarts: int, period: float) -> bool:
+    """Returns whether SLURM has ended that allocation. The answer is cached for one `period`."""
     try:
         if cluster != slurm.cluster_name():
             return False
         if id == slurm.own_job_id():
             return restarts < _restarts()
         job = slurm.find(id)
-    except slurm.NoAnswer:
+    except slurm.CommandError:
         return False
-    # A site may hide other users' jobs, so one that is not listed is left to fall silent.
+    # A site may hide other users' jobs, so an unlisted job's lease is left to expire.
     return job is not None and (job.has_ended or job.state == "PENDING")
 
 
@@ -265,7 +268,7 @@ def _restarts() -> int:
 
 
 def file_system_time_s(folder: Path) -> float:
-    """Now, by the clock that dates this host's claims. On NFS that is the server's."""
+    """Returns the time by the clock that timestamps this host's files: on NFS, the server's."""
     probe = _scratch_path(folder)
     probe.touch()
     try:
@@ -287,7 +290,7 @@ def _this_process() -> dict[str, Any]:
 
 
 def _machine() -> str:
-    """Names the space in which process ids mean something: containers may share a host name."""
+    """Identifies this PID namespace. The host name is not enough, since containers may share it."""
     # The user is part of it, since /proc may hide other users' processes.
     name = f"{os.getuid()}@{socket.gethostname()}"
     try:
@@ -297,7 +300,7 @@ def _machine() -> str:
 
 
 def _started_s(pid: int) -> float | None:
-    """Seconds from boot to a process's start, which tell it from a later one with its id."""
+    """Returns a process's start in seconds since boot, which detects a reused PID."""
     try:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:

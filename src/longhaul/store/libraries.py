@@ -1,4 +1,4 @@
-"""The libraries that shape a result's last bits. They are in receipts, and in no key."""
+"""The versions of libraries that affect rounding. Receipts record them, but keys do not."""
 
 import platform
 import sys
@@ -8,13 +8,13 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
-# Each one's module, and the package that provides it.
+# Module name → the package that provides it.
 PACKAGES = {"numpy": "numpy", "scipy": "scipy", "skimage": "scikit-image", "torch": "torch"}
 NAMES = ("python", *PACKAGES.values())
 
 
 def in_use() -> dict[str, str]:
-    """The versions that this process has computed with."""
+    """Returns the versions of the libraries that this process has imported."""
     used = {PACKAGES[name] for name in PACKAGES if name in sys.modules} | {"python", "numpy"}
     return {name: version for name, version in installed().items() if name in used}
 
@@ -29,10 +29,10 @@ def installed() -> dict[str, str]:
 
 
 def differences(run: Mapping[str, Any]) -> list[str]:
-    """Between a receipt's `run` and this machine, as in "torch 2.6.0 (now 2.13.0)"."""
+    """Compares a receipt's `run` with this machine, as in "torch 2.6.0 (now 2.13.0)"."""
     now = installed()
     both = (name for name in NAMES if name in run and name in now)
-    # One release is several builds, such as 2.13.0+cpu, and not all say which.
+    # Ignore local version suffixes such as +cpu, which not every build reports.
     return [
         f"{name} {run[name]} (now {now[name]})"
         for name in both

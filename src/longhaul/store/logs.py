@@ -1,4 +1,4 @@
-"""Quoting a log."""
+"""Quotes the end of a log in an error message."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ LINES, BYTES = 8, 4000
 
 
 def last_lines(path: Path) -> str:
-    """To follow a message. Empty if the log is."""
+    """Returns the log's last lines, to append to a message, or "" if there are none."""
     try:
         with path.open("rb") as stream:
             stream.seek(max(0, path.stat().st_size - BYTES))

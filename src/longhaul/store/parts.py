@@ -15,58 +15,58 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class PartPool:
-    """Hard links to the parts in tasks' folders, named by key. They take no space of their own."""
+    """Hard links to the parts in tasks' folders, named by key. They take no extra space."""
 
     folder: Path
 
     def obtain(self, key: str, target: Path, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """Put the part at `target`, and return its record.
+        """Puts the part at `target`, and returns its record.
 
-        `make` is called only if the pool lacks the part. It writes `target`, and returns a
-        record that holds the file's `bytes` and `sha256`.
+        `make` is called only if the pool lacks the part. It writes `target`, and returns a record
+        with the file's `bytes` and `sha256`.
         """
-        note = self._note(key)
+        path = self._record_path(key)
         if record := self.record(key):
-            # It may just have been found damaged, and taken away.
+            # `longhaul verify` may just have found it damaged and removed it.
             with suppress(FileNotFoundError):
                 durable.link_or_copy(self.file(key, record), target)
                 return record
         record = make()
         durable.link_or_copy(target, self.file(key, record))
-        durable.write_json(note, stamp("part", VERSION) | record)
+        durable.write_json(path, stamp("part", VERSION) | record)
         return record
 
     def record(self, key: str) -> dict[str, Any] | None:
-        """The part's record, if the pool holds the part."""
-        note = self._note(key)
-        if stored := durable.read_json(note):
-            record = unstamp(stored, "part", VERSION, note)
+        """Returns the part's record, if the pool has the part."""
+        path = self._record_path(key)
+        if stored := durable.read_json(path):
+            record = unstamp(stored, "part", VERSION, path)
             if durable.has_size(self.file(key, record), record["bytes"]):
                 return record
         return None
 
     def fact(self, key: str) -> dict[str, Any] | None:
-        """What `remember` was told under that key, unless it has been purged."""
-        stored = durable.read_json(self._note(key))
-        return stored and unstamp(stored, "fact", VERSION, self._note(key))
+        """Returns the value that `remember` stored under that key, unless it has been purged."""
+        stored = durable.read_json(self._record_path(key))
+        return stored and unstamp(stored, "fact", VERSION, self._record_path(key))
 
     def remember(self, key: str, fact: dict[str, Any]) -> None:
-        durable.write_json(self._note(key), stamp("fact", VERSION) | fact)
+        durable.write_json(self._record_path(key), stamp("fact", VERSION) | fact)
 
     def files(self) -> list[Path]:
         return self._listed("h5")
 
     def notes(self) -> list[Path]:
-        """Parts' records and facts."""
+        """Returns the JSON files: parts' records, and remembered facts."""
         return self._listed("json")
 
-    def _listed(self, ending: str) -> list[Path]:
-        found = self.folder.glob(f"??/*.{ending}")
+    def _listed(self, suffix: str) -> list[Path]:
+        found = self.folder.glob(f"??/*.{suffix}")
         return sorted(path for path in found if PART.fullmatch(f"{path.parent.name}/{path.name}"))
 
     @staticmethod
-    def is_fact(note: Path) -> bool:
-        kind = (durable.read_json(note) or {}).get("format")
+    def is_fact(path: Path) -> bool:
+        kind = (durable.read_json(path) or {}).get("format")
         return bool(kind == stamp("fact", VERSION)["format"])
 
     @staticmethod
@@ -77,9 +77,9 @@ class PartPool:
     def sha256_start(file: Path) -> str:
         return file.stem.rpartition(".")[2]
 
-    def _note(self, key: str) -> Path:
+    def _record_path(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.json"
 
     def file(self, key: str, record: dict[str, Any]) -> Path:
-        # Two machines may make one part at once and round differently: each keeps its own name.
-        return self._note(key).with_suffix(f".{record['sha256'][:16]}.h5")
+        # Two machines may make one part at once and round differently, so the name has the digest.
+        return self._record_path(key).with_suffix(f".{record['sha256'][:16]}.h5")

@@ -11,7 +11,7 @@ from longhaul.store.versions import stamp, unstamp
 
 RECEIPT = "receipt.json"
 VERSION = 1
-# It holds timings, so it differs even where a training has been repeated to the same bits.
+# This output holds timings, so it differs even when a training is repeated bit for bit.
 TIMED = ("train", "history.csv")
 
 
@@ -21,11 +21,11 @@ class Receipt:
     stage_version: int
     name: str
     key: str
-    identity: str  # the key, less the settings that decide only the layout
+    identity: str  # the key without the settings that only affect the file layout
     settings: dict[str, Any]
     inputs: dict[str, dict[str, Any]]  # role → its key, identity, files' digest, and sources
     outputs: dict[str, dict[str, Any]]  # path in the task's folder → its size and sha256
-    facts: dict[str, Any]  # what the stage found out, for those that follow
+    facts: dict[str, Any]  # what the stage measured or found, for later stages
     run: dict[str, Any]  # what ran where, and for how long
 
     @property
@@ -34,7 +34,7 @@ class Receipt:
         return checksum({n: each for n, each in self.outputs.items() if (self.stage, n) != TIMED})
 
     def missing(self, folder: Path) -> list[str]:
-        """The outputs that are not in `folder` at their recorded sizes."""
+        """Returns the outputs that are not in `folder` at their recorded sizes."""
         return [
             name
             for name, output in self.outputs.items()
@@ -43,7 +43,7 @@ class Receipt:
 
 
 def read_receipt(path: Path) -> Receipt | None:
-    """None if there is none, or it is damaged."""
+    """Returns None if the receipt is missing or damaged."""
     record = durable.read_json(path)
     try:
         return None if record is None else Receipt(**unstamp(record, "receipt", VERSION, path))

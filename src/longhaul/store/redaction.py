@@ -1,8 +1,8 @@
-"""What receipts, logs and the report show of a user's commands, parameters and variables.
+"""Redacts users' commands, parameters and variables for receipts, logs and the report.
 
-Any text of those may be a secret, whatever it is called. So only what is known to be safe is shown:
-numbers, switches, placeholders, the names of options, and what the config calls `public`. The rest
-becomes a mark with four digits of its checksum, which is enough to tell two values apart.
+Any of that text may be a secret, whatever its name. So only what is known to be safe is shown:
+numbers, booleans, placeholders, option names, and what the config lists as `public`. The rest is
+replaced by a marker with four digits of its checksum, enough to tell two values apart.
 """
 
 import os
@@ -17,22 +17,22 @@ from longhaul.store.receipt import Receipt
 
 HIDDEN = "[hidden]"
 HIDDEN_PART = re.compile(r"\[hidden( [0-9a-f]{4})?\]")
-# In `public`, it stands for the text of all commands.
+# Listing this in `public` shows the text of all commands.
 COMMAND = "command"
 # A shorter value would match by chance.
-LEAST_SECRET_CHARACTERS = 6
+MIN_SECRET_CHARACTERS = 6
 
-# Such a run of letters and digits is a secret under any name.
+# A long mixed run of letters and digits is treated as a secret, whatever its name.
 TOKEN = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16,}")
 
-# Groups of values by name; and a command, or a list of them.
+# Settings that hold values by name, and settings that hold a command or a list of them.
 _GROUPS, _COMMANDS = ("params", "env", "environment"), (COMMAND, "sh")
 _PLACEHOLDER = r"\{[a-z]+(?:\.[\w-]+)?\}"
 _SAFE_VALUE = re.compile(
     rf"[-+]?\d{{0,10}}(\.\d*)?([eE][-+]?\d+)?|true|false|{HIDDEN_PART.pattern}"
     rf"|(\$[A-Z_]+|\$\{{\w+\}}|{_PLACEHOLDER}|[/:])+"
 )
-# With a file in the folder that it stands for.
+# A placeholder, optionally followed by a file name, as in {code}/fit.py.
 _PATH = rf"{_PLACEHOLDER}(?:/[\w/.-]+\.[a-z0-9]{{1,5}}(?![\w/.-]))?"
 _SAFE_WORD = re.compile(rf"--[a-z][a-z_-]{{0,30}}=?|-[a-zA-Z]|[|&<>;]+|{_PATH}")
 _PROGRAM = re.compile(r"[a-z]{1,12}\d?(\.\d+)?")
@@ -43,53 +43,50 @@ _SECRET_WORD = re.compile(
 
 
 def looks_secret(name: str) -> bool:
-    """A guess, which may hide more than is otherwise hidden, and never less."""
+    """Guesses from a name whether its value is a secret. It is only ever used to hide more."""
     return bool(_SECRET_WORD.search(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 
 
 def without_secrets(text: str) -> str:
-    """A library's error may quote a token that it took from the environment."""
+    """Hides secret environment variables in text, since a library's error may quote a token."""
     for name, value in os.environ.items():
-        if (
-            looks_secret(name)
-            and len(value) >= LEAST_SECRET_CHARACTERS
-            and not os.path.exists(value)
-        ):
+        if looks_secret(name) and len(value) >= MIN_SECRET_CHARACTERS and not os.path.exists(value):
             text = text.replace(value, HIDDEN)
     return text
 
 
 def redacted(settings: Any, public: Collection[str] = ()) -> Any:
-    """Settings as JSON values. `public` holds names, and NAME=VALUE for one value of a name."""
+    """Redacts settings given as JSON values. `public` lists what to show, as NAME or NAME=VALUE."""
     if isinstance(settings, list | tuple):
         return [redacted(item, public) for item in settings]
     if not isinstance(settings, dict):
         return settings
-    shown = {}
+    result = {}
     for name, value in settings.items():
         if name in _GROUPS and isinstance(value, dict):
-            shown[name] = _value(value, "", public)
+            result[name] = _value(value, "", public)
         elif name in _COMMANDS and COMMAND not in public and isinstance(value, str):
-            shown[name] = redacted_command(value)
+            result[name] = redacted_command(value)
         elif name in _COMMANDS and COMMAND not in public and isinstance(value, list | tuple):
-            shown[name] = [redacted_command(str(each)) for each in value]
+            result[name] = [redacted_command(str(each)) for each in value]
         else:
-            shown[name] = redacted(value, public)
-    return shown
+            result[name] = redacted(value, public)
+    return result
 
 
 def redacted_command(command: str) -> str:
-    """As in `python {code}/fit.py --lr {params.lr} --password … [hidden 3fa1]`."""
+    """Redacts a command, as in `python {code}/fit.py --lr {params.lr} --password … [hidden
+    3fa1]`."""
     if HIDDEN_PART.fullmatch(command[command.rfind("[") :]):
         return command
     words = re.findall(rf"{_PATH}|(?<!\S)--[\w-]+=|(?:(?!{_PLACEHOLDER})\S)+", command)
-    shown = [
-        word if _SAFE_WORD.fullmatch(word) or (not place and _PROGRAM.fullmatch(word)) else "…"
-        for place, word in enumerate(words)
+    result = [
+        word if _SAFE_WORD.fullmatch(word) or (not index and _PROGRAM.fullmatch(word)) else "…"
+        for index, word in enumerate(words)
     ]
-    if shown == words:
+    if result == words:
         return command
-    return " ".join([*(word for word, _ in groupby(shown)), _mark(command)])
+    return " ".join([*(word for word, _ in groupby(result)), _mark(command)])
 
 
 def redacted_receipt(receipt: Receipt) -> Receipt:
@@ -98,7 +95,7 @@ def redacted_receipt(receipt: Receipt) -> Receipt:
 
 
 def redacted_record(record: dict[str, Any]) -> dict[str, Any]:
-    """Of anything that has a receipt's `settings`, `facts` and `run`."""
+    """Redacts any record that has a receipt's `settings`, `facts` and `run`."""
     facts, run = dict(record["facts"]), dict(record["run"])
     if "conditions" in facts:
         facts["conditions"] = list(map(_condition, facts["conditions"]))

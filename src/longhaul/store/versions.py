@@ -1,4 +1,4 @@
-"""Every record that we store says which format it is in."""
+"""Format names and versions, which every stored record carries."""
 
 from numbers import Integral
 from pathlib import Path
@@ -8,7 +8,7 @@ from longhaul.errors import LonghaulError
 
 
 class NoVersionError(LonghaulError, TypeError):
-    """Also a TypeError, for readers that take a record of the wrong shape for a damaged one."""
+    """Also a TypeError, so that readers treat it like any other malformed, damaged record."""
 
 
 def stamp(kind: str, version: int) -> dict[str, Any]:
@@ -16,7 +16,7 @@ def stamp(kind: str, version: int) -> dict[str, Any]:
 
 
 def unstamp(record: Any, kind: str, version: int, path: Path) -> dict[str, Any]:
-    """The record less its stamp, if this release can read it."""
+    """Returns the record without its format fields. Raises if this release cannot read it."""
     ours = stamp(kind, version)
     name = record.get("format") if isinstance(record, dict) else None
     if not isinstance(name, str) or name != ours["format"]:

@@ -1,4 +1,4 @@
-"""Choosing the device, and making it repeat its results."""
+"""Chooses the device and the precision, and makes computation deterministic."""
 
 import ctypes
 import os
@@ -75,7 +75,7 @@ def _make_repeatable(threads: int) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """Or glibc hands each step's activations back to the kernel, which zeroes them again."""
+    """Otherwise glibc returns each step's activations to the kernel, which zeroes them again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)

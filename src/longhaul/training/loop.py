@@ -1,4 +1,7 @@
-"""The training loop. Stopped at any step and resumed, it gives the same bits."""
+"""The training loop: epochs, checkpoints and preemption. What a step does is in `step.py`.
+
+A run that is stopped or killed at any step resumes to the same bits.
+"""
 
 import logging
 import math
@@ -9,243 +12,222 @@ from functools import partial
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
-from longhaul.loader import Loader
 from longhaul.loader.reading import MapStyle
-from longhaul.pacing import Pace, Paused
+from longhaul.preemption import Paused, Preemption
 from longhaul.progress import Progress
 from longhaul.shards import Dataset
 from longhaul.training.checkpoint import Checkpoints
-from longhaul.training.feeding import batches_of, brought_close
-from longhaul.training.learner import Learner, reseed
-from longhaul.training.model import Model, learnt
-from longhaul.training.ranks import Ranks
-from longhaul.training.schedule import learning_rate, plateau_factor
-from longhaul.training.settings import TrainSettings
-from longhaul.training.standing import Standing
+from longhaul.training.data import epoch_batches, loader_for, staged_datasets
+from longhaul.training.history import HistoryWriter
+from longhaul.training.model import trained_tensors
+from longhaul.training.sampling import sampling_weights
+from longhaul.training.seeding import reseed
+from longhaul.training.step import TrainStep
 from longhaul.training.timings import Timings
+from longhaul.training.train_state import TrainState
 
 log = logging.getLogger(__name__)
 
-# Looking at the loss waits for the GPU.
-LOOK_EVERY_S = 2.0
-# The first save has only the weights. Later ones add the best weights and Adam's two moments.
+# Reading the loss waits for the GPU, so it is not done in every step.
+CHECK_EVERY_S = 2.0
+# The first checkpoint has only the weights. Later ones add the best weights and Adam's moments.
 LATER_SAVES_ARE_LARGER_BY = 4
+# The name under which a checkpoint stores the `TrainState`.
+TRAIN_STATE = "standing"
 
 
 class Trainer:
-    """Every rank runs one. Only rank 0 uses the checkpoints, and reports."""
+    """Every rank runs one. Only rank 0 reads and writes files, and logs."""
 
     def __init__(
         self,
-        name: str,
-        model: Model,
-        settings: TrainSettings,
-        device: torch.device,
+        step: TrainStep,
         checkpoints: Checkpoints,
-        pace: Pace,
-        ranks: Ranks,
+        preemption: Preemption,
+        history: HistoryWriter | None = None,
     ) -> None:
-        self._name, self._model, self._settings, self._device = name, model, settings, device
-        self._checkpoints, self._pace, self._ranks = checkpoints, pace, ranks
-        self._learner = Learner(model, settings, device, ranks)
-        self._standing, self._timings = Standing(), Timings()
+        self._step, self._checkpoints, self._preemption = step, checkpoints, preemption
+        self._name, self._settings, self._ranks = step.name, step.settings, step.ranks
+        self._history = history if step.ranks.is_main else None
+        self._state, self._timings = TrainState(), Timings()
         # Summed on the device, so that no step waits for a number to come back.
-        self._loss_sums = torch.zeros(2, dtype=torch.float64, device=device)
-        self._kept = 0
-        self._saved_at_s = self._looked_at_s = time.monotonic()
+        self._loss_sums = torch.zeros(2, dtype=torch.float64, device=step.device)
+        self._saved_step = 0
+        self._saved_at_s = self._checked_at_s = self._timed_at_s = time.monotonic()
 
-    def fit(self, train: Dataset, val: Dataset | None) -> Standing:
-        """Train to the last epoch, from the checkpoint if there is one."""
-        settings, leads = self._settings, self._ranks.leads
-        self._check_settings(train, val)
+    def fit(self, train: Dataset, val: Dataset | None) -> TrainState:
+        """Trains to the last epoch, from the checkpoint if there is one."""
+        settings, is_main = self._settings, self._ranks.is_main
+        if not val and settings.needs_validation:
+            raise LonghaulError(
+                f"experiments.{self._name}.train.{settings.needs_validation} depends on "
+                "validation, but the dataset has no samples to validate on. Raise its split.val."
+            )
         self._start(train)
-        standing, val_samples = self._standing, len(val) if val else 0
-        steps = sum(math.ceil(n / settings.batch_size) for n in (len(train), val_samples))
-        parts = self._parts([train, val] if val else [train])
+        state, val_samples = self._state, len(val) if val else 0
+        sizes = (settings.samples_per_epoch(len(train)), val_samples)
+        steps = sum(math.ceil(n / settings.batch_size) for n in sizes)
+        weights = sampling_weights(train, settings, f"experiments.{self._name}.train")
+        splits = self._staged([train, val] if val else [train])
         label, total = f"train {self._name}", settings.epochs * steps
-        with Progress(label, total, "steps", standing.done) if leads else nullcontext() as bar:
-            while standing.epoch < standing.last_epoch(settings):
-                self._run_epoch(parts, bar.advance if bar else lambda: None)
-                row = standing.finish_epoch(self._model, val_samples)
+        with Progress(label, total, "steps", state.done) if is_main else nullcontext() as bar:
+            while state.epoch < state.last_epoch(settings):
+                self._run_epoch(splits, weights, bar.advance if bar else lambda: None)
+                self._step.finish_epoch(state, val_samples)
                 self._loss_sums.zero_()
-                if leads:
-                    self._report(row)
-        if leads:
+                if self._history:
+                    self._history.add_epoch(state)
+        if is_main:
             self._save()
-        return standing
-
-    def _check_settings(self, train: Dataset, val: Dataset | None) -> None:
-        settings, where = self._settings, f"experiments.{self._name}.train"
-        if not val and (settings.patience or settings.schedule == "plateau"):
-            key = "patience" if settings.patience else "schedule: plateau"
+        if settings.monitor and min(state.scores(settings)) == math.inf:
             raise LonghaulError(
-                f"{where}.{key} follows the validation loss, but the dataset has no samples to "
-                "validate on. Raise its split.val."
+                f"experiments.{self._name}.train.monitor is {settings.monitor}, which was not "
+                "finite in any epoch, so none is the best. Correct that metric, or monitor another."
             )
-        batch, ranks = min(settings.batch_size, len(train)), self._ranks.count
-        count = self._learner.micro_batches(batch)
-        if count < ranks:
-            cure = f"Set micro_batch_size to {batch // ranks}" if batch >= ranks else "Enlarge it"
-            raise LonghaulError(
-                f"{where}: a batch of {batch} makes {count} micro-batch{'es' * (count > 1)}, which "
-                f"{ranks} ranks cannot share. {cure}, or ask for fewer ranks."
-            )
-        if count % ranks and self._ranks.leads:
-            log.warning(
-                "%s: %d ranks share %d micro-batches, so some wait for others.", where, ranks, count
-            )
+        return state
 
     def _start(self, train: Dataset) -> None:
-        if not self._ranks.leads:
-            self._restore(self._ranks.from_lead(None))
+        if not self._ranks.is_main:
+            self._restore(self._ranks.broadcast(None))
             return
-        if state := self._checkpoints.load() or self._inherited():
-            self._restore(state)
-        standing = self._standing
-        self._pace.begin(standing.done, "steps")
-        if self._ranks.count not in standing.rank_counts:
-            standing.rank_counts.append(self._ranks.count)
-        if state:
-            log.info("Resuming after %d epochs and %d steps.", standing.epoch, standing.step)
+        if checkpoint := self._checkpoints.load() or self._continue_shorter_run():
+            self._restore(checkpoint)
+        state = self._state
+        self._preemption.begin(state.done, "steps")
+        if self._ranks.count not in state.rank_counts:
+            state.rank_counts.append(self._ranks.count)
+        if checkpoint:
+            log.info("Resuming after %d epochs and %d steps.", state.epoch, state.step)
         else:
-            reseed(self._device, self._settings.seed)
-            self._model.calibrate(train)
+            reseed(self._step.device, self._settings.seed)
+            self._step.model.calibrate(train)
             self._timings.add("save", LATER_SAVES_ARE_LARGER_BY * self._save())
-        self._ranks.from_lead(self._state())
+        if self._history:
+            self._history.start(state)
+        if self._ranks.count > 1:
+            self._ranks.broadcast(self._checkpoint())
 
-    def _inherited(self) -> dict[str, Any] | None:
-        """The furthest point of this training that another has reached."""
+    def _continue_shorter_run(self) -> dict[str, Any] | None:
+        """The furthest checkpoint in the store that this run would itself pass through."""
         furthest: dict[str, Any] | None = None
-        for name, state in self._checkpoints.of_relatives():
-            standing = Standing(**state["standing"])
-            is_further = furthest is None or standing.done > furthest["standing"]["done"]
-            if is_further and standing.lies_within(self._settings):
-                furthest = state | {"standing": vars(standing) | {"continued_from": name}}
+        for name, checkpoint in self._checkpoints.of_related_runs():
+            state = TrainState(**checkpoint[TRAIN_STATE])
+            is_further = furthest is None or state.done > furthest[TRAIN_STATE]["done"]
+            if is_further and state.lies_within(self._settings):
+                furthest = checkpoint | {TRAIN_STATE: vars(state) | {"continued_from": name}}
         if furthest:
-            log.info("Continuing from %s.", furthest["standing"]["continued_from"])
+            log.info("Continuing from %s.", furthest[TRAIN_STATE]["continued_from"])
             self._checkpoints.save(furthest)
         return furthest
 
-    def _parts(self, datasets: Sequence[Dataset]) -> Sequence[MapStyle]:
-        """What the loader reads, to train and to validate."""
-        settings, fields = self._settings, self._model.fields
-        is_finished = self._standing.epoch >= self._standing.last_epoch(settings)
+    def _staged(self, splits: Sequence[Dataset]) -> Sequence[MapStyle]:
+        """The splits as the loader reads them: copied to the node or preloaded, if so asked."""
+        settings, fields = self._settings, self._step.model.fields
+        is_finished = self._state.epoch >= self._state.last_epoch(settings)
         if is_finished or not (settings.node_copy or settings.preload):
-            return datasets
-        return brought_close(self._name, datasets, fields, settings, self._pace, self._ranks)
+            return splits
+        return staged_datasets(self._name, splits, fields, settings, self._preemption, self._ranks)
 
-    def _run_epoch(self, parts: Sequence[MapStyle], advance: Callable[[], None]) -> None:
-        settings, standing, first = self._settings, self._standing, 0
-        factor = plateau_factor(settings, standing.val_losses)
-        for part, dataset in enumerate(parts):
-            learns = part == 0
+    def _run_epoch(
+        self, splits: Sequence[MapStyle], weights: NDArray[Any] | None, advance: Callable[[], None]
+    ) -> None:
+        settings, state, model, first = self._settings, self._state, self._step.model, 0
+        for split, dataset in enumerate(splits):
+            training = split == 0
+            share = self._step.micro_batches.share
             loader_with = partial(
-                Loader,
+                loader_for,
+                model,
                 dataset,
-                settings.batch_size,
-                fields=self._model.fields,
-                shuffle=learns,
-                shuffle_block=settings.shuffle_block if learns else None,
-                seed=settings.seed,
-                transforms=self._model.transforms(learns),
-                share=self._learner.share,
+                settings,
+                training=training,
+                share=share,
+                weights=weights if training else None,
             )
-            steps = math.ceil(len(dataset) / settings.batch_size)
-            self._model.train(learns)
-            start = min(standing.step - first, steps)
-            batches = batches_of(loader_with, self._device, standing.epoch, start)
+            size = settings.samples_per_epoch(len(dataset)) if training else len(dataset)
+            steps = math.ceil(size / settings.batch_size)
+            model.train(training)
+            start = min(state.step - first, steps)
+            batches = epoch_batches(loader_with, self._step.device, state.epoch, start)
             for step in range(start, steps):
                 began_s = time.monotonic()
-                self._pause_if_asked()
+                self._pause_if_preempted()
                 if step == 0:
-                    standing.note_time("training" if learns else "validation")
-                samples = min(settings.batch_size, len(dataset) - step * settings.batch_size)
+                    state.note_time("training" if training else "validation")
+                samples = min(settings.batch_size, size - step * settings.batch_size)
                 asked_s = time.monotonic()
                 batch = next(batches)
-                if learns:
-                    standing.waited_s += time.monotonic() - asked_s
-                    rate = factor * learning_rate(settings, standing.epoch + step / steps)
-                    loss = self._learner.learn(batch, samples, standing.done, rate)
-                else:
-                    loss = self._learner.evaluate(batch, samples, standing.done)
-                self._loss_sums[part] += loss.double() * samples
-                if step == steps - 1 or began_s - self._looked_at_s >= LOOK_EVERY_S:
-                    self._look_at_loss()
-                self._count_step(samples if learns else 0, time.monotonic() - began_s)
+                if training:
+                    state.waited_s += time.monotonic() - asked_s
+                loss = (self._step.train if training else self._step.evaluate)(
+                    batch, samples, state
+                )
+                self._loss_sums[split] += loss.double() * samples
+                if step == steps - 1 or began_s - self._checked_at_s >= CHECK_EVERY_S:
+                    self._check()
+                self._count_step(samples if training else 0, began_s)
                 advance()
             first += steps
 
-    def _count_step(self, samples_learnt: int, seconds: float) -> None:
-        standing = self._standing
-        standing.step += 1
-        standing.done += 1
-        if samples_learnt:
-            standing.samples += samples_learnt
-            standing.seconds += seconds
-        self._timings.add("step" if samples_learnt else "validation", seconds)
-        is_due = time.monotonic() - self._saved_at_s >= self._settings.checkpoint_every_s
-        if is_due and self._ranks.leads:
+    def _count_step(self, samples_trained: int, began_s: float) -> None:
+        state, now_s = self._state, time.monotonic()
+        state.step += 1
+        state.done += 1
+        state.elapsed_s, self._timed_at_s = state.elapsed_s + now_s - self._timed_at_s, now_s
+        if samples_trained:
+            state.samples += samples_trained
+            state.seconds += now_s - began_s
+        self._timings.add("step" if samples_trained else "validation", now_s - began_s)
+        if now_s - self._saved_at_s >= self._settings.checkpoint_every_s and self._ranks.is_main:
             self._save()
 
-    def _pause_if_asked(self) -> None:
-        if self._ranks.any(self._pace.must_stop(self._timings.needed_s)):
-            if self._ranks.leads and self._kept != self._standing.done:
+    def _pause_if_preempted(self) -> None:
+        if self._ranks.any(self._preemption.should_stop(self._timings.needed_s)):
+            self._check()
+            self._ranks.any()
+            if self._ranks.is_main and self._saved_step != self._state.done:
                 self._save()
-            # A launcher may end all ranks once one has gone, so none goes before the save is over.
+            # A launcher may end all ranks once one exits, so none exits before the save is over.
             self._ranks.any()
             raise Paused
 
-    def _report(self, row: dict[str, Any]) -> None:
-        settings, standing = self._settings, self._standing
-        log.info(
-            "epoch %d of %d: train loss %.5f, val loss %s, %.0f samples/s",
-            row["epoch"],
-            settings.epochs,
-            row["train_loss"],
-            "none" if row["val_loss"] is None else f"{row['val_loss']:.5f}",
-            row["samples"] / max(row["seconds"], 1e-4),
-        )
-        factor = plateau_factor(settings, standing.val_losses)
-        if standing.epoch == standing.last_epoch(settings) < settings.epochs:
-            log.info("Stopping early: no epoch has bettered epoch %d.", standing.best_epoch)
-        elif factor != plateau_factor(settings, standing.val_losses[:-1]):
-            log.info("The learning rate falls to %.3g.", factor * settings.lr)
-
-    def _look_at_loss(self) -> None:
-        self._standing.loss_sums, self._looked_at_s = self._loss_sums.tolist(), time.monotonic()
-        if not math.isfinite(total := sum(self._standing.loss_sums)):
+    def _check(self) -> None:
+        self._state.loss_sums, self._checked_at_s = self._loss_sums.tolist(), time.monotonic()
+        if not math.isfinite(total := sum(self._state.loss_sums)):
             raise self._diverged(f"the loss became {total}")
+        self._step.check_buffers()
 
     def _diverged(self, what: str) -> LonghaulError:
         wider = " set train.precision to bf16," * (self._settings.precision == "fp16")
         return LonghaulError(
-            f"experiments.{self._name}: {what} in epoch {self._standing.epoch + 1}. Lower "
+            f"experiments.{self._name}: {what} in epoch {self._state.epoch + 1}. Lower "
             f"train.lr,{wider} or check the samples' values."
         )
 
     def _save(self) -> float:
-        """Gives the seconds that it took."""
+        """Writes a checkpoint, and returns the seconds that it took."""
         began_s = time.monotonic()
-        self._look_at_loss()
+        self._check()
         # A finite loss can have a gradient that is not, and only the next loss would show it.
-        if not all(values.isfinite().all() for values in learnt(self._model).values()):
+        if not all(each.isfinite().all() for each in trained_tensors(self._step.model).values()):
             raise self._diverged("the weights ceased to be finite")
-        self._checkpoints.save(self._state())
-        self._saved_at_s, self._kept = time.monotonic(), self._standing.done
+        self._checkpoints.save(self._checkpoint())
+        self._saved_at_s, self._saved_step = time.monotonic(), self._state.done
         self._timings.add("save", self._saved_at_s - began_s)
-        self._pace.kept(self._kept)
+        self._preemption.saved(self._saved_step)
         return self._saved_at_s - began_s
 
-    def _state(self) -> dict[str, Any]:
-        own = {"standing": vars(self._standing), "timings": self._timings.typical()}
-        return self._learner.state() | own
+    def _checkpoint(self) -> dict[str, Any]:
+        own = {TRAIN_STATE: vars(self._state), "timings": self._timings.typical()}
+        return self._step.state_dict() | own
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        self._learner.restore(state)
-        self._standing = Standing(**state["standing"])
-        self._loss_sums.copy_(torch.tensor(self._standing.loss_sums, dtype=torch.float64))
-        self._kept = self._standing.done
-        for kind, seconds in state["timings"].items():
+    def _restore(self, checkpoint: dict[str, Any]) -> None:
+        self._step.load_state_dict(checkpoint)
+        self._state = TrainState(**checkpoint[TRAIN_STATE])
+        self._loss_sums.copy_(torch.tensor(self._state.loss_sums, dtype=torch.float64))
+        self._saved_step = self._state.done
+        for kind, seconds in checkpoint["timings"].items():
             self._timings.add(kind, seconds)

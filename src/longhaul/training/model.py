@@ -1,30 +1,57 @@
-"""What the trainer asks of a model."""
+"""The interface between a model and the training loop."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _NormBase
 
 from longhaul.loader.transforms import Transform
 from longhaul.shards import Dataset
+from longhaul.training.settings import TrainSettings
 
-# Of a model.pt.
+# The format of model.pt.
 FILE_KIND, FILE_VERSION = "model", 2
 
 Weights = dict[str, torch.Tensor]
+# What a loss is computed from: the model's output, and then each target.
+LossInputs = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where the training is, for a user's own step. All three count from 0."""
+
+    epoch: int = 0
+    step: int = 0  # optimizer updates, over all epochs
+    optimizer_idx: int = 0
 
 
 class Model(torch.nn.Module):
     # The fields of a sample that `transforms` and `loss` read.
     fields: tuple[str, ...]
-    # Whether a sample's loss depends on no other sample and on no random number, as it would with
-    # batch norm or dropout. A batch can then be cut anywhere, to suit the number of ranks.
+    # A sample's output depends on no other sample and on no random number, as it would with batch
+    # norm or dropout. Several ranks can then share one micro-batch, and exchange their outputs.
+    samplewise = False
+    # The same holds, and the loss is a plain mean over samples. A batch can then be cut anywhere.
     separable = False
+    # `loss` is called once for each optimizer, and reads `position.optimizer_idx`.
+    has_loss_per_optimizer = False
+
+    # The training step sets these two before it calls `loss`.
+    position = Position()
+    loss_inputs_hook: Callable[[LossInputs], LossInputs] | None = None
+
+    def set_up(
+        self, train: Dataset, settings: TrainSettings, device: torch.device, ranks: int
+    ) -> None:
+        """Called on every rank of every attempt, before any weights are loaded."""
 
     def calibrate(self, train: Dataset) -> None:
-        """Measure the training samples once, before the first step, into persistent buffers.
+        """Measures the training samples once, before the first step, into persistent buffers.
 
-        It cannot be paused, so it should read a bounded number of them.
+        It cannot be preempted, so it should read a bounded number of them.
         """
 
     def transforms(self, training: bool) -> Sequence[Transform]:
@@ -34,9 +61,33 @@ class Model(torch.nn.Module):
         """
         return ()
 
-    def loss(self, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        """The mean loss over the batch's samples. With mixed precision, it runs under autocast."""
+    def loss(self, batch: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+        """The batch's loss. With mixed precision, it runs under autocast.
+
+        Only a model with a loss per optimizer may return None, which skips that optimizer.
+        """
         raise NotImplementedError
+
+    @property
+    def input_fields(self) -> tuple[str, ...]:
+        """The fields that `predict_batch` takes."""
+        return self.fields[:1]
+
+    def predict_batch(
+        self, *inputs: torch.Tensor, valid: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, ...]:
+        """The outputs for `predict` and ONNX. `valid` masks the measured pixels of frames."""
+        outputs = self(*inputs)
+        return outputs if isinstance(outputs, tuple) else (outputs,)
+
+    def unwrapped(self) -> torch.nn.Module:
+        """The module that users get from `TrainedModel.network()`."""
+        return self
+
+    def loss_inputs(self, output: Any, *targets: Any) -> LossInputs:
+        """`loss` passes its output and targets through this, so that metrics can see them."""
+        inputs = (output, *targets)
+        return self.loss_inputs_hook(inputs) if self.loss_inputs_hook else inputs
 
 
 def weights_of(model: Model) -> Weights:
@@ -48,7 +99,7 @@ def weights_of(model: Model) -> Weights:
 
 
 def running_statistics(model: Model) -> Weights:
-    """The buffers of its norm layers, which are the only ones that a step may change."""
+    """The buffers of the norm layers. These are the only buffers that ranks keep in sync."""
     return {
         name: buffer
         for prefix, module in model.named_modules()
@@ -57,6 +108,6 @@ def running_statistics(model: Model) -> Weights:
     }
 
 
-def learnt(model: Model) -> Weights:
-    """All that training changes, and so nothing that is calibrated."""
+def trained_tensors(model: Model) -> Weights:
+    """The parameters and the running statistics, without the buffers that are calibrated."""
     return dict(model.named_parameters()) | running_statistics(model)

@@ -1,13 +1,15 @@
-"""Files of tensors. Loading one runs no code, and notices damage."""
+"""Reads and writes files of tensors. Loading runs no code, and detects damage."""
 
 import hashlib
 import io
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from longhaul import durable
@@ -48,6 +50,25 @@ def read_sealed(path: Path) -> Any:
             "the torch that wrote it, with enough memory; or delete it, to do without."
         )
     return value
+
+
+def plain_state(value: Any, owner: str) -> Any:
+    """A user's `state_dict` with only the types that a checkpoint can be loaded with again."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, dict):
+        items = {plain_state(k, owner): plain_state(v, owner) for k, v in value.items()}
+        return Counter(items) if isinstance(value, Counter) else items
+    if type(value) in (list, tuple, set):
+        return type(value)(plain_state(each, owner) for each in value)
+    if isinstance(value, torch.Tensor | torch.Size | torch.dtype | torch.device):
+        return value
+    if type(value) in (bool, int, float, complex, str, bytes, type(None)):
+        return value
+    raise LonghaulError(
+        f"{owner} has a {type(value).__name__} in its state_dict, which a checkpoint cannot hold. "
+        "Keep only tensors, numbers and text there, or lists and dicts of them."
+    )
 
 
 def _loaded(data: bytes, *, check_crcs: bool) -> Any:

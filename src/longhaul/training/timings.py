@@ -1,9 +1,9 @@
-"""How long one more step and a save would take, known from an allocation's first step on."""
+"""Estimates how long one more step and a checkpoint take, to stop in time before preemption."""
 
 import statistics
 from collections import deque
 
-from longhaul.pacing import RECENT
+from longhaul.preemption import RECENT
 
 KINDS = ("step", "validation", "save")
 
@@ -21,5 +21,5 @@ class Timings:
         return max(step_s, validation_s) + save_s
 
     def typical(self) -> dict[str, float]:
-        """For the next allocation. The slowest would let one stall bar it from its first step."""
+        """Medians for the next allocation. With maxima, one stall could stop it from starting."""
         return {kind: statistics.median_low(s) for kind, s in self._recent_s.items() if s}

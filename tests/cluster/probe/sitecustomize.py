@@ -1,11 +1,12 @@
 """On PYTHONPATH, this notes each training step in steps.txt, and obeys files in the project.
 
-slow      each step first sleeps for that many seconds
+slow      holds "seconds n": each step of a process after its nth first sleeps for that long
 raise     the next step raises
 die       the next step sends its process kill -9
 die-save  the next save does, just before its rename; once
 """
 
+import itertools
 import os
 import signal
 import sys
@@ -13,14 +14,17 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+STEP_NUMBERS = itertools.count()
 
-def before_step():
+
+def before_step(steps_taken):
     if Path("raise").exists():
         raise ZeroDivisionError("as the test asked")
     if Path("die").exists():
         os.kill(os.getpid(), signal.SIGKILL)
     with suppress(FileNotFoundError, ValueError):
-        until = time.monotonic() + float(Path("slow").read_text())
+        seconds, after_steps = map(float, Path("slow").read_text().split())
+        until = time.monotonic() + seconds * (steps_taken >= after_steps)
         while time.monotonic() < until and Path("slow").exists():
             time.sleep(0.05)
 
@@ -28,7 +32,7 @@ def before_step():
 def after_step():
     where = [os.environ.get(name, "0") for name in ("RANK", "SLURMD_NODENAME")]
     with open("steps.txt", "a") as steps:
-        steps.write(f"{time.time()} {os.getpid()} {' '.join(where)}\n")
+        steps.write(f"{time.time()} {os.getpid()} {os.getppid()} {' '.join(where)}\n")
 
 
 def watch(event, arguments):
@@ -40,9 +44,9 @@ def watch(event, arguments):
     if event == "import" and arguments[0] == "longhaul.training.loop":
         from longhaul.training.adam import Adam
 
-        def step(optimiser, rate, real=Adam.step):
-            before_step()
-            real(optimiser, rate)
+        def step(optimiser, real=Adam.step):
+            before_step(next(STEP_NUMBERS))
+            real(optimiser)
             after_step()
 
         Adam.step = step

@@ -1,4 +1,4 @@
-"""The bytes of a model's ONNX file, with its metadata; or one error that says why not."""
+"""Building a model's ONNX file with its metadata, and explaining the exporter's errors."""
 
 import io
 import json
@@ -12,10 +12,11 @@ from pathlib import Path
 import onnx
 
 from longhaul import __version__
-from longhaul.cli.exporting.graph import Graph, graph_of
+from longhaul.cli.exporting.graph import graph_of
 from longhaul.cli.exporting.tracing import BATCH, converted
 from longhaul.durable import file_digest
 from longhaul.errors import LonghaulError
+from longhaul.models.graph import Graph
 from longhaul.prepare.samples import FRAMES
 from longhaul.store.versions import stamp
 from longhaul.trained import TrainedModel, UnnamedCodeError, load_model
@@ -25,7 +26,7 @@ LONGEST_CAUSE = 200
 
 
 def exported(source: Path, code: Sequence[str], *, allow_edited: bool) -> tuple[bytes, list[str]]:
-    """The file's content, and lines that tell what it takes and gives."""
+    """The file's content, and a summary of its inputs and outputs."""
     model = load_model(source, code, allow_edited=allow_edited)
     try:
         graph = graph_of(model)
@@ -39,7 +40,7 @@ def exported(source: Path, code: Sequence[str], *, allow_edited: bool) -> tuple[
             onnx.checker.check_model(content, full_check=True)
     except UnnamedCodeError as error:
         raise LonghaulError(
-            f"{source} needs the code {error.reference}, and a stored file never has code run. If "
+            f"{source} needs the code {error.reference}, which is run only if you allow it. If "
             f"you trust it, add --code {shlex.quote(error.reference)}, in the project's folder."
         ) from None
     except LonghaulError as error:
@@ -50,8 +51,8 @@ def exported(source: Path, code: Sequence[str], *, allow_edited: bool) -> tuple[
             "ONNX has, with no NumPy and no branch on a tensor's values or on the batch's size; "
             "or use load_model from Python."
         ) from None
-    lines = [_in_words("input ", value) for value in proto.graph.input]
-    lines += [_in_words("output", value) for value in proto.graph.output]
+    lines = [_describe("input ", value) for value in proto.graph.input]
+    lines += [_describe("output", value) for value in proto.graph.output]
     return content, [*lines, *graph.notes]
 
 
@@ -116,7 +117,7 @@ def _cause(error: BaseException) -> str:
     return first.split(". ")[0][:LONGEST_CAUSE].rstrip(".: ")
 
 
-def _in_words(role: str, value: onnx.ValueInfoProto) -> str:
+def _describe(role: str, value: onnx.ValueInfoProto) -> str:
     tensor = value.type.tensor_type
     sides = [BATCH, *(str(side.dim_value or "any") for side in tensor.shape.dim[1:])]
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)

@@ -1,4 +1,4 @@
-"""The built-in frame steps again, in torch, where they can be traced. All work in float32."""
+"""The general steps on frames, rewritten as float32 torch modules so that they can be exported."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from longhaul.prepare.detector import MARKERS, Detector
-from longhaul.prepare.images import LEAST_VALID_SHARE, Bin, Cast, Crop, FftShift, Resize, Threshold
+from longhaul.prepare.detector import SENTINELS, Detector
+from longhaul.prepare.images import MIN_VALID_FRACTION, Bin, Cast, Crop, FftShift, Resize, Threshold
 from longhaul.prepare.resampling import resize
 from longhaul.prepare.step import FieldStep
 
@@ -22,7 +22,7 @@ def can_trace(step: FieldStep) -> bool:
 
 
 class FrameSteps(nn.Module):
-    """From a stack of raw frames, each of that shape, to prepared ones and their valid pixels."""
+    """Maps a batch of raw frames of `shape` to prepared frames and a mask of their valid pixels."""
 
     def __init__(
         self, steps: Sequence[FieldStep], shape: tuple[int, ...], detector: Detector | None
@@ -44,8 +44,8 @@ class FrameSteps(nn.Module):
                 valid = valid & (before <= layer.high)
             elif valid is not None and not isinstance(layer, _Rounded):
                 shares = 1 - layer((~valid).float()) / layer(torch.ones(1, *valid.shape[1:]))
-                valid = shares >= LEAST_VALID_SHARE
-                frames = (frames / shares.clamp(min=LEAST_VALID_SHARE)).masked_fill(~valid, 0)
+                valid = shares >= MIN_VALID_FRACTION
+                frames = (frames / shares.clamp(min=MIN_VALID_FRACTION)).masked_fill(~valid, 0)
         return frames, valid
 
 
@@ -61,7 +61,7 @@ class _Screened(nn.Module):
     def forward(self, frames: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         # NaN passes no comparison.
         valid = self.good & (frames >= self.lowest) & (frames < self.saturation)
-        for first, last in MARKERS:
+        for first, last in SENTINELS:
             valid = valid & ((frames < float(first)) | (frames > float(last)))
         valid = valid & (frames.masked_fill(~valid, 0).amax((-2, -1), keepdim=True) > 0)
         return frames.masked_fill(~valid, 0), valid
@@ -84,7 +84,7 @@ def _layer(step: FieldStep, shape: tuple[int, ...], dtype: np.dtype[Any]) -> nn.
 
 
 class _Picked(nn.Module):
-    """A step that only moves rows and columns. Running it on their numbers shows where to."""
+    """A step that only selects rows and columns. Applying it to their indices shows which."""
 
     def __init__(self, step: FieldStep, image: tuple[int, ...]) -> None:
         super().__init__()
@@ -107,7 +107,7 @@ class _Binned(nn.Module):
 
 
 class _Resized(nn.Module):
-    """Resizing is linear, so what it does to an identity matrix is its matrix for that axis."""
+    """Resizing is linear, so resizing an identity matrix gives its matrix for that axis."""
 
     def __init__(self, image: tuple[int, ...], size: tuple[int, int]) -> None:
         super().__init__()
@@ -136,7 +136,7 @@ class _Thresholded(nn.Module):
 
 
 class _Rounded(nn.Module):
-    """A graph cannot refuse a value that the type does not hold, so it takes the nearest."""
+    """`cast`. A graph cannot raise an error for a value out of range, so it clamps the value."""
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         super().__init__()

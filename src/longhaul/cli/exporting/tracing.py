@@ -1,7 +1,7 @@
 """From a torch module to an ONNX graph for any batch size, by one of torch's two exporters.
 
-The older records one run, in a tenth of the time. It can miss what a module does without a word,
-so it gets only the built-in networks, which the tests hold it to.
+The TorchScript tracer is ten times faster than `torch.export`, but it can silently miss control
+flow. So it is used only for the built-in networks, whose exports are tested.
 """
 
 import io
@@ -13,7 +13,7 @@ import onnx
 import torch
 from torch.jit._trace import TracerWarning
 
-from longhaul.cli.exporting.graph import TRACED_BATCH, Graph, examples
+from longhaul.models.graph import TRACED_BATCH, Graph, examples
 
 OPSET = 18
 BATCH = "batch"
@@ -23,20 +23,20 @@ BATCH = "batch"
 def converted(graph: Graph) -> onnx.ModelProto:
     graph.module.eval()
     proto = None
-    if graph.is_built_in:
-        with suppress(Exception):  # torch has deprecated it, and the newer does the work too
-            proto = _recorded(graph)
-    proto = proto or _analysed(graph)
+    if graph.is_traceable:
+        with suppress(Exception):  # The tracer is deprecated, and torch.export works too.
+            proto = _by_tracing(graph)
+    proto = proto or _by_torch_export(graph)
     del proto.graph.value_info[:]
     for value in (*proto.graph.input, *proto.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = BATCH
     return proto
 
 
-def _recorded(graph: Graph) -> onnx.ModelProto:
+def _by_tracing(graph: Graph) -> onnx.ModelProto:
     torch.onnx.register_custom_op_symbolic("aten::mT", _transposed, OPSET)  # type: ignore[attr-defined]
     inputs, content = examples(graph.inputs, TRACED_BATCH), io.BytesIO()
-    # It only warns where it takes a value of the example, such as its length, for a constant.
+    # The tracer only warns when it records a value, such as the batch size, as a constant.
     with warnings.catch_warnings(action="error", category=TracerWarning):
         torch.onnx.export(
             graph.module,
@@ -49,7 +49,7 @@ def _recorded(graph: Graph) -> onnx.ModelProto:
             dynamo=False,
         )
     proto = onnx.load_from_string(content.getvalue())
-    # It loses track of the outputs' sides.
+    # The tracer does not record the outputs' shapes.
     for value, example in zip(proto.graph.output, graph.module(*inputs), strict=True):
         dtype = value.type.tensor_type.elem_type
         value.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtype, example.shape))
@@ -57,18 +57,18 @@ def _recorded(graph: Graph) -> onnx.ModelProto:
 
 
 def _transposed(graph: Any, matrices: Any) -> Any:
-    """For Tensor.mT, which the older exporter lacks."""
+    """For Tensor.mT, which the tracer does not support."""
     *others, rows, columns = range(matrices.type().dim())
     return graph.op("Transpose", matrices, perm_i=[*others, columns, rows])
 
 
-def _analysed(graph: Graph) -> onnx.ModelProto:
+def _by_torch_export(graph: Graph) -> onnx.ModelProto:
     from onnxscript import ir, optimizer  # here, because it takes seconds
 
     # With channels last, the exporter fails where a convolution's result is flattened.
     for weights in graph.module.parameters():
         weights.data = weights.data.clone(memory_format=torch.contiguous_format)
-    # Its own optimiser takes x + 1e-20 for x, and so would turn a blank sample into NaN.
+    # The exporter's optimiser simplifies x + 1e-20 to x, which would make a blank sample NaN.
     program = torch.onnx.export(
         _for_any_batch(graph),
         input_names=list(graph.inputs),
@@ -83,14 +83,14 @@ def _analysed(graph: Graph) -> onnx.ModelProto:
     optimizer.inline(model)
     optimizer.fold_constants(model)
     optimizer.remove_unused_nodes(model)
-    # The nodes' notes quote the user's source lines and paths.
+    # The nodes' metadata would reveal the user's source lines and paths.
     ir.passes.common.ClearMetadataAndDocStringPass()(model)
     proto: onnx.ModelProto = ir.to_proto(model)
     return proto
 
 
 def _for_any_batch(graph: Graph) -> torch.export.ExportedProgram:
-    """Or not at all: torch.onnx alone would settle for the example's size."""
+    """Fail unless the batch size is dynamic. torch.onnx would silently fix it to the example's."""
     inputs = examples(graph.inputs, TRACED_BATCH)
     shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     batch = torch.export.Dim(BATCH)
@@ -99,7 +99,7 @@ def _for_any_batch(graph: Graph) -> torch.export.ExportedProgram:
     try:
         return torch.export.export(graph.module, inputs, dynamic_shapes=shapes, strict=False)
     except Exception as error:
-        # This way follows less of Python, but to it len(x) is not a fixed number.
+        # Strict mode supports less of Python, but it keeps len(x) dynamic.
         try:
             return torch.export.export(graph.module, inputs, dynamic_shapes=shapes, strict=True)
         except Exception:

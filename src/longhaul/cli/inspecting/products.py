@@ -1,4 +1,4 @@
-"""Summing up another program's reconstruction, with the settings that would use it."""
+"""Summarises another program's reconstruction, with the settings that would use it."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ SOURCE = f"{{file: {FILE}}}"
 
 
 def product_lines(files: Files) -> list[str]:
-    """Empty, unless the one file is a product."""
+    """Returns the summary, which is empty unless the source is one reconstruction product."""
     ref = ArrayRef(file=FILE)
     if len(product_refs(ref, files)) != len(files.members[FILE]):
         return []
@@ -38,5 +38,5 @@ def product_lines(files: Files) -> list[str]:
     width = max(map(len, uses))
     return [
         f"# A product of {product.program}. As the file `{FILE}` of a dataset, it gives:",
-        *(f"#   {setting:{width}}  {told}" for setting, told in uses.items()),
+        *(f"#   {setting:{width}}  {summary}" for setting, summary in uses.items()),
     ]

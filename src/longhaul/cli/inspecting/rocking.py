@@ -1,4 +1,4 @@
-"""Recognising a rocking curve, and what else its config needs."""
+"""Recognises a rocking curve, and suggests the steps that it needs."""
 
 import re
 from collections.abc import Iterator
@@ -12,24 +12,24 @@ from longhaul.formats.members import Files
 from longhaul.prepare.fields import ArrayField, MembersField
 from longhaul.prepare.stacks import open_stack
 
-FEWEST_FRAMES, FRAMES_READ = 16, 32
-# The brightest frame's counts over those at either end, and its peak over its mean.
+MIN_FRAMES, FRAMES_READ = 16, 32
+# The least ratios of the brightest frame's counts to those at either end, and its peak to its mean.
 OVER_ENDS, OVER_MEAN = 5, 20
 CORRECTIONS = {"dark": "dark", "white": "white|flat"}
 
 
 def is_rocking_curve(source: dict[str, Any], files: Files) -> bool:
-    """Whether one spot on these frames grows bright and fades again."""
+    """Returns whether one spot in these frames brightens and then fades."""
     field = (MembersField if "members" in source else ArrayField)(**source)
     try:
         stack = open_stack(field, files, 2, "").array
-        if len(stack.shape) != 3 or stack.shape[0] < FEWEST_FRAMES or stack.dtype.kind == "c":
+        if len(stack.shape) != 3 or stack.shape[0] < MIN_FRAMES or stack.dtype.kind == "c":
             return False
         chosen = np.unique(np.linspace(0, stack.shape[0] - 1, FRAMES_READ).astype(int)).tolist()
         frames = np.concatenate([stack.read(1, n, n + 1) for n in chosen]).astype(np.float32)
     except LonghaulError:
         return False
-    # What never changes is a marker or an offset.
+    # Subtract constant pixels, which are sentinel values or an offset.
     frames = np.nan_to_num(frames, posinf=0).clip(min=0)
     frames -= frames.min(axis=0)
     sums = frames.sum(axis=(1, 2))

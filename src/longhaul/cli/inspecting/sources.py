@@ -1,4 +1,4 @@
-"""A path's members, named as a job would know them. Nothing is read for a checksum."""
+"""Lists a path's members under the names that a job would use, without computing checksums."""
 
 import os
 import tempfile
@@ -18,11 +18,11 @@ from longhaul.formats.members import Member, member_name, members_of, single_mem
 from longhaul.formats.npy import HEADER_BYTES, read_header
 from longhaul.formats.spans import Span
 from longhaul.prepare.step import describe
-from longhaul.store.listings import Listing, is_stray, names_in
+from longhaul.store.listings import Listing, is_junk_file, names_in
 
 # An archive is unpacked into a temporary folder, up to these sizes.
-MOST_PACKED_BYTES = 2**30
-MOST_UNPACKED_BYTES = 2**32
+MAX_PACKED_BYTES = 2**30
+MAX_UNPACKED_BYTES = 2**32
 
 
 @contextmanager
@@ -35,8 +35,8 @@ def members_at(path: Path) -> Iterator[Mapping[str, Member]]:
         with tempfile.TemporaryDirectory(prefix="longhaul-") as name:
             files, work = Path(name, "files"), Path(name, "work")
             work.mkdir()
-            found = decompress(path, files, work, label=str(path), max_bytes=MOST_UNPACKED_BYTES)
-            names = [each for each in found if not is_stray(each)]
+            found = decompress(path, files, work, label=str(path), max_bytes=MAX_UNPACKED_BYTES)
+            names = [each for each in found if not is_junk_file(each)]
             yield members_of(Listing(files, dict.fromkeys(names, ("", None))))
 
 
@@ -60,21 +60,21 @@ def _linked(first: str) -> dict[str, str]:
 def is_too_large(path: Path) -> bool:
     if path.is_dir() or not is_packed(path):
         return False
-    if path.stat().st_size > MOST_PACKED_BYTES:
+    if path.stat().st_size > MAX_PACKED_BYTES:
         return True
     with path.open("rb") as file:
         if archives.recognise(_stream(file, path)) != "zip":
             return False
-        return sum(each.size for each in _zip_members(file, path)) > MOST_UNPACKED_BYTES
+        return sum(each.size for each in _zip_members(file, path)) > MAX_UNPACKED_BYTES
 
 
-def skimmed(path: Path) -> Iterator[tuple[str, str]]:
-    """The name of each member of a large archive, and the shape of a NumPy array or else a size."""
+def list_large_archive(path: Path) -> Iterator[tuple[str, str]]:
+    """Yields each member of a large archive by name, with its NumPy shape or else its size."""
     with path.open("rb") as file:
         for each in (each for each in _members(file, path) if each.kind == "file"):
             header = read_header(Stream(each.chunks, each.name).peek(HEADER_BYTES))
-            told = f"{describe(header[0])} {header[2]}" if header else f"{each.size:,} bytes"
-            yield member_name(each.name), told
+            summary = f"{describe(header[0])} {header[2]}" if header else f"{each.size:,} bytes"
+            yield member_name(each.name), summary
 
 
 def _members(file: BinaryIO, path: Path) -> Iterator[archives.Member]:
@@ -86,13 +86,13 @@ def _members(file: BinaryIO, path: Path) -> Iterator[archives.Member]:
         kind = archives.recognise(stream := Stream(decoded(stream, kind), str(path)))
     if kind != "tar":
         raise LonghaulError(
-            f"{path} is too large to unpack for a look, and is no zip or tar that could be listed. "
-            "Unpack it, and inspect that."
+            f"{path} is too large to unpack here, and is not a zip or tar that could be listed. "
+            "Unpack it, and inspect the result."
         )
     for member in archives.tar_members(stream, lambda: None):
         yield member
-        # The next is reached only by reading through this one.
-        if stream.position + member.size > MOST_UNPACKED_BYTES:
+        # A tar is sequential, so reaching the next member means reading through this one.
+        if stream.position + member.size > MAX_UNPACKED_BYTES:
             return
 
 

@@ -1,4 +1,4 @@
-"""Guessing the fields that would read a source, and trying them."""
+"""Guesses the `fields` that would read a source, and tries them."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from longhaul.errors import LonghaulError
 from longhaul.formats.contents import CROPS, RUNS, TABLE, Entry
 from longhaul.formats.members import Files
 from longhaul.formats.units import METRES
-from longhaul.models.ptychonn.given import MOST_MODES
+from longhaul.models.ptychonn.given import MAX_MODES
 from longhaul.prepare.samples import (
     BLANK,
     DIFFRACTION,
@@ -33,7 +33,7 @@ from longhaul.prepare.step import describe
 
 FILE = "data"
 HELD_OUT = 0.25
-FRAMES_LOOKED_AT = 256
+FRAMES_SAMPLED = 256
 _MASKS = re.compile("label|mask|truth|gt|seg|annot", re.IGNORECASE)
 Source = dict[str, Any]
 
@@ -47,7 +47,7 @@ class Suggestion:
 
 def suggest(items: list[Item], files: Files) -> Suggestion:
     for item in (item for item in items if item.contents.format == "HDF5" and not item.pattern):
-        if found := _standard(item, files):
+        if found := _from_cxi_or_nexus(item, files):
             found.probe = _probe(items, files, found.fields)
             return found
     found = Suggestion(_stack(items, files) or _images(items, files))
@@ -60,8 +60,8 @@ def suggest(items: list[Item], files: Files) -> Suggestion:
     return found
 
 
-def tried(fields: dict[str, Source], files: Files) -> list[str]:
-    """What the fields give, in words."""
+def try_fields(fields: dict[str, Source], files: Files) -> list[str]:
+    """Reads a sample with these fields, and returns lines that describe the result."""
     recipe = Recipe.model_validate({"fields": fields})
     if recipe.is_by_members:
         members = member_samples(recipe.fields, files)
@@ -81,10 +81,10 @@ def tried(fields: dict[str, Source], files: Files) -> list[str]:
 
 
 def _missing(samples: Samples) -> list[str]:
-    """As preparing would leave them out, in frames from all over the scan."""
+    """Describes the data that preparation would treat as missing, from frames across the scan."""
     if not (detector := samples.detector):
         return []
-    rows = np.unique(np.linspace(0, samples.count - 1, FRAMES_LOOKED_AT).astype(int)).tolist()
+    rows = np.unique(np.linspace(0, samples.count - 1, FRAMES_SAMPLED).astype(int)).tolist()
     batches = [samples.read(row, row + 1) for row in rows]
     counts = [int(batch[MISSING_COUNT][0]) for batch in batches if not batch[BLANK][0]]
     always = int(detector.bad.unpacked().sum()) if detector.bad else 0
@@ -97,8 +97,8 @@ def _missing(samples: Samples) -> list[str]:
     ]
 
 
-def labelling(found: Suggestion, files: Files) -> dict[str, Any]:
-    """The steps and the split that make a scan fit to train on."""
+def training_settings(found: Suggestion, files: Files) -> dict[str, Any]:
+    """Returns the steps and the split that are needed to train on a scan."""
     probe = {"probe": found.probe} if found.probe else {}
     steps: list[Any] = [{"reconstruct": probe | {"rows": [0, 1 - HELD_OUT]}}]
     try:
@@ -128,7 +128,7 @@ def _source(item: Item, files: Files, entry: Entry | None = None) -> Source:
     return source | ({"array": entry.name} if entry and entry.name else {})
 
 
-def _standard(item: Item, files: Files) -> Suggestion | None:
+def _from_cxi_or_nexus(item: Item, files: Files) -> Suggestion | None:
     try:
         scan = scan_in(files.members[FILE][item.names[0]], None, "", files)
     except LonghaulError:
@@ -147,7 +147,7 @@ def _arrays(items: list[Item]) -> Iterator[tuple[Item, Entry, tuple[int, ...]]]:
 
 
 def _stack(items: list[Item], files: Files) -> dict[str, Source]:
-    """The largest array that is a stack of images, or a series of images that has positions."""
+    """Finds the largest array that is a stack of images, or a series of images with positions."""
     by_size = sorted(_arrays(items), key=lambda each: -math.prod(each[2]) * len(each[0].names))
     for item, entry, shape in by_size:
         if len(shape) < 2 or min(shape[-2:]) < 4 or _is_complex(entry):
@@ -209,7 +209,7 @@ def _probe(items: list[Item], files: Files, fields: dict[str, Source]) -> Source
     for item, entry, shape in _arrays([item for item in items if not item.pattern]):
         name = f"{item.names[0]} {entry.name}".lower()
         is_one_image = len(shape) > 1 and math.prod(shape[:-2]) <= (
-            MOST_MODES if _is_complex(entry) else 1
+            MAX_MODES if _is_complex(entry) else 1
         )
         if is_one_image and POSITIONS in fields and re.search("probe|illumination", name):
             return _source(item, files, entry)

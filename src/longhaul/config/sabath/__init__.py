@@ -1,1 +1,1 @@
-"""SABATH's manifests, turned into the settings of datasets and stages."""
+"""Translating SABATH's manifests into dataset settings and shell stages."""

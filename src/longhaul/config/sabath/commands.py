@@ -1,4 +1,4 @@
-"""Which of a model's labels to run on a dataset, and their commands with our placeholders."""
+"""Choosing a SABATH model's labels for a dataset, and translating their placeholders."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,9 +9,9 @@ from longhaul.config.placeholders import named_in
 from longhaul.config.sabath.manifests import ARCHIVE, LIST, ModelManifest
 from longhaul.errors import LonghaulError
 
-# What a stage would take for a placeholder, and a fragment's id, which may be any text.
+# Matches anything that looks like one of our placeholders, and {dataset.ID} for any ID.
 PLACEHOLDER = re.compile(r"(?<![$\\])\{(dataset\.[^{}]+|[A-Za-z_][\w-]*(?:\.[\w-]+)*)\}")
-# Where links lie, for commands that want a dataset's files in one folder.
+# A folder of symbolic links, for commands that expect a dataset's files in one folder.
 LINKS = "{folder}/.dataset"
 
 
@@ -21,7 +21,7 @@ class Part:
 
     file: str  # its name in the config
     kind: str = "file"
-    unpacks_to: str | None = None  # the name of a .tar, less that ending
+    unpacks_to: str | None = None  # a .tar file's name without the extension
 
     @property
     def is_folder(self) -> bool:
@@ -39,11 +39,11 @@ class Data:
     """A dataset, as a model's commands see it."""
 
     name: str
-    aliases: set[str]  # what a label for it may be called, in lower case
+    aliases: set[str]  # the labels that select it, in lower case
     parts: dict[str, Part]  # by the ids of its fragments
 
     def lacks(self, commands: Iterable[str]) -> list[str]:
-        """The fragments that the commands name, and that are not here."""
+        """The fragments that the commands use but this dataset does not have."""
         names = (name for command in commands for name in PLACEHOLDER.findall(command))
         ids = (name.partition(".")[2] for name in names if name.startswith("dataset."))
         return [i for i in ids if not {i, i.removesuffix(".dir")} & self.parts.keys()]
@@ -68,7 +68,7 @@ def labels_for(model: ModelManifest, data: Data, chosen: str | None, where: str)
 
 
 def _fitting(model: ModelManifest, data: Data) -> list[str]:
-    """Labels are alternatives, so one that merely could run is not enough among several."""
+    """Labels are alternatives, so among several only one that matches the dataset is chosen."""
     for alias in sorted(data.aliases, key=lambda alias: alias != data.name.lower()):
         if named := [label for label in model.run if label.lower() == alias]:
             return named[:1]
@@ -80,7 +80,7 @@ def _fitting(model: ModelManifest, data: Data) -> list[str]:
 
 
 class Translation:
-    """Of one stage's commands. They may come to need links, and parameters."""
+    """Translates one stage's commands, and collects the links and parameters that they need."""
 
     def __init__(self, model: ModelManifest, data: Data) -> None:
         self._model, self._data = model, data
@@ -126,7 +126,7 @@ class Translation:
 
 def _linking(part: Part, folder: str) -> str:
     sources = f"{{unpacked.{part.file}}}/*" if part.is_folder else f"{{files.{part.file}}}"
-    # The same link may be there from an attempt that was cut. Another file's must not be lost.
+    # Keep a link that an interrupted attempt made, but fail if two files have the same name.
     return (
         f'for f in {sources}; do [ "$f" -ef {folder}/"${{f##*/}}" ] || ln -s "$f" {folder}/; done'
     )

@@ -24,18 +24,18 @@ from longhaul.fetch.settings import ALGORITHMS, Source
 from longhaul.schema import Settings
 
 ARCHIVE, LIST = "archive", "file_list"
-# The label of commands that a manifest gives none.
+# The label for commands that have none in the manifest.
 ONLY_LABEL = "run"
 
 Text = Annotated[str, StringConstraints(pattern=r"\S")]
 
 
 class _Lenient(Settings):
-    """Manifests carry stray keys, which SABATH passes over too."""
+    """Allows unknown keys, as SABATH does."""
 
     model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
 
-    # These describe and ask for nothing, so there is nothing to say about them.
+    # Purely descriptive keys, which are ignored without a warning.
     DESCRIPTIVE: ClassVar[set[str]] = {"abstract", "description", "homepage", "references"}
 
     def ignored(self) -> Iterator[str]:
@@ -55,8 +55,8 @@ class Fragment(_Lenient):
         try:
             Source.model_validate({"url": self.url} | self.pins)
         except ValidationError as error:
-            place, complaint = explain(error, Source)
-            raise ValueError(f"is at fault: its {place[0]} {complaint}".rstrip(".")) from None
+            location, problem = explain(error, Source)
+            raise ValueError(f"is at fault: its {location[0]} {problem}".rstrip(".")) from None
         if self.checksum and not self.pins:
             raise ValueError(f"has no checksum that can be checked. Give {', '.join(ALGORITHMS)}")
         return self
@@ -94,7 +94,7 @@ class Repository(_Lenient):
 
 
 def _commands(given: Any) -> Any:
-    """Text, or a list of texts, or of {name, command}, which run in one folder all the same."""
+    """Flatten a string, or a list of strings or of {name, command}, to a list of commands."""
     if isinstance(given, dict) and "command" in given:
         return _commands(given["command"])
     if not isinstance(given, list):
@@ -169,8 +169,8 @@ def read_manifest(file: str, kind: type[Manifest], named_by: str) -> Manifest:
     try:
         return kind.model_validate({"name": Path(file).stem} | values)
     except ValidationError as error:
-        place, complaint = explain(error, kind)
-        raise LonghaulError(f"{file}: {dotted(place)} {complaint}") from None
+        location, problem = explain(error, kind)
+        raise LonghaulError(f"{file}: {dotted(location)} {problem}") from None
 
 
 def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The key `sabath`, of a dataset or an experiment, gives way to the settings that it stands for."""
+"""Replacing the `sabath` key of a dataset or an experiment by ordinary settings."""
 
 import logging
 import re
@@ -36,7 +36,7 @@ class DatasetChoice(Settings):
 
 class ModelChoice(DatasetChoice):
     label: Text | None = None
-    # Laid over what the manifest gives. The stage checks them.
+    # These override the manifest, and are validated as part of the shell stage.
     git: dict[str, Any] = Field(default_factory=dict)
     env: dict[str, Any] = Field(default_factory=dict)
     secrets: Any = None
@@ -47,17 +47,19 @@ Choice = TypeVar("Choice", bound=DatasetChoice)
 
 
 def add_dataset_manifests(whole: Expansion) -> None:
-    """A dataset's manifest goes under the file that names it, which may so correct an address."""
+    """Insert each manifest as a layer below the file that names it, which can then override it."""
     layers = enumerate(whole.layers)
-    named_last_in = {name: n for n, each in layers for name, _ in _naming(each.values, "datasets")}
+    named_last_in = {
+        name: n for n, each in layers for name, _ in _with_manifest(each.values, "datasets")
+    }
     under: list[list[Layer]] = [[] for _ in whole.layers]
-    for name, _ in _naming(whole.values, "datasets"):
+    for name, _ in _with_manifest(whole.values, "datasets"):
         file, manifest = _dataset_manifest(whole, name)
-        _say_what_is_ignored(file, manifest)
+        _warn_of_ignored_keys(file, manifest)
         files = {_name(each.id): _source(each) for each in manifest.fragments}
         if len(files) < len(manifest.fragments):
             raise LonghaulError(f"{file}: two fragments have the same id. Give each its own.")
-        _admit(whole, ("datasets", name), file, {"fragments": list(files.values())})
+        _check_added(whole, ("datasets", name), file, {"fragments": list(files.values())})
         under[named_last_in[name]].append(Layer(file, {"datasets": {name: {"files": files}}}))
     if any(under):
         whole.layers = [each for n, own in enumerate(whole.layers) for each in (*under[n], own)]
@@ -65,17 +67,17 @@ def add_dataset_manifests(whole: Expansion) -> None:
 
 
 def translate(whole: Expansion) -> None:
-    """Give each experiment with a manifest its stages, before any of its own."""
+    """Put the stages of an experiment's manifest at the start of its `run` list."""
     # A sweep's points share these.
     models: dict[str, ModelManifest] = {}
     datasets: dict[str, Data] = {}
-    for name, settings in _naming(whole.values, "experiments"):
+    for name, settings in _with_manifest(whole.values, "experiments"):
         entry = ("experiments", name)
         choice = _choice(whole, entry, ModelChoice)
         where = whole.message((*entry, SABATH), "").strip()
         if (file := choice.manifest) not in models:
             models[file] = read_manifest(file, ModelManifest, where)
-            _say_what_is_ignored(file, models[file])
+            _warn_of_ignored_keys(file, models[file])
         if "model" in settings:
             raise LonghaulError(f"{where} stands in place of model. Remove one of the two.")
         if (dataset := repr(settings.get("dataset"))) not in datasets:
@@ -84,22 +86,24 @@ def translate(whole: Expansion) -> None:
         whole.grow(size_of(model.run), (*entry, SABATH))
         for label in labels_for(model, data, choice.label, where):
             stages.append(_stage(model, label, data, choice))
-            _admit(whole, entry, file, stages[-1])
+            _check_added(whole, entry, file, stages[-1])
         own = settings.get("run", [])
         settings["run"] = [*stages, *own] if isinstance(own, list) else own
     for section in ("datasets", "experiments"):
-        for _, settings in _naming(whole.values, section):
+        for _, settings in _with_manifest(whole.values, section):
             del settings[SABATH]
 
 
-def _admit(whole: Expansion, entry: tuple[str, str], file: str, values: dict[str, Any]) -> None:
-    """What a manifest adds is held to the same as what is written in the config."""
+def _check_added(
+    whole: Expansion, entry: tuple[str, str], file: str, values: dict[str, Any]
+) -> None:
+    """Apply the config's size limits and string checks to what a manifest adds."""
     whole.grow(size_of(values), (*entry, SABATH))
     if fault := next(unusable_text(values), None):
         raise LonghaulError(f"{file}: {dotted(fault[0])} {fault[1]}")
 
 
-def _naming(values: dict[str, Any], section: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _with_manifest(values: dict[str, Any], section: str) -> Iterator[tuple[str, dict[str, Any]]]:
     entries = values.get(section)
     for name, settings in entries.items() if isinstance(entries, dict) else ():
         if isinstance(settings, dict) and settings.get(SABATH) is not None:
@@ -111,8 +115,8 @@ def _choice(whole: Expansion, entry: tuple[str, str], kind: type[Choice]) -> Cho
     try:
         return kind.model_validate(given)
     except ValidationError as error:
-        place, complaint = explain(error, kind)
-        raise LonghaulError(whole.message((*entry, SABATH, *place), complaint)) from None
+        location, problem = explain(error, kind)
+        raise LonghaulError(whole.message((*entry, SABATH, *location), problem)) from None
 
 
 def _dataset_manifest(whole: Expansion, name: str) -> tuple[str, DatasetManifest]:
@@ -134,11 +138,13 @@ def _data(whole: Expansion, experiment: str) -> Data:
     datasets = datasets if isinstance(datasets, dict) else {}
     if name is None:
         return Data("none", set(), {})
-    place = ("experiments", experiment, "dataset")
+    location = ("experiments", experiment, "dataset")
     if isinstance(name, list):
-        raise LonghaulError(whole.message(place, "is a list, and a manifest takes one. Name one."))
+        raise LonghaulError(
+            whole.message(location, "is a list, and a manifest takes one. Name one.")
+        )
     if not isinstance(name, str) or not isinstance(settings := datasets.get(name), dict):
-        raise LonghaulError(whole.message(place, no_dataset(name, datasets)))
+        raise LonghaulError(whole.message(location, no_dataset(name, datasets)))
     files = settings["files"] if isinstance(settings.get("files"), dict) else {}
     parts = {
         file: Part(file, LIST if isinstance(source, dict) and source.get("list") else "file")
@@ -203,12 +209,12 @@ def _git(model: ModelManifest, own: dict[str, Any]) -> dict[str, Any]:
 
 
 def _name(text: str) -> str:
-    """An id or a label may be any text. Ours become folders."""
+    """Make a folder name from an id or a label, which may be any text."""
     name = re.sub(r"[^A-Za-z0-9_-]+", "_", text).lstrip("_-")[:64]
     return name if name == text else f"{name or 'x'}_{checksum(text)[:6]}"
 
 
-def _say_what_is_ignored(file: str, manifest: DatasetManifest | ModelManifest) -> None:
+def _warn_of_ignored_keys(file: str, manifest: DatasetManifest | ModelManifest) -> None:
     if keys := list(manifest.ignored()):
-        cure = " Meet its requirements yourself, or in resources.setup." * ("requirements" in keys)
-        log.warning("Note: of %s, longhaul ignores %s.%s", file, ", ".join(keys), cure)
+        fix = " Meet its requirements yourself, or in resources.setup." * ("requirements" in keys)
+        log.warning("Note: of %s, longhaul ignores %s.%s", file, ", ".join(keys), fix)

@@ -1,7 +1,7 @@
-"""Recognising packed files by their content, and listing the members of tars and zips.
+"""Detects archive formats by content, and iterates over the members of tars and zips.
 
-tarfile and zipfile parse the formats, but do not extract: `extract` can neither be stopped inside a
-member nor go on from there, and a nested archive would be written out before it was read.
+tarfile and zipfile parse the formats but do not extract. Their `extract` cannot stop or resume
+inside a member, and would write a nested archive to disk before it was read.
 """
 
 from longhaul.fetch.archives.member import Member, quoted
@@ -13,9 +13,9 @@ __all__ = ["Member", "quoted", "recognise", "tar_members", "zip_members"]
 
 
 def recognise(stream: Stream) -> str | None:
-    """One of "tar", "zip", "7z", "rar" and the compressions; None for plain data."""
+    """Return "tar", "zip", "7z", "rar" or a compression's name, or None for plain data."""
     head = stream.peek(BLOCK_BYTES)
-    # A tar begins with a member's name, which may look like anything: so it is tried first.
+    # Try tar first: it starts with a member's name, which may look like any magic number.
     if is_tar_header(head):
         return "tar"
     if is_zip(head):

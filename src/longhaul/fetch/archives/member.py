@@ -1,4 +1,4 @@
-"""An entry of an archive, and its name."""
+"""An archive member, and the handling of its name."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ Kind = Literal["file", "folder", "symlink", "hardlink", "special"]
 
 @dataclass(frozen=True)
 class Member:
-    """One entry, named as its archive names it. Read `chunks` before asking for the next."""
+    """One entry, with its raw name. Read `chunks` before asking for the next member."""
 
     name: str
     kind: Kind
@@ -19,7 +19,7 @@ class Member:
 
 
 def quoted(name: str) -> str:
-    """A member's name, made safe and short enough for a message."""
+    """Return a member's name, escaped and shortened for a message."""
     return repr(name if len(name) <= 200 else f"{name[:100]}…{name[-100:]}")
 
 

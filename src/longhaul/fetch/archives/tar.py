@@ -1,4 +1,4 @@
-"""A tar's members, from a stream that is read once. tarfile parses their headers."""
+"""Reads a tar's members from a forward-only stream. tarfile parses the headers."""
 
 import re
 import tarfile
@@ -9,7 +9,7 @@ from longhaul.fetch.archives.member import Kind, Member, decode_name, quoted
 from longhaul.fetch.compression import CHUNK_BYTES, Stream, UnpackError, damaged, discard
 
 BLOCK_BYTES = tarfile.BLOCKSIZE
-# Of all that extends one member's header. A real one has a few dozen records at most.
+# Limits on one member's extended headers. A real one has a few dozen records at most.
 _MAX_HEADER_BYTES, _MAX_RECORDS = 2**20, 1000
 _GNU_FOLDER, _GNU_LABEL = b"D", b"V"
 _KINDS: dict[bytes, Kind] = {
@@ -24,7 +24,7 @@ _PAX_RECORD = re.compile(rb"(\d{1,10}) [^=]+=")
 
 
 def is_tar_header(block: bytes) -> bool:
-    # tarfile reads a blank checksum as 0, which raw data such as a mask may well add up to.
+    # tarfile reads a blank checksum as 0, which raw data such as a mask can match by chance.
     if not re.match(rb" *[0-7]", block[148:156]):
         return False
     try:
@@ -34,8 +34,8 @@ def is_tar_header(block: bytes) -> bool:
     return True
 
 
-def tar_members(stream: Stream, passed: Callable[[], None]) -> Iterator[Member]:
-    """`passed` is called after each member, with `stream` where reading could start anew."""
+def tar_members(stream: Stream, after_member: Callable[[], None]) -> Iterator[Member]:
+    """Yield the members, calling `after_member` after each, at an offset that can be resumed."""
     while info := _Headers(stream).parse():
         extents = cast(list[tuple[int, int]] | None, info.sparse)
         size = info.size if extents is None else sum(length for _, length in extents)
@@ -48,25 +48,25 @@ def tar_members(stream: Stream, passed: Callable[[], None]) -> Iterator[Member]:
             yield _member(info, data, extents)
         discard(data)
         stream.read(-size % BLOCK_BYTES)
-        passed()
-    # Reading to the very end also makes the compression around the tar verify its checksum.
+        after_member()
+    # Reading to the very end also makes the enclosing decompressor verify its checksum.
     stream.skip_zeros()
     if stream.peek(1):
         raise damaged(stream.name, "data follows the tar's end marker")
 
 
 class _Headers:
-    """The headers of one member, as a file from which tarfile can take only so much."""
+    """Presents one member's headers to tarfile as a file, and limits how much it can read."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream, self._start, self._last = stream, stream.position, b""
         self._records = 0
 
     def parse(self) -> tarfile.TarInfo | None:
-        """None at the end marker.
+        """Return the next member's header, or None at the end marker.
 
-        Each member is opened as the first of an archive, since after the first tarfile takes a cut
-        or a damaged header for the end.
+        Each member is parsed as the first of a new archive, because after the first member tarfile
+        takes a truncated or corrupt header for the end.
         """
         try:
             archive = tarfile.TarFile(fileobj=cast(Any, self), encoding="utf-8")
@@ -75,7 +75,7 @@ class _Headers:
         except (tarfile.TarError, ValueError) as error:
             raise damaged(self._stream.name, f"a tar header is bad: {error!s:.80}") from None
         info = next(iter(archive), None)
-        # `tar --incremental` keeps a time where ustar keeps the start of the name.
+        # `tar --incremental` stores a timestamp in the field that ustar uses for the name's prefix.
         if info and self._last[257:265] == tarfile.GNU_MAGIC and self._last[345]:
             info.name = info.name.removeprefix(self._last[345:356].decode("latin-1") + "/")
         return info
@@ -84,7 +84,7 @@ class _Headers:
         return self._stream.position - self._start
 
     def read(self, size: int) -> bytes:
-        # Later Pythons ask for a longer header 1 MiB at a time.
+        # Newer Pythons read a long header 1 MiB at a time.
         if not 0 <= size < _MAX_HEADER_BYTES + BLOCK_BYTES - self.tell():
             raise self._too_large()
         is_pax = self._last[156:157] in _PAX_TYPES and is_tar_header(self._last)
@@ -94,7 +94,7 @@ class _Headers:
         return self._last
 
     def _check_pax(self, body: bytes) -> None:
-        """Before Python 3.11.10, overlapping records or a run of digits keep tarfile for hours."""
+        """Reject overlapping records and digit runs, which hang tarfile before Python 3.11.10."""
         at = 0
         while at < len(body):
             record = _PAX_RECORD.match(body, at)
@@ -129,7 +129,7 @@ def _member(info: tarfile.TarInfo, data: Stream, extents: list[tuple[int, int]] 
         raise damaged(data.name, f"{quoted(name)} is in an unknown sparse format")
     if extents is None:
         return Member(name, kind, info.size, data)
-    # Past 8 GiB of data, tarfile gives the stored size of a sparse file for its true one.
+    # Above 8 GiB of data, tarfile reports a sparse file's stored size instead of its real size.
     size = int(info.pax_headers.get("GNU.sparse.realsize", info.size))
     return Member(name, kind, size, _with_holes(data, extents, size))
 
@@ -137,11 +137,11 @@ def _member(info: tarfile.TarInfo, data: Stream, extents: list[tuple[int, int]] 
 def _with_holes(data: Stream, extents: list[tuple[int, int]], size: int) -> Iterator[bytes]:
     at = 0
     for offset, length in [*extents, (size, 0)]:
-        start = offset if offset or length else at  # A short map is filled up with zeros.
+        start = offset if offset or length else at  # unused entries of the map are all zeros
         if not at <= start <= start + length <= size:
             raise damaged(data.name, "a sparse file's map is out of order")
         for hole in range(at, start, CHUNK_BYTES):
             yield bytes(min(CHUNK_BYTES, start - hole))
-        # An empty extent gives a chunk too, so that the caller can bound their number.
+        # An empty extent also yields a chunk, so that the caller can limit their number.
         yield from data.take(length) if length else [b""]
         at = start + length

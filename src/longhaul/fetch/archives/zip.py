@@ -1,4 +1,4 @@
-"""A zip's members. zipfile reads its directory and headers."""
+"""Reads a zip's members. zipfile parses the central directory and the headers."""
 
 import copy
 import itertools
@@ -50,36 +50,38 @@ def is_zip(head: bytes) -> bool:
 def zip_members(
     file: BinaryIO,
     name: str,
-    expect: Callable[[int, int], None],
+    check_limits: Callable[[int, int], None],
     skip: int,
-    passed: Callable[[], None],
+    after_member: Callable[[], None],
 ) -> Iterator[Member]:
-    """The members but the first `skip`. `passed` is called after each.
+    """Yield the members after the first `skip`. `after_member` is called after each.
 
-    `expect` hears their number and their declared bytes before any is read.
+    `check_limits` is called with their number and declared total size before any is read.
     """
-    with _opened(file, name, lambda count: expect(count - skip, 0)) as archive:
+    with _open_checked(file, name, lambda count: check_limits(count - skip, 0)) as archive:
         for info in archive.infolist():
             _check_supported(info, name)
         left = archive.infolist()[skip:]
-        expect(len(left), sum(info.file_size for info in left))
+        check_limits(len(left), sum(info.file_size for info in left))
         for info in left:
             yield _member(archive, info, f"{quoted(_name(info))} in {name}")
-            passed()
+            after_member()
 
 
-def _opened(file: BinaryIO, name: str, expect: Callable[[int], None]) -> zipfile.ZipFile:
-    """Holds zipfile to the end record, of which it checks nothing and shows nothing.
+def _open_checked(
+    file: BinaryIO, name: str, check_limits: Callable[[int], None]
+) -> zipfile.ZipFile:
+    """Open the zip and check it against its end record, which zipfile neither checks nor exposes.
 
-    It would take a cut zip for one that is stored inside, pass over entries that a damaged one
-    swallows, and load any number of them.
+    Unchecked, zipfile would open a zip stored inside a truncated one, skip entries that a corrupt
+    entry overlaps, and load any number of entries.
     """
-    with _blaming(name):
+    with _as_unpack_error(name):
         end = zipfile._EndRecData(file)  # type: ignore[attr-defined]
         count, size, start = end[4:7] if end else (0, 0, 0)
         if not end or start + size > file.seek(0, 2):
-            raise zipfile.BadZipFile("it has no directory, as is also so in a part of a split zip")
-        expect(sum(chunk.count(b"PK\x01\x02") for chunk in read_range(file, start, size)))
+            raise zipfile.BadZipFile("it has no directory; it may be one part of a split zip")
+        check_limits(sum(chunk.count(b"PK\x01\x02") for chunk in read_range(file, start, size)))
         archive = zipfile.ZipFile(file)
     infos = archive.infolist()
     if (
@@ -93,7 +95,7 @@ def _opened(file: BinaryIO, name: str, expect: Callable[[int], None]) -> zipfile
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _as_unpack_error(name: str) -> Iterator[None]:
     try:
         yield
     except (zipfile.BadZipFile, EOFError, NotImplementedError, ValueError, struct.error) as error:
@@ -121,7 +123,7 @@ def _check_supported(info: zipfile.ZipInfo, name: str) -> None:
 
 
 def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, name: str) -> Member:
-    chunks = _verified(_decoded(Stream(_packed(archive, info, name), name), info), info, name)
+    chunks = _verified(_decoded(Stream(_raw_bytes(archive, info, name), name), info), info, name)
     mode = info.external_attr >> 16 if info.create_system in (3, 19) else 0  # Unix and macOS.
     path, kind = _name(info), _KINDS.get(stat.S_IFMT(mode), "file")
     if kind == "symlink":
@@ -133,16 +135,16 @@ def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, name: str) -> Membe
     return Member(path, kind, info.file_size, chunks)
 
 
-def _packed(archive: zipfile.ZipFile, info: zipfile.ZipInfo, name: str) -> Iterator[bytes]:
-    """The member as it is stored.
+def _raw_bytes(archive: zipfile.ZipFile, info: zipfile.ZipInfo, name: str) -> Iterator[bytes]:
+    """Yield the member's bytes, still compressed.
 
-    zipfile would expand bzip2 or LZMA in memory without bound, and reads neither xz nor, before
-    Python 3.14, zstd.
+    zipfile would expand bzip2 or LZMA in memory without limit, and cannot read xz, or zstd before
+    Python 3.14.
     """
     stored = copy.copy(info)
     stored.compress_type, stored.file_size = zipfile.ZIP_STORED, info.compress_size
     del stored.CRC
-    with _blaming(name), archive.open(stored) as file:
+    with _as_unpack_error(name), archive.open(stored) as file:
         while chunk := file.read(CHUNK_BYTES):
             yield chunk
 

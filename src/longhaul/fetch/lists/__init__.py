@@ -1,1 +1,1 @@
-"""Lists of addresses: many small files, fetched side by side and kept in a few packs."""
+"""Downloads a list of many small files in parallel, and stores them in a few tar files (packs)."""

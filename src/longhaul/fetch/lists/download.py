@@ -1,4 +1,4 @@
-"""Downloading a list's files into packs, and never a file that the store already holds."""
+"""Downloads a list's files into packs, reusing any file that is already in the store."""
 
 import tempfile
 from collections import Counter
@@ -8,38 +8,38 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from longhaul.errors import LonghaulError, listed_faults
+from longhaul.errors import LonghaulError, format_problems
 from longhaul.fetch.addresses import is_named_gzip
-from longhaul.fetch.checksums import Expected, Tally
+from longhaul.fetch.checksums import Expected, Verifier
 from longhaul.fetch.lists.journal import JOURNAL_PATTERN, Journals, read_journal
-from longhaul.fetch.lists.lanes import Lanes
 from longhaul.fetch.lists.packs import (
     INDEX_PATTERN,
-    Held,
     Pack,
+    StoredFile,
     link_pack,
     pack_path,
     read_pack,
     write_pack,
 )
-from longhaul.fetch.lists.reading import Listed
+from longhaul.fetch.lists.pool import DownloadPool
+from longhaul.fetch.lists.reading import ListEntry
 from longhaul.fetch.mirrors import MirrorError, TransientError, WrongBytesError
 from longhaul.fetch.settings import RETRIES, TIMEOUT_S
 from longhaul.fetch.sources import Sources
 from longhaul.fetch.tokens import Token
-from longhaul.pacing import Pace, Paused
+from longhaul.preemption import Paused, Preemption
 from longhaul.progress import Progress
 
 FILES_PER_PACK = 1024
-# It goes on this far past the allowance, so that one run names a few dead addresses, and keeps
-# the rest; and no further, so that a list of nothing else fails soon.
-FAULTS_BORNE = 20
+# How many failures beyond allow_missing to tolerate before stopping. One run can then report
+# several dead URLs and keep the other files, while a list of only dead URLs fails early.
+EXTRA_FAILURES = 20
 IN_MEMORY_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
-class Asking:
-    """How to treat the servers."""
+class ConnectionOptions:
+    """The connection settings of a list's download."""
 
     connections: int
     retries: int = RETRIES
@@ -48,138 +48,147 @@ class Asking:
 
 
 class ListDownload:
-    """Fills `folder` with packs. `work` is its own, and outlasts a kill."""
+    """Fills `folder` with packs. `work` is for this download only, and survives a kill."""
 
     def __init__(
         self,
-        files: Sequence[Listed],
+        files: Sequence[ListEntry],
         folder: Path,
         work: Path,
         *,
         label: str,
         guard: Callable[[], None] = lambda: None,
-        pace: Pace | None = None,
+        preemption: Preemption | None = None,
     ) -> None:
         self._folder, self._work, self._label = folder, work, label
-        self._guard, self._pace = guard, pace or Pace()
-        self._runs = [files[n : n + FILES_PER_PACK] for n in range(0, len(files), FILES_PER_PACK)]
-        self._pack_of = {listed.name: n // FILES_PER_PACK for n, listed in enumerate(files)}
-        self._held: dict[str, Held] = {}
+        self._guard, self._preemption = guard, preemption or Preemption()
+        self._groups = [files[n : n + FILES_PER_PACK] for n in range(0, len(files), FILES_PER_PACK)]
+        self._pack_of = {entry.name: n // FILES_PER_PACK for n, entry in enumerate(files)}
+        self._stored: dict[str, StoredFile] = {}
         self._packs: dict[int, Pack] = {}
         self._journals = Journals(work)
-        self.faults: dict[str, str] = {}
+        self.failures: dict[str, str] = {}
         self.fetched = 0
 
     def adopt(self, folder: Path, work: Path) -> None:
-        """Take what serves from any list's download, finished or not. Its own comes first."""
+        """Reuse files from any list's download, finished or not. Pass this one's own first."""
         for index in sorted(folder.glob(INDEX_PATTERN)):
             if pack := read_pack(index):
                 self._adopt_pack(pack)
         for journal in sorted(work.glob(JOURNAL_PATTERN)):
-            self._held |= read_journal(journal, self._pack_of.keys() - self._held.keys())
+            self._stored |= read_journal(journal, self._pack_of.keys() - self._stored.keys())
 
-    def run(self, asking: Asking, allow_missing: int = 0) -> list[Pack]:
-        wanted = [listed for run in self._runs for listed in run if listed.name not in self._held]
-        self._pace.begin(self._done, "files")
+    def run(self, options: ConnectionOptions, allow_missing: int = 0) -> list[Pack]:
+        wanted = [
+            entry for group in self._groups for entry in group if entry.name not in self._stored
+        ]
+        self._preemption.begin(self._done, "files")
         with closing(self._journals):
-            self._fetch(wanted, asking, allow_missing + FAULTS_BORNE)
-            self.faults = {name: self.faults[name] for name in self._pack_of if name in self.faults}
-            if len(self.faults) > allow_missing or not self._held:
+            self._fetch(wanted, options, allow_missing + EXTRA_FAILURES)
+            self.failures = {
+                name: self.failures[name] for name in self._pack_of if name in self.failures
+            }
+            if len(self.failures) > allow_missing or not self._stored:
                 raise self._failure(allow_missing)
-            # Packs that lack a file come last, since a failed task's next run asks for it again.
-            for number in range(len(self._runs)):
+            # Incomplete packs are written only now: had the task failed, its next run would retry
+            # their files.
+            for number in range(len(self._groups)):
                 if number not in self._packs:
                     self._write(number)
-        return [self._packs[number] for number in range(len(self._runs))]
+        return [self._packs[number] for number in range(len(self._groups))]
 
     @property
     def _done(self) -> int:
-        """Packing counts too, as it can be all that an attempt has left to do."""
-        return len(self._held) + len(self._packs)
+        """The progress count. It includes packs, since packing may be all that is left to do."""
+        return len(self._stored) + len(self._packs)
 
     def _adopt_pack(self, pack: Pack) -> None:
         number = self._pack_of.get(next(iter(pack.files)))
-        if number is not None and number not in self._packs and self._is_run(pack, number):
+        if number is not None and number not in self._packs and self._matches_group(pack, number):
             path = pack_path(self._folder, number)
             self._packs[number] = pack = pack if pack.path == path else link_pack(pack, path)
         for name, file in pack.files.items():
-            if isinstance(file, Held) and name in self._pack_of:
-                self._held.setdefault(name, file)
+            if isinstance(file, StoredFile) and name in self._pack_of:
+                self._stored.setdefault(name, file)
 
-    def _is_run(self, pack: Pack, number: int) -> bool:
+    def _matches_group(self, pack: Pack, number: int) -> bool:
         return (
             pack.path.name == pack_path(self._folder, number).name
             and pack.is_complete
-            and list(pack.files) == [listed.name for listed in self._runs[number]]
+            and list(pack.files) == [entry.name for entry in self._groups[number]]
         )
 
-    def _fetch(self, wanted: list[Listed], asking: Asking, most_faults: int) -> None:
-        lacking = Counter(self._pack_of[listed.name] for listed in wanted)
-        for number in range(len(self._runs)):
-            if number not in self._packs and not lacking[number]:
+    def _fetch(
+        self, wanted: list[ListEntry], options: ConnectionOptions, max_failures: int
+    ) -> None:
+        missing = Counter(self._pack_of[entry.name] for entry in wanted)
+        for number in range(len(self._groups)):
+            if number not in self._packs and not missing[number]:
                 self._write(number)
-        connect = partial(Sources, asking.token, asking.timeout_s, None)
-        lanes = Lanes(
-            wanted, self._get, connect, connections=asking.connections, retries=asking.retries
+        connect = partial(Sources, options.token, options.timeout_s, None)
+        pool = DownloadPool(
+            wanted, self._get, connect, connections=options.connections, retries=options.retries
         )
         try:
-            with lanes, Progress(self._label, len(self._pack_of), "files", len(self._held)) as bar:
-                for listed, result in lanes.results(self._stop_if_told):
-                    self._note([(listed, result)])
+            with pool, Progress(self._label, len(self._pack_of), "files", len(self._stored)) as bar:
+                for entry, result in pool.results(self._raise_if_stopping):
+                    self._record([(entry, result)])
                     bar.advance()
-                    if len(self.faults) > most_faults:
+                    if len(self.failures) > max_failures:
                         break
-                    number = self._pack_of[listed.name]
-                    lacking[number] -= isinstance(result, Held)
-                    if not lacking[number]:
+                    number = self._pack_of[entry.name]
+                    missing[number] -= isinstance(result, StoredFile)
+                    if not missing[number]:
                         self._write(number)
         finally:
-            self._note(lanes.late_results())
+            self._record(pool.late_results())
 
-    def _note(self, results: Iterable[tuple[Listed, Held | str]]) -> None:
-        for listed, result in results:
+    def _record(self, results: Iterable[tuple[ListEntry, StoredFile | str]]) -> None:
+        for entry, result in results:
             if isinstance(result, str):
-                self.faults[listed.name] = result
+                self.failures[entry.name] = result
             else:
-                self._held[listed.name] = result
+                self._stored[entry.name] = result
                 self.fetched += 1
-        self._pace.kept(self._done)
+        self._preemption.saved(self._done)
 
-    def _get(self, sources: Sources, listed: Listed) -> Held:
-        tally = Tally(Expected())
+    def _get(self, sources: Sources, entry: ListEntry) -> StoredFile:
+        verifier = Verifier(Expected())
         with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES, dir=str(self._work)) as content:
-            with sources.open(listed.url, None, decode=not is_named_gzip(listed.name)) as body:
+            with sources.open(entry.url, None, decode=not is_named_gzip(entry.name)) as body:
                 for chunk in body.chunks:
-                    tally.add(chunk)
+                    verifier.add(chunk)
                     content.write(chunk)
-            if fault := tally.fault():
-                raise WrongBytesError(fault)
-            if body.version.size is None and not body.marks_its_end:
-                raise MirrorError("the server gives no length, so a cut would go unseen.")
-            if body.version.size not in (None, tally.size):
+            if problem := verifier.problem():
+                raise WrongBytesError(problem)
+            if body.version.size is None and not body.is_delimited:
+                raise MirrorError("the server gives no length, so truncation would go unnoticed.")
+            if body.version.size not in (None, verifier.size):
                 raise TransientError("the transfer was cut short. Run again.")
             content.seek(0)
-            number = self._pack_of[listed.name]
-            return self._journals.append(number, listed.name, content, tally.size, tally.sha256)
+            number = self._pack_of[entry.name]
+            return self._journals.append(
+                number, entry.name, content, verifier.size, verifier.sha256
+            )
 
     def _write(self, number: int) -> None:
-        names = [listed.name for listed in self._runs[number]]
-        files = [(name, self._held.get(name) or self.faults[name]) for name in names]
+        names = [entry.name for entry in self._groups[number]]
+        files = [(name, self._stored.get(name) or self.failures[name]) for name in names]
         path, first = pack_path(self._folder, number), number * FILES_PER_PACK + 1
-        self._packs[number] = write_pack(path, first, files, self._guard, self._stop_if_told)
+        self._packs[number] = write_pack(path, first, files, self._guard, self._raise_if_stopping)
         self._journals.discard(number)
-        self._pace.kept(self._done)
+        self._preemption.saved(self._done)
 
-    def _stop_if_told(self) -> None:
-        if self._pace.must_stop():
+    def _raise_if_stopping(self) -> None:
+        if self._preemption.should_stop():
             raise Paused
 
     def _failure(self, allow_missing: int) -> LonghaulError:
-        unasked = len(self._pack_of) - len(self._held) - len(self.faults)
-        rest = f" ({unasked:,} are still to try)" if unasked else ""
+        untried = len(self._pack_of) - len(self._stored) - len(self.failures)
+        rest = f" ({untried:,} are still to try)" if untried else ""
         return LonghaulError(
-            f"{self._label}: {len(self.faults):,} of the list's {len(self._pack_of):,} files "
+            f"{self._label}: {len(self.failures):,} of the list's {len(self._pack_of):,} files "
             f"cannot be fetched{rest}, and allow_missing is {allow_missing}. Run again later, "
-            "correct the list, or raise the dataset's allow_missing; what has come is kept."
-            + listed_faults([f"{name}: {cause}" for name, cause in self.faults.items()])
+            "correct the list, or raise the dataset's allow_missing; downloaded files are kept."
+            + format_problems([f"{name}: {cause}" for name, cause in self.failures.items()])
         )

@@ -1,7 +1,7 @@
-"""Files as they arrive, appended to a journal for each pack, so that a kill loses none of them.
+"""Appends each downloaded file to its pack's journal at once, so that a kill loses none.
 
-A journal is a line of JSON with its format, and then for each file a line with its name, size and
-sha256, followed by its bytes. It is never repaired: each attempt starts its own.
+A journal starts with a JSON line that gives its format. Each file follows as a JSON line with its
+name, size and sha256, then its bytes. Journals are never repaired: each attempt starts new ones.
 """
 
 import hashlib
@@ -16,18 +16,18 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 from longhaul.fetch.checksums import CHUNK_BYTES
-from longhaul.fetch.lists.packs import Held
-from longhaul.pacing import Paused
+from longhaul.fetch.lists.packs import StoredFile
+from longhaul.preemption import Paused
 from longhaul.store.versions import stamp, unstamp
 
 KIND, VERSION = "journal", 1
 JOURNAL_PATTERN = "*.journal"
-MOST_OPEN = 32
-LONGEST_LINE_BYTES = 1 << 20
+MAX_OPEN = 32
+MAX_LINE_BYTES = 1 << 20
 
 
 class Journals:
-    """Any thread may append."""
+    """The open journals of one attempt. Thread-safe."""
 
     def __init__(self, work: Path) -> None:
         self._work, self._attempt = work, uuid.uuid4().hex[:8]
@@ -35,13 +35,15 @@ class Journals:
         self._is_closed = False
         self._lock = threading.Lock()
 
-    def append(self, pack: int, name: str, content: IO[bytes], size: int, sha256: str) -> Held:
+    def append(
+        self, pack: int, name: str, content: IO[bytes], size: int, sha256: str
+    ) -> StoredFile:
         path = self._work / f"{pack:05d}-{self._attempt}.journal"
         with self._lock:
             if self._is_closed:
                 raise Paused
             if pack not in self._open:
-                if len(self._open) == MOST_OPEN:
+                if len(self._open) == MAX_OPEN:
                     self._open.pop(next(iter(self._open))).close()
                 self._open[pack] = path.open("ab")
             stream = self._open[pack]
@@ -51,7 +53,7 @@ class Journals:
             offset = stream.tell()
             shutil.copyfileobj(content, stream, CHUNK_BYTES)
             stream.flush()
-        return Held(path, offset, size, sha256)
+        return StoredFile(path, offset, size, sha256)
 
     def discard(self, pack: int) -> None:
         """Delete every attempt's journal of a pack that has been written."""
@@ -65,28 +67,28 @@ class Journals:
         with self._lock:
             self._is_closed = True
             for stream in self._open.values():
-                # What a full disk has refused was reported when it was written.
+                # A full disk was already reported by the write that failed.
                 with suppress(OSError):
                     stream.close()
 
 
-def read_journal(path: Path, wanted: Container[str]) -> Iterator[tuple[str, Held]]:
-    """The `wanted` files that it holds whole. A crash may have cut it off, or left garbage."""
+def read_journal(path: Path, wanted: Container[str]) -> Iterator[tuple[str, StoredFile]]:
+    """Yield the `wanted` files that are intact. A crash may have truncated or garbled the end."""
     garbage = (KeyError, RecursionError, TypeError, ValueError)
     with suppress(FileNotFoundError, *garbage), path.open("rb") as stream:
-        unstamp(json.loads(stream.readline(LONGEST_LINE_BYTES)), KIND, VERSION, path)
+        unstamp(json.loads(stream.readline(MAX_LINE_BYTES)), KIND, VERSION, path)
         end = os.fstat(stream.fileno()).st_size
-        while line := stream.readline(LONGEST_LINE_BYTES):
+        while line := stream.readline(MAX_LINE_BYTES):
             name, size, sha256 = json.loads(line)
             if type(size) is not int or not 0 <= size <= end - stream.tell():
                 return
-            file = Held(path, stream.tell(), size, sha256)
-            if name in wanted and _is_whole(file):
+            file = StoredFile(path, stream.tell(), size, sha256)
+            if name in wanted and _is_intact(file):
                 yield name, file
             stream.seek(file.offset + size)
 
 
-def _is_whole(file: Held) -> bool:
+def _is_intact(file: StoredFile) -> bool:
     digest = hashlib.sha256()
     for chunk in file.chunks():
         digest.update(chunk)

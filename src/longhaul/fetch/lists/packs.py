@@ -1,4 +1,4 @@
-"""A pack is a plain tar of a run of a list's files, in the list's order, beside its index."""
+"""Packs: plain tar files of consecutive files of a list, each with a JSON index beside it."""
 
 import hashlib
 import re
@@ -19,8 +19,8 @@ INDEX_PATTERN = "pack-*.json"
 
 
 @dataclass(frozen=True, slots=True)
-class Held:
-    """A fetched file, in a pack or a journal."""
+class StoredFile:
+    """The location and checksum of a downloaded file, in a pack or a journal."""
 
     path: Path
     offset: int
@@ -40,7 +40,7 @@ class Held:
 class Pack:
     path: Path
     sha256: str
-    files: dict[str, Held | str]  # by name; or why the file could not be fetched
+    files: dict[str, StoredFile | str]  # by name; a str says why the download failed
 
     @property
     def index(self) -> Path:
@@ -48,7 +48,7 @@ class Pack:
 
     @property
     def is_complete(self) -> bool:
-        return all(isinstance(file, Held) for file in self.files.values())
+        return all(isinstance(file, StoredFile) for file in self.files.values())
 
 
 def pack_path(folder: Path, number: int) -> Path:
@@ -56,37 +56,39 @@ def pack_path(folder: Path, number: int) -> Path:
 
 
 def read_pack(index: Path) -> Pack | None:
-    """None if the pack or its index has been purged or damaged."""
+    """Read a pack's index. Return None if the pack or the index is missing or damaged."""
     path, stored = index.with_suffix(".tar"), durable.read_json(index)
     with suppress(KeyError, TypeError, ValueError):
         match stored and unstamp(stored, KIND, VERSION, index):
             case {"size": int(size), "sha256": str(sha256), "files": [_, *_] as entries}:
                 if durable.has_size(path, size):
-                    return Pack(path, sha256, dict(_file(path, size, each) for each in entries))
+                    return Pack(
+                        path, sha256, dict(_parse_entry(path, size, each) for each in entries)
+                    )
     return None
 
 
-def _file(path: Path, pack_size: int, entry: Any) -> tuple[str, Held | str]:
+def _parse_entry(path: Path, pack_size: int, entry: Any) -> tuple[str, StoredFile | str]:
     match entry:
-        case {"name": str(name), "fault": str(fault)} if fault:
-            return name, fault
+        case {"name": str(name), "fault": str(problem)} if problem:
+            return name, problem
         case {"name": str(name), "offset": int(at), "size": int(size), "sha256": str(sha256)}:
             if 0 <= at <= at + size <= pack_size:
-                return name, Held(path, at, size, sha256)
+                return name, StoredFile(path, at, size, sha256)
     raise ValueError
 
 
 def write_pack(
     path: Path,
     first_number: int,
-    files: Sequence[tuple[str, Held | str]],
+    files: Sequence[tuple[str, StoredFile | str]],
     guard: Callable[[], None],
     between_files: Callable[[], None],
 ) -> Pack:
-    """Its bytes depend only on the files, not on the order in which they came."""
+    """Write a pack and its index. The bytes do not depend on the order of the downloads."""
     entries: list[dict[str, Any]] = []
     digest = hashlib.sha256()
-    with durable.replacing(path, guard) as aside, aside.open("wb") as stream:
+    with durable.replacing(path, guard) as temporary, temporary.open("wb") as stream:
 
         def write(chunk: bytes) -> None:
             digest.update(chunk)
@@ -98,8 +100,8 @@ def write_pack(
                 entries.append({"name": name, "fault": file})
                 continue
             write(_header(number, name, file.size))
-            place = {"offset": stream.tell(), "size": file.size, "sha256": file.sha256}
-            entries.append({"name": name} | place)
+            location = {"offset": stream.tell(), "size": file.size, "sha256": file.sha256}
+            entries.append({"name": name} | location)
             for chunk in _verified(file):
                 write(chunk)
             write(bytes(-file.size % tarfile.BLOCKSIZE))
@@ -107,16 +109,16 @@ def write_pack(
         record = {"size": stream.tell(), "sha256": digest.hexdigest()}
     index = path.with_suffix(".json")
     durable.write_json(index, stamp(KIND, VERSION) | record | {"files": entries}, guard)
-    return _written(index)
+    return _read_back(index)
 
 
 def link_pack(pack: Pack, path: Path) -> Pack:
     durable.link_or_copy(pack.path, path)
     durable.link_or_copy(pack.index, path.with_suffix(".json"))
-    return _written(path.with_suffix(".json"))
+    return _read_back(path.with_suffix(".json"))
 
 
-def _written(index: Path) -> Pack:
+def _read_back(index: Path) -> Pack:
     pack = read_pack(index)
     if pack is None:
         raise LonghaulError(f"{index} was deleted as it was written. Run the same command again.")
@@ -124,14 +126,14 @@ def _written(index: Path) -> Pack:
 
 
 def _header(number: int, name: str, size: int) -> bytes:
-    # The number keeps apart two addresses that end alike.
+    # The number distinguishes URLs that end in the same file name.
     ending = re.sub(r"[^\w.-]", "_", name.partition("?")[0].rpartition("/")[2], flags=re.ASCII)
     info = tarfile.TarInfo(f"{number:07d}-{ending[-80:]}")
     info.size = size
     return info.tobuf(tarfile.GNU_FORMAT)
 
 
-def _verified(file: Held) -> Iterator[bytes]:
+def _verified(file: StoredFile) -> Iterator[bytes]:
     digest = hashlib.sha256()
     for chunk in file.chunks():
         digest.update(chunk)

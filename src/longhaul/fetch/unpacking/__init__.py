@@ -1,1 +1,1 @@
-"""The parts of `decompress`: walking down the layers, the tree of files, and its checkpoint."""
+"""The internals of `decompress`: nested extraction, the output tree, limits and checkpoints."""

@@ -1,4 +1,4 @@
-"""The folder in which files are gathered, and the record by which a later attempt takes it over."""
+"""The staging folder of an extraction, and the record from which a later attempt resumes it."""
 
 import json
 import logging
@@ -12,8 +12,8 @@ from typing import Any
 
 from longhaul import durable
 from longhaul.fetch.compression import UnpackError
-from longhaul.fetch.unpacking.names import clash
-from longhaul.fetch.unpacking.state import Contents, Place, State
+from longhaul.fetch.unpacking.names import name_clash_error
+from longhaul.fetch.unpacking.state import Contents, ResumePoint, State
 from longhaul.fetch.unpacking.tree import ROOT, in_root, parents
 from longhaul.schema import checksum
 from longhaul.store.versions import stamp, unstamp
@@ -27,16 +27,17 @@ _PREFIX, _NAME_DIGITS = "decompress-", 12
 
 
 class Attempt:
-    """Takes over what earlier attempts left in `work`, if it came from the same `identity`."""
+    """Resumes what earlier attempts left in `work`, if it has the same `identity`."""
 
     def __init__(self, work: Path, target: Path, identity: str, label: str) -> None:
         work.mkdir(parents=True, exist_ok=True)
         self._target, self._identity = target, identity
         found: tuple[Path, State] | None = None
         for leftover in sorted(work.glob(_PREFIX + "[0-9a-f]" * _NAME_DIGITS)):
-            if leftover.is_symlink():  # It is not ours, and would lead our deletions elsewhere.
+            if leftover.is_symlink():  # not ours, and we must not delete through it
                 continue
-            # Renamed first, so that an owner who still runs can neither add to it nor publish it.
+            # Rename it first, so that a previous owner that is still running cannot add to it or
+            # publish it.
             self.folder = _new_name(work)
             try:
                 durable.rename(leftover, self.folder)
@@ -52,32 +53,33 @@ class Attempt:
         durable.flush(work)
 
     def save(self, state: State, guard: Callable[[], None]) -> None:
-        """All that `state` lists must be on the disk."""
+        """Record `state`. Every file that it lists must already be flushed to disk."""
         values = vars(state) | {"place": vars(state.place), "contents": vars(state.contents)}
         record = {"identity": self._identity, "checksum": checksum(values), "state": values}
-        self.folder.stat()  # Or `replacing` would make anew a folder that has been taken over.
-        with durable.replacing(self.folder / RECORD, guard) as aside:
-            aside.write_text(json.dumps(stamp(KIND, VERSION) | record), encoding="utf-8")
+        # Raises if another attempt took the folder. `replacing` would recreate it.
+        self.folder.stat()
+        with durable.replacing(self.folder / RECORD, guard) as temporary:
+            temporary.write_text(json.dumps(stamp(KIND, VERSION) | record), encoding="utf-8")
         self.state = state
 
     def publish(self, guard: Callable[[], None]) -> dict[str, str]:
-        """Make the finished tree the target, and return each file's sha256.
+        """Move the finished tree to the target, and return each file's sha256.
 
-        It may be called again after a kill at any point. The record stays for that.
+        It is safe to call again after a kill at any point, which is why the record is kept.
         """
         root = self.folder / ROOT
         if root.exists():
             _rename(root, self.state.renames or [])
             guard()
             _replace_folder(root, self._target, self.folder / "replaced")
-        self._remove_all_but({RECORD})
+        self._remove_all_except({RECORD})
         return {path: sha256 for path, (_, sha256) in sorted(_renamed(self.state).items())}
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _restore(self, label: str) -> State | None:
-        """The recorded state, with the folder put back to it."""
+        """Roll the folder back to its recorded state and return that, or None if it is unusable."""
         path = self.folder / RECORD
         if not path.exists():
             return None
@@ -87,9 +89,9 @@ class Attempt:
         if record.get("identity", self._identity) != self._identity:
             return None
         if values := _intact_state(record):
-            place, contents = Place(**values["place"]), Contents(**values["contents"])
+            place, contents = ResumePoint(**values["place"]), Contents(**values["contents"])
             state = State(place, contents, values["begun"], values["renames"])
-            if self._roll_back(state) if state.renames is None else self._is_whole(state):
+            if self._roll_back(state) if state.renames is None else self._is_complete(state):
                 return state
         log.warning("%s: what was unpacked so far is damaged or purged, so it starts again", label)
         return None
@@ -111,10 +113,10 @@ class Attempt:
             return False
         for name, size in state.begun.items():
             os.truncate(self.folder / name, size)
-        self._remove_all_but({RECORD, *sizes, *state.begun, *folders})
+        self._remove_all_except({RECORD, *sizes, *state.begun, *folders})
         return True
 
-    def _is_whole(self, state: State) -> bool:
+    def _is_complete(self, state: State) -> bool:
         root = self.folder / ROOT
         if root.exists():
             with suppress(FileNotFoundError, UnpackError):
@@ -123,18 +125,18 @@ class Attempt:
             root = self._target
         return all(durable.has_size(root / path, n) for path, (n, _) in _renamed(state).items())
 
-    def _remove_all_but(self, names: set[str], inside: str = "") -> None:
+    def _remove_all_except(self, names: set[str], inside: str = "") -> None:
         for entry in list(os.scandir(self.folder / inside)):
             name = f"{inside}/{entry.name}" if inside else entry.name
             is_folder = entry.is_dir(follow_symlinks=False)
             if name not in names:
                 (shutil.rmtree if is_folder else os.unlink)(entry.path)
             elif is_folder:
-                self._remove_all_but(names, name)
+                self._remove_all_except(names, name)
 
 
 def _intact_state(record: dict[str, Any]) -> Any:
-    # Damage can make a number infinite, which has no checksum.
+    # Corruption can turn a number into infinity, on which `checksum` raises ValueError.
     with suppress(KeyError, ValueError):
         if checksum(record["state"]) == record["checksum"]:
             return record["state"]
@@ -153,25 +155,25 @@ def _renamed(state: State) -> dict[str, tuple[int, str]]:
 
 
 def _rename(root: Path, renames: list[tuple[str, str]]) -> None:
-    """Each new name was free at its turn, so one that exists shows that its rename is done."""
+    """Apply the renames idempotently. Each new name was free, so one that exists is done."""
     taken = {new for _, new in renames}
     for old, new in renames:
         if not (root / new).exists():
             durable.rename(root / old, root / new)
         elif old not in taken and (root / old).exists():  # The file system ignores case.
-            raise clash(new)
+            raise name_clash_error(new)
     for folder in {(root / new).parent for new in taken}:
         durable.flush(folder)
 
 
-def _replace_folder(new: Path, target: Path, aside: Path) -> None:
+def _replace_folder(new: Path, target: Path, temporary: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with suppress(FileNotFoundError):
-        durable.rename(target, aside)
+        durable.rename(target, temporary)
     try:
         durable.rename(new, target)
     except BaseException:
         with suppress(OSError):
-            durable.rename(aside, target)
+            durable.rename(temporary, target)
         raise
     durable.flush(target.parent)

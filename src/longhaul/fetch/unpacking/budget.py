@@ -1,4 +1,4 @@
-"""The limits on what a packed file may expand to."""
+"""Limits on how much an archive may expand, as a defence against decompression bombs."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -7,39 +7,39 @@ from longhaul.fetch.compression import UnpackError
 from longhaul.fetch.unpacking.names import SOURCE
 
 MAX_NESTING = 8
-# Starting a stream, a block or an extent takes as long as passing on about this much.
-LEAST_CHUNK_BYTES = 2**14
+# Starting a stream, block or extent costs about as much as copying this many bytes.
+MIN_CHUNK_BYTES = 2**14
 
 
 @dataclass
 class Budget:
-    """What all the levels of nesting have used, against the limits."""
+    """The members and bytes used so far across all nesting levels, and their limits."""
 
     label: str
     max_bytes: int
     max_members: int
     written_bytes: int = 0
-    passed_bytes: int = 0
+    streamed_bytes: int = 0
     members: int = 0
 
-    def expect(self, members: int, size: int) -> None:
-        """Refuse now if this much more would not fit."""
+    def check(self, members: int, size: int) -> None:
+        """Raise if this many more members and bytes would exceed a limit."""
         if self.members + members > self.max_members:
             raise self.too_many_members()
         if self.written_bytes + size > self.max_bytes:
             raise self._too_large()
 
     def spend(self, members: int = 0, size: int = 0) -> None:
-        self.expect(members, size)
+        self.check(members, size)
         self.members += members
         self.written_bytes += size
 
-    def passing(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        """Bound what goes from one level to the next: padding and empty streams are not written."""
+    def metered(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """Limit the bytes passed between nesting levels. Some, like padding, are never written."""
         for chunk in chunks:
-            self.passed_bytes += max(len(chunk), LEAST_CHUNK_BYTES)
+            self.streamed_bytes += max(len(chunk), MIN_CHUNK_BYTES)
             headers_and_padding = 2**24 + 2**16 * self.members
-            if self.passed_bytes > MAX_NESTING * self.max_bytes + headers_and_padding:
+            if self.streamed_bytes > MAX_NESTING * self.max_bytes + headers_and_padding:
                 raise self._too_large()
             yield chunk
 

@@ -1,7 +1,7 @@
-"""Turning members' names into safe paths, and the errors that name them.
+"""Converts archive members' names to safe paths, and builds the errors about them.
 
-tarfile's `data` filter would not do: it serves no zip, lets backslashes through, and moves an
-absolute path into the folder in silence.
+tarfile's `data` filter is not enough: it does not cover zips, allows backslashes, and silently
+makes absolute paths relative.
 """
 
 import posixpath
@@ -32,20 +32,20 @@ def safe_parts(member: Member, name: str) -> list[str]:
     path = _with_slashes(member.name)
     parts = [part for part in path.split("/") if part not in ("", ".")]
     if _is_absolute(path) or ".." in parts:
-        raise refused(name, "could land outside its folder")
+        raise bad_member_error(name, "could land outside its folder")
     if "\0" in path or not (parts or member.kind == "folder"):
-        raise refused(name, "is not a valid file name")
+        raise bad_member_error(name, "is not a valid file name")
     check_length("/".join(parts))
     return parts
 
 
 def link_target(member: Member, parts: list[str], name: str) -> str:
-    """Where a link points, relative to its archive. Only a symlink starts from its own folder."""
+    """Return a link's target, relative to its archive. A symlink is relative to its own folder."""
     link = _with_slashes(member.link)
     start = parts[:-1] if member.kind == "symlink" else []
     target = posixpath.normpath(posixpath.join(*start, link))
     if _is_absolute(link) or target.partition("/")[0] == "..":
-        raise refused(name, f"is a link to {quoted(member.link)}, outside its archive")
+        raise bad_member_error(name, f"is a link to {quoted(member.link)}, outside its archive")
     check_length(target)
     return target
 
@@ -65,7 +65,7 @@ def check_length(path: str) -> None:
         )
 
 
-def is_macos_litter(parts: list[str], content: Stream) -> bool:
+def is_macos_metadata(parts: list[str], content: Stream) -> bool:
     if "__MACOSX" in parts:
         return True
     return bool(parts) and parts[-1].startswith("._") and content.peek(4) == _APPLE_DOUBLE
@@ -79,18 +79,18 @@ def without_suffixes(path: str, layers: int) -> str:
     return path
 
 
-def refused(name: str, fault: str) -> UnpackError:
-    return UnpackError(f"the member {name} {fault}. Make the archive again without it.")
+def bad_member_error(name: str, problem: str) -> UnpackError:
+    return UnpackError(f"the member {name} {problem}. Make the archive again without it.")
 
 
-def clash(path: str) -> UnpackError:
+def name_clash_error(path: str) -> UnpackError:
     return UnpackError(
         f"the name {quoted(path)} is used twice, by duplicate members or by a file and a folder. "
         "Make the archive again with distinct names."
     )
 
 
-def empty(name: str) -> UnpackError:
+def empty_archive_error(name: str) -> UnpackError:
     return UnpackError(
         f"{name} is an empty archive: it holds no files. Get a copy that holds the data."
     )

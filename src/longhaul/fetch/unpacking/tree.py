@@ -1,4 +1,4 @@
-"""The folder of plain files that is being built."""
+"""Writes the extracted files and folders."""
 
 import hashlib
 import os
@@ -12,7 +12,7 @@ from typing import BinaryIO
 from longhaul.durable import flush
 from longhaul.fetch.compression import read_range
 from longhaul.fetch.unpacking.budget import Budget
-from longhaul.fetch.unpacking.names import MAX_PATH_PARTS, check_length, clash
+from longhaul.fetch.unpacking.names import MAX_PATH_PARTS, check_length, name_clash_error
 from longhaul.fetch.unpacking.state import State
 
 ROOT = "files"
@@ -22,16 +22,17 @@ _FLUSH_THREADS = 8
 
 
 class Tree:
-    """Paths are relative and checked; none is ever written twice.
+    """The output tree. Paths are relative and validated, and none is written twice.
 
-    `folder` holds just what `state` lists. `tick` is called for each chunk, and may call `flush`.
+    `folder` must hold exactly what `state` lists. `tick` is called for each chunk, and may call
+    `flush`.
     """
 
     def __init__(
         self, folder: Path, state: State, budget: Budget, tick: Callable[[], None]
     ) -> None:
         self.folder, self.root, self.contents = folder, folder / ROOT, state.contents
-        # Files that are being written, or that an earlier attempt began, and their sizes.
+        # The sizes of files that are being written, or that an earlier attempt started.
         self.begun = dict(state.begun)
         self.links: set[str] = set()
         self._budget, self._tick = budget, tick
@@ -46,17 +47,17 @@ class Tree:
         with self._creating(path) as name:
             (self.folder / name).mkdir(exist_ok=name in self._begun_folders)
         folders[path] = None
-        # Folders that a name merely implies are not members, but cost as much.
+        # Implied parent folders are not members, but cost as much, so they are limited too.
         if len(folders) > self._budget.max_members + MAX_PATH_PARTS:
             raise self._budget.too_many_members()
 
     def add_new_folder(self, path: str) -> None:
         if path in self.contents.folders:
-            raise clash(path)
+            raise name_clash_error(path)
         self.add_folder(path)
 
     def add_file(self, path: str, chunks: Iterable[bytes], start: int = 0) -> None:
-        """`chunks` begin at `start`, and an earlier attempt has written what comes before."""
+        """Write a file. `chunks` begin at offset `start`; an earlier attempt wrote the rest."""
         digest = hashlib.sha256()
         with self._creating(path) as name:
             if start:
@@ -72,9 +73,9 @@ class Tree:
         name: str,
         chunks: Iterable[bytes],
         start: int,
-        seen: Callable[[bytes], None] = lambda _: None,
+        on_chunk: Callable[[bytes], None] = lambda _: None,
     ) -> None:
-        """Write what the file lacks of `chunks`. `name` is relative to the attempt's folder."""
+        """Write the part of `chunks` that the file lacks. `name` is relative to `self.folder`."""
         with (self.folder / name).open("r+b" if name in self.begun else "xb") as file:
             file.seek(self.begun.setdefault(name, 0))
             self._writing, at = file, start
@@ -82,9 +83,9 @@ class Tree:
             self._budget.spend(size=start)
             for chunk in chunks:
                 self._budget.spend(size=len(chunk))
-                seen(chunk)
-                if (held := self.begun[name] - at) < len(chunk):
-                    self.begun[name] += file.write(memoryview(chunk)[held:])
+                on_chunk(chunk)
+                if (already_written := self.begun[name] - at) < len(chunk):
+                    self.begun[name] += file.write(memoryview(chunk)[already_written:])
                     self._unflushed.add(name)
                 at += len(chunk)
                 self._tick()
@@ -102,7 +103,7 @@ class Tree:
             self.add_file(path, read_range(file, 0, self.contents.files[original][0]))
 
     def flush(self) -> None:
-        """Force to the disk what has changed since the last call."""
+        """Fsync everything that has changed since the last call."""
         if self._writing:
             self._writing.flush()
         names = list(self._unflushed)
@@ -111,7 +112,7 @@ class Tree:
             for name in names[first::_FLUSH_THREADS]:
                 flush(self.folder / name)
 
-        # Each flush is a wait for the disk, which can serve several at once.
+        # Each fsync waits for the disk, which can serve several at once.
         with ThreadPoolExecutor(_FLUSH_THREADS) as pool:
             list(pool.map(flush_share, range(min(_FLUSH_THREADS, len(names)))))
         self._unflushed.clear()
@@ -125,7 +126,7 @@ class Tree:
         try:
             yield name
         except FileExistsError:
-            raise clash(path) from None
+            raise name_clash_error(path) from None
         self._unflushed.add(name)
 
 

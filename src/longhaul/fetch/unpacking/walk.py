@@ -1,4 +1,4 @@
-"""Walking down through the layers of packing, and putting what is plain into the tree."""
+"""Recursively unpacks nested archives and compression layers into the output tree."""
 
 import os
 import posixpath
@@ -13,11 +13,11 @@ from longhaul.fetch.unpacking.budget import MAX_NESTING, Budget
 from longhaul.fetch.unpacking.checkpoints import Checkpoints
 from longhaul.fetch.unpacking.names import (
     SOURCE,
-    clash,
-    empty,
-    is_macos_litter,
+    bad_member_error,
+    empty_archive_error,
+    is_macos_metadata,
     link_target,
-    refused,
+    name_clash_error,
     safe_parts,
     without_suffixes,
 )
@@ -29,7 +29,7 @@ _MAX_LINK_HOPS = 40
 
 
 class Unpacker:
-    """The outermost archive or file is entered at the checkpoint; what is nested, at its start."""
+    """Resumes the outermost archive or file at its checkpoint. Nested archives restart."""
 
     def __init__(
         self, source: BinaryIO, checkpoints: Checkpoints, budget: Budget, progress: Progress
@@ -40,50 +40,52 @@ class Unpacker:
         self._reported_bytes = 0
 
     def unpack_source(self) -> None:
-        compressions, packing = self._survey()
-        if packing == "zip":
+        compressions, kind = self._detect_layers()
+        if kind == "zip":
             self._add_outermost_zip(compressions)
-        elif packing == "tar":
-            stream = self._reopened(compressions)
+        elif kind == "tar":
+            stream = self._open_at_checkpoint(compressions)
 
-            def passed() -> None:
+            def after_member() -> None:
                 self._checkpoints.reached(stream.position)
-                self._checkpoints.passed_member()
+                self._checkpoints.finished_member()
 
-            self._add_archive(tar_members(stream, passed), SOURCE, "", len(compressions) + 1)
+            self._add_archive(tar_members(stream, after_member), SOURCE, "", len(compressions) + 1)
         else:
-            stream = self._reopened(compressions)
-            self._tree.add_file(SINGLE_MEMBER, self._followed(stream), stream.position)
+            stream = self._open_at_checkpoint(compressions)
+            self._tree.add_file(SINGLE_MEMBER, self._with_checkpoints(stream), stream.position)
         self._checkpoints.finish(self._renames())
 
-    def _survey(self) -> tuple[list[str], str | None]:
-        """The compressions of the source, outermost first, and the archive under them if any."""
+    def _detect_layers(self) -> tuple[list[str], str | None]:
+        """Return the source's compressions, outermost first, and the archive type, if any."""
         stream, compressions = self._source_from(0), list[str]()
-        while (packing := _packing(stream, len(compressions))) in DECODERS:
-            compressions.append(packing)
-            stream = self._passing(decoded(stream, packing), SOURCE)
-        if not packing and not compressions:
+        while (kind := _detect_format(stream, len(compressions))) in DECODERS:
+            compressions.append(kind)
+            stream = self._metered(decoded(stream, kind), SOURCE)
+        if not kind and not compressions:
             raise UnpackError(
                 f"{SOURCE} is empty, cut off, or not a tar, zip, gz, bz2, xz or zst. "
-                "Check that its source is the file that you mean."
+                "Check that its source is the right file."
             )
-        # Inside an archive these zeros may well be data; as a whole download they are not.
-        if not packing and stream.peek(len(_EMPTY_TAR) + 1) == _EMPTY_TAR:
-            raise empty(SOURCE)
-        return compressions, packing
+        # Inside an archive these zeros may be data, but as a whole download they are an empty tar.
+        if not kind and stream.peek(len(_EMPTY_TAR) + 1) == _EMPTY_TAR:
+            raise empty_archive_error(SOURCE)
+        return compressions, kind
 
-    def _reopened(self, compressions: list[str]) -> Stream:
-        """The source with its compressions undone, from the checkpoint's place on."""
+    def _open_at_checkpoint(self, compressions: list[str]) -> Stream:
+        """Return the decompressed source, from the checkpoint's position on."""
         place = self._checkpoints.place
         source_offset, offset = place.restart if compressions else (place.offset, place.offset)
         stream = source = self._source_from(source_offset)
 
-        def starting(given: int) -> None:
+        def on_stream_start(given: int) -> None:
             self._checkpoints.can_restart_at(source.position, offset + given)
 
         for compression in compressions:
-            chunks = decoded(stream, compression, starting if len(compressions) == 1 else None)
-            stream = self._passing(chunks, SOURCE, offset)
+            chunks = decoded(
+                stream, compression, on_stream_start if len(compressions) == 1 else None
+            )
+            stream = self._metered(chunks, SOURCE, offset)
         discard(stream.take(place.offset - offset))
         return stream
 
@@ -91,41 +93,45 @@ class Unpacker:
         checkpoints = self._checkpoints
 
         def add(file: BinaryIO) -> None:
-            skip, passed = checkpoints.place.members, checkpoints.passed_member
-            members = zip_members(file, SOURCE, self._budget.expect, skip, passed)
+            skip, after_member = checkpoints.place.members, checkpoints.finished_member
+            members = zip_members(file, SOURCE, self._budget.check, skip, after_member)
             self._add_archive(members, SOURCE, "", len(compressions) + 1)
 
         if not compressions:
             add(self._source)
             return
         if not checkpoints.place.is_spooled:
-            stream = self._reopened(compressions)
-            self._tree.write(SPOOL, self._followed(stream), stream.position)
+            stream = self._open_at_checkpoint(compressions)
+            self._tree.write(SPOOL, self._with_checkpoints(stream), stream.position)
             checkpoints.spooled()
         with (self._tree.folder / SPOOL).open("rb") as spool:
             add(spool)
 
     def _unpack(self, stream: Stream, path: str, depth: int, layers: int = 0) -> None:
-        """`depth` counts all the packing around `stream`; `layers`, the compressions of `path`."""
-        packing = _packing(stream, depth)
-        if packing is None:
+        """Extract `stream` to `path`.
+
+        `depth` counts all archives and compressions around it, and `layers` only the compressions
+        of `path` itself.
+        """
+        kind = _detect_format(stream, depth)
+        if kind is None:
             self._tree.add_file(path, self._reporting(stream))
             if layers:
                 self._found.compression_layers[path] = layers
             return
         tick = self._checkpoints.tick
-        if packing in DECODERS:
-            content = self._passing(decoded(stream, packing), stream.name)
+        if kind in DECODERS:
+            content = self._metered(decoded(stream, kind), stream.name)
             self._unpack(content, path, depth + 1, layers + 1)
-        elif packing == "tar":
+        elif kind == "tar":
             self._add_archive(tar_members(stream, tick), stream.name, path, depth + 1)
         else:
-            # A zip is read from its end, so a nested one has to be written out first.
+            # A zip's directory is at its end, so a nested zip must be written to disk first.
             with tempfile.TemporaryFile(dir=self._tree.folder) as file:
                 for chunk in self._reporting(stream):
                     self._budget.spend(size=len(chunk))
                     file.write(chunk)
-                members = zip_members(file, stream.name, self._budget.expect, 0, tick)
+                members = zip_members(file, stream.name, self._budget.check, 0, tick)
                 self._add_archive(members, stream.name, path, depth + 1)
 
     def _add_archive(self, members: Iterable[Member], name: str, root: str, depth: int) -> None:
@@ -138,7 +144,7 @@ class Unpacker:
         for path in links:
             self._add_link(path, self._linked_file(path, links))
         if len(self._found.files) == files_before:
-            raise empty(name)
+            raise empty_archive_error(name)
         self._found.nested_archives[root] = None
 
     def _add_member(self, member: Member, root: str, depth: int, links: dict[str, str]) -> None:
@@ -146,18 +152,18 @@ class Unpacker:
         parts = safe_parts(member, name)
         path = posixpath.join(root, *parts)
         self._check_outside_nested_archives(root, parts)
-        content = self._passing(member.chunks, name)
+        content = self._metered(member.chunks, name)
         if member.kind == "special":
-            raise refused(name, "is a device, a FIFO or another special file")
-        if is_macos_litter(parts, content):
+            raise bad_member_error(name, "is a device, a FIFO or another special file")
+        if is_macos_metadata(parts, content):
             discard(content)
         elif member.kind == "folder":
             self._tree.add_folder(path)
         elif member.kind == "file":
-            self._budget.expect(0, member.size)
+            self._budget.check(0, member.size)
             self._unpack(content, path, depth)
         elif path in links:
-            raise clash(path)
+            raise name_clash_error(path)
         else:
             self._tree.add_folder(posixpath.dirname(path))
             links[path] = posixpath.join(root, link_target(member, parts, name))
@@ -167,19 +173,19 @@ class Unpacker:
         for part in parts:
             root = posixpath.join(root, part)
             if root in self._found.nested_archives:
-                raise clash(root)
+                raise name_clash_error(root)
 
     def _linked_file(self, path: str, links: dict[str, str]) -> str:
         original = path
         for _ in range(_MAX_LINK_HOPS):
             original = links.get(original, original)
         if original not in self._found.files and original not in self._found.nested_archives:
-            fault = f"is a link to {quoted(links[path])}, which is not a file in the archive"
-            raise refused(quoted(path), fault)
+            problem = f"is a link to {quoted(links[path])}, which is not a file in the archive"
+            raise bad_member_error(quoted(path), problem)
         return original
 
     def _add_link(self, path: str, original: str) -> None:
-        """Give a second name to a file, or to each file that came out of a nested archive."""
+        """Hard-link a file, or each file that was extracted from a nested archive."""
         if original in self._found.folders:
             self._tree.add_new_folder(path)
             for name in os.listdir(self._tree.root / original):
@@ -191,7 +197,7 @@ class Unpacker:
             self._found.compression_layers[path] = self._found.compression_layers[original]
 
     def _renames(self) -> list[tuple[str, str]]:
-        """Suffixes go last, so that the order of the members cannot decide who gets a name."""
+        """Plan the removal of suffixes such as .gz. Doing it last makes member order irrelevant."""
         renames, is_taken = [], dict[str, bool]()
         for path, layers in sorted(self._found.compression_layers.items()):
             bare = without_suffixes(path, layers)
@@ -202,47 +208,49 @@ class Unpacker:
 
     def _source_from(self, offset: int) -> Stream:
         chunks = read_range(self._source, offset, self._size - offset)
-        return Stream(_calling(self._checkpoints.tick, self._reporting(chunks)), SOURCE, offset)
-
-    def _passing(self, chunks: Iterable[bytes], name: str, position: int = 0) -> Stream:
-        """What goes from one level to the next is bounded, and a stop is noticed in it."""
         return Stream(
-            _calling(self._checkpoints.tick, self._budget.passing(chunks)), name, position
+            _call_per_chunk(self._checkpoints.tick, self._reporting(chunks)), SOURCE, offset
         )
 
-    def _followed(self, stream: Stream) -> Iterator[bytes]:
-        """For a stream that becomes one file, which can be carried on from any byte."""
+    def _metered(self, chunks: Iterable[bytes], name: str, position: int = 0) -> Stream:
+        """Wrap a nesting level's chunks, to count them against the budget and allow preemption."""
+        return Stream(
+            _call_per_chunk(self._checkpoints.tick, self._budget.metered(chunks)), name, position
+        )
+
+    def _with_checkpoints(self, stream: Stream) -> Iterator[bytes]:
+        """Yield a stream that becomes one file, marking each chunk's end as a resume point."""
         for chunk in stream:
             yield chunk
             self._checkpoints.reached(stream.position)
 
     def _reporting(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        return _calling(self._report, chunks)
+        return _call_per_chunk(self._report, chunks)
 
     def _report(self) -> None:
-        """Progress is the position in the source, since only its size is known beforehand."""
+        """Report the position in the source, since only the source's size is known in advance."""
         advance = max(0, self._source.tell() - self._reported_bytes)
         self._reported_bytes += advance
         self._progress.advance(advance)
 
 
-def _calling(call: Callable[[], None], chunks: Iterable[bytes]) -> Iterator[bytes]:
+def _call_per_chunk(call: Callable[[], None], chunks: Iterable[bytes]) -> Iterator[bytes]:
     for chunk in chunks:
         call()
         yield chunk
 
 
-def _packing(stream: Stream, depth: int) -> str | None:
-    """One of "tar", "zip" and the compressions; None for plain data."""
-    packing = recognise(stream)
-    if packing and depth >= MAX_NESTING:
+def _detect_format(stream: Stream, depth: int) -> str | None:
+    """Return "tar", "zip" or a compression's name, or None for plain data."""
+    kind = recognise(stream)
+    if kind and depth >= MAX_NESTING:
         raise UnpackError(
             f"{stream.name} is nested more than {MAX_NESTING} levels deep. "
             "Make the archive again with fewer levels."
         )
-    if packing and packing not in ("tar", "zip", *DECODERS):
+    if kind and kind not in ("tar", "zip", *DECODERS):
         raise UnpackError(
-            f"{stream.name} is a {packing} archive, which is not supported. "
+            f"{stream.name} is a {kind} archive, which is not supported. "
             "Unpack it yourself, or pack it again as a tar or a zip."
         )
-    return packing
+    return kind

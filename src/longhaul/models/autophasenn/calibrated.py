@@ -1,4 +1,4 @@
-"""The results of a measured crystal whose geometry is known: in metres, and for ParaView."""
+"""A measured crystal in physical units, where the geometry is known, and its file for ParaView."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Calibrated:
         return np.asarray(np.isfinite(self.arrays["strain"]))
 
     @property
-    def figures(self) -> dict[str, Any]:
+    def metrics(self) -> dict[str, Any]:
         lattice, count = self.lattice, int(self.inside.sum())
         displacement, strain = (
             float(np.linalg.norm(self.arrays[name][self.inside].astype(float)))
@@ -53,7 +53,10 @@ class Calibrated:
         }
 
     def write(self, path: Path, guard: Callable[[], None]) -> None:
-        """ParaView interpolates towards a surface, so the outside takes the nearest value."""
+        """Writes a .vts file.
+
+        Outside voxels take the nearest value, since ParaView interpolates.
+        """
         nearest = tuple(
             ndimage.distance_transform_edt(
                 ~self.inside, return_distances=False, return_indices=True
@@ -66,13 +69,13 @@ class Calibrated:
             "displacement_nm": self.arrays["displacement_m"][nearest] / NM,
             "strain": self.arrays["strain"][nearest],
         }
-        points = self.lattice.places_m(amplitude.shape) / NM
+        points = self.lattice.coordinates_m(amplitude.shape) / NM
         with durable.replacing(path, guard) as aside:
             vectors = {"bragg_vector_per_nm": self.lattice.bragg_per_m * NM}
             write_structured_grid(aside, points, scalars, vectors)
 
     def sections(self) -> list[Section]:
-        """Through the crystal's middle, across each of the laboratory's axes."""
+        """Returns sections through the crystal's centre, normal to each laboratory axis."""
         if not self.inside.any():
             return []
         voxels = np.argwhere(self.inside)

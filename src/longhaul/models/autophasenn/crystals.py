@@ -1,11 +1,12 @@
-"""A faceted, strained nanocrystal, drawn at random."""
+"""Generates random faceted, strained nanocrystals."""
 
 import itertools
 
 import numpy as np
 from numpy.typing import NDArray
 
-# The normals of a cubic lattice's {100}, {110} and {111} planes, and how many indices each has.
+# The normals of a cubic lattice's {100}, {110} and {111} planes, and their counts of nonzero
+# indices.
 MILLER = np.array([index for index in itertools.product((-1, 0, 1), repeat=3) if any(index)])
 FAMILY = np.abs(MILLER).sum(axis=1)
 # A facet's distance from the centre, by family. As in gold, {111} lies nearest and {110} furthest.
@@ -18,10 +19,11 @@ SURFACE_DEPTH = 0.25  # of the radius, over which the lattice relaxes
 def crystal(
     size_px: int, diameter: tuple[float, float], phase_rad: float, random: np.random.Generator
 ) -> NDArray[np.complex64]:
-    """A cube of side `size_px` with the crystal in its middle: amplitude 1 inside, 0 outside.
+    """Returns a complex64 cube of side `size_px`, with amplitude 1 inside the crystal and 0
+    outside.
 
-    `diameter` bounds its mean width, as a share of the side. `phase_rad` bounds the root mean
-    square of its phase, which is then bent to stay within ±π.
+    `diameter` bounds its mean width, as a fraction of the side. `phase_rad` bounds its RMS phase,
+    which is then compressed to stay within ±π.
     """
     radius_px = random.uniform(*diameter) * size_px / 2
     axis = np.arange(size_px, dtype=np.float32) - (size_px - 1) / 2
@@ -34,10 +36,10 @@ def crystal(
     lengths = np.linalg.norm(normals, axis=1)
     planes = (normals / lengths[:, None]).astype(np.float32)
     room_px = (distances / lengths).astype(np.float32)[:, None] - planes @ points
-    # A magnitude says nothing of the place, so the centre of mass goes to the middle.
+    # A magnitude does not determine position, so put the centre of mass in the middle.
     centre = np.average(points, 1, np.clip(room_px.min(axis=0) + 0.5, 0, 1))
     depth_px = (room_px - planes @ centre[:, None]).min(axis=0)
-    # The box's own walls are facets too, so that no crystal wraps around.
+    # The box's walls act as facets too, so that no crystal wraps around.
     depth_px = np.minimum(depth_px, size_px / 2 - 1 - np.abs(points).max(axis=0))
 
     amplitude = np.clip(depth_px + 0.5, 0, 1)
@@ -52,7 +54,7 @@ def crystal(
 
 
 def _rotation(random: np.random.Generator) -> NDArray[np.float64]:
-    """Uniform over all turns and mirrorings."""
+    """Returns a uniformly random orthogonal matrix, including reflections."""
     turn, triangle = np.linalg.qr(random.normal(size=(3, 3)))
     return np.asarray(turn * np.sign(np.diag(triangle)))
 
@@ -60,7 +62,7 @@ def _rotation(random: np.random.Generator) -> NDArray[np.float64]:
 def _displacement(
     points: NDArray[np.floating], depth: NDArray[np.floating], random: np.random.Generator
 ) -> NDArray[np.float64]:
-    """Along the scattering vector: a smooth bulk field, and a layer that relaxes at the surface."""
+    """Displacement along the scattering vector: a smooth bulk field plus surface relaxation."""
     terms = [
         random.normal() * points[list(axes)].prod(axis=0, dtype=np.float64)
         for degree in (2, 3)
@@ -73,7 +75,7 @@ def _displacement(
 def _without_ramp(
     phase: NDArray[np.float64], points: NDArray[np.floating], weights: NDArray[np.floating]
 ) -> NDArray[np.float64]:
-    """A uniform strain only moves the Bragg peak, and a measurement is centred on that."""
+    """Removes uniform strain, which only shifts the Bragg peak that a measurement is centred on."""
     basis = np.vstack([np.ones(len(phase)), points])
     fit = np.linalg.lstsq((basis * weights) @ basis.T, (basis * weights) @ phase, rcond=None)[0]
     return np.asarray(phase - fit @ basis)

@@ -1,4 +1,5 @@
-"""From a trained network and diffraction volumes to crystals, scores and a figure."""
+"""AutoPhaseNN inference: from a network and diffraction volumes to crystals, scores and a
+figure."""
 
 import logging
 from collections import Counter
@@ -16,12 +17,12 @@ from longhaul.models.autophasenn.calibrated import Calibrated
 from longhaul.models.autophasenn.lattice import Lattice
 from longhaul.models.autophasenn.network import AutoPhaseNN
 from longhaul.models.autophasenn.recipes import centred, magnitude_of
-from longhaul.models.autophasenn.scoring import ERRORS, aligned, race
+from longhaul.models.autophasenn.scoring import ERRORS, aligned, iterations_to_converge
 from longhaul.models.autophasenn.settings import MAX_MISFIT, CrystalInference, Refinement
 from longhaul.models.autophasenn.solving import CRYSTAL, Solver
 from longhaul.models.autophasenn.steps import BINNING, BLANK_FRAMES, MISSING_PIXELS
 from longhaul.models.request import FIGURE, METRICS, PREDICTIONS, REJECTED, Request
-from longhaul.models.sweeps import Computed
+from longhaul.models.resumable_batches import Computed
 from longhaul.report.slices import Row, draw_slices
 from longhaul.store.versions import stamp
 
@@ -37,7 +38,7 @@ Scores = Mapping[str, Mapping[str, NDArray[Any]]]
 
 
 def infer(request: Request[CrystalInference]) -> list[Path]:
-    """Write the results into the request's folder, and return their paths."""
+    """Writes the results into the request's folder, and returns their paths."""
     assert isinstance(request.network, AutoPhaseNN)
     split, samples = request.to_score[0]
     solver = Solver(request, request.network, samples)
@@ -68,10 +69,10 @@ def infer(request: Request[CrystalInference]) -> list[Path]:
             if name == final and _has_lattice(solver):
                 paths += _calibrate(solver, solution, group)
 
-    # Of the volumes that have every solution, the one on which the network's χ² is the median.
+    # Draw the volume with the network's median χ², among those that have every solution.
     count = min(map(len, solutions.values()))
     row = int(np.argsort(scores[NETWORK]["chi2"][:count], kind="stable")[count // 2])
-    warnings = request.warned(_doubts(solver, split, scores))
+    warnings = request.warned(_warnings(solver, split, scores))
     metrics: dict[str, Any] = _means(scores[NETWORK]) | {
         "constant_chi2": constant,
         "scaled_constant_chi2": scaled,
@@ -79,7 +80,7 @@ def infer(request: Request[CrystalInference]) -> list[Path]:
     metrics |= {name: _means(scores[name]) for name in scores if name != NETWORK}
     if RANDOM_START in scores:
         curves = (scores[name]["chi2_by_iteration"][:count] for name in (REFINED, RANDOM_START))
-        metrics["iterations"] = race(*curves)
+        metrics["iterations"] = iterations_to_converge(*curves)
     if solver.is_measured:
         metrics["misfit"] = float(scores[final]["misfit"].max())
         differences = scores[final].get("difference", np.full(1, np.nan))
@@ -88,7 +89,7 @@ def infer(request: Request[CrystalInference]) -> list[Path]:
         metrics |= {name: int(centring[name].sum()) for name in (BLANK_FRAMES, MISSING_PIXELS)}
         shown = {"index": int(samples.indices[row]), BINNING: centring[BINNING][row].tolist()}
         calibrated = _calibrated(solver, solutions[final], row)
-        metrics["crystal"] = shown | (calibrated.figures if calibrated else {})
+        metrics["crystal"] = shown | (calibrated.metrics if calibrated else {})
     metrics |= {"split": split, "warnings": warnings}
     durable.write_json(metrics_file, metrics | stamp("crystal-metrics", VERSION), request.guard)
     log.info("Mean χ² %.4f, over %d volumes (%s).", metrics["chi2"], metrics["volumes"], split)
@@ -100,7 +101,7 @@ def infer(request: Request[CrystalInference]) -> list[Path]:
 
 
 def _scores(solution: Computed) -> dict[str, NDArray[Any]]:
-    """All of it but the crystals."""
+    """Returns all of a solution's arrays except the crystals."""
     pieces = [{n: v for n, v in piece.items() if n != CRYSTAL} for _, piece in solution.pieces()]
     return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
@@ -110,39 +111,39 @@ def _require_fit(
 ) -> None:
     request, settings = solver.request, solver.request.settings
     key, values = "max_misfit", np.nan_to_num(scores[final]["misfit"], nan=np.inf)
-    fault = "does not fit its magnitudes: its misfit"
+    problem = "does not fit its magnitudes: its misfit"
     if values.max() <= settings.max_misfit and "difference" in scores[final]:
-        # Of a crystal that only a raised limit lets pass, no two solutions will agree.
+        # Skip crystals that pass only under a raised limit: no two solutions of those will agree.
         fits = values <= MAX_MISFIT
         key, values = "max_difference", np.nan_to_num(scores[final]["difference"]) * fits
-        fault = "fits its magnitudes, but no other start found it again: their least difference"
+        problem = "fits its magnitudes, but no other start found it again: their least difference"
     limit, worst = getattr(settings, key), int(values.argmax())
     if values[worst] <= limit:
         return
     picture = request.folder / REJECTED
     with durable.replacing(picture, request.guard) as aside:
         _draw(aside, solver, solutions, scores, worst, ": rejected")
-    causes = _signs(solver, {name: each[worst] for name, each in scores[NETWORK].items()})
+    causes = _problems(solver, {name: each[worst] for name, each in scores[NETWORK].items()})
     if final == NETWORK:
         causes.append("it was not refined (set infer.refine: true)")
     causes += [
         "too few photons, or a background",
         "frames out of order, or a crystal that moved",
         "a second crystal in the beam, or too little coherence",
-        "bad pixels that nothing marks (add a flat_field step)",
+        "unmasked bad pixels (add a flat_field step)",
         "strain that takes a longer search (raise infer.refine.starts, or lower its threshold)",
     ]
-    others = f" So does that of {more} more." if (more := int((values > limit).sum()) - 1) else ""
+    others = f" So do {more} more samples." if (more := int((values > limit).sum()) - 1) else ""
     raise LonghaulError(
         f"datasets.{request.dataset}: the crystal of sample {solver.volumes.indices[worst]} "
-        f"{fault} of {values[worst]:.3g} exceeds {limit:g}.{others} Likely causes: "
+        f"{problem} of {values[worst]:.3g} exceeds {limit:g}.{others} Likely causes: "
         f"{'; '.join(causes)}. Look at {picture}. To accept it, raise "
         f"experiments.{request.experiment}.infer.{key}."
     )
 
 
-def _signs(solver: Solver, scores: Mapping[str, Any]) -> list[str]:
-    """The faults that one volume shows."""
+def _problems(solver: Solver, scores: Mapping[str, Any]) -> list[str]:
+    """Returns the problems that one volume's scores indicate."""
     found = []
     if scores["peak_offset_px"] > PEAK_TOLERANCE * solver.network.settings.size:
         found.append("the Bragg peak is far from the middle (a centre step moves it there)")
@@ -168,7 +169,7 @@ def _calibrated(solver: Solver, solution: Computed, row: int) -> Calibrated | No
 
 
 def _calibrate(solver: Solver, solution: Computed, group: h5py.Group) -> Sequence[Path]:
-    """Store each crystal's displacement and strain, and return its file for ParaView."""
+    """Stores each crystal's displacement and strain, and returns its file for ParaView."""
     request, paths = solver.request, []
     for rows, _ in solution.pieces():
         for row in range(rows.start, rows.stop):
@@ -187,7 +188,7 @@ def _copy(solution: Computed, group: h5py.Group) -> None:
     for rows, piece in solution.pieces():
         arrays = {name: values for name, values in piece.items() if name != CRYSTAL}
         amplitude = np.abs(piece[CRYSTAL])
-        # Outside the support lies -0, whose angle is π.
+        # Values outside the support may be -0, whose angle is π.
         phase = np.where(amplitude > 0, np.angle(piece[CRYSTAL]), 0)
         arrays |= {"amplitude": amplitude, "phase": phase}
         for name, values in arrays.items():
@@ -200,15 +201,17 @@ def _means(scores: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
     return {"volumes": len(scores["chi2"])} | means
 
 
-def _doubts(solver: Solver, split: str, scores: Scores) -> list[str]:
+def _warnings(solver: Solver, split: str, scores: Scores) -> list[str]:
     found, network = [], scores[NETWORK]
     if split in ("val", "train"):
         found.append(f"it has no test split, so the scores are on {split}, and flatter the model")
     rows = (
         {name: each[row] for name, each in network.items()} for row in range(len(solver.volumes))
     )
-    signs = Counter(sign for row in rows for sign in _signs(solver, row))
-    return found + [f"in {n} of {len(solver.volumes)} volumes {sign}" for sign, n in signs.items()]
+    counts = Counter(symptom for row in rows for symptom in _problems(solver, row))
+    return found + [
+        f"in {n} of {len(solver.volumes)} volumes {symptom}" for symptom, n in counts.items()
+    ]
 
 
 def _draw(

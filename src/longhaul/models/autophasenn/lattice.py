@@ -1,4 +1,5 @@
-"""A crystal in the laboratory: its voxels, and displacement and strain along the Bragg vector.
+"""A crystal in the laboratory frame: its voxels, and displacement and strain along the Bragg
+vector.
 
 Vectors are (x, y, z), with z along the beam and y up, at the middle of the rocking curve.
 """
@@ -14,7 +15,7 @@ from skimage.restoration import unwrap_phase
 from longhaul.formats.units import HC_KEV_M
 from longhaul.prepare.geometry import Geometry
 
-# The crystal's surface lies at this share of its largest amplitude.
+# The crystal's surface is at this fraction of its maximum amplitude.
 SURFACE = 0.3
 
 
@@ -30,7 +31,7 @@ class Lattice:
         wavenumber = 2 * np.pi * stated["energy_kev"] / HC_KEV_M
         arm = Rotation.from_euler("YX", [stated["delta_deg"], -stated["gamma_deg"]], degrees=True)
         bragg = wavenumber * (arm.apply(_direction("z")) - _direction("z"))
-        # Seen from the crystal, the scattering vector turns against the rocking.
+        # In the crystal's frame, the scattering vector rotates opposite to the rocking.
         turn = np.radians(stated["rocking_step_deg"]) * _direction(geometry.rocking_axis or "y")
         pixel = wavenumber * stated["detector_pixel_m"] / stated["distance_m"]
         pixels = [pixel * arm.apply(_direction(n)) for n in geometry.detector_axes or ("-y", "x")]
@@ -47,23 +48,24 @@ class Lattice:
 
     @property
     def voxel_angles_deg(self) -> NDArray[np.float64]:
-        """Opposite each edge, the angle between the other two."""
+        """For each voxel edge, the angle between the other two."""
         edges = self.voxel_m / self.voxel_size_m[:, None]
         return np.asarray(np.degrees(np.arccos((edges @ edges.T)[(1, 0, 0), (2, 2, 1)])))
 
-    def places_m(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
-        """(*shape, 3), with the middle voxel at the origin."""
+    def coordinates_m(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
+        """Returns voxel coordinates (*shape, 3), with the central voxel at the origin."""
         indices = np.moveaxis(np.indices(shape), 0, -1) - np.array(shape) // 2
         return np.asarray(indices @ self.voxel_m)
 
     def deformation(self, crystal: NDArray[Any]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """Displacement in metres, and strain, against the mean lattice. NaN outside the crystal."""
+        """Returns displacement (m) and strain relative to the mean lattice, NaN outside the
+        crystal."""
         amplitude = np.abs(crystal)
         inside = amplitude > SURFACE * amplitude.max()
         if not inside.any():
             return (np.full(crystal.shape, np.nan, np.float32),) * 2
-        # A ramp in the phase says only where the peak was centred. The steepest part goes first,
-        # so that no step between neighbours is wrapped.
+        # A phase ramp only reflects where the peak was centred. Remove most of it first, so that no
+        # difference between neighbours wraps.
         flat = np.where(inside, crystal, 0).astype(np.complex128)
         indices = np.indices(crystal.shape)
         ramp = [np.angle(_with_next(flat, axis).sum()) for axis in range(3)]
@@ -89,14 +91,14 @@ def _direction(name: str) -> NDArray[np.float64]:
 
 
 def _with_next(crystal: NDArray[Any], axis: int) -> NDArray[Any]:
-    """Its angle is the step in phase to the next voxel. It is 0 where either is outside."""
+    """Returns products whose angle is the phase step to the next voxel; 0 if either is outside."""
     products = np.roll(crystal, -1, axis) * crystal.conj()
     np.moveaxis(products, axis, 0)[-1] = 0
     return np.asarray(products)
 
 
 def _slope(crystal: NDArray[Any], axis: int) -> NDArray[np.float64]:
-    """In radians a voxel, from the neighbours inside. A dislocation's cut does not show."""
+    """Returns the phase gradient in radians per voxel, unaffected by a dislocation's branch cut."""
     products = _with_next(crystal, axis)
     counts = (products != 0).astype(float)
     steps = np.angle(products) * counts

@@ -1,6 +1,6 @@
-"""Layers that torch lacks.
+"""The layers of AutoPhaseNN that torch does not provide.
 
-Doubling is by matrix products, since torch's trilinear one has no deterministic gradient on CUDA.
+Upsampling uses matrix products, since torch's trilinear mode has no deterministic gradient on CUDA.
 """
 
 import torch
@@ -8,14 +8,14 @@ from torch import nn
 
 
 def _doubling(side: int) -> torch.Tensor:
-    """(2 × side, side): linear interpolation along one axis, with the corners aligned."""
+    """Returns the (2 × side, side) matrix of linear interpolation, with aligned corners."""
     lines = torch.eye(side)[None]
     doubled = nn.functional.interpolate(lines, scale_factor=2, mode="linear", align_corners=True)
     return doubled[0].T.contiguous()
 
 
 class Doubling(nn.Module):
-    """As nn.Upsample(scale_factor=2, mode="trilinear", align_corners=True), on cubes."""
+    """Equals nn.Upsample(scale_factor=2, mode="trilinear", align_corners=True), on cubes."""
 
     def __init__(self, side: int) -> None:
         super().__init__()
@@ -31,9 +31,9 @@ class Doubling(nn.Module):
 
 
 class DoubledOutput(nn.Conv3d):
-    """As `Doubling` and then a 3³ convolution to one channel, with that convolution's weights.
+    """Equals `Doubling` followed by a 3³ convolution to one channel, with the same weights.
 
-    Both are linear, so the channels can be mixed first, in an eighth of the voxels.
+    Both are linear, so the channels can be mixed first, on an eighth of the voxels.
     """
 
     def __init__(self, channels: int, side: int) -> None:
@@ -49,7 +49,7 @@ class DoubledOutput(nn.Conv3d):
         assert self.bias is not None
         values = cubes.permute(0, 2, 3, 4, 1).reshape(count, -1, channels)
         values = self.weight.reshape(channels, 27).T @ values.mT
-        # Each axis's tap goes beside its position.
+        # Put each axis's tap next to its position.
         values = values.view(count, 3, 3, 3, side, side, side).permute(0, 1, 4, 2, 5, 3, 6)
         values = values.reshape(-1, 3 * side) @ self.taps.T
         values = self.taps @ values.view(-1, 3 * side, 2 * side)
@@ -58,7 +58,7 @@ class DoubledOutput(nn.Conv3d):
 
 
 class Mixing(nn.Module):
-    """Adds a dense layer's view of the whole cube to each of its values."""
+    """A residual MLP over the whole flattened cube."""
 
     def __init__(self, values: int, hidden: int, leak: float) -> None:
         super().__init__()

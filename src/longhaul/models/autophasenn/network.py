@@ -1,4 +1,4 @@
-"""The network in its two designs, and its losses. Volumes are (n, z, y, x)."""
+"""The AutoPhaseNN network in its two designs, and its losses. Volumes are (n, z, y, x)."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from longhaul.models.autophasenn.physics import FarField
 from longhaul.models.autophasenn.recipes import peaks_in_corners
 from longhaul.models.autophasenn.settings import SIZE_MULTIPLE, AutoPhaseNNSettings
 from longhaul.models.autophasenn.steps import VALID
-from longhaul.models.own.losses import UsersLoss
+from longhaul.models.custom.losses import UsersLoss
 from longhaul.prepare.samples import MAGNITUDE, OBJECT
 from longhaul.shards import Dataset
 from longhaul.training.model import Model
@@ -21,17 +21,18 @@ SPACE = (1, 2, 3)
 TINY = 1e-20
 CHECKED_SAMPLES = 16
 CALIBRATION_SAMPLES = 256
-LEAST_SPREAD = 0.01
+MIN_SPREAD = 0.01
 
 PUBLISHED_LEAK = 0.01
 COMPACT_LEAK = 0.2
 MIXING_PER_WIDTH = 16
-# The compact design starts from a ball with a sharp edge and no phase. From a blur, training
-# learns to fake the edge with a shell of steep phase, which fits the magnitudes and is wrong.
+# The compact design is initialised to predict a sharp-edged ball with no phase. From a blur,
+# training learns to fake the edge with a shell of steep phase, which fits the magnitudes but is
+# wrong.
 BALL_RADIUS = 0.28  # of the crystal's box
 BALL_SLOPE_PER_PX = 2.0
 EDGE_GAIN = 4.0
-OUTPUT_START = 0.1
+OUTPUT_GAIN = 0.1
 
 
 class AutoPhaseNN(Model):
@@ -44,7 +45,7 @@ class AutoPhaseNN(Model):
         self._own_loss = None
         if not isinstance(settings.loss, str):
             self._own_loss, self.separable = UsersLoss(settings.loss, (MAGNITUDE,)), False
-        # Amplitude, then phase. Names and places are those in the authors' state dicts.
+        # decoder1 is the amplitude and decoder2 the phase, as in the authors' state dicts.
         self.encoder = self._encoder()
         self.decoder1, self.decoder2 = self._decoder(), self._decoder()
         self.physics = FarField(settings.size // 2)
@@ -52,10 +53,10 @@ class AutoPhaseNN(Model):
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
     def forward(self, magnitude: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Centred magnitudes to amplitude in [0, 1) and phase in (-π, π), of half the side."""
+        """Maps centred magnitudes to amplitude in [0, 1) and phase in (-π, π), at half the side."""
         amplitude, phase = self._logits(magnitude.float())
         amplitude, phase = amplitude.sigmoid(), math.pi * phase.tanh()
-        # Under the supervised loss, the truth keeps the outside empty.
+        # The supervised loss needs no support threshold, since the truth is zero outside.
         if self.settings.loss != "supervised":
             amplitude = amplitude * (amplitude >= self.settings.support)
         return amplitude, phase
@@ -67,7 +68,7 @@ class AutoPhaseNN(Model):
             found = self.physics(amplitude, phase)
             if VALID in batch:
                 found, measured = found * batch[VALID], measured * batch[VALID]
-            found, measured = self._scaled(found), self._scaled(measured)
+            found, measured = self.loss_inputs(self._scaled(found), self._scaled(measured))
             if self._own_loss:
                 return self._own_loss(found, measured)
             if self.settings.error == "l1":
@@ -86,7 +87,8 @@ class AutoPhaseNN(Model):
                 f"autophasenn needs a real {MAGNITUDE} and a complex {OBJECT}, but {found}. Check "
                 "the dataset's fields."
             )
-        # What would otherwise show only after the training. It is seldom so in just a few volumes.
+        # Catch now what would otherwise show only after training. It rarely affects just a few
+        # volumes.
         for row in range(0, len(train), len(train) // CHECKED_SAMPLES + 1):
             (volume,) = train.read([row], [MAGNITUDE])[MAGNITUDE]
             if volume.min() < 0 or not volume.any() or peaks_in_corners(volume):
@@ -101,7 +103,7 @@ class AutoPhaseNN(Model):
     ) -> torch.Tensor:
         truth = _middle(padded, self.settings.size // 2).to(torch.complex64)
         support = amplitude >= self.settings.support
-        # A truth that was multiplied by its support holds -0, whose angle is π.
+        # A truth that was multiplied by its support contains -0, whose angle is π.
         moduli, angles = truth.abs(), truth.angle() * (truth != 0)
         if self.settings.error == "l1":
             # As published, the mean is over the padded volume.
@@ -156,13 +158,13 @@ class AutoPhaseNN(Model):
 
 
 class CompactAutoPhaseNN(AutoPhaseNN):
-    """For minutes on a CPU. It sees only the middle quarter of each axis."""
+    """A small design that trains in minutes on a CPU. It sees the central quarter of each axis."""
 
     separable = True
 
     def __init__(self, settings: AutoPhaseNNSettings) -> None:
         super().__init__(settings)
-        # Parameters that no step changes, so that fine-tuning keeps what the weights rely on.
+        # Frozen parameters, so that fine-tuning keeps the statistics that the weights rely on.
         self.root_mean = nn.Parameter(torch.zeros((settings.size // 4,) * 3), requires_grad=False)
         self.root_spread = nn.Parameter(torch.zeros(()), requires_grad=False)
         side = settings.size // 2
@@ -171,7 +173,7 @@ class CompactAutoPhaseNN(AutoPhaseNN):
         self.ball: torch.Tensor
         self.register_buffer("ball", BALL_SLOPE_PER_PX * (BALL_RADIUS * side - radius_px), False)
         for decoder in (self.decoder1, self.decoder2):
-            decoder[-1].get_parameter("weight").data *= OUTPUT_START
+            decoder[-1].get_parameter("weight").data *= OUTPUT_GAIN
 
     def calibrate(self, train: Dataset) -> None:
         super().calibrate(train)
@@ -183,7 +185,7 @@ class CompactAutoPhaseNN(AutoPhaseNN):
         mean = roots.mean(0)
         self.root_mean.copy_(mean)
         # One sample, or copies of it, have no spread.
-        self.root_spread.copy_((roots - mean).square().mean().sqrt().clamp(min=LEAST_SPREAD))
+        self.root_spread.copy_((roots - mean).square().mean().sqrt().clamp(min=MIN_SPREAD))
 
     def _roots(self, magnitude: torch.Tensor) -> torch.Tensor:
         return _with_unit_power(_middle(magnitude, self.settings.size // 4).clamp(min=0)).sqrt()

@@ -1,4 +1,4 @@
-"""The physics layer: from a crystal to the magnitude of its far field, with gradients."""
+"""The physics layer: a differentiable map from a crystal to its far-field magnitude."""
 
 import math
 from typing import Any
@@ -8,10 +8,10 @@ from torch import nn
 
 
 class FarField(nn.Module):
-    """abs(fftshift(fftn(crystal))), for a crystal that is padded with zeros to twice its side.
+    """Computes abs(fftshift(fftn(crystal))), for a crystal zero-padded to twice its side.
 
     The transform is a real matrix product along each axis. That skips the padding and the shift,
-    and keeps clear of torch's complex kernels, which are slow on a CPU.
+    and avoids torch's complex kernels, which are slow on a CPU.
     """
 
     def __init__(self, side: int) -> None:
@@ -25,7 +25,8 @@ class FarField(nn.Module):
         self.register_buffer("transform", transform.float(), persistent=False)
 
     def forward(self, amplitude: torch.Tensor, phase: torch.Tensor) -> torch.Tensor:
-        """Float32 (n, s, s, s) twice, to (n, 2s, 2s, 2s) with the zero frequency at [s, s, s]."""
+        """Maps two float32 (n, s, s, s) to (n, 2s, 2s, 2s), with the zero frequency at [s, s,
+        s]."""
         count, side = len(amplitude), amplitude.shape[-1]
         values = torch.stack([amplitude * phase.cos(), amplitude * phase.sin()], 1)
         both = self.transform.flatten(0, 1)
@@ -38,7 +39,7 @@ class FarField(nn.Module):
 
 
 class _Modulus(torch.autograd.Function):
-    """As torch.hypot, whose gradient at zero is NaN. This one's is 0."""
+    """Like torch.hypot, but its gradient at zero is 0 instead of NaN."""
 
     @staticmethod
     def forward(context: Any, real: torch.Tensor, imaginary: torch.Tensor) -> torch.Tensor:

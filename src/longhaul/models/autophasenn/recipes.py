@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 About = Literal["brightest", "mass", "middle"]
 Size = tuple[int, ...]
 
-# A bound on the error of a transform in single precision, as a share of its largest value.
+# A bound on a single-precision FFT's error, as a fraction of its largest value.
 SINGLE_ERROR = 2e-6
 CORNERS_OVER_MIDDLE = 4
-WRAPPED_SHARE = 0.1
+WRAPPED_FRACTION = 0.1
 
 
 def centred(volume: NDArray[Any], size: Size, about: About = "middle") -> NDArray[Any]:
-    """A box of `size` whose middle is the voxel that `about` names. What it lacks is zero."""
+    """Returns a box of `size` centred on the voxel that `about` selects, padded with zeros."""
     taken, placed = [], []
     for centre, have, want in zip(_centre(volume, about), volume.shape, size, strict=True):
         start = centre - want // 2
@@ -45,21 +45,24 @@ def _centre(volume: NDArray[Any], about: About) -> Sequence[int]:
 def object_of(
     diffraction: NDArray[Any], ratios: Size, threshold: float, *, shifted: bool
 ) -> tuple[NDArray[np.complex64], float]:
-    """The object, zero where its modulus is under `threshold`; and its largest modulus.
+    """Returns the object, zeroed where its modulus is under `threshold`, and its largest modulus.
 
-    It is ifftn(ifftshift(diffraction)), ifftshifted again if `shifted`, on a grid that is `ratios`
-    times as coarse.
+    The object is ifftn(ifftshift(diffraction)), ifftshifted again if `shifted`, on a grid that is
+    `ratios` times as coarse.
     """
     for dtype in (np.complex64, np.complex128):
         with np.errstate(over="ignore", invalid="ignore"):
             crystal = _inverse(diffraction.astype(dtype, copy=False), ratios, shifted)
             modulus = np.abs(crystal)
         largest = float(modulus.max())
-        # One voxel more or less changes every magnitude, so a close call gets double precision.
-        doubt = SINGLE_ERROR * largest
-        if np.isfinite(largest) and not (threshold and np.abs(modulus - threshold).min() < doubt):
+        # One voxel more or less changes every magnitude, so redo a borderline case in double
+        # precision.
+        tolerance = SINGLE_ERROR * largest
+        if np.isfinite(largest) and not (
+            threshold and np.abs(modulus - threshold).min() < tolerance
+        ):
             break
-    # A product with zero would leave -0, whose phase is π.
+    # Multiplying by a mask would leave -0, whose phase is π.
     crystal = np.where(modulus < threshold, 0, crystal)
     with np.errstate(over="ignore"):
         return crystal.astype(np.complex64, copy=False), largest
@@ -76,7 +79,7 @@ def _inverse(diffraction: NDArray[Any], ratios: Size, shifted: bool) -> NDArray[
 
 
 def lies_in_corners(crystal: NDArray[Any]) -> bool:
-    """Whether it lies about index 0, and so would be in pieces once it is padded."""
+    """Returns whether the object is centred on index 0, so that padding would split it."""
     corners = middle = crystal
     for axis, side in enumerate(crystal.shape):
         near = np.arange(-(side // 4), side // 4 + 1)
@@ -85,18 +88,18 @@ def lies_in_corners(crystal: NDArray[Any]) -> bool:
 
 
 def peaks_in_corners(magnitude: NDArray[Any]) -> bool:
-    """Whether its peak is shared among the corners, as fftn leaves it."""
+    """Returns whether the peak is split among the corners, as fftn leaves it."""
     peak = np.unravel_index(magnitude.argmax(), magnitude.shape)
     wrapped = min(magnitude[-1, 0, 0], magnitude[0, -1, 0], magnitude[0, 0, -1])
     is_near = all((index + 1) % side < 3 for index, side in zip(peak, magnitude.shape, strict=True))
-    return is_near and bool(wrapped > WRAPPED_SHARE * magnitude[peak])
+    return is_near and bool(wrapped > WRAPPED_FRACTION * magnitude[peak])
 
 
 def magnitude_of(crystal: NDArray[np.complex64], size: Size) -> NDArray[np.float32]:
-    """abs(fftshift(fftn(...))) of the object, padded to `size`.
+    """Returns abs(fftshift(fftn(...))) of the object, padded to `size`.
 
-    Where the object lies changes only the phases, so just the box that holds it is transformed:
-    by matrices, which at these sizes beat an FFT.
+    The object's position affects only the phases, so only its bounding box is transformed. That
+    uses DFT matrices, which beat an FFT at these sizes.
     """
     support = crystal != 0
     if not support.any():
@@ -105,7 +108,7 @@ def magnitude_of(crystal: NDArray[np.complex64], size: Size) -> NDArray[np.float
     lines = support.any(axis=(1, 2)), plane.any(axis=1), plane.any(axis=0)
     box = crystal[tuple(slice(held[0], held[-1] + 1) for held in map(np.flatnonzero, lines))]
     deep, down, across = box.shape
-    # The last axis goes first, while the volume is small. The others take real matrices, which
+    # The last axis goes first, while the volume is small. The others use real matrices, which
     # halves their work.
     wave = _folded(_folded(box, 0), 1).reshape(-1, across) @ _forward(size[2])[:across]
     numbers = _waves(size[1], down) @ wave.view(np.float32).reshape(deep, down, -1)
@@ -114,7 +117,7 @@ def magnitude_of(crystal: NDArray[np.complex64], size: Size) -> NDArray[np.float
 
 
 def _folded(box: NDArray[np.complex64], axis: int) -> NDArray[np.complex64]:
-    """The sums of the planes that mirror each other, then -i times their differences."""
+    """Returns the sums of mirrored pairs of planes, then -i times their differences."""
     planes, half = box.swapaxes(0, axis), box.shape[axis] // 2
     sums, differences = planes + planes[::-1], (planes[:half] - planes[::-1][:half]) * -1j
     sums[len(planes) - half :] = differences
@@ -126,7 +129,7 @@ def _waves(size: int, held: int) -> NDArray[np.float32]:
     """(size, held): cosines for the sums of `_folded`, and sines for its differences."""
     places, half = np.arange(held) - (held - 1) / 2, held // 2
     angles = 2 * np.pi / size * np.outer(np.arange(size) - size // 2, places)
-    # A middle plane is its own mirror, and was added to itself.
+    # A central plane is its own mirror image, and was added to itself.
     cosines = np.cos(angles) * np.where(places, 1, 0.5)
     return np.hstack([cosines[:, : held - half], np.sin(angles[:, :half])], dtype=np.float32)
 

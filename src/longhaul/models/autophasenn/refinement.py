@@ -15,13 +15,13 @@ from longhaul.models.autophasenn.settings import Refinement
 
 Crystal = NDArray[np.complex64]
 
-# Two solutions whose object error is below this are the same crystal.
+# Two solutions whose object error is below this count as the same crystal.
 SAME_WITHIN = 0.02
-# A further start is a ball of this share of the box, with random phases. It first goes through one
-# long run of hybrid input-output, which gets past strain at which short ones stagnate.
+# A restart is a ball of this fraction of the box, with random phases. It begins with one long run
+# of hybrid input-output, which gets past strain at which short runs stagnate.
 BALL_DIAMETER, SEARCH_HIO = 0.75, 120
-# Meanwhile its support stays loose, since a tight one eats into a strained crystal. The blur is a
-# share of the box.
+# During that run the support stays loose, since a tight one erodes a strained crystal. The blur is
+# a fraction of the box.
 SEARCH_BLUR, SEARCH_THRESHOLD = 1 / 16, 0.1
 
 
@@ -31,19 +31,20 @@ def refine(
     settings: Refinement,
     valid: NDArray[np.bool_] | None = None,
 ) -> tuple[Crystal, NDArray[np.float64]]:
-    """The crystal, and its χ² at the start and after each iteration.
+    """Returns the refined crystal, and its χ² at the start and after each iteration.
 
-    The first support is where `start` is not zero. `magnitude` has its zero frequency centred.
-    Where it is not `valid`, the crystal's own far field is kept, and no misfit is counted.
+    The initial support is where `start` is nonzero. `magnitude` has its zero frequency centred.
+    Where it is not `valid`, the crystal's own far field is kept, and does not count towards χ².
     """
     measured = fft.ifftshift(magnitude)
     missing = np.nonzero(fft.ifftshift(~valid)) if valid is not None else (slice(0),)
     measured[missing] = 0
     energy = float(np.square(measured).sum(dtype=np.float64))
-    # Where the crystal lies changes no magnitude, so it goes in the corner.
+    # The crystal's position does not affect the magnitude, so put it in the corner.
     box = tuple(slice(n) for n in start.shape)
     crystal, support, chi2 = start, start != 0, []
-    # What hybrid input-output feeds back. Under error reduction that is the crystal itself.
+    # The input that hybrid input-output feeds back. None under error reduction, which uses the
+    # crystal.
     guess: Crystal | None = None
 
     def far_field() -> tuple[Crystal, NDArray[np.float32]]:
@@ -67,7 +68,7 @@ def refine(
         wave[missing] = unmeasured
         fitted = fft.ifftn(wave, overwrite_x=True) if is_hio else _cropped_ifft(wave, start.shape)
         if settings.shrink_every and number % settings.shrink_every == 0:
-            support = _shrunk(fitted[box], settings)
+            support = _shrink_wrap(fitted[box], settings)
         if is_hio:
             if guess is None:
                 guess = np.zeros_like(fitted)
@@ -81,7 +82,7 @@ def refine(
             total += aligned(crystal, total) if total.any() else crystal
             if number == len(schedule):
                 crystal = total / np.float32(len(averaged))
-                support = _shrunk(crystal, settings) if settings.shrink_every else support
+                support = _shrink_wrap(crystal, settings) if settings.shrink_every else support
     far_field()
     return crystal, np.array(chi2)
 
@@ -93,10 +94,10 @@ def best_of_starts(
     settings: Refinement,
     valid: NDArray[np.bool_],
 ) -> tuple[Crystal, float, float]:
-    """Solve again from random starts, until the solution of least χ² has been found twice.
+    """Restarts from random phases until the solution with the lowest χ² has been found twice.
 
-    One start may stagnate, at a χ² that looks good, on a mixture of the crystal and its twin.
-    Returns that solution, its χ², and its object error against the nearest of the others.
+    A single start may stagnate, at a good-looking χ², on a mixture of the crystal and its twin.
+    Returns the best solution, its χ², and its object error against the closest other one.
     """
     found, difference = [(first_chi2, first)], math.nan
     places = np.indices(first.shape) / (len(first) - 1) - 0.5
@@ -115,20 +116,20 @@ def best_of_starts(
     return found[0][1], found[0][0], difference
 
 
-def _shrunk(crystal: Crystal, settings: Refinement) -> NDArray[np.bool_]:
+def _shrink_wrap(crystal: Crystal, settings: Refinement) -> NDArray[np.bool_]:
     blurred = ndimage.gaussian_filter(np.abs(crystal), settings.blur_px, mode="constant")
     return np.asarray(blurred >= settings.threshold * blurred.max())
 
 
 def random_start(magnitude: NDArray[np.float32], random: np.random.Generator) -> Crystal:
-    """The whole box, with random phases and the energy that the magnitude implies."""
+    """Returns the whole box with random phases, at the energy that the magnitude implies."""
     shape = tuple(n // 2 for n in magnitude.shape)
     level = np.sqrt(np.square(magnitude).mean(dtype=np.float64) / np.prod(shape))
     return np.asarray(level * np.exp(2j * np.pi * random.random(shape)), np.complex64)
 
 
 def _padded_fft(crystal: Crystal, shape: tuple[int, ...]) -> Crystal:
-    """Axis by axis, which skips the rows that are known to be zero."""
+    """Transforms one axis at a time, which skips the rows that are known to be zero."""
     for axis, side in enumerate(shape):
         crystal = fft.fft(crystal, side, axis)
     return crystal

@@ -1,4 +1,4 @@
-"""How well a crystal fits a magnitude, and how near it is to the truth."""
+"""Metrics of a crystal: its fit to the measured magnitude, and its error against the truth."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from scipy import fft
 
 from longhaul.models.autophasenn.recipes import centred
 
-# The best shift is sought on grids of these steps, each about the best of the one before.
-# scikit-image's registration has one grid, and takes six times as long to be as fine on 64³.
+# The shift is searched on grids with these steps, each centred on the previous best. scikit-image's
+# registration uses one grid, and takes six times as long for this precision on 64³.
 SHIFT_STEPS_PX = (0.25, 0.05, 0.01)
 SHIFT_GRID = np.arange(-4, 5)
-# At the noise floor χ² only creeps, and which of two good solutions is lower is chance.
-RACE_TOLERANCE = 0.1
+# At the noise floor χ² falls very slowly, and which of two good solutions is lower is chance.
+CONVERGENCE_TOLERANCE = 0.1
 ERRORS = ("object_error", "amplitude_error", "phase_error_rad")
 
 
@@ -23,30 +23,31 @@ def chi2(found: NDArray[Any], measured: NDArray[Any]) -> float:
 
 
 def misfit(chi2: float, measured: NDArray[Any]) -> float:
-    """χ² over that of the best flat magnitude, which a single voxel would give.
+    """Returns χ² divided by that of the best flat magnitude, which a single voxel would give.
 
-    For a Bragg peak that is nearly χ² itself. For mere noise it is about 1, however low χ² is.
+    For a Bragg peak this is nearly χ² itself. For pure noise it is about 1, however low χ² is.
     """
     flat = float(measured.var(dtype=np.float64)) * measured.size / _energy(measured)
     return chi2 / max(flat, 1e-12) if flat else 1.0
 
 
 def best_gain(found: NDArray[Any], measured: NDArray[Any]) -> float:
-    """The factor on `found` that gives the lowest χ²."""
+    """Returns the factor on `found` that minimises χ²."""
     energy = _energy(found)
     return float((found * measured).sum(dtype=np.float64)) / energy if energy else 1.0
 
 
 def peak_offset_px(magnitude: NDArray[Any]) -> float:
-    """How far the brightest voxel is from the middle."""
+    """Returns the brightest voxel's distance from the centre."""
     peak = np.unravel_index(magnitude.argmax(), magnitude.shape)
     return float(np.linalg.norm(np.subtract(peak, np.array(magnitude.shape) // 2)))
 
 
 def overhang(magnitude: NDArray[Any]) -> float:
-    """The crystal's largest overlap with itself when moved by half the box, as a share of all.
+    """Returns the crystal's largest relative overlap with itself when shifted by half the box.
 
-    That is its autocorrelation on the box's faces: 0, but for noise, if it fits in half the box.
+    That is its autocorrelation on the box's faces, which is 0, up to noise, if it fits in half the
+    box.
     """
     intensity = np.square(magnitude, dtype=np.float64)
     stacks = (np.moveaxis(intensity, axis, 0) for axis in range(3))
@@ -54,13 +55,13 @@ def overhang(magnitude: NDArray[Any]) -> float:
     return float(max(np.abs(face).max() for face in faces) / intensity.sum())
 
 
-def race(ours: NDArray[Any], random: NDArray[Any]) -> dict[str, float]:
-    """Mean iterations until each start first has the χ² with which the random one ends.
+def iterations_to_converge(ours: NDArray[Any], random: NDArray[Any]) -> dict[str, float]:
+    """Counts the mean iterations until each start reaches the random start's final χ².
 
-    Both are χ² by (volume, iteration), from iteration 0. A start that never gets there counts as
-    one iteration more than were run.
+    Both arrays are χ² by (volume, iteration), from iteration 0. A start that never gets there
+    counts as one iteration more than were run.
     """
-    goal = random[:, -1:] * (1 + RACE_TOLERANCE)
+    goal = random[:, -1:] * (1 + CONVERGENCE_TOLERANCE)
     counts = [(np.minimum.accumulate(each, 1) > goal).sum(axis=1) for each in (ours, random)]
     return {
         "from_prediction": float(counts[0].mean()),
@@ -72,9 +73,10 @@ def race(ours: NDArray[Any], random: NDArray[Any]) -> dict[str, float]:
 
 
 def aligned(crystal: NDArray[Any], truth: NDArray[Any]) -> NDArray[np.complex64]:
-    """The crystal or its twin, with the shift and constant phase that bring it nearest `truth`.
+    """Returns the crystal or its twin, with the shift and constant phase that best match `truth`.
 
-    A magnitude fixes none of the three. The result has the shape of `truth`, which may be larger.
+    A magnitude determines none of the three. The result has the shape of `truth`, which may be
+    larger.
     """
     ours, theirs = fft.fftn(centred(crystal, truth.shape)), fft.fftn(truth)
     # The twin, conj(crystal(−r)), has the conjugate spectrum.
@@ -85,7 +87,7 @@ def aligned(crystal: NDArray[Any], truth: NDArray[Any]) -> NDArray[np.complex64]
 
 
 def _best_shift(cross: NDArray[Any]) -> tuple[complex, list[NDArray[Any]]]:
-    """The correlation at its peak, and for each axis the phase ramp that shifts by that much."""
+    """Returns the peak cross-correlation, and for each axis the phase ramp of that shift."""
     shift = np.array(np.unravel_index(np.abs(fft.ifftn(cross)).argmax(), cross.shape), float)
     for step_px in SHIFT_STEPS_PX:
         tried = shift[:, None] + step_px * SHIFT_GRID
@@ -102,8 +104,11 @@ def _best_shift(cross: NDArray[Any]) -> tuple[complex, list[NDArray[Any]]]:
 
 
 def errors(crystal: NDArray[Any], truth: NDArray[Any]) -> dict[str, float]:
-    """Of an aligned crystal: Σ|difference|² / Σ|truth|², the same of the amplitudes, and the
-    root mean square of the phase's error, weighted by the product of the amplitudes."""
+    """Returns an aligned crystal's errors.
+
+    They are Σ|difference|² / Σ|truth|², the same for the amplitudes, and the RMS phase error
+    weighted by the product of the amplitudes.
+    """
     ours, theirs = np.abs(crystal), np.abs(truth)
     inside = theirs > 0
     weights = (ours * theirs)[inside] + 1e-30

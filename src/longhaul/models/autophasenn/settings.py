@@ -6,10 +6,10 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from longhaul.models.autophasenn.steps import Centre
 from longhaul.models.settings import InferSettings, MixedInference, ModelSettings
-from longhaul.own.settings import BuiltIn, EitherLoss, OwnLoss
 from longhaul.prepare.samples import DIFFRACTION, INTENSITY, MAGNITUDE, OBJECT, Shapes
 from longhaul.prepare.step import Step, UnfitError, describe
 from longhaul.schema import Effect, Settings
+from longhaul.usercode.settings import BuiltIn, EitherLoss, UserLoss
 
 # The encoder ends at this fraction of the volume's side.
 SIZE_MULTIPLE = 16
@@ -20,9 +20,9 @@ LossName = Literal["unsupervised", "supervised"]
 
 
 class Refinement(Settings):
-    """`er` iterations, and then `cycles` times `hio` and `er`.
+    """`er` error-reduction iterations, then `cycles` cycles of `hio` hybrid input-output and `er`.
 
-    With `average`, the crystals that end so many of the last cycles are averaged, and `er` follow.
+    With `average: n`, the results of the last n cycles are averaged, and `er` iterations follow.
     """
 
     er: PositiveInt = 10
@@ -47,8 +47,8 @@ class Refinement(Settings):
 class CrystalInference(MixedInference):
     batch_size: Annotated[PositiveInt, Effect.ROUNDING] = 4
     refine: Refinement | None = None
-    # Where a crystal's truth is not known: its largest misfit to the magnitudes, and its largest
-    # object error against the nearest solution from another start.
+    # Limits for a crystal with no ground truth: on its misfit to the measured magnitudes, and on
+    # its difference from the nearest solution that another start gives.
     max_misfit: PositiveFloat = MAX_MISFIT
     max_difference: PositiveFloat = 0.15
 
@@ -74,10 +74,10 @@ class AutoPhaseNNSettings(ModelSettings):
     up: Literal["trilinear", "transposed"] = "trilinear"
     support: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
     scale: Literal["none", "peak", "energy"] = "none"
-    loss: Annotated[Annotated[LossName, BuiltIn] | OwnLoss, EitherLoss] = "unsupervised"
+    loss: Annotated[Annotated[LossName, BuiltIn] | UserLoss, EitherLoss] = "unsupervised"
     error: Literal["l1", "chi2"] = "l1"
 
-    def further_steps(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
+    def inference_steps(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
         is_sized = any(
             isinstance(step, Centre) or MAGNITUDE in {*step.writes} - {*step.reads}
             for step in steps

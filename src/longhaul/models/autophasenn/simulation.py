@@ -1,4 +1,4 @@
-"""Simulated crystals, saved as the published ones are: a complex diffraction volume a file."""
+"""Simulated crystals, saved like the published ones: one complex diffraction volume per file."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,11 +10,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from longhaul import durable
 from longhaul.models.autophasenn.crystals import crystal
-from longhaul.schema import Settings
+from longhaul.models.settings import Simulation
 from longhaul.store.arrays import save_npy
 
 if TYPE_CHECKING:  # Planning imports this module.
-    from longhaul.models.sweeps import Sweeps
+    from longhaul.models.resumable_batches import ResumableBatches
 
 CRYSTALS_AT_ONCE = 8
 NPY_HEADER_BYTES = 128
@@ -22,8 +22,8 @@ NPY_HEADER_BYTES = 128
 Diameter = Annotated[float, Field(ge=0.2, le=1)]
 
 
-class SimulatedCrystals(Settings):
-    """Stands for an archive with a member for each crystal."""
+class SimulatedCrystals(Simulation):
+    """Acts as an archive with a member for each crystal."""
 
     name: Literal["crystals"]
     count: Annotated[int, Field(ge=1, le=1_000_000)] = 1000
@@ -35,7 +35,7 @@ class SimulatedCrystals(Settings):
     @model_validator(mode="after")
     def _diameters_rise(self) -> Self:
         if self.diameter[0] > self.diameter[1]:
-            raise ValueError("has a diameter from more to less. Put the smaller one first")
+            raise ValueError("has a diameter range in descending order. Put the smaller one first")
         return self
 
     def volume(self, number: int) -> NDArray[np.complex64]:
@@ -44,7 +44,9 @@ class SimulatedCrystals(Settings):
         values = crystal(self.size, self.diameter, self.phase_rad, random)
         return np.fft.fftshift(np.fft.fftn(values)).astype(np.complex64)
 
-    def write(self, folder: Path, guard: Callable[[], None], sweeps: "Sweeps") -> list[Path]:
+    def write(
+        self, folder: Path, guard: Callable[[], None], batches: "ResumableBatches"
+    ) -> list[Path]:
         paths = [folder / f"crystal_{number:06}.npy" for number in range(self.count)]
 
         def write_missing(rows: slice) -> None:
@@ -52,5 +54,5 @@ class SimulatedCrystals(Settings):
                 if not durable.has_size(path, NPY_HEADER_BYTES + 8 * self.size**3):
                     save_npy(path, self.volume(number), guard)
 
-        sweeps.write_files("crystals", self.count, CRYSTALS_AT_ONCE, write_missing)
+        batches.write_files("crystals", self.count, CRYSTALS_AT_ONCE, write_missing)
         return paths

@@ -1,4 +1,5 @@
-"""The sweeps of an inference: predict each volume, refine it, and find the best constant."""
+"""The resumable passes of inference: predict each volume, refine it, and fit a constant
+baseline."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,12 +23,12 @@ from longhaul.models.autophasenn.scoring import (
 from longhaul.models.autophasenn.settings import CrystalInference, Refinement
 from longhaul.models.autophasenn.steps import VALID
 from longhaul.models.request import Request
-from longhaul.models.sweeps import Arrays, Computed
+from longhaul.models.resumable_batches import Arrays, Computed
 from longhaul.prepare.samples import MAGNITUDE, OBJECT
 from longhaul.shards import Dataset
 
 CRYSTAL = "crystal"
-# Strain lowers a peak, and so makes a crystal's density seem higher by up to about these factors.
+# Strain lowers the peak, which overestimates a crystal's density by up to about these factors.
 STRAIN_FACTORS = (1.0, 1.6, 2.5)
 
 Scored = dict[str, Any]
@@ -35,7 +36,7 @@ Scored = dict[str, Any]
 
 @dataclass(frozen=True)
 class Solver:
-    """Each sweep gives a `CRYSTAL`, its χ², and its errors where the truth is known."""
+    """Each pass returns a `CRYSTAL`, its χ², and its errors where the truth is known."""
 
     request: Request[CrystalInference]
     network: AutoPhaseNN
@@ -43,12 +44,14 @@ class Solver:
 
     @property
     def is_measured(self) -> bool:
-        """With no truth to compare them with, its crystals are judged by their misfit."""
+        """Whether there is no ground truth, so that crystals can only be checked by their
+        misfit."""
         return OBJECT not in self.volumes.fields
 
     @property
     def has_unknown_units(self) -> bool:
-        """Whether the network needs those of its training, which these volumes need not have."""
+        """Whether the network expects its training data's units, which these volumes may not
+        have."""
         is_further = self.request.splits is None
         return self.network.settings.scale == "none" and self.is_measured and is_further
 
@@ -70,15 +73,16 @@ class Solver:
             return _stacked([min(found, key=lambda scores: scores["chi2"]) for found in each])
 
         count, size = len(self.volumes), self.request.settings.batch_size
-        return self.request.sweeps.compute("predictions", count, size, make)
+        return self.request.batches.compute("predictions", count, size, make)
 
     def refined(self, settings: Refinement, predicted: Computed | None) -> Computed:
-        """From the predictions, or else from random starts."""
+        """Refines each volume from its prediction, or from a random start if `predicted` is
+        None."""
 
         def make(rows: slice) -> Arrays:
             (magnitude,) = self.magnitudes(rows)
             start = predicted.read(rows)[CRYSTAL][0] if predicted else np.zeros(())
-            # That includes a prediction with nothing in it.
+            # An all-zero prediction also gets a random start.
             if not start.any():
                 start = random_start(magnitude, np.random.default_rng(rows.start))
             start = start * (np.abs(start) >= self.network.settings.support * np.abs(start).max())
@@ -95,13 +99,14 @@ class Solver:
         if settings.volumes and not (predicted and self.is_measured):
             count = min(count, settings.volumes)
         name = "refinement" if predicted else "random_start"
-        return self.request.sweeps.compute(name, count, 1, make)
+        return self.request.batches.compute(name, count, 1, make)
 
     def constant_chi2(self) -> tuple[float, float]:
-        """The least mean χ² of one magnitude for all volumes: as it is, and with a gain for each.
+        """Returns the lowest mean χ² of one magnitude for all volumes, without and with a gain for
+        each.
 
-        The first is a weighted mean. The second is the leading singular vector of the volumes at
-        unit length. Their sum is very near it, and one step of power iteration refines that.
+        The first is a weighted mean. The second is the leading singular vector of the normalised
+        volumes. Their sum is very close to it, and one step of power iteration refines that.
         """
         count, shape = len(self.volumes), self.volumes.fields[MAGNITUDE].shape
         weighted, units, leading = np.zeros((3, *shape))
@@ -118,10 +123,10 @@ class Solver:
             for volume in self.magnitudes(rows).astype(np.float64):
                 leading[...] += volume * ((volume * units).sum() / np.square(volume).sum())
 
-        sweeps, size = self.request.sweeps, self.request.settings.batch_size
+        batches, size = self.request.batches, self.request.settings.batch_size
         totals = {"weighted": weighted, "units": units, "weights": weights}
-        sweeps.accumulate("constant", count, size, totals, add)
-        sweeps.accumulate("scaled_constant", count, size, {"leading": leading}, project)
+        batches.accumulate("constant", count, size, totals, add)
+        batches.accumulate("scaled_constant", count, size, {"leading": leading}, project)
         plain = np.square(weighted).sum() / weights
         scaled = np.square(leading).sum() / (leading * units).sum()
         return float(1 - plain / count), float(1 - scaled / count)
@@ -153,7 +158,7 @@ class Solver:
     ) -> Scored:
         valid = self.valid(row)
         gain = best_gain(found[valid], measured[valid])
-        # A network that learnt from scaled magnitudes does not know their size.
+        # A network trained on scaled magnitudes does not predict their absolute size.
         knows_size = self.network.settings.scale == "none" and not self.has_unknown_units
         used = np.float32(1 if knows_size else gain)
         error = chi2(found[valid] * used, measured[valid])
@@ -179,7 +184,7 @@ class Solver:
 
 
 def _density(magnitude: NDArray[Any]) -> float:
-    """The amplitude of the unstrained crystal that has this peak and this energy."""
+    """Returns the amplitude of the unstrained crystal that has this peak and this energy."""
     return float(np.square(magnitude, dtype=np.float64).mean() / magnitude.max())
 
 

@@ -1,4 +1,4 @@
-"""Preparation steps for Bragg diffraction volumes: the upsampling recipes, and a measurement's."""
+"""Preparation steps for Bragg volumes: upsampling, flat-field correction and centring."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -31,7 +31,7 @@ from longhaul.prepare.step import Context, Step, Transform, UnfitError, describe
 PUBLISHED_RATIOS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 2, 2), (2, 1, 2), (2, 2, 1))
 # Well below where float32 overflows and where NumPy refuses a mean.
 LARGEST_MAGNITUDE = 1e18
-# A further dataset that names no field takes the training's, and with it the upsampling.
+# An inference dataset with no `fields` inherits those of the training set, and its upsampling.
 IF_MEASURED = f"on a measured volume, and call that {INTENSITY} or {MAGNITUDE} under `fields`"
 # Fields that `centre` adds: which voxels of the magnitude were measured; how many (frames, rows,
 # columns) went into each; and how many frames, and pixels of the other frames, were left out.
@@ -50,7 +50,7 @@ Triple = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt], BeforeValidator
 class Upsample(Step):
     """Raise the oversampling of a complex diffraction volume, by padding its object."""
 
-    # What a recipe means by a setting that is left out.
+    # Each recipe's defaults.
     DEFAULTS: ClassVar[dict[str, dict[str, Any]]] = {
         "noisy": {"threshold": 0.1, "noise": "fixed"},
         "defect_free": {"crop": 40, "object_at": "corner"},
@@ -163,7 +163,7 @@ class Upsample(Step):
                 small *= 1 / largest
             magnitude = recipes.magnitude_of(small, self.size)
             if self.noise != "none":
-                # Words of one length, so that no two samples can spell the same seed.
+                # Fixed-width words, so that no two samples get the same seed.
                 words = np.array([self.seed, identity, copy, epoch], "<u8").view("<u4")
                 magnitude = poisson(magnitude, np.random.Generator(np.random.SFC64(words)))
             pairs.append((magnitude, recipes.centred(small, self.size)))
@@ -300,13 +300,13 @@ def _thrice_unless_auto(value: Any) -> Any:
 class Centre(Step):
     """Bin and crop a measured volume to `size` about its Bragg peak, and give its magnitude.
 
-    Where nothing was measured, the magnitude is only a guess for the network to start from.
+    Voxels that were not measured are interpolated, and marked in the field `valid`.
     """
 
     step: Literal["centre"] = "centre"
     size: Triple = (64, 64, 64)
     about: recipes.About = "brightest"
-    # Along an axis that has 0, it is found from the fringes.
+    # 0 chooses that axis's factor from the spacing of the fringes.
     bin: Annotated[
         tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt], BeforeValidator(_thrice_unless_auto)
     ] = (0, 0, 0)
@@ -352,13 +352,13 @@ class Centre(Step):
             intensity[~sample[VALID]], counts = np.nan, {name: sample[name] for name in counts}
         peak = binning.peak_of(intensity, self.about)
         found: tuple[int, ...] = (1, 1, 1)
-        # A known crystal lies on the grid of the volume as it is.
+        # A ground-truth object is on the unbinned grid, so such a sample is not binned.
         if not all(self.bin) and OBJECT not in sample:
             found = binning.binning_for(intensity, peak, self.size)
         factors = tuple(stated or own for stated, own in zip(self.bin, found, strict=True))
         box = binning.binned(intensity, peak, factors, self.size)
         return counts | {
-            MAGNITUDE: np.sqrt(binning.bridged(box)),
+            MAGNITUDE: np.sqrt(binning.interpolate_gaps(box)),
             VALID: ~np.isnan(box),
             BINNING: np.multiply(factors, sample.get(BINNING, 1)),
         }
@@ -397,7 +397,9 @@ class Centre(Step):
 def _require_counts(volume: NDArray[Any]) -> None:
     _require_volume(INTENSITY, volume.shape)
     if volume.dtype.kind == "c":
-        raise UnfitError(f"{INTENSITY} is complex, as no counts are. Call the field {DIFFRACTION}")
+        raise UnfitError(
+            f"{INTENSITY} is complex, but counts must be real. Call the field {DIFFRACTION}"
+        )
 
 
 def _require_volume(field: str, shape: tuple[int, ...]) -> None:

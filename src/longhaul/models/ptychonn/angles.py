@@ -1,4 +1,4 @@
-"""Phase as an angle: unwrapping it, and integrating its slopes."""
+"""Phase unwrapping, and integrating a phase from its gradients."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from scipy import fft, ndimage
 
 Mask = NDArray[np.bool_]
 
-# Unit vectors of an image's phases that average to this length lie within about a radian.
+# The mean resultant length at which an image's phases lie within about a radian.
 CONCENTRATED = 0.6
 
 
@@ -17,12 +17,12 @@ def wrapped(phase: NDArray[Any]) -> NDArray[Any]:
 
 
 def is_concentrated(values: NDArray[Any]) -> bool:
-    """Whether complex values have much the same phase."""
+    """Returns whether complex values have roughly the same phase."""
     return bool(abs(values.sum()) >= CONCENTRATED * np.abs(values).sum())
 
 
 def unwrapped(image: NDArray[Any]) -> NDArray[np.float32]:
-    """The phase of a complex image, with no jumps of 2π and about its mean. NaN stays NaN."""
+    """Returns a complex image's unwrapped phase, centred on its mean. NaN stays NaN."""
     known = np.isfinite(image)
     mean = np.angle(image[known].sum(dtype=np.complex128))
     phase = np.angle(image * np.exp(-1j * mean))
@@ -39,10 +39,11 @@ def unwrapped(image: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def integrated(down: NDArray[Any], across: NDArray[Any], known: Mask) -> NDArray[np.float64]:
-    """The phase whose steps to the next row and column best fit these, up to a constant an island.
+    """Returns the phase whose row and column differences best fit `down` and `across`.
 
-    All are of one shape. It is weighted least squares, by conjugate gradients with the cosine
-    transform as the preconditioner (Ghiglia and Romero, 1994).
+    All arrays have one shape. The result is defined up to a constant for each connected region of
+    `known`. It is weighted least squares, solved by conjugate gradients with the cosine transform
+    as the preconditioner (Ghiglia and Romero, 1994).
     """
     from scipy.sparse.linalg import LinearOperator, cg
 
@@ -51,20 +52,20 @@ def integrated(down: NDArray[Any], across: NDArray[Any], known: Mask) -> NDArray
     eigenvalues = np.add.outer(rows, columns)
     eigenvalues[0, 0] = np.inf
 
-    def pulled(*steps: NDArray[Any]) -> NDArray[Any]:
-        pulls = (np.where(pair, step, 0.0) for pair, step in zip(pairs, steps, strict=True))
-        first, second = (np.diff(x, axis=n, prepend=0, append=0) for n, x in enumerate(pulls))
+    def divergence(*steps: NDArray[Any]) -> NDArray[Any]:
+        gradients = (np.where(pair, step, 0.0) for pair, step in zip(pairs, steps, strict=True))
+        first, second = (np.diff(x, axis=n, prepend=0, append=0) for n, x in enumerate(gradients))
         return np.asarray(-first - second).ravel()
 
     def laplacian(phase: NDArray[Any]) -> NDArray[Any]:
-        return pulled(*(np.diff(phase.reshape(known.shape), axis=axis) for axis in (0, 1)))
+        return divergence(*(np.diff(phase.reshape(known.shape), axis=axis) for axis in (0, 1)))
 
-    def solved_unmasked(pulls: NDArray[Any]) -> NDArray[Any]:
-        return np.asarray(fft.idctn(fft.dctn(pulls.reshape(known.shape)) / eigenvalues)).ravel()
+    def solved_unmasked(gradients: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(fft.idctn(fft.dctn(gradients.reshape(known.shape)) / eigenvalues)).ravel()
 
     matrix, inverse = (
         LinearOperator((known.size,) * 2, each, dtype=float)
         for each in (laplacian, solved_unmasked)
     )
-    phase, _ = cg(matrix, pulled(down[:-1], across[:, :-1]), rtol=1e-5, maxiter=300, M=inverse)
+    phase, _ = cg(matrix, divergence(down[:-1], across[:, :-1]), rtol=1e-5, maxiter=300, M=inverse)
     return np.asarray(phase).reshape(known.shape)

@@ -1,6 +1,6 @@
-"""Images placed in a scan's coordinates, and the patches that lie in them.
+"""Places images and patches in a scan's coordinates.
 
-A position is (row, column), rounded to the nearest pixel. It lies under pixel size // 2 of its
+A position is (row, column), rounded to the nearest pixel. It corresponds to pixel size // 2 of its
 patch, which is where a centred Fourier transform has its origin.
 """
 
@@ -28,7 +28,7 @@ def _corners(positions: NDArray[np.float64], size: Size) -> NDArray[np.int64]:
 
 
 def central(patches: Patches, size: Size) -> Patches:
-    """The `size` pixels about the centre of patches (…, rows, columns)."""
+    """Crops patches (…, rows, columns) to the central `size` pixels."""
     top, left = np.array(patches.shape[-2:]) // 2 - np.array(size) // 2
     return patches[..., top : top + size[0], left : left + size[1]]
 
@@ -42,7 +42,7 @@ class Canvas:
 
     @classmethod
     def around(cls, positions: NDArray[np.float64], size: Size) -> Self:
-        """The smallest canvas that holds a patch at each of the positions (n, 2)."""
+        """Returns the smallest canvas that holds a patch at each of the positions (n, 2)."""
         corners = _corners(positions, size)
         (top, left), (bottom, right) = corners.min(axis=0), corners.max(axis=0) + size
         return cls((int(top), int(left)), (int(bottom - top), int(right - left)))
@@ -56,18 +56,23 @@ class Canvas:
         return np.asarray(((corners >= 0) & (corners + size <= self.shape)).all(axis=1))
 
     def covered(self, positions: NDArray[np.float64], size: Size) -> NDArray[np.bool_]:
-        """The pixels under a patch at any of the positions. Patches may overhang the canvas."""
+        """Returns a mask of the pixels under any patch. Patches may overhang the canvas."""
         mask = np.zeros(self.shape, bool)
         for window in self.windows(positions, size):
             mask[tuple(slice(max(w.start, 0), max(w.stop, 0)) for w in window)] = True
         return mask
 
-    def take(self, image: NDArray[Any], lying_on: "Canvas", fill: float = 0) -> NDArray[Any]:
-        """This canvas's part of an image that lies on another; `fill` where that has none."""
+    def take(self, image: NDArray[Any], source_canvas: "Canvas", fill: float = 0) -> NDArray[Any]:
+        """Copies an image from `source_canvas` onto this one, with `fill` where they do not
+        overlap."""
         taken = np.full(self.shape, fill, image.dtype)
-        low = np.maximum(self.origin, lying_on.origin)
-        high = np.minimum(np.add(self.origin, self.shape), np.add(lying_on.origin, lying_on.shape))
+        low = np.maximum(self.origin, source_canvas.origin)
+        high = np.minimum(
+            np.add(self.origin, self.shape), np.add(source_canvas.origin, source_canvas.shape)
+        )
         high = np.maximum(high, low)
         here = tuple(map(slice, low - self.origin, high - self.origin))
-        taken[here] = image[tuple(map(slice, low - lying_on.origin, high - lying_on.origin))]
+        taken[here] = image[
+            tuple(map(slice, low - source_canvas.origin, high - source_canvas.origin))
+        ]
         return taken

@@ -1,4 +1,4 @@
-"""Iterative reconstruction by cdtools: its model FancyPtycho, fitted by its Adam."""
+"""Iterative reconstruction with cdtools, using its FancyPtycho model and Adam reconstructor."""
 
 import importlib.util
 import math
@@ -14,15 +14,15 @@ from longhaul.errors import LonghaulError
 from longhaul.models.ptychonn.canvas import Canvas
 
 BATCH_FRAMES = 16
-# It falls along a cosine, so that the result does not keep the noise of the last batches.
+# Decays along a cosine, so that the result does not keep the noise of the last batches.
 LEARNING_RATE = 0.03
-# Positions move so many times as fast, once the object has some structure to place them by.
-POSITION_SPEED = 10.0
-POSITIONS_FROM_SHARE = 0.1
-# cdtools rounds a window's place down, where longhaul takes the nearest pixel. With positions
-# this much further on, and the probe this much further back, the two models are the same.
+# The positions' learning rate factor. They start to move once the object has some structure.
+POSITION_LR_FACTOR = 10.0
+POSITIONS_FROM_FRACTION = 0.1
+# cdtools rounds a window's position down, and longhaul to the nearest pixel. Shifting positions
+# forwards and the probe backwards by this much makes the two models equal.
 HALF_PX = 0.5
-# Short of the next pixel, even in float32.
+# Stays below the next pixel, even in float32.
 ALMOST_ONE_PX = 0.99
 MISSING = -1.0
 
@@ -39,15 +39,15 @@ def solve(
     device: torch.device | str,
     between_passes: Callable[[], None],
 ) -> tuple[NDArray[np.complex64], NDArray[np.complex64], NDArray[np.float64]]:
-    """The image, the probe and the positions that explain the frames.
+    """Reconstructs a scan, and returns the object, the probe and the positions.
 
-    `counts` and `valid` are (n, rows, columns), `positions` (n, 2) in pixels, and `probe` is
-    (modes, rows, columns), at any scale. Frames and probes are centred. The image lies on the
-    canvas around the given positions, and no refined position's window leaves it.
+    `counts` and `valid` are (n, rows, columns), `positions` is (n, 2) in pixels, and `probe` is
+    (modes, rows, columns), at any scale. Frames and probes are centred. The object is on the canvas
+    around the given positions, and refined positions keep their windows inside it.
     """
     if not importlib.util.find_spec("cdtools"):
         raise LonghaulError(
-            "The engine cdtools needs longhaul's extra `cdtools`, which is not there. Install it: "
+            "The engine cdtools needs longhaul's extra `cdtools`, which is missing. Install it: "
             f"{sys.executable} -m pip install cdtools-py"
         )
     from cdtools.reconstructors import AdamReconstructor
@@ -71,14 +71,16 @@ def solve(
         measured = np.where(valid[frames], counts[frames].clip(min=0), np.float32(MISSING))
         return [index, translations[index]], torch.as_tensor(measured, device=device)
 
-    fitting = AdamReconstructor(model, None, lr_factors={"translation_offsets": POSITION_SPEED})
-    fitting.optimizer.register_step_post_hook(keep_on_canvas)
+    reconstructor = AdamReconstructor(
+        model, None, lr_factors={"translation_offsets": POSITION_LR_FACTOR}
+    )
+    reconstructor.optimizer.register_step_post_hook(keep_on_canvas)
     for number in range(passes):
-        offsets.requires_grad = refine_positions and number >= POSITIONS_FROM_SHARE * passes
+        offsets.requires_grad = refine_positions and number >= POSITIONS_FROM_FRACTION * passes
         order = np.random.default_rng([seed, number]).permutation(len(counts))
         batches = map(batch, np.array_split(order, math.ceil(len(order) / BATCH_FRAMES)))
         rate = LEARNING_RATE * (1 + math.cos(math.pi * number / passes)) / 2
-        for _ in fitting.optimize(
+        for _ in reconstructor.optimize(
             1, lr=rate, custom_data_loader=batches, thread=False, calculation_width=BATCH_FRAMES
         ):
             between_passes()
@@ -92,7 +94,7 @@ def solve(
 
 
 def _model(probe: NDArray[np.complex64], canvas: Canvas, frames: int) -> Any:
-    """Its lengths are in pixels. It fits no background, and no flux for each frame."""
+    """Builds a model with lengths in pixels, and with no fitted background or per-frame flux."""
     from cdtools.models import FancyPtycho
     from cdtools.tools.losses import amplitude_mse
 
@@ -109,7 +111,7 @@ def _model(probe: NDArray[np.complex64], canvas: Canvas, frames: int) -> Any:
     )
     model.background.requires_grad = model.weights.requires_grad = False
 
-    # Its own mask is one for all frames.
+    # cdtools has one mask for all frames, so derive a per-frame mask from the data.
     def loss(measured: torch.Tensor, simulated: torch.Tensor, mask: None) -> Any:
         return amplitude_mse(measured, simulated, mask=measured != MISSING, use_sum=True)
 
@@ -120,13 +122,13 @@ def _model(probe: NDArray[np.complex64], canvas: Canvas, frames: int) -> Any:
 def _scale(
     counts: NDArray[np.float32], valid: NDArray[np.bool_], probe: NDArray[np.complex64]
 ) -> float:
-    """The factor with which the probe, on a clear object, gives the mean counts."""
+    """Returns the factor at which the probe, through an empty object, gives the mean counts."""
     mean = counts.sum(axis=0, where=valid, dtype=np.float64) / valid.sum(axis=0).clip(min=1)
     return float(np.sqrt(mean.clip(min=0).sum() / np.square(np.abs(probe), dtype=np.float64).sum()))
 
 
 def _shifted(probe: NDArray[Any], by_px: float) -> NDArray[np.complex64]:
-    """Down and across."""
+    """Shifts a probe by `by_px` along both axes."""
     frequencies = np.add.outer(*map(np.fft.fftfreq, probe.shape[-2:]))
     ramp = np.exp(-2j * np.pi * by_px * frequencies)
     return np.fft.ifft2(np.fft.fft2(probe) * ramp).astype(np.complex64)

@@ -1,20 +1,21 @@
-"""Random objects by the dead leaves model: shapes of many sizes that cover one another."""
+"""Random objects from the dead leaves model: shapes of many sizes that occlude one another."""
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-# A leaf's radius, as a share of a frame's side. Each octave of sizes covers about the same area.
+# A leaf's radius, as a fraction of a frame's side. Each octave of sizes covers about equal area.
 RADII = (0.012, 0.4)
 COVERINGS = 2.5
 PHASE_RAD = (0.5, 2.0)
-MOST_ABSORPTION = 0.35
+MAX_ABSORPTION = 0.35
 BLUR_PX = (0.5, 1.2)
 
 
 def dead_leaves(side: int, frame_px: int, random: np.random.Generator) -> NDArray[np.complex64]:
-    """(side, side): ellipses and bars of one material, each with a thickness of its own."""
-    smallest, largest = (max(share * frame_px, 1.5) for share in RADII)
+    """Returns a complex (side, side) object: ellipses and bars of one material, of varied
+    thickness."""
+    smallest, largest = (max(fraction * frame_px, 1.5) for fraction in RADII)
     smallest *= random.uniform(1, 3)
     # Half of the objects have only two thicknesses, as test patterns and circuits do.
     is_binary = random.random() < 0.5
@@ -40,7 +41,7 @@ def dead_leaves(side: int, frame_px: int, random: np.random.Generator) -> NDArra
         thickness[window][inside] = random.integers(2) if is_binary else random.random()
         covered += inside.sum()
     thickness = ndimage.gaussian_filter(thickness, random.uniform(*BLUR_PX))
-    # Programs differ in the sign of the phase that matter gives.
+    # Programs differ in their sign convention for the phase.
     phase = random.choice((-1, 1)) * random.uniform(*PHASE_RAD) * (thickness - thickness.mean())
-    amplitude = 1 - random.uniform(0, MOST_ABSORPTION) * thickness
+    amplitude = 1 - random.uniform(0, MAX_ABSORPTION) * thickness
     return np.asarray(amplitude * np.exp(1j * phase), np.complex64)

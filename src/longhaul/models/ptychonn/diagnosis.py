@@ -1,4 +1,4 @@
-"""What short trials say of a scan's axes and scale, in words that name the cure."""
+"""Diagnoses wrong scan axes or scale from short trial reconstructions, and says how to fix them."""
 
 from collections.abc import Mapping
 
@@ -9,24 +9,24 @@ from longhaul.models.ptychonn.orientations import (
     AS_STATED,
     REVERSED,
     Orientation,
-    in_words,
+    format_orientation,
     reversal,
 )
 from longhaul.models.ptychonn.pie import Estimate
 from longhaul.models.ptychonn.probes import brightness, refocused
 from longhaul.models.ptychonn.search import Search
 
-# Trials whose misfits are within this factor and this much of each other cannot be told apart.
+# Trials whose misfits are within this factor and margin of each other are tied.
 TIE_FACTOR, TIE_MARGIN = 1.25, 0.02
-# A trial that leaves more than this unexplained has found nothing.
-HOPELESS = 0.75
+# A trial with a higher misfit than this has failed.
+FAILED_MISFIT = 0.75
 SCALES = (0.7, 0.85, 1.18, 1.4)
-# Another scale has to leave this share of the misfit or less, and to gain this much.
+# Another scale wins only if its misfit is at most this factor of the current, less this margin.
 BETTER_SCALE_FACTOR, BETTER_SCALE_MARGIN = 0.75, 0.0025
-# Refined positions that are stretched by more than this began at the wrong scale.
-MOST_STRETCH = 0.05
-# Of a probe's light, within the middle three quarters of its window. An even one has 0.56 there.
-LEAST_INSIDE = 0.7
+# If refinement stretches the positions by more than this, their scale was wrong.
+MAX_STRETCH = 0.05
+# The least fraction of a probe's intensity in the central 3/4 of its window. A flat probe has 0.56.
+MIN_INSIDE_FRACTION = 0.7
 
 CAUSES = (
     "a near-field scan; a wrong geometry, or a wrong `unit` or `axes` of the positions; a wrong "
@@ -35,15 +35,15 @@ CAUSES = (
 )
 
 
-def leaders(misfits: Mapping[Orientation, float]) -> list[Orientation]:
-    """The orientations that may be right. That is the stated one, unless it is clearly not."""
+def best_orientations(misfits: Mapping[Orientation, float]) -> list[Orientation]:
+    """Returns the orientations that may be right: the stated one, unless it is clearly worse."""
     best = min(misfits.values())
     tied = [each for each in misfits if misfits[each] <= TIE_FACTOR * best + TIE_MARGIN]
-    return [AS_STATED] if AS_STATED in tied or best > HOPELESS else tied
+    return [AS_STATED] if AS_STATED in tied or best > FAILED_MISFIT else tied
 
 
-def about_axes(found: list[Orientation], *, has_probe: bool) -> str:
-    """For leaders that are not the stated orientation."""
+def axes_problem(found: list[Orientation], *, has_probe: bool) -> str:
+    """Returns the error message for when the best orientations do not include the stated one."""
     if found == [REVERSED]:
         return (
             "the frames fit the probe only with both of the scan's axes reversed. Either the "
@@ -57,22 +57,28 @@ def about_axes(found: list[Orientation], *, has_probe: bool) -> str:
     )
     return (
         "the frames do not fit the positions as the (row, column) that they are stated to be. Set "
-        f"the positions' `axes` to give {' or '.join(map(in_words, found))}"
+        f"the positions' `axes` to give {' or '.join(map(format_orientation, found))}"
         + undecided
         * (len(found) > 1)
     )
 
 
-def about_scale(search: Search, estimate: Estimate, misfit: float) -> str | None:
-    """Positions of the wrong scale nearly fit, with a defocus and a picture of the wrong scale."""
-    light = brightness(estimate.probe)
-    if central(light, tuple(3 * n // 4 for n in light.shape)).sum() < LEAST_INSIDE * light.sum():
+def scale_problem(search: Search, estimate: Estimate, misfit: float) -> str | None:
+    """Returns an error message if the probe overflows its window, or the positions' scale is off.
+
+    Positions at the wrong scale can nearly fit, with a defocused probe and a magnified image.
+    """
+    intensity = brightness(estimate.probe)
+    if (
+        central(intensity, tuple(3 * n // 4 for n in intensity.shape)).sum()
+        < MIN_INSIDE_FRACTION * intensity.sum()
+    ):
         return (
             "the frames fit only a probe that overflows its window, as those of a near-field scan "
             "do. Only far-field scans can be imaged: check the geometry, and any bin step"
         )
     scale = _stretch(estimate)
-    if abs(scale - 1) <= MOST_STRETCH:
+    if abs(scale - 1) <= MAX_STRETCH:
         is_in_doubt = misfit > BETTER_SCALE_MARGIN
         scale = _best_scale(search.at(estimate.positions), estimate, misfit) if is_in_doubt else 1
     if scale == 1:
@@ -89,13 +95,16 @@ def _stretch(estimate: Estimate) -> float:
 
 
 def _best_scale(search: Search, estimate: Estimate, misfit: float) -> float:
-    """Each trial starts from the estimate, magnified. From nothing, a narrow scan would win."""
+    """Tries other scales.
+
+    Each starts from the magnified estimate, or the narrowest scan would win.
+    """
     scales, search = (1.0, *SCALES), search.starting_from(estimate.image, estimate.canvas)
     trials = {
         scale: search.magnified(scale).cross_validated(each)
         for scale, each in zip(scales, refocused(estimate.probe, scales), strict=True)
     }
-    # At a low dose, a wider scan fits its own frames better, and a narrower one the others.
+    # At low dose, a wider scan fits its training frames better, and a narrower one the held-out.
     better = [
         scale
         for scale in SCALES

@@ -1,6 +1,6 @@
 """Far-field diffraction in torch: from an object and a probe to a batch of frames.
 
-In here a frame has its zero frequency in the corner, and holds √counts. Transforms are orthonormal.
+In this module a frame holds √counts, with its zero frequency in the corner. FFTs are orthonormal.
 """
 
 import math
@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 Indices = NDArray[np.int64]
-# A magnitude cannot be negative, so this marks a pixel that measured nothing.
+# A magnitude cannot be negative, so this marks a missing pixel.
 MISSING = -1.0
 
 
 def magnitudes_of(counts: NDArray[Any], valid: NDArray[np.bool_] | None) -> torch.Tensor:
-    """From centred frames (n, rows, columns)."""
+    """Converts centred counts (n, rows, columns) to float32 magnitudes in this module's layout."""
     roots = np.sqrt(counts.astype(np.float32).clip(min=0))
     if valid is not None:
         roots[~valid] = MISSING
@@ -27,20 +27,23 @@ def magnitudes_of(counts: NDArray[Any], valid: NDArray[np.bool_] | None) -> torc
 
 
 def filled(values: NDArray[Any], gaps: NDArray[np.bool_]) -> NDArray[Any]:
-    """Each pixel in a gap takes the value of the nearest that is not."""
+    """Fills each pixel in `gaps` with the nearest value outside them."""
     nearest = ndimage.distance_transform_edt(gaps, return_distances=False, return_indices=True)
     return np.asarray(values[tuple(nearest)])
 
 
 def is_in_corners(mean_frame: NDArray[Any]) -> bool:
-    """Whether the frames that were taken for centred had their beam in the corners instead."""
+    """Returns whether frames that were assumed to be centred had their beam in the corners."""
     middle = tuple(slice(n // 4, n - n // 4) for n in mean_frame.shape)
     return bool(mean_frame[middle].sum() > 1.5 * np.fft.fftshift(mean_frame)[middle].sum())
 
 
 @dataclass(frozen=True)
 class Frames:
-    """Measured frames, wherever they lie. `read` gives their magnitudes by their numbers."""
+    """A view of measured frames, in memory or on disk.
+
+    `read` returns magnitudes by frame number.
+    """
 
     read: Callable[[Indices], torch.Tensor]
     numbers: Indices
@@ -71,7 +74,7 @@ class Frames:
 
 
 def validity(magnitudes: torch.Tensor) -> torch.Tensor:
-    """1 at a valid pixel, and 0 at a missing one. Arithmetic is faster than a comparison."""
+    """Returns 1 at valid pixels and 0 at missing ones. Arithmetic is faster than a comparison."""
     return magnitudes.clamp(max=0).add_(1)
 
 
@@ -81,7 +84,7 @@ def power(waves: torch.Tensor) -> torch.Tensor:
 
 
 def over_modes(values: torch.Tensor) -> torch.Tensor:
-    """The sum of (n, modes, rows, columns) over its modes."""
+    """Sums (n, modes, rows, columns) over the modes."""
     return values[:, 0] if values.shape[1] == 1 else values.sum(1)
 
 
@@ -96,7 +99,7 @@ def near_field(spectra: torch.Tensor) -> torch.Tensor:
 
 
 def phase_ramps(shifts: NDArray[np.float64], like: torch.Tensor) -> torch.Tensor:
-    """(n, 1, rows, columns): the factors of a far field that move its wave by shifts (n, 2)."""
+    """Returns (n, 1, rows, columns) Fourier-space factors that shift a wave by `shifts` (n, 2)."""
     down, across = (
         torch.from_numpy(
             np.exp(-2j * math.pi * np.outer(shifts[:, axis], np.fft.fftfreq(side)))

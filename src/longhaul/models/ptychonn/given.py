@@ -1,4 +1,4 @@
-"""A probe or an object that the user gives: a plain array, or another program's product."""
+"""Reads a user-supplied probe or object: a plain array, or another program's reconstruction."""
 
 import math
 from dataclasses import dataclass
@@ -10,29 +10,32 @@ from numpy.typing import NDArray
 from longhaul.formats.arrays import Array
 from longhaul.formats.members import ArrayRef, Files
 from longhaul.formats.products import Product, open_product
-from longhaul.prepare.geometry import SAME_WITHIN, Geometry
+from longhaul.prepare.geometry import RELATIVE_TOLERANCE, Geometry
 from longhaul.prepare.origin import GEOMETRY_TOLERANCE
 from longhaul.prepare.step import UnfitError, describe
 
 # A longer stack is frames, or has its axes in another order.
-MOST_MODES = 32
+MAX_MODES = 32
 
 
 @dataclass(frozen=True)
 class PlacedImage:
     values: NDArray[Any]  # (rows, columns)
-    # The position of pixel [0, 0], as (row, column) in pixels. It need not be whole.
+    # The position of pixel [0, 0], as (row, column) in pixels. It may be fractional.
     origin: tuple[float, float] = (0.0, 0.0)
     pixel_size_m: float | None = None  # if the file states it, and the pixels are square
 
 
 def probe_shape(ref: ArrayRef, files: Files) -> tuple[int, ...] | None:
-    """(rows, columns), or None while the file is not at hand."""
+    """Returns (rows, columns), or None if the file is not available yet."""
     return _probe(ref, files)[0].shape[-2:] if ref.file in files.members else None
 
 
 def read_probe(ref: ArrayRef, files: Files) -> NDArray[np.complex64]:
-    """(modes, rows, columns). Of a probe that varies along the scan (OPR), the main part."""
+    """Returns complex64 (modes, rows, columns).
+
+    Of a probe that varies (OPR), the main component.
+    """
     array, product = _probe(ref, files)
     values = _upright(array.read_all(), product)
     modes = np.array(values.reshape(-1, *(1, *values.shape)[-3:])[0], np.complex64)
@@ -41,24 +44,25 @@ def read_probe(ref: ArrayRef, files: Files) -> NDArray[np.complex64]:
 
 
 def object_shape(ref: ArrayRef, files: Files) -> tuple[int, ...] | None:
-    """(rows, columns), or None while the file is not at hand."""
+    """Returns (rows, columns), or None if the file is not available yet."""
     return _object(ref, files)[0].shape[-2:] if ref.file in files.members else None
 
 
 def read_object(ref: ArrayRef, files: Files) -> PlacedImage:
-    """In the type that it was saved in. A product's slices are multiplied."""
+    """Reads an object in its stored dtype. A multislice object's slices are multiplied."""
     array, product = _object(ref, files)
     slices = _upright(array.read_all(), product).reshape(-1, *array.shape[-2:])
     values = slices[0] if len(slices) == 1 else slices.prod(axis=0, dtype=slices.dtype)
     _require_signal(values, ref, files)
     if product is None or product.pixel_m is None:
         return PlacedImage(values)
-    is_square = math.isclose(*product.pixel_m, rel_tol=SAME_WITHIN)
+    is_square = math.isclose(*product.pixel_m, rel_tol=RELATIVE_TOLERANCE)
     return PlacedImage(values, product.origin, product.pixel_m[0] if is_square else None)
 
 
 def require_same_pixels(image: ArrayRef, files: Files, positions: Geometry | None) -> None:
-    """`positions` is the geometry by which those became pixels, if they were lengths."""
+    """Raises if the image's pixel size differs from the one that the positions were converted
+    to."""
     product, theirs = _object(image, files)[1], positions and positions.pixel_size_m
     for ours in (product and theirs and product.pixel_m) or ():
         if theirs and not math.isclose(ours, theirs, rel_tol=GEOMETRY_TOLERANCE):
@@ -69,7 +73,10 @@ def require_same_pixels(image: ArrayRef, files: Files, positions: Geometry | Non
 
 
 def _probe(ref: ArrayRef, files: Files) -> tuple[Array, Product | None]:
-    """As (…, OPR modes, modes, rows, columns), of which only the last two need be there."""
+    """Opens a probe as (…, OPR modes, modes, rows, columns).
+
+    Only the last two axes are required.
+    """
     product = open_product(ref, files)
     # A file that holds nothing but one image needs no `array`, even if it is CXI.
     array = (product and product.probe) or files.open(ref)
@@ -82,12 +89,12 @@ def _probe(ref: ArrayRef, files: Files) -> tuple[Array, Product | None]:
         len(stored) < 2
         or 0 in stored
         or math.prod(stack[:-2]) > 1
-        or max(stack, default=1) > MOST_MODES
+        or max(stack, default=1) > MAX_MODES
         or (is_stack and array.dtype.kind not in "fc")
     ):
         raise UnfitError(
             f"{files.describe(ref)} is {describe(stored)} {array.dtype}. Name a single image, or "
-            f"up to {MOST_MODES} complex modes, as modes×rows×columns"
+            f"up to {MAX_MODES} complex modes, as modes×rows×columns"
         )
     return array, product
 

@@ -1,4 +1,4 @@
-"""From a trained network and a scan to predictions, scores and pictures."""
+"""PtychoNN inference: from a trained network and a scan to predictions, metrics and images."""
 
 import logging
 from pathlib import Path
@@ -12,10 +12,15 @@ from longhaul.errors import LonghaulError
 from longhaul.models.ptychonn.angles import Mask
 from longhaul.models.ptychonn.canvas import Size
 from longhaul.models.ptychonn.checking import Check
-from longhaul.models.ptychonn.leakage import NOTHING_HELD_OUT, seen_in_training
-from longhaul.models.ptychonn.likeness import likeness
+from longhaul.models.ptychonn.domain_shift import measure_shift
+from longhaul.models.ptychonn.leakage import seen_in_training
 from longhaul.models.ptychonn.measured import check_of
-from longhaul.models.ptychonn.orientations import AS_STATED, Orientation, in_words, oriented
+from longhaul.models.ptychonn.orientations import (
+    AS_STATED,
+    Orientation,
+    format_orientation,
+    oriented,
+)
 from longhaul.models.ptychonn.prediction import (
     OUTPUTS,
     Layout,
@@ -24,13 +29,20 @@ from longhaul.models.ptychonn.prediction import (
     stitched_predictions,
 )
 from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
-from longhaul.models.ptychonn.rejection import MAX_MISFIT, fault_of
+from longhaul.models.ptychonn.rejection import MAX_MISFIT, rejection_reason
 from longhaul.models.ptychonn.scoring import reference_picture, scores, with_constant_of
 from longhaul.models.ptychonn.settings import ScanInference
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, REFERENCE
 from longhaul.models.ptychonn.stitching import Picture
-from longhaul.models.request import FIGURE, METRICS, PREDICTIONS, REJECTED, Request
-from longhaul.models.sweeps import Computed
+from longhaul.models.request import (
+    FIGURE,
+    METRICS,
+    NOTHING_HELD_OUT,
+    PREDICTIONS,
+    REJECTED,
+    Request,
+)
+from longhaul.models.resumable_batches import Computed
 from longhaul.prepare.samples import BLANK, FRAMES, LABELS, MISSING_COUNT, POSITIONS
 from longhaul.prepare.step import describe
 from longhaul.report.figure import draw_comparison
@@ -43,24 +55,24 @@ VERSION = 2
 
 
 def infer(request: Request[ScanInference]) -> list[Path]:
-    """Write the results into the request's folder, and return their paths."""
+    """Writes the results into the request's folder, and returns their paths."""
     labels, whole = (_reconstruction(request, role) for role in (RECONSTRUCTION, REFERENCE))
     orientation = _orientation(request, whole)
     layout, left_out = _layout(request, orientation)
     reference_name, reference = _reference(request, labels, whole, layout)
-    like = likeness(request)
-    predicted = predict(request, like.gain)
+    shift = measure_shift(request)
+    predicted = predict(request, shift.gain)
     check = check_of(request, stitched_predictions(request, predicted, layout), layout)
     found = check.picture
     pixel_size_m = request.origin.assuming(request.trained_on).pixel_size_m
-    if fault := fault_of(check, is_new=request.splits is None):
-        raise _rejection(request, check, fault, like.doubts, pixel_size_m)
+    if problem := rejection_reason(check, is_new=request.splits is None):
+        raise _rejection(request, check, problem, shift.warnings, pixel_size_m)
 
     window = check.frames.shape
     region = layout.under(layout.held_out)
     if request.splits is not None:
         region &= ~seen_in_training(layout.canvas, request.splits, labels, window)
-    doubts, metrics = [*like.doubts, *_said_of_axes(orientation)], dict[str, Any]()
+    warnings, metrics = [*shift.warnings, *_axes_warnings(orientation)], dict[str, Any]()
     refined = check.refinement.picture if check.refinement else None
     if reference:
         reference = with_constant_of(found, reference, ~region if request.splits else region)
@@ -70,21 +82,21 @@ def infer(request: Request[ScanInference]) -> list[Path]:
         if refined:
             metrics["refined"] = scores(refined, reference, region)
         if layout.held_out.any() and not region.any():
-            doubts.append(NOTHING_HELD_OUT)
+            warnings.append(NOTHING_HELD_OUT)
     metrics |= left_out | {
         "image": "refined" if check.kept else "network",
         "misfit": {
             "network": check.misfit,
             "refined": check.refinement and check.refinement.misfit,
             "passes": check.refinement.passes if check.refinement else 0,
-            "frames": check.judges,
+            "frames": check.validation_frames,
         },
         "reference": reference_name,
         "frames": len(layout.positions),
         "held_out_frames": int(layout.held_out.sum()),
-        "flux_ratio": like.flux_ratio,
+        "flux_ratio": shift.flux_ratio,
         "pixel_size_m": pixel_size_m,
-        "warnings": request.warned(doubts),
+        "warnings": request.warned(warnings),
     }
 
     names = (PREDICTIONS, METRICS, FIGURE, "amplitude.tif", "phase.tif")
@@ -117,7 +129,10 @@ def _reconstruction(request: Request[ScanInference], role: str) -> Reconstructio
 
 
 def _orientation(request: Request[ScanInference], whole: Reconstruction | None) -> Orientation:
-    """Of the picture, against the stated axes. What held in training holds for the same axes."""
+    """Returns the image's orientation relative to the stated axes.
+
+    A new scan with the same `axes` as the training scan inherits that scan's orientation.
+    """
     if request.splits is not None or request.origin.orientation:
         return request.origin.orientation or AS_STATED
     if whole:
@@ -126,15 +141,19 @@ def _orientation(request: Request[ScanInference], whole: Reconstruction | None) 
     return (request.trained_on.orientation if is_stated_alike else None) or AS_STATED
 
 
-def _said_of_axes(orientation: Orientation) -> list[str]:
-    said = f"its positions are taken as {in_words(orientation)}, which alone fits such frames"
-    return [said] * (orientation != AS_STATED)
+def _axes_warnings(orientation: Orientation) -> list[str]:
+    axes = format_orientation(orientation)
+    warning = f"its positions are taken as {axes}, the only orientation that fits the frames"
+    return [warning] * (orientation != AS_STATED)
 
 
 def _layout(
     request: Request[ScanInference], orientation: Orientation
 ) -> tuple[Layout, dict[str, int]]:
-    """With how much was left out. Held out is the test split, or all of a scan that is new."""
+    """Returns the layout, and counts of missing data.
+
+    The test split, or a whole new scan, is held out.
+    """
     samples, count = request.samples, request.origin.measured
     known = samples.read(
         slice(count), [f for f in (POSITIONS, BLANK, MISSING_COUNT) if f in samples.fields]
@@ -147,7 +166,7 @@ def _layout(
     held_out = np.full(count, request.splits is None)
     if request.splits and "test" in request.splits:
         held_out[request.splits["test"].indices] = True
-    # Preparing has corrected them already, where it cut labels.
+    # If preparation cut labels, it has already corrected the positions.
     positions = oriented(known[POSITIONS], AS_STATED if request.origin.orientation else orientation)
     missing = known.get(MISSING_COUNT, np.zeros(count))[lit].sum(dtype=np.int64)
     left_out = {"missing_pixels": int(missing), "blank_frames": int((~lit).sum())}
@@ -223,16 +242,16 @@ def _caption(metrics: dict[str, Any]) -> str:
 def _rejection(
     request: Request[ScanInference],
     check: Check,
-    fault: str,
-    doubts: list[str],
+    problem: str,
+    warnings: list[str],
     pixel_size_m: float | None,
 ) -> LonghaulError:
     path = request.folder / REJECTED
     with durable.replacing(path, request.guard) as aside:
         draw_comparison(aside, _columns(check, with_refined=True), "Rejected", None, pixel_size_m)
     limit = max((check.kept or check).misfit, MAX_MISFIT)
-    also = "".join(f" Also, {doubt}." for doubt in doubts)
+    also = "".join(f" Also, {warning}." for warning in warnings)
     return LonghaulError(
-        f"experiments.{request.experiment}, on datasets.{request.dataset}: {fault}.{also} Look at "
-        f"{path}. To accept it, set infer.max_misfit above {limit:.2f}."
+        f"experiments.{request.experiment}, on datasets.{request.dataset}: {problem}.{also} "
+        f"Look at {path}. To accept it, set infer.max_misfit above {limit:.2f}."
     )

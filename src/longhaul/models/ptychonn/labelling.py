@@ -1,4 +1,4 @@
-"""From a scan's frames and positions to a reconstruction that is fit to cut labels from."""
+"""Reconstructs a scan to cut training labels from, and checks that the result is good enough."""
 
 import logging
 from collections.abc import Iterator
@@ -13,14 +13,14 @@ from longhaul.models.ptychonn import cdtools_engine, diagnosis, pie
 from longhaul.models.ptychonn.ambiguities import normalised
 from longhaul.models.ptychonn.canvas import Canvas
 from longhaul.models.ptychonn.diffraction import Frames, Indices, is_in_corners
-from longhaul.models.ptychonn.fit import LEAST_FRAMES, held_out, misfit
+from longhaul.models.ptychonn.misfit import MIN_FRAMES, held_out, misfit
 from longhaul.models.ptychonn.orientations import (
     AS_STATED,
     ORIENTATIONS,
     REVERSED,
     UP_TO_REVERSAL,
     Orientation,
-    in_words,
+    format_orientation,
     oriented,
 )
 from longhaul.models.ptychonn.probes import Probe, orthogonal, with_modes
@@ -32,61 +32,64 @@ from longhaul.prepare.step import UnfitError
 log = logging.getLogger(__name__)
 
 MAX_MISFIT = 0.4
-# The frames that were held out to judge by join in for these.
+# The held-out validation frames are included in these final passes.
 LAST_PASSES = 2
-# A given probe whose trial leaves more than this is tried at other foci; and then, replaced.
+# Above these trial misfits, a given probe is refocused, and then replaced.
 REFOCUS_FROM, REPLACE_FROM = 0.1, 0.5
 
 
 @dataclass(frozen=True)
-class Verdict:
+class LabellingResult:
     found: Reconstruction
     misfit: float
-    fault: str | None  # why it is not fit to be labels
+    problem: str | None  # why it cannot be used for labels
 
 
 @dataclass(frozen=True)
 class Labelling:
     step: Reconstruct
     frames: Frames
-    numbers: Indices  # theirs, in the whole scan
+    numbers: Indices  # their indices in the whole scan
     stated: NDArray[np.float64]  # their positions
     search: Search
     probe: Probe | None
-    image: tuple[NDArray[Any], Canvas] | None  # an object that is given, NaN where it is not
+    image: tuple[NDArray[Any], Canvas] | None  # a user-supplied object, NaN outside it
 
     @property
-    def judged_after(self) -> int:
+    def validated_after(self) -> int:
         return max(self.step.passes - LAST_PASSES, 1)
 
     def first_estimate(self) -> pie.Estimate:
         orientation, probe = self._start
         probe = with_modes(probe, self.step.modes or len(probe))
         start = pie.Estimate.clear(oriented(self.stated, orientation), probe)
-        return (start.showing(*self.image) if self.image else start).with_counts(self._counts)
+        return (start.with_object(*self.image) if self.image else start).with_counts(self._counts)
 
     def passes(self, start: pie.Estimate) -> Iterator[pie.Estimate]:
-        """The estimate after each that is left before the verdict. Any of them can be resumed."""
-        fitted, judges = held_out(self.stated)
+        """Yields the estimate after each remaining pass before validation.
+
+        Each can be resumed from.
+        """
+        fitted, validation = held_out(self.stated)
         if self.step.engine == "cdtools":
-            yield self._by_cdtools(start, fitted, judges)
+            yield self._by_cdtools(start, fitted, validation)
             return
         solver = self._solver(start)
-        for number in range(len(start.errors), self.judged_after):
+        for number in range(len(start.errors), self.validated_after):
             solver.run_pass(steps := self._steps(number), self.step.seed, fitted)
             if steps.positions and len(fitted) < len(self.frames):
-                solver.locate(judges, steps.positions)
+                solver.locate(validation, steps.positions)
             yield solver.estimate()
 
-    def verdict(self, estimate: pie.Estimate) -> Verdict:
+    def finish(self, estimate: pie.Estimate) -> LabellingResult:
         solver = self._solver(estimate)
-        left = misfit(solver.modelled(held_out(self.stated)[1]))
-        # Frames that were fitted prove nothing.
-        left = left if self.image or len(self.frames) >= LEAST_FRAMES else max(left, 1.0)
+        score = misfit(solver.modelled(held_out(self.stated)[1]))
+        # With too few frames to hold any out, the misfit proves nothing.
+        score = score if self.image or len(self.frames) >= MIN_FRAMES else max(score, 1.0)
         for number in range(len(estimate.errors), self.step.passes):
             solver.run_pass(self._steps(number), self.step.seed)
         estimate = solver.estimate()
-        return Verdict(self._finished(estimate), left, self._fault(estimate, left))
+        return LabellingResult(self._finished(estimate), score, self._problem(estimate, score))
 
     @property
     def _counts(self) -> float:
@@ -106,9 +109,9 @@ class Labelling:
         if probe is None:
             return AS_STATED, self._found_probe()
         misfits = {each: search.with_probe(probe, each).misfit for each in ORIENTATIONS}
-        orientation, *others = leaders = diagnosis.leaders(misfits)
+        orientation, *others = leaders = diagnosis.best_orientations(misfits)
         if others or orientation == REVERSED:
-            raise UnfitError(diagnosis.about_axes(leaders, has_probe=True))
+            raise UnfitError(diagnosis.axes_problem(leaders, has_probe=True))
         best = misfits[orientation]
         if best > REPLACE_FROM and search.without_probe(orientation).misfit < 0.6 * best:
             log.warning("The given probe does not fit the frames, so one is found from them.")
@@ -116,7 +119,7 @@ class Labelling:
         if orientation != AS_STATED:
             log.warning(
                 "The frames fit the positions only as %s, so those are taken.",
-                in_words(orientation),
+                format_orientation(orientation),
             )
         if best > REFOCUS_FROM:
             probe = search.refocused(probe, orientation)
@@ -124,9 +127,11 @@ class Labelling:
 
     def _found_probe(self) -> Probe:
         trials = {each: self.search.without_probe(each) for each in UP_TO_REVERSAL}
-        leaders = diagnosis.leaders({each: trial.misfit for each, trial in trials.items()})
+        leaders = diagnosis.best_orientations(
+            {each: trial.misfit for each, trial in trials.items()}
+        )
         if leaders != [AS_STATED]:
-            raise UnfitError(diagnosis.about_axes(leaders, has_probe=False))
+            raise UnfitError(diagnosis.axes_problem(leaders, has_probe=False))
         return trials[AS_STATED].probe
 
     def _steps(self, number: int) -> pie.Steps:
@@ -137,7 +142,9 @@ class Labelling:
         known = np.isfinite(start.canvas.take(*self.image, np.nan)) if self.image else None
         return pie.Solver(start, self.frames, self.search.between, known)
 
-    def _by_cdtools(self, start: pie.Estimate, fitted: Indices, judges: Indices) -> pie.Estimate:
+    def _by_cdtools(
+        self, start: pie.Estimate, fitted: Indices, validation: Indices
+    ) -> pie.Estimate:
         magnitudes = np.fft.fftshift(self.frames[fitted].cpu().numpy(), axes=(1, 2))
         positions, step = start.positions.copy(), self.step
         image, probe, positions[fitted] = cdtools_engine.solve(
@@ -153,10 +160,10 @@ class Labelling:
         )
         canvas = Canvas.around(start.positions[fitted], self.frames.shape)
         solver = self._solver(
-            replace(start.showing(image, canvas), probe=probe, positions=positions)
+            replace(start.with_object(image, canvas), probe=probe, positions=positions)
         )
         for _ in range(5 * step.refine_positions):
-            solver.locate(judges, pie.POSITION_STEP)
+            solver.locate(validation, pie.POSITION_STEP)
         errors = np.full(step.passes, np.nan)
         errors[-1] = solver.run_pass(pie.Steps(image=0), step.seed)
         return replace(solver.estimate(), errors=errors)
@@ -178,19 +185,19 @@ class Labelling:
         is_given = self.probe is not None
         return found if self.image else normalised(found, first_probe, is_given=is_given)
 
-    def _fault(self, estimate: pie.Estimate, left: float) -> str | None:
+    def _problem(self, estimate: pie.Estimate, score: float) -> str | None:
         limit = self.step.max_misfit or MAX_MISFIT
         cause = None
-        # Whoever has raised the limit has looked at the picture.
-        if not self.image and (left > limit or limit <= MAX_MISFIT):
-            cause = diagnosis.about_scale(self.search, estimate, left)
-        if left <= limit:
+        # A user who raised the limit has already inspected the image.
+        if not self.image and (score > limit or limit <= MAX_MISFIT):
+            cause = diagnosis.scale_problem(self.search, estimate, score)
+        if score <= limit:
             return cause
-        if len(self.frames) < LEAST_FRAMES and not self.image:
-            return f"it has {len(self.frames)} frames, and it takes {LEAST_FRAMES} frames to check"
+        if len(self.frames) < MIN_FRAMES and not self.image:
+            return f"it has {len(self.frames)} frames, and it takes {MIN_FRAMES} frames to check"
         causes = diagnosis.CAUSES + "; labels of another scan or convention" * bool(self.image)
         return (
             f"the {'labels do' if self.image else 'reconstruction does'} not explain the frames: "
-            f"the misfit is {left:.2f}, and the limit is {limit:g}. "
+            f"the misfit is {score:.2f}, and the limit is {limit:g}. "
             + (f"Likely cause: {cause}" if cause else f"Likely causes: {causes}")
         )

@@ -1,4 +1,4 @@
-"""The layers of PtychoNN that torch lacks."""
+"""The layers of PtychoNN that torch does not provide."""
 
 import torch
 from torch import nn
@@ -11,16 +11,16 @@ class Residual(nn.Sequential):
 
 
 def _taps(side: int) -> torch.Tensor:
-    """(tap, doubled position, position): linear doubling of a line, seen through each tap."""
+    """Returns (tap, output, input): 2× linear upsampling of a line, shifted for each kernel tap."""
     doubled = nn.functional.interpolate(torch.eye(side)[None], scale_factor=2, mode="linear")[0].T
     padded = nn.functional.pad(doubled, (0, 0, 1, 1))
     return torch.stack([padded[tap : tap + 2 * side] for tap in range(3)])
 
 
 class DoubledConv(nn.Conv2d):
-    """As bilinear doubling and then a 3×3 convolution, with that convolution's weights.
+    """Equals 2× bilinear upsampling followed by a 3×3 convolution, with the same weights.
 
-    Both are linear, so the channels can be mixed first, in a quarter of the pixels.
+    Both are linear, so the channels can be mixed first, on a quarter of the pixels.
     """
 
     row_taps: torch.Tensor  # (doubled row, tap × row)

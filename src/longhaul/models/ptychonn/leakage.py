@@ -1,4 +1,4 @@
-"""The pixels of a scan that a model may have learnt, and that no score may count."""
+"""Finds the pixels of a scan that a model may have seen in training, which metrics must exclude."""
 
 from collections.abc import Mapping
 
@@ -10,21 +10,16 @@ from longhaul.models.ptychonn.reconstruction import Reconstruction
 from longhaul.prepare.samples import POSITIONS
 from longhaul.shards import Dataset
 
-NOTHING_HELD_OUT = (
-    "every pixel of its test frames lies in the window of a frame that trained, so there are no "
-    "scores (hold out a wider part of the scan, with a split by region)"
-)
-
 
 def seen_in_training(
     canvas: Canvas, splits: Mapping[str, Dataset], labels: Reconstruction | None, window: Size
 ) -> NDArray[np.bool_]:
-    """Those in the window of a frame that trained, validated or helped to make the labels."""
+    """Returns the pixels in the window of any frame used for training, validation or the labels."""
     seen = [labels.positions] if labels else []
     seen += [
         split.read(slice(None), [POSITIONS])[POSITIONS]
         for name, split in splits.items()
         if name != "test"
     ]
-    # A window of an even size reaches a pixel further one way, and a mirrored patch the other.
+    # An even-sized window extends one pixel further on one side, and a mirrored patch on the other.
     return canvas.covered(np.concatenate(seen), tuple(n + 1 for n in window))

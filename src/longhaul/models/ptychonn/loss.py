@@ -1,27 +1,27 @@
-"""The error of a predicted phase, which is an angle."""
+"""The loss on a predicted phase, which must allow for wrapping."""
 
 import math
 
 import torch
 
-# No frame shows a patch's mean phase, but a network can often guess it from what the patch holds.
+# A frame does not determine a patch's mean phase, but a network can often infer it from content.
 ABSOLUTE_WEIGHT = 0.2
 
 
 def wrapped(phase: torch.Tensor) -> torch.Tensor:
-    """Into [-π, π]. Its gradient is 1."""
+    """Wraps into [-π, π], with a gradient of 1."""
     return phase - 2 * math.pi * (phase.detach() / (2 * math.pi)).round()
 
 
-def phase_error(found: torch.Tensor, true: torch.Tensor, *, relative: bool) -> torch.Tensor:
-    """The mean distance around the circle, of patches (n, rows, columns)."""
-    apart = found - true
-    absolute = wrapped(apart).abs().mean()
+def phase_error(predicted: torch.Tensor, true: torch.Tensor, *, relative: bool) -> torch.Tensor:
+    """Returns the mean absolute circular distance between patches (n, rows, columns)."""
+    difference = predicted - true
+    absolute = wrapped(difference).abs().mean()
     if not relative:
         return absolute
     with torch.no_grad():
         offset = torch.atan2(
-            *(each.sum((1, 2), keepdim=True) for each in (apart.sin(), apart.cos()))
+            *(each.sum((1, 2), keepdim=True) for each in (difference.sin(), difference.cos()))
         )
-    within = wrapped(apart - offset).abs().mean()
+    within = wrapped(difference - offset).abs().mean()
     return ABSOLUTE_WEIGHT * absolute + (1 - ABSOLUTE_WEIGHT) * within

@@ -1,4 +1,4 @@
-"""The network, in its two designs."""
+"""The PtychoNN network, in its published and fast designs."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ from torch import nn
 
 from longhaul.errors import LonghaulError
 from longhaul.loader.order import shuffled_order
-from longhaul.models.own.losses import UsersLoss
+from longhaul.models.custom.losses import UsersLoss
 from longhaul.models.ptychonn.canvas import central
 from longhaul.models.ptychonn.layers import DoubledConv, Residual
 from longhaul.models.ptychonn.loss import phase_error, wrapped
@@ -26,18 +26,18 @@ TINY = 1e-12
 
 MIXING_PER_WIDTH = 8
 MIXING_BLOCKS = 2
-# In the fast design, these scale the first weights of the stem, of a branch's end and of the head.
-STEM_START, BRANCH_START, HEAD_START = 0.4, 0.2, 0.1
+# The fast design's initial weight gains for the stem, each residual branch's end and the head.
+STEM_GAIN, BRANCH_GAIN, HEAD_GAIN = 0.4, 0.2, 0.1
 
 
 class PtychoNN(Model):
-    # Of the training frames, each (rows, columns) and over valid pixels alone:
-    seen: torch.Tensor  # 1 where any had one. The weights know nothing of the other pixels.
-    shares: torch.Tensor  # of the counts, in the mean frame
-    root_mean: torch.Tensor  # the mean of their square roots
-    root_spread: torch.Tensor  # the standard deviation about it, over all pixels
+    # Statistics of the training frames, over valid pixels only. Images are (rows, columns).
+    seen: torch.Tensor  # 1 where any frame was valid. The network ignores the other pixels.
+    shares: torch.Tensor  # each pixel's fraction of the mean frame's counts
+    root_mean: torch.Tensor  # the mean of √counts
+    root_spread: torch.Tensor  # the standard deviation of √counts, over all pixels
     flux: torch.Tensor  # the sum of the mean frame
-    # What outputs are relative to: the labels' mean phase, and their amplitude if that is above 1.
+    # The outputs' offset and scale: the labels' mean phase, and their amplitude if it exceeds 1.
     phase_offset: torch.Tensor
     amplitude_scale: torch.Tensor
 
@@ -58,7 +58,7 @@ class PtychoNN(Model):
     def forward(
         self, frames: torch.Tensor, valid: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Frames (n, rows, columns) to amplitude and phase. A missing pixel counts as its mean."""
+        """Maps frames (n, rows, columns) to amplitude and phase. Missing pixels take their mean."""
         frames, gain = frames.float(), torch.ones_like(self.amplitude_scale)
         weights = self.seen if valid is None else self.seen * valid
         if self._input == "normalised":
@@ -73,14 +73,20 @@ class PtychoNN(Model):
         amplitude = amplitude.sigmoid() * (gain * self.amplitude_scale)
         return amplitude, wrapped(phase + self.phase_offset)
 
+    def predict_batch(
+        self, *inputs: torch.Tensor, valid: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, ...]:
+        return tuple(self(*inputs)) if valid is None else self.predicted(inputs[0], valid)
+
     def predicted(self, frames: torch.Tensor, valid: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """As `forward`, with NaN for a frame that has no valid pixel."""
+        """Like `forward`, but returns NaN for a frame with no valid pixel."""
         is_blank = valid.float().sum((-2, -1), keepdim=True) == 0
         return tuple(each.masked_fill(is_blank, math.nan) for each in self(frames, valid))
 
     def loss(self, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
         amplitude, phase = self(batch[FRAMES], batch.get(VALID))
         labels = central(batch[LABELS], phase.shape[1:]).to(torch.complex64)
+        (amplitude, phase), labels = self.loss_inputs((amplitude, phase), labels)
         if self._own_loss:
             return self._own_loss((amplitude, phase), labels)
         amplitude_error = nn.functional.l1_loss(amplitude, labels.abs()) / self.amplitude_scale
@@ -118,7 +124,7 @@ class PtychoNN(Model):
         self.root_spread.fill_(math.sqrt(max(variance, 1e-12)))
 
     def _flux_of(self, frames: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """(n, 1, 1): each frame's counts over the mean frame's, in the pixels that both have."""
+        """Returns (n, 1, 1): each frame's counts over the mean frame's, in pixels valid in both."""
         counts, expected = (
             (each * weights).sum((-2, -1), keepdim=True).clamp(min=TINY)
             for each in (frames.clamp(min=0), self.flux * self.shares)
@@ -135,7 +141,8 @@ class PtychoNN(Model):
             yield batch[FRAMES].astype(np.float32).clip(min=0) * valid, valid
 
     def _add_layers(self, settings: PtychoNNSettings, rows: int, columns: int) -> None:
-        """For a grid of that size, of which each cell stands for 8×8 pixels of a frame."""
+        """Adds the layers for a grid of this size, in which each cell covers 8×8 pixels of a
+        frame."""
         raise NotImplementedError
 
     def _logits(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -143,7 +150,7 @@ class PtychoNN(Model):
 
 
 class PublishedPtychoNN(PtychoNN):
-    """Names and places of the weights are those that its plain layers would have."""
+    """The published architecture. Its state_dict keys are those that plain layers would have."""
 
     def _add_layers(self, settings: PtychoNNSettings, rows: int, columns: int) -> None:
         width, self.encoder = settings.width, nn.Sequential()
@@ -151,10 +158,10 @@ class PublishedPtychoNN(PtychoNN):
             self.encoder.extend([*_pair(nn.Conv2d(before, after, 3, padding=1)), nn.MaxPool2d(2)])
         self.amplitude, self.phase = (_decoder(width, rows, columns) for _ in range(2))
         if settings.init == "he":
-            # Under torch's default the signal fades over 13 layers, and the loss stalls for epochs.
+            # With torch's default, the signal fades over 13 layers, and the loss stalls for epochs.
             for layer in (*self.encoder, *list(self.amplitude)[:-1], *list(self.phase)[:-1]):
                 if isinstance(layer, nn.Conv2d):
-                    _start_by_he(layer)
+                    _init_he(layer)
 
     def _logits(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         code = self.encoder(images)
@@ -162,21 +169,21 @@ class PublishedPtychoNN(PtychoNN):
 
 
 class FastPtychoNN(PtychoNN):
-    """It works on the grid alone, and gives only the middle half of each side.
+    """Works only on the coarse grid, and predicts only the central half of each side.
 
-    Every pixel of a far field bears on every pixel of the object, so dense layers mix the grid.
+    Every far-field pixel depends on every object pixel, so dense layers mix the whole grid.
     """
 
     def _add_layers(self, settings: PtychoNNSettings, rows: int, columns: int) -> None:
-        def started(layer: nn.Conv2d, gain: float = 1.0) -> nn.Conv2d:
+        def initialised(layer: nn.Conv2d, gain: float = 1.0) -> nn.Conv2d:
             if settings.init == "he":
-                _start_by_he(layer)
+                _init_he(layer)
             layer.weight.data *= gain
             return layer
 
         width, narrow = settings.width, math.ceil(settings.width / 2)
         dense, cell = MIXING_PER_WIDTH * width, FRAME_MULTIPLE // 2
-        self.stem = started(nn.Conv2d(1, width, FRAME_MULTIPLE, FRAME_MULTIPLE), STEM_START)
+        self.stem = initialised(nn.Conv2d(1, width, FRAME_MULTIPLE, FRAME_MULTIPLE), STEM_GAIN)
         self.mixing = Residual(
             nn.Conv2d(width, narrow, 1),
             nn.Flatten(),
@@ -188,13 +195,13 @@ class FastPtychoNN(PtychoNN):
         )
         self.local = Residual(
             nn.ReLU(),
-            started(nn.Conv2d(width, width, 3, padding=1)),
+            initialised(nn.Conv2d(width, width, 3, padding=1)),
             nn.ReLU(),
-            started(nn.Conv2d(width, width, 3, padding=1), BRANCH_START),
+            initialised(nn.Conv2d(width, width, 3, padding=1), BRANCH_GAIN),
         )
         self.head = nn.Sequential(
             nn.ReLU(),
-            started(nn.Conv2d(width, 2 * cell**2, 3, padding=1), HEAD_START),
+            initialised(nn.Conv2d(width, 2 * cell**2, 3, padding=1), HEAD_GAIN),
             nn.PixelShuffle(cell),
         )
 
@@ -216,7 +223,7 @@ def _uncalibrated(frame_shape: tuple[int, ...]) -> Weights:
 
 
 def from_version_1(model: dict[str, Any], weights: Weights) -> tuple[dict[str, Any], Weights]:
-    """The settings and weights of a model's file of that format, to predict just as it did."""
+    """Upgrades a version 1 model file's settings and weights, so that it predicts the same."""
     weights = _uncalibrated(tuple(weights["root_mean"].shape)) | weights
     shares = weights["root_mean"].square()
     weights["shares"] = shares / shares.sum().clamp(min=TINY)
@@ -237,11 +244,11 @@ def _decoder(width: int, rows: int, columns: int) -> nn.Sequential:
 
 def _dense_block(size: int) -> Residual:
     wider, back = nn.Linear(size, 2 * size), nn.Linear(2 * size, size)
-    back.weight.data *= BRANCH_START
+    back.weight.data *= BRANCH_GAIN
     return Residual(nn.LayerNorm(size), wider, nn.GELU(), back)
 
 
-def _start_by_he(layer: nn.Conv2d) -> None:
+def _init_he(layer: nn.Conv2d) -> None:
     nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
     nn.init.zeros_(layer.get_parameter("bias"))
 

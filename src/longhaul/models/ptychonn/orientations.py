@@ -1,7 +1,7 @@
-"""The eight ways in which a scan's axes can lie against the detector's.
+"""The eight possible orientations of a scan's axes relative to the detector's.
 
-One is written as `axes` is: for the row and then the column, which of the stated two it is,
-counted from 1, with its sign.
+An orientation is written like `axes`: for the row and then the column, the stated axis that
+supplies it, counted from 1, with its sign.
 """
 
 from typing import Any
@@ -33,7 +33,7 @@ def as_stated(positions: NDArray[Any], orientation: Orientation) -> NDArray[np.f
     return np.asarray((positions * np.sign(orientation))[:, np.abs(orientation) - 1], np.float64)
 
 
-def in_words(orientation: Orientation) -> str:
-    """Such as "(column, -row)", of the stated row and column."""
+def format_orientation(orientation: Orientation) -> str:
+    """Formats an orientation in terms of the stated axes, such as "(column, -row)"."""
     names = ("-" * (axis < 0) + ("row", "column")[abs(axis) - 1] for axis in orientation)
     return f"({', '.join(names)})"

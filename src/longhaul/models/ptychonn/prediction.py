@@ -1,4 +1,4 @@
-"""Running the network over a scan, and stitching what it gives."""
+"""Runs the network over a scan, and stitches its predictions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from longhaul.models.ptychonn.canvas import Canvas, Size
 from longhaul.models.ptychonn.settings import ScanInference
 from longhaul.models.ptychonn.stitching import Picture, Stitcher
 from longhaul.models.request import Request
-from longhaul.models.sweeps import Arrays, Computed
+from longhaul.models.resumable_batches import Arrays, Computed
 from longhaul.prepare.samples import FRAMES, LABELS, VALID
 from longhaul.shards import Dataset
 
@@ -22,12 +22,12 @@ OUTPUTS = ("amplitude", "phase")
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a scan's measured frames lie in its picture."""
+    """Where a scan's measured frames lie in its stitched image."""
 
     positions: NDArray[np.float64]  # (n, 2)
     lit: Mask  # (n,): those that are not blank
     held_out: Mask  # (n,)
-    size: Size  # of what is stitched of each
+    size: Size  # of the central part of each patch that is stitched
 
     @cached_property
     def canvas(self) -> Canvas:
@@ -47,13 +47,13 @@ def frames_and_valid(
 def accumulate(
     request: Request[ScanInference], name: str, totals: Arrays, add: Callable[[slice], None]
 ) -> None:
-    """Sweep over the measured samples."""
+    """Calls `add` on each batch of the measured samples, resumably."""
     count, size = request.origin.measured, request.settings.batch_size
-    request.sweeps.accumulate(name, count, size, totals, add)
+    request.batches.accumulate(name, count, size, totals, add)
 
 
 def predict(request: Request[ScanInference], gain: float) -> Computed:
-    """Each measured frame's amplitude and phase. A blank one's are NaN."""
+    """Predicts each measured frame's amplitude and phase. Blank frames give NaN."""
 
     @torch.inference_mode()
     def make(rows: slice) -> Arrays:
@@ -65,13 +65,13 @@ def predict(request: Request[ScanInference], gain: float) -> Computed:
         return dict(zip(OUTPUTS, outputs, strict=True))
 
     count, size = request.origin.measured, request.settings.batch_size
-    return request.sweeps.compute("predictions", count, size, make)
+    return request.batches.compute("predictions", count, size, make)
 
 
 def stitched_predictions(
     request: Request[ScanInference], predicted: Computed, layout: Layout
 ) -> tuple[Picture, Picture]:
-    """Averaged, and integrated. Under the held-out frames they come from those alone."""
+    """Returns the averaged and the integrated image. Under held-out frames, only those are used."""
     unseen, others = (Stitcher(layout.canvas, layout.size) for _ in range(2))
 
     def add(rows: slice) -> None:

@@ -22,11 +22,11 @@ class Reconstruction:
     """A centred frame is Σ|fftshift(fft2(patch × mode))|², with an orthonormal transform."""
 
     image: NDArray[np.complex64]
-    canvas: Canvas  # where the image lies
+    canvas: Canvas  # where the image lies in the scan
     probe: NDArray[np.complex64]  # (modes, rows, columns), centred
-    frames: NDArray[np.int64]  # the numbers of those that it was made from, ascending
-    positions: NDArray[np.float64]  # (n, 2): theirs, as it found them
-    orientation: Orientation  # of those positions, against the stated ones
+    frames: NDArray[np.int64]  # the indices of the frames that were used, ascending
+    positions: NDArray[np.float64]  # (n, 2): their refined positions
+    orientation: Orientation  # of those positions, relative to the stated ones
     valid: NDArray[np.bool_]  # (rows, columns): the pixels that any of the frames measured
     errors: NDArray[np.float64]  # for each pass, Σ(|Ψ| − √I)² / ΣI
 
@@ -46,7 +46,7 @@ class Reconstruction:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        """Version 1 had one mode, and took its frames and their positions as they came."""
+        """Version 1 had one mode, and used all frames at their stated positions."""
         with np.load(path) as stored:
             record = unstamp(
                 {name: stored[name][()] for name in stored}, "reconstruction", VERSION, path

@@ -1,11 +1,11 @@
-"""Whether a scan's picture is to be trusted, and if not, why."""
+"""Decides whether a scan's image can be trusted, and explains why not."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from longhaul.models.ptychonn import diagnosis
-from longhaul.models.ptychonn.checking import SURE_MISFIT, Check
+from longhaul.models.ptychonn.checking import TRUSTED_MISFIT, Check
 from longhaul.models.ptychonn.orientations import (
     AS_STATED,
     ORIENTATIONS,
@@ -16,13 +16,16 @@ from longhaul.models.ptychonn.stitching import Picture
 
 MAX_MISFIT = 0.5
 OPPOSITE_CORRELATION = -0.2
-# A picture with half of the phase leaves only a quarter unexplained. It is too faint if this many
-# times its phase leaves this share of its misfit.
+# An image with half the true phase leaves only a quarter unexplained, so the misfit misses it. It
+# is too faint if multiplying its phase by FAINT_BY cuts the misfit to FAINT_FACTOR.
 FAINT_BY, FAINT_FACTOR = 1.5, 0.75
 
 
-def fault_of(check: Check, *, is_new: bool) -> str | None:
-    """A scan that is new has had none of the checks that labels get."""
+def rejection_reason(check: Check, *, is_new: bool) -> str | None:
+    """Returns why the image is rejected, or None.
+
+    A new scan also gets the checks that labels had.
+    """
     limit, kept = check.settings.max_misfit or MAX_MISFIT, check.kept
     if (kept or check).misfit > limit:
         refined = f" ({check.refinement.misfit:.2f} refined)" if check.refinement else ""
@@ -31,34 +34,34 @@ def fault_of(check: Check, *, is_new: bool) -> str | None:
             f"and the limit is {limit:g}. {_cause(check)}"
         )
     if limit > MAX_MISFIT:
-        # Whoever has raised the limit has looked at the picture.
+        # A user who raised the limit has already inspected the image.
         return None
     if kept and check.misfit > limit and _are_opposite(kept.picture, check.picture):
         return (
             "the frames show the opposite phase to the network's. The sample lay on the other "
             "side of focus than in training, or the labels follow another convention"
         )
-    return _fault_of_a_new_scan(check) if is_new else None
+    return _new_scan_problem(check) if is_new else None
 
 
-def _fault_of_a_new_scan(check: Check) -> str | None:
+def _new_scan_problem(check: Check) -> str | None:
     kept, stronger = check.kept, replace(check.picture, phase=FAINT_BY * check.picture.phase)
     if not kept and check.misfit_of(stronger) < FAINT_FACTOR * check.misfit:
         return (
             "the frames show a far stronger phase than the picture does, so the model has not "
             f"learnt such a sample. Train it on one{_or_refine(check)}"
         )
-    # Refining can explain half of the frames' variation with the wrong axes and a bent probe.
-    if check.misfit > SURE_MISFIT and (fault := _about_axes(check, _trials(check))):
-        return fault
+    # Refinement can explain half the variance with the wrong axes and a distorted probe.
+    if check.misfit > TRUSTED_MISFIT and (problem := _axes_problem(check, _trials(check))):
+        return problem
     estimate = kept.estimate if kept else check.start
-    return diagnosis.about_scale(check.search, estimate, (kept or check).misfit)
+    return diagnosis.scale_problem(check.search, estimate, (kept or check).misfit)
 
 
 def _cause(check: Check) -> str:
     trials = _trials(check)
-    if fault := _about_axes(check, trials):
-        return f"Cause: {fault}"
+    if problem := _axes_problem(check, trials):
+        return f"Cause: {problem}"
     if trials[AS_STATED] < MAX_MISFIT / 2:
         return (
             "The probe and the positions fit, so the model has not learnt such a sample, or so "
@@ -68,7 +71,7 @@ def _cause(check: Check) -> str:
 
 
 def _trials(check: Check) -> dict[Orientation, float]:
-    """The misfit that each orientation comes to, from a clear object."""
+    """Returns the misfit that each orientation reaches from a transparent object."""
     if not check.probes:
         return {each: check.search.without_probe(each).misfit for each in UP_TO_REVERSAL}
     return {
@@ -77,9 +80,9 @@ def _trials(check: Check) -> dict[Orientation, float]:
     }
 
 
-def _about_axes(check: Check, trials: dict[Orientation, float]) -> str | None:
-    leaders, has_probe = diagnosis.leaders(trials), bool(check.probes)
-    return None if leaders == [AS_STATED] else diagnosis.about_axes(leaders, has_probe=has_probe)
+def _axes_problem(check: Check, trials: dict[Orientation, float]) -> str | None:
+    leaders, has_probe = diagnosis.best_orientations(trials), bool(check.probes)
+    return None if leaders == [AS_STATED] else diagnosis.axes_problem(leaders, has_probe=has_probe)
 
 
 def _are_opposite(one: Picture, other: Picture) -> bool:

@@ -1,4 +1,4 @@
-"""Comparing a picture with a reference."""
+"""Scores a stitched image against a reference."""
 
 from typing import Any
 
@@ -17,9 +17,9 @@ SCORES = ("phase_mse", "amplitude_mse", "phase_correlation", "phase_variance")
 def reference_image(
     whole: Reconstruction, labels: Reconstruction | None, size: Size
 ) -> NDArray[Any]:
-    """The whole scan's reconstruction, on the scale that the network learned from its labels.
+    """Returns the whole scan's reconstruction, aligned to the labels that the network learned from.
 
-    The two are fitted to each other where the labels were made, never to the network's output.
+    The two are aligned where the labels were made, and never to the network's output.
     """
     if labels is None or len(labels.positions) >= len(whole.positions):
         return whole.image
@@ -35,20 +35,20 @@ def reference_picture(
 
 
 def with_constant_of(found: Picture, reference: Picture, region: Mask) -> Picture:
-    """The reference, with its constant phase fitted to the picture's on the region.
+    """Returns the reference, with its constant phase fitted to `found` in `region`.
 
-    No frame shows that constant. The region is to hold no pixel that is scored, if it can.
+    The frames do not determine that constant. If possible, `region` should hold no scored pixel.
     """
-    apart = (found.phase - reference.phase)[region & found.known & reference.known]
-    if not apart.size:
+    difference = (found.phase - reference.phase)[region & found.known & reference.known]
+    if not difference.size:
         return reference
-    constant = np.angle(np.exp(1j * apart).sum(dtype=np.complex128))
-    constant += 2 * np.pi * np.round((np.median(apart) - constant) / (2 * np.pi))
+    constant = np.angle(np.exp(1j * difference).sum(dtype=np.complex128))
+    constant += 2 * np.pi * np.round((np.median(difference) - constant) / (2 * np.pi))
     return Picture(reference.amplitude, reference.phase + np.float32(constant))
 
 
 def scores(found: Picture, reference: Picture, region: Mask) -> dict[str, Any]:
-    """Errors over the region's pixels. A figure that has no meaning there is None."""
+    """Returns error metrics over the region's pixels. A metric that is undefined there is None."""
     region = region & found.known & reference.known
     if not region.any():
         return dict.fromkeys(SCORES) | {"pixels": 0}

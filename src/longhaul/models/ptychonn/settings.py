@@ -1,15 +1,18 @@
 """PtychoNN's settings, and the samples that it can take."""
 
-from typing import ClassVar, Literal
+from itertools import takewhile
+from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
+from longhaul.models.ptychonn.steps import Reconstruct, Synthesise, is_from_probe
 from longhaul.models.settings import InferSettings, MixedInference, ModelSettings
-from longhaul.own.settings import Named
+from longhaul.prepare.images import Crop, FftShift
 from longhaul.prepare.samples import FRAMES, LABELS, POSITIONS, Shapes
-from longhaul.prepare.step import UnfitError, describe
+from longhaul.prepare.step import FieldStep, Step, UnfitError, describe, steps_on
+from longhaul.usercode.settings import Named
 
-# Both designs work on a grid of this much less a side.
+# Both designs downsample a frame by this factor.
 FRAME_MULTIPLE = 8
 
 
@@ -34,14 +37,29 @@ class PtychoNNSettings(ModelSettings):
     loss: Named | None = None
 
     def predicted(self, frame: tuple[int, ...]) -> tuple[int, ...]:
-        """The size of what it gives for such a frame."""
+        """The shape of its output for a frame of this shape."""
         return tuple(n // 2 for n in frame) if self.design == "fast" else frame
+
+    def measured_steps(self, steps: tuple[Step, ...]) -> tuple[FieldStep, ...]:
+        """Refinement needs frames as a probe would give them, not as the network takes them."""
+        if any(isinstance(step, Reconstruct) or is_from_probe(step) for step in steps):
+            before = takewhile(lambda s: not isinstance(s, Reconstruct | Synthesise), steps)
+            return steps_on(FRAMES, tuple(before))
+        kept = [step for step in steps_on(FRAMES, steps) if not step.varies_by_epoch]
+        while kept and not (
+            isinstance(kept[-1], Crop | FftShift) or getattr(kept[-1], "above", None)
+        ):
+            kept.pop()
+        return tuple(kept)
+
+    def join_settings(self) -> dict[str, Any]:
+        return {"match_flux": True}  # The predicted amplitude depends on a frame's counts.
 
     def check(self, shapes: Shapes, *, training: bool) -> None:
         for field in (FRAMES, POSITIONS, LABELS) if training else (FRAMES, POSITIONS):
             if field not in shapes:
-                cure = "Add it under fields" + ", or a patches step" * (field == LABELS)
-                raise UnfitError(f"ptychonn needs the field {field}. {cure}")
+                fix = "Add it under fields" + ", or a patches step" * (field == LABELS)
+                raise UnfitError(f"ptychonn needs the field {field}. {fix}")
         frame, label = shapes[FRAMES], shapes.get(LABELS)
         if label and len(label) != 2:
             raise UnfitError(

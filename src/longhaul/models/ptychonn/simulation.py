@@ -1,4 +1,4 @@
-"""Simulated scans: a test pattern, a defocused probe, and the frames that they give."""
+"""Simulated scans: a test pattern, a defocused probe, and their diffraction frames."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,18 +10,19 @@ from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from longhaul import durable
 from longhaul.models.ptychonn.canvas import Canvas
-from longhaul.schema import Pair, Settings
+from longhaul.models.settings import Simulation
+from longhaul.schema import Pair
 from longhaul.store.arrays import save_npy
 
 if TYPE_CHECKING:  # Planning imports this module.
-    from longhaul.models.sweeps import Sweeps
+    from longhaul.models.resumable_batches import ResumableBatches
 
 FRAMES_AT_ONCE = 64
 SHAPE_RADII_PX = (24.0, 14.0)
 SHAPE_PHASE = -1.0
 SHAPE_ABSORPTION = 0.25
 
-# Each gives a point's distance from a shape's centre, such that its outline is at 1.
+# Each returns a point's distance from a shape's centre, scaled so that its outline is at 1.
 Outline = Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]
 OUTLINES: tuple[Outline, ...] = (
     np.hypot,  # a disc
@@ -32,8 +33,8 @@ OUTLINES: tuple[Outline, ...] = (
 )
 
 
-class SimulatedScan(Settings):
-    """Stands for a file with the members frames, positions, object and probe."""
+class SimulatedScan(Simulation):
+    """Acts as a file with the members frames, positions, object and probe."""
 
     name: Literal["ptychography"]
     grid: Pair = (48, 48)
@@ -43,12 +44,12 @@ class SimulatedScan(Settings):
     seed: NonNegativeInt = 0
 
     def write(
-        self, folder: Path, guard: Callable[[], None], sweeps: "Sweeps | None" = None
+        self, folder: Path, guard: Callable[[], None], batches: "ResumableBatches | None" = None
     ) -> list[Path]:
-        """Without `sweeps`, the frames are made in memory and all at once."""
+        """Without `batches`, the frames are made in memory and all at once."""
         random = np.random.default_rng([self.seed, 0])
         size = (self.frame_px, self.frame_px)
-        # Jitter keeps the grid's period out of a reconstruction.
+        # Jitter avoids raster grid artefacts in a reconstruction.
         places = np.indices(self.grid).reshape(2, -1).T + random.uniform(
             0, 0.5, (np.prod(self.grid), 2)
         )
@@ -66,7 +67,7 @@ class SimulatedScan(Settings):
                 frame[...] = measure(image[windows[number]], probe, noise)
             return {"frames": frames}
 
-        made = sweeps.compute("frames", len(windows), FRAMES_AT_ONCE, make) if sweeps else None
+        made = batches.compute("frames", len(windows), FRAMES_AT_ONCE, make) if batches else None
         for name, values in arrays.items():
             save_npy(folder / f"{name}.npy", values, guard)
         with durable.replacing(folder / "frames.npy", guard) as aside, aside.open("wb") as out:
@@ -81,15 +82,15 @@ class SimulatedScan(Settings):
 def measure(
     patch: NDArray[Any], probe: NDArray[Any], random: np.random.Generator
 ) -> NDArray[np.int64]:
-    """A centred frame of photon counts."""
+    """Returns a centred frame of photon counts."""
     intensity = np.square(np.abs(np.fft.fft2(patch * probe, norm="ortho")))
     return random.poisson(np.fft.fftshift(intensity))
 
 
 def _test_pattern(rows: int, columns: int, random: np.random.Generator) -> NDArray[np.complex64]:
-    """Discs, rings, squares, triangles and crosses that delay and absorb the beam.
+    """Returns an object of discs, rings, squares, triangles and crosses, with phase and absorption.
 
-    They are strewn at random, the largest first: a network would learn a lattice by heart.
+    They are placed at random, largest first, since a network would memorise a lattice.
     """
     thickness, placed = np.zeros((rows, columns)), np.zeros((0, 3))
     for radius in np.linspace(*SHAPE_RADII_PX, rows * columns // 16):

@@ -1,6 +1,8 @@
 """Preparation steps for ptychography: labels from a reconstruction, and frames from labels."""
 
-from typing import Annotated, Any, Literal, Self
+from dataclasses import replace
+from itertools import takewhile
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,16 +19,18 @@ from pydantic import (
 )
 
 from longhaul.formats.members import ArrayRef, Files
+from longhaul.models.hooks import DatasetConfig
 from longhaul.models.ptychonn.canvas import Canvas
 from longhaul.models.ptychonn.given import (
-    MOST_MODES,
+    MAX_MODES,
     object_shape,
     probe_shape,
     read_object,
     read_probe,
 )
 from longhaul.models.ptychonn.orientations import oriented
-from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
+from longhaul.models.ptychonn.reconstruction import FIGURE, FILE, Reconstruction
+from longhaul.models.stage_step import StageStep, StepTask
 from longhaul.prepare.samples import (
     FRAMES,
     IDENTITY,
@@ -42,6 +46,7 @@ from longhaul.prepare.splits import RegionSplit, Split
 from longhaul.prepare.step import (
     AddingStep,
     Context,
+    FieldStep,
     Maker,
     Step,
     Transform,
@@ -49,13 +54,12 @@ from longhaul.prepare.step import (
     describe,
     require,
 )
-from longhaul.schema import Effect, Pair, twice
+from longhaul.schema import Effect, Pair, as_pair
+from longhaul.stage import FILES, Stage
 
 # The roles of two tasks: a dataset's reconstruct step, and the same step on the whole scan.
 RECONSTRUCTION = "reconstruction"
 REFERENCE = "reference"
-# And of the scan's frames as a probe would give them, where the network takes them otherwise.
-MEASURED = "measured"
 WHOLE = (0.0, 1.0)
 
 
@@ -80,20 +84,36 @@ def _in_order(ends: tuple[float, float]) -> tuple[float, float]:
 
 
 Photons = Annotated[float, Field(ge=1, le=1e12)]
-PhotonRange = Annotated[tuple[Photons, Photons], BeforeValidator(twice), AfterValidator(_in_order)]
-Range = Annotated[tuple[float, float], BeforeValidator(twice), AfterValidator(_in_order)]
+PhotonRange = Annotated[
+    tuple[Photons, Photons], BeforeValidator(as_pair), AfterValidator(_in_order)
+]
+Range = Annotated[tuple[float, float], BeforeValidator(as_pair), AfterValidator(_in_order)]
 
 
-class Reconstruct(Step):
+class Reconstruct(StageStep):
     """Reconstruct the object from the frames as they are at this point in the list.
 
-    It needs the whole scan at once, so it is a task of its own, and leaves a batch as it is.
+    It needs the whole scan at once, so it runs as a stage of its own.
     """
+
+    STAGE: ClassVar[Stage] = Stage(
+        name="reconstruct",
+        summary="Reconstruct a scan's object and probe iteratively, for labels or as a reference.",
+        run="longhaul.models.ptychonn.reconstruct:run",
+        version=2,
+        inputs=(FILES,),
+        outputs=(FILE, FIGURE),
+        results_suffix=".labels",
+        uses_gpu=True,
+    )
+    ROLE: ClassVar[str] = RECONSTRUCTION
+    FIGURE: ClassVar[str | None] = FIGURE
+    DEFINES_PIXEL_SIZE: ClassVar[bool] = True
 
     step: Literal["reconstruct"] = "reconstruct"
     probe: ArrayRef | None = None
-    image: GivenObject | None = None  # an object that is known, so that only the probe is fitted
-    modes: Annotated[int, Field(ge=1, le=MOST_MODES)] | None = None
+    image: GivenObject | None = None  # a known object; then only the probe is fitted
+    modes: Annotated[int, Field(ge=1, le=MAX_MODES)] | None = None
     rows: Span = WHOLE
     columns: Span = WHOLE
     passes: PositiveInt = 40
@@ -109,8 +129,25 @@ class Reconstruct(Step):
             raise ValueError(f"has an image, which leaves {self.engine} nothing to do. Remove one")
         return self
 
-    def of_whole_scan(self) -> Self:
-        return self.model_copy(update={"rows": WHOLE, "columns": WHOLE})
+    def task(self, dataset: DatasetConfig) -> StepTask:
+        """The reconstruction that labels are cut from. It sees no held-out frame."""
+        split, is_synthetic = dataset.split, any(map(is_from_probe, dataset.prepare))
+        is_reached = split and not is_synthetic and self.reaches_test_of(split)
+        return replace(self._task_after(dataset), split=split if is_reached else None)
+
+    def scoring_tasks(self, dataset: DatasetConfig) -> dict[str, StepTask]:
+        """Predictions are scored against the whole scan's reconstruction, or else given labels."""
+        is_cut = any(isinstance(step, Patches) and step.image for step in dataset.prepare)
+        if self.image and (is_cut or LABELS in dataset.fields):
+            return {}
+        whole = self.model_copy(update={"rows": WHOLE, "columns": WHOLE})
+        return {REFERENCE: replace(whole._task_after(dataset), name_suffix=".whole")}
+
+    def _task_after(self, dataset: DatasetConfig) -> StepTask:
+        fields = {FRAMES, POSITIONS, *[LABELS] * (self.image == LABELS)}
+        before = before_reconstruct(dataset.prepare)
+        steps = (s for s in before if isinstance(s, FieldStep) and fields & {*s.writes})
+        return StepTask(fields, (*steps, self), device=self.device, work=(self.passes, "passes"))
 
     def reaches_test_of(self, split: Split) -> bool:
         """Whether its rows and columns may hold frames that the split holds out."""
@@ -166,7 +203,7 @@ class Patches(Step):
         return shapes | {LABELS: self.size}
 
     def check_within(self, frame: tuple[int, ...] | None) -> None:
-        """`frame` is the size of those that are reconstructed."""
+        """`frame` is the frames' shape at the reconstruct step."""
         if frame and (self.size[0] > frame[0] or self.size[1] > frame[1]):
             raise UnfitError(
                 f"{describe(self.size)} is larger than the probe's {describe(frame)}. Lower it"
@@ -209,8 +246,8 @@ class Patches(Step):
 class Synthesise(AddingStep):
     """Simulate frames: from the labels at random places and angles, or from random objects.
 
-    Where labels are given, the config moves `probe` to a reconstruct step. So one that still has
-    a `probe` works from that alone.
+    If the dataset has labels, `ScanHooks` moves `probe` to a reconstruct step. So a step that still
+    has a `probe` makes all training samples, from random objects.
     """
 
     step: Literal["synthesise"] = "synthesise"
@@ -219,6 +256,10 @@ class Synthesise(AddingStep):
     size: Pair | None = None  # of the labels, where no patches step decides it
     photons: PhotonRange | None = None
     defocus_px: Range | None = None
+
+    @property
+    def replaces_samples(self) -> bool:
+        return bool(self.probe)
 
     def arrays(self) -> tuple[ArrayRef, ...]:
         return (self.probe,) if isinstance(self.probe, ArrayRef) else ()
@@ -256,3 +297,12 @@ class Synthesise(AddingStep):
         if example is None:
             return synthesis.from_probe(found.probe, found.valid, self.size, *ranges)
         return synthesis.from_labels(found, example, *ranges)
+
+
+def is_from_probe(step: Step) -> bool:
+    """Whether it makes all training samples from a probe, without any measured frame."""
+    return isinstance(step, Synthesise) and step.replaces_samples
+
+
+def before_reconstruct(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+    return tuple(takewhile(lambda step: not isinstance(step, Reconstruct), steps))

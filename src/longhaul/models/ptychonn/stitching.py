@@ -1,4 +1,4 @@
-"""From each frame's patch to one picture of the scan."""
+"""Stitches the frames' patches into one image of the scan."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,7 +13,7 @@ from longhaul.models.ptychonn.canvas import Canvas, Size, central
 
 @dataclass(frozen=True)
 class Picture:
-    """Both (rows, columns), with NaN where nothing is known. The phase is unwrapped."""
+    """Amplitude and unwrapped phase, each float32 (rows, columns), with NaN where unknown."""
 
     amplitude: NDArray[np.float32]
     phase: NDArray[np.float32]
@@ -37,11 +37,12 @@ class Stitcher:
 
     def __init__(self, canvas: Canvas, size: Size) -> None:
         self.canvas, self._size = canvas, size
-        # Amplitude + i × count; then, as unit vectors, the phase and its steps down and across.
+        # Amplitude + i × count; then, as unit phasors, the phase and its differences down and
+        # across.
         self.sums = np.zeros((4, *canvas.shape), np.complex64)
 
     def add(self, amplitude: NDArray[Any], phase: NDArray[Any], positions: NDArray[Any]) -> None:
-        """Patches (n, rows, columns) at positions (n, 2)."""
+        """Adds patches (n, rows, columns) at positions (n, 2)."""
         terms = np.zeros((len(positions), 4, *self._size), np.complex64)
         terms[:, 0] = central(amplitude, self._size) + np.complex64(1j)
         phase, units = central(phase, self._size), terms[:, 1]
@@ -52,21 +53,22 @@ class Stitcher:
             self.sums[:, *window] += each
 
     def averaged(self) -> Picture:
-        """The less noisy, if the patches agree in their phases."""
+        """Averages the patches. It is less noisy than `integrated`, if their phases agree."""
         totals, units = self.sums[:2]
         counts = np.where(totals.imag > 0, totals.imag, np.nan)
         return Picture(totals.real / counts, unwrapped(np.where(totals.imag > 0, units, np.nan)))
 
     def integrated(self, *, keeps_ramp: bool) -> Picture:
-        """From the patches' slopes. Their mean phases are guesses, since no frame shows that.
+        """Integrates the patches' phase gradients.
 
-        The guesses fail on a sample of many radians, where the slopes still are right. A ramp may
-        be a beam that has drifted on the detector, so a flat sample can lose it.
+        A frame does not determine its patch's mean phase, so the network guesses it. Those guesses
+        fail on a sample of many radians, while the gradients stay right. A ramp may come from beam
+        drift on the detector, so it is removed from a flat sample unless `keeps_ramp`.
         """
         mean = self.averaged()
         known, averaged = mean.known, np.nan_to_num(mean.phase)
         down, across = (
-            # Patches that only touch give no slope across their border.
+            # Patches that only touch give no gradient across their border.
             np.where(sums != 0, np.angle(sums), wrapped(np.diff(averaged, axis=axis, append=0)))
             for axis, sums in enumerate(self.sums[2:])
         )
@@ -75,10 +77,12 @@ class Stitcher:
         if not keeps_ramp:
             level = phase - _ramp_in(phase - averaged, islands)
             phase = (
-                level if is_concentrated(np.exp(1j * _less_means(level, islands)[known])) else phase
+                level
+                if is_concentrated(np.exp(1j * _minus_region_means(level, islands)[known]))
+                else phase
             )
-        # Each island takes its constant from the guesses.
-        phase = _less_means(phase, islands)
+        # Each connected region takes its constant phase from the averaged image.
+        phase = _minus_region_means(phase, islands)
         towards = np.exp(1j * (averaged - phase))
         sums = (
             np.bincount(islands.ravel(), x.ravel(), count + 1) for x in (towards.imag, towards.real)
@@ -88,14 +92,14 @@ class Stitcher:
         return Picture(mean.amplitude, np.where(known, phase, np.nan).astype(np.float32))
 
 
-def _less_means(values: NDArray[Any], islands: NDArray[Any]) -> NDArray[np.float64]:
+def _minus_region_means(values: NDArray[Any], islands: NDArray[Any]) -> NDArray[np.float64]:
     sizes = np.bincount(islands.ravel()).clip(min=1)
     return np.asarray(values - (np.bincount(islands.ravel(), values.ravel()) / sizes)[islands])
 
 
 def _ramp_in(phase: NDArray[Any], islands: NDArray[Any]) -> NDArray[np.float64]:
-    """The one that best fits all islands, each with a constant of its own."""
+    """Fits one ramp to all connected regions, each with its own constant."""
     grid = np.indices(phase.shape)
-    places = np.stack([_less_means(grid[axis], islands) for axis in (0, 1)], axis=-1)
+    places = np.stack([_minus_region_means(grid[axis], islands) for axis in (0, 1)], axis=-1)
     slopes = np.linalg.lstsq(places[islands > 0], phase[islands > 0], rcond=None)[0]
     return np.asarray(places @ slopes)

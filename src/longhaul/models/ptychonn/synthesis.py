@@ -1,4 +1,4 @@
-"""Simulated frames to train on: patches of an object, turned at random and lit by a probe."""
+"""Synthetic training frames: randomly rotated patches of an object, illuminated by a probe."""
 
 import math
 from functools import lru_cache
@@ -13,7 +13,7 @@ from longhaul.models.ptychonn.dead_leaves import dead_leaves
 from longhaul.models.ptychonn.orientations import as_stated
 from longhaul.models.ptychonn.probes import Probe, brightness, widened, with_counts
 from longhaul.models.ptychonn.reconstruction import Reconstruction
-from longhaul.models.ptychonn.turning import Turner
+from longhaul.models.ptychonn.rotation import Rotator
 from longhaul.prepare.noise import poisson
 from longhaul.prepare.samples import (
     FRAMES,
@@ -30,15 +30,15 @@ from longhaul.prepare.step import Maker
 
 Range = tuple[float, float]
 
-# For a probe alone: the photons in it, and its change of width as a share of a frame's side.
-PHOTONS, DEFOCUS_SHARE = (1e5, 1e7), 0.05
+# Defaults when only a probe is given: its photons, and its defocus as a fraction of a frame's side.
+PHOTONS, DEFOCUS_FRACTION = (1e5, 1e7), 0.05
 DEFOCUS_STEPS = 17
-# Each random object is this many frames wide, and gives this many of them.
-OBJECT_FRAMES, SAMPLES_AN_OBJECT = 3, 128
+# Each random object is this many frames wide, and supplies this many samples.
+OBJECT_FRAMES, SAMPLES_PER_OBJECT = 3, 128
 
 
 class Beam:
-    """A probe, over a range of flux and of defocus. Frames are scaled back to its own flux."""
+    """A probe with random flux and defocus. Frames are scaled back to the probe's own flux."""
 
     def __init__(self, probe: Probe, photons: Range | None, defocus_px: Range | None) -> None:
         self._counts, self._photons = brightness(probe).sum(), photons
@@ -63,8 +63,9 @@ def from_labels(
     defocus_px: Range | None,
     seed: int,
 ) -> Maker:
-    """With the fields of `example`, and the pixels that the scan's detector lacks."""
-    turner, beam = Turner(found.image, found.frame_shape), Beam(found.probe, photons, defocus_px)
+    """Makes samples from a reconstruction, with `example`'s fields and the scan's missing
+    pixels."""
+    rotator, beam = Rotator(found.image, found.frame_shape), Beam(found.probe, photons, defocus_px)
     low, high, origin = found.positions.min(0), found.positions.max(0), found.canvas.origin
     size, count_dtype = example[LABELS].shape[1:], example[FRAMES].dtype
 
@@ -74,10 +75,10 @@ def from_labels(
         for row, number in enumerate(range(start, stop)):
             random = np.random.default_rng([seed, number])
             positions[row] = random.uniform(low, high)
-            patch = _turned(turner, positions[row] - origin, random)
+            patch = _random_patch(rotator, positions[row] - origin, random)
             counts = beam.frame(patch, random) * found.valid
             if count_dtype.kind in "iu":
-                # In float32, the largest value of a wide type would round up, and so wrap.
+                # In float32, the largest value of a wide integer type would round up, and overflow.
                 counts = np.rint(counts, dtype=float).clip(0, np.iinfo(count_dtype).max)
             batch[FRAMES][row], batch[LABELS][row] = counts, central(patch, size)
         known = {
@@ -98,15 +99,15 @@ def from_probe(
     defocus_px: Range | None,
     seed: int,
 ) -> Maker:
-    """On random objects. The samples have no place, so their positions are 0."""
+    """Makes samples from random objects. They belong to no scan, so their positions are 0."""
     frame, photons = probe.shape[1:], photons or PHOTONS
     size, side = size or tuple(n // 2 for n in frame), OBJECT_FRAMES * max(frame)
-    defocus_px = defocus_px or (-DEFOCUS_SHARE * min(frame), DEFOCUS_SHARE * min(frame))
+    defocus_px = defocus_px or (-DEFOCUS_FRACTION * min(frame), DEFOCUS_FRACTION * min(frame))
     beam = Beam(with_counts(probe, math.sqrt(math.prod(photons))), photons, defocus_px)
 
     @lru_cache(maxsize=1)
-    def turner(number: int) -> Turner:
-        return Turner(
+    def rotator(number: int) -> Rotator:
+        return Rotator(
             dead_leaves(side, max(frame), np.random.default_rng([seed, number, 1])), frame
         )
 
@@ -115,7 +116,9 @@ def from_probe(
         labels = np.empty((stop - start, *size), np.complex64)
         for row, number in enumerate(range(start, stop)):
             random = np.random.default_rng([seed, number])
-            patch = _turned(turner(number // SAMPLES_AN_OBJECT), random.uniform(0, side, 2), random)
+            patch = _random_patch(
+                rotator(number // SAMPLES_PER_OBJECT), random.uniform(0, side, 2), random
+            )
             frames[row], labels[row] = beam.frame(patch, random), central(patch, size)
         masks = np.ones(frames.shape, bool) & (True if valid is None else valid)
         return validity_fields(masks) | {
@@ -128,16 +131,16 @@ def from_probe(
     return make
 
 
-def _turned(
-    turner: Turner, centre: NDArray[Any], random: np.random.Generator
+def _random_patch(
+    rotator: Rotator, centre: NDArray[Any], random: np.random.Generator
 ) -> NDArray[np.complex64]:
-    return turner.patch(centre, random.uniform(0, 2 * np.pi), 2 * int(random.integers(2)) - 1)
+    return rotator.patch(centre, random.uniform(0, 2 * np.pi), 2 * int(random.integers(2)) - 1)
 
 
 def counted(
     patch: NDArray[np.complex64], probe: Probe, random: np.random.Generator
 ) -> NDArray[np.float32]:
-    """A centred frame of photon counts."""
+    """Returns a centred frame of photon counts."""
     far_field = fft.fft2(patch * probe, norm="ortho", overwrite_x=True)
     intensity = (np.square(far_field.real) + np.square(far_field.imag)).sum(axis=0)
     return poisson(fft.fftshift(intensity), random)

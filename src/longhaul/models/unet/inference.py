@@ -1,4 +1,4 @@
-"""From a trained network and images of any size to masks, scores and a figure."""
+"""UNet inference on images of any size: writes the masks, the scores and a figure."""
 
 import bisect
 import logging
@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.models.request import FIGURE, METRICS, PREDICTIONS, Request
-from longhaul.models.sweeps import Arrays, Computed
+from longhaul.models.resumable_batches import Arrays, Computed
 from longhaul.models.unet.inputs import class_indices, normalised, one_sample
 from longhaul.models.unet.network import CLASSES, UNet, blank_outputs, channels_of
 from longhaul.models.unet.scoring import foreground_mean, overlaps, pixel_counts, summary
-from longhaul.models.unet.settings import TiledInference
+from longhaul.models.unet.settings import IGNORED, TiledInference
 from longhaul.models.unet.tiles import Tiling
 from longhaul.prepare.samples import IMAGE, LABEL, MEMBER
 from longhaul.prepare.segmentation import member_names
@@ -43,13 +43,18 @@ def infer(request: Request[TiledInference]) -> list[Path]:
     predictions, metrics_file, figure = paths = [request.folder / name for name in names]
     with request.hdf5(predictions) as file:
         counts = _store(file, images, tiles)
+        if not counts.any():
+            raise LonghaulError(
+                f"datasets.{request.dataset} has no labelled pixel in its {split} images: all hold "
+                "model.ignore_label. Check the masks, or change the split."
+            )
         overlays = [
-            Overlay(title, images.raw(row), _classes(file, row), images.truth(row))
+            Overlay(title, images.raw(row), _classes(file, row), images.truth(row), IGNORED)
             for row, title in _shown(images, counts).items()
         ]
 
     metrics = summary(counts.sum(0), has_masks=images.has_masks)
-    warnings = request.warned(_doubts(split, metrics))
+    warnings = request.warned(_warnings(split, metrics))
     metrics |= {"images": len(counts), "split": split, "warnings": warnings}
     record = metrics | stamp("segmentation-metrics", VERSION)
     durable.write_json(metrics_file, record, request.guard)
@@ -87,7 +92,7 @@ class _Images:
             self.names = member_names(samples.read(slice(None), [MEMBER]))
 
     def raw(self, row: int) -> NDArray[Any]:
-        """(C, H, W)"""
+        """One image before normalisation, as (C, H, W)."""
         image: NDArray[Any] = self.samples.read([row], [IMAGE])[IMAGE][0]
         return image.reshape(-1, *image.shape[-2:])
 
@@ -95,15 +100,16 @@ class _Images:
         if not self.has_masks:
             return None
         batch = self.samples.read([row], [f for f in (LABEL, MEMBER) if f in self.samples.fields])
-        return np.asarray(class_indices(one_sample(batch, 0), self.num_classes)[0])
+        ignored = self._network.settings.ignore_label
+        return np.asarray(class_indices(one_sample(batch, 0), self.num_classes, ignored)[0])
 
     def place(self, tile: int) -> tuple[int, int]:
-        """A tile's image, and its number within that."""
+        """Returns a tile's image, and the tile's index within that image."""
         row = bisect.bisect(self._first_tiles, tile) - 1
         return row, tile - self._first_tiles[row]
 
     def classified(self) -> Computed:
-        """All tiles of all images. The tile is the unit, so a stop within an image loses little."""
+        """Classifies every tile. Progress is saved by tile, so preemption loses little work."""
 
         @lru_cache(1)
         def image(row: int) -> NDArray[np.float32]:
@@ -116,13 +122,13 @@ class _Images:
             return self._network.classify(np.concatenate(tiles))
 
         count, batch_size = self._first_tiles[-1], self._request.settings.batch_size
-        return self._request.sweeps.compute("tiles", count, batch_size, classify)
+        return self._request.batches.compute("tiles", count, batch_size, classify)
 
     def _sizes(self) -> list[tuple[int, ...]]:
         def size(rows: slice) -> Arrays:
             return {"size": np.array([self.raw(rows.start).shape[1:]])}
 
-        sizes = self._request.sweeps.compute("sizes", len(self.samples), 1, size)
+        sizes = self._request.batches.compute("sizes", len(self.samples), 1, size)
         return [tuple(each) for each in sizes.read(slice(0, len(sizes)))["size"].tolist()]
 
 
@@ -164,7 +170,7 @@ def _classes(file: h5py.File, row: int) -> NDArray[np.uint8]:
 
 
 def _shown(images: _Images, counts: NDArray[np.int64]) -> dict[int, str]:
-    """Titles by row: the best, the median and the worst, or else the first, middle and last."""
+    """The images to draw, with titles: best, median and worst, or else first, middle and last."""
     dice = [foreground_mean(each) for each in overlaps(counts)["dice"]] if images.has_masks else []
     ranked = sorted((-score, row) for row, score in enumerate(dice) if score is not None)
     if not ranked:
@@ -177,7 +183,7 @@ def _shown(images: _Images, counts: NDArray[np.int64]) -> dict[int, str]:
     }
 
 
-def _doubts(split: str, metrics: dict[str, Any]) -> list[str]:
+def _warnings(split: str, metrics: dict[str, Any]) -> list[str]:
     found, classes = [], metrics["classes"]
     if split in ("val", "train"):
         found.append(f"it has no test split, so the scores are on {split}, and flatter the model")

@@ -1,6 +1,6 @@
 """The UNet of Ronneberger, Fischer and Brox (MICCAI 2015), with padding and batch norm."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -20,10 +20,10 @@ from longhaul.loader.transforms import (
     Labels,
     Transform,
 )
-from longhaul.models.own.losses import UsersLoss
+from longhaul.models.custom.losses import UsersLoss
 from longhaul.models.unet.inputs import class_indices, normalised, one_sample
-from longhaul.models.unet.losses import loss_of
-from longhaul.models.unet.settings import TiledInference, UNetSettings
+from longhaul.models.unet.losses import loss_of, masked_loss_of
+from longhaul.models.unet.settings import IGNORED, TiledInference, UNetSettings
 from longhaul.models.unet.tiles import Tiling
 from longhaul.prepare.samples import IMAGE, LABEL, MEMBER, Batch
 from longhaul.prepare.step import describe
@@ -43,6 +43,20 @@ def channels_of(shape: Sequence[int]) -> int:
     return shape[0] if len(shape) == 3 else 1
 
 
+def _loss_function(settings: UNetSettings) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    if not isinstance(settings.loss, str):
+        return UsersLoss(settings.loss, (LABEL,))
+    if settings.ignore_label is None:
+        return partial(loss_of, settings.loss)
+    return partial(masked_loss_of, settings.loss, settings.ignore_label)
+
+
+def _with_ignore_label(ignore_label: int, batch: Batch, _: Draws) -> Batch:
+    """The labels as a loss takes them: int64, with the configured value for `IGNORED`."""
+    labels = batch[LABEL].astype(np.int64)
+    return batch | {LABEL: np.where(labels == IGNORED, ignore_label, labels)}
+
+
 def _block(channels: int, width: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for given in (channels, width):
@@ -55,8 +69,7 @@ class UNet(Model):
     def __init__(self, settings: UNetSettings, channels: int) -> None:
         super().__init__()
         self.settings, self.channels = settings, channels
-        loss = settings.loss
-        self._loss = partial(loss_of, loss) if isinstance(loss, str) else UsersLoss(loss, (LABEL,))
+        self._loss = _loss_function(settings)
         widths = [settings.width * 2**level for level in range(settings.depth + 1)]
         rising = list(pairwise(reversed(widths)))
         self.down = nn.ModuleList(_block(*pair) for pair in pairwise([channels, *widths]))
@@ -82,10 +95,15 @@ class UNet(Model):
         def cropped(batch: Batch, draws: Draws) -> Batch:
             # The whole image is normalised, since inference does so too.
             images = normalised(batch[IMAGE], settings.normalise)
-            return fit({IMAGE: images, LABEL: class_indices(batch, settings.num_classes)}, draws)
+            labels = class_indices(batch, settings.num_classes, settings.ignore_label)
+            if settings.ignore_label is None:
+                return fit({IMAGE: images, LABEL: labels}, draws)
+            # `fit` pads with 0, which this shift of the uint8 labels turns into IGNORED.
+            crops = fit({IMAGE: images, LABEL: labels - IGNORED}, draws)
+            return crops | {LABEL: crops[LABEL] + IGNORED}
 
         def fitted(batch: Batch, draws: Draws) -> Batch:
-            """One image at a time, unless they are small and of one size."""
+            """Crops one image at a time, to bound memory, unless they are small and of one size."""
             count = len(draws.samples)  # which is 0 for a rank with no share of a last batch
             is_dense = all(isinstance(batch[name], np.ndarray) for name in (IMAGE, LABEL))
             if count and is_dense and batch[IMAGE].size <= VALUES_AT_ONCE:
@@ -105,11 +123,13 @@ class UNet(Model):
             chosen.append(FlipAndTurn())
         if training and settings.brightness:
             chosen.append(Brightness(settings.brightness))
+        if settings.ignore_label is not None:
+            return [*chosen, partial(_with_ignore_label, settings.ignore_label)]
         loss = settings.loss if isinstance(settings.loss, str) else "ssce"
         return [*chosen, Labels(loss, settings.num_classes)]
 
     def loss(self, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        return self._loss(self(batch[IMAGE]), batch[LABEL])
+        return self._loss(*self.loss_inputs(self(batch[IMAGE]), batch[LABEL]))
 
     @torch.inference_mode()
     def classify(self, tiles: NDArray[np.float32]) -> dict[str, NDArray[Any]]:

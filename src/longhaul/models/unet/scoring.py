@@ -5,11 +5,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from longhaul.models.unet.settings import IGNORED
+
 
 def pixel_counts(
     predicted: NDArray[np.uint8], truth: NDArray[np.uint8] | None, num_classes: int
 ) -> NDArray[np.int64]:
-    """(3, K): each class's pixels in the prediction, in the truth, and in both."""
+    """(3, K): each class's pixels in the prediction, in the truth, and in both.
+
+    Pixels that the truth marks as `IGNORED` are in none of the counts.
+    """
+    if truth is not None:
+        predicted, truth = predicted[truth != IGNORED], truth[truth != IGNORED]
     groups = [predicted, *([] if truth is None else [truth, truth[truth == predicted]])]
     counts = np.zeros((3, num_classes), np.int64)
     for row, classes in enumerate(groups):
@@ -25,7 +32,7 @@ def overlaps(counts: NDArray[np.int64]) -> dict[str, NDArray[np.float64]]:
 
 
 def foreground_mean(scores: NDArray[np.float64]) -> float | None:
-    """Over the classes but the background, where they have a score."""
+    """The mean over the foreground classes that have a score."""
     scored = scores[1:][~np.isnan(scores[1:])]
     return float(scored.mean()) if scored.size else None
 

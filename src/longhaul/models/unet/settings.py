@@ -1,15 +1,18 @@
 """UNet's settings, and the samples that it can take."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from longhaul.formats.arrays import MOST_CHANNELS_LAST
+from longhaul.formats.arrays import MAX_CHANNELS_LAST
 from longhaul.models.settings import InferSettings, ModelSettings
-from longhaul.own.settings import BuiltIn, EitherLoss, OwnLoss
 from longhaul.prepare.samples import IMAGE, LABEL, Shapes
 from longhaul.prepare.step import UnfitError, describe
 from longhaul.schema import Effect, Pair
+from longhaul.usercode.settings import BuiltIn, EitherLoss, UserLoss
+
+# Marks the pixels without a label. No class has this index.
+IGNORED = 255
 
 LossName = Literal["bce", "multilabel_bce", "ssce", "ssce_dice"]
 
@@ -29,7 +32,8 @@ class UNetSettings(ModelSettings):
     depth: Annotated[int, Field(ge=1, le=8)] = 4
     image_shape: Pair = (256, 256)
     num_classes: Annotated[int, Field(ge=2, le=255)] = 2
-    loss: Annotated[Annotated[LossName, BuiltIn] | OwnLoss, EitherLoss] = "ssce_dice"
+    ignore_label: Annotated[int, Field(ge=-(2**31), lt=2**31)] | None = None
+    loss: Annotated[Annotated[LossName, BuiltIn] | UserLoss, EitherLoss] = "ssce_dice"
     normalise: Literal["zero_centered", "zero_one", "standard_score"] = "standard_score"
     augment: bool = True
     brightness: float = 0.0
@@ -41,6 +45,11 @@ class UNetSettings(ModelSettings):
                 f"has {self.num_classes} classes, and bce tells only two apart. Set loss to "
                 "multilabel_bce, ssce or ssce_dice"
             )
+        if self.ignore_label is not None and 0 <= self.ignore_label < self.num_classes:
+            raise ValueError(
+                f"has {self.ignore_label} as its ignore_label, which is also a class. List it "
+                "under `ignore` in a classes step, and set ignore_label to -1"
+            )
         # Batch norm needs more than one pixel at the bottom, even in a batch of one.
         multiple = 2**self.depth
         if any(side % multiple or side == multiple for side in self.image_shape):
@@ -50,6 +59,9 @@ class UNetSettings(ModelSettings):
                 "depth"
             )
         return self
+
+    def join_settings(self) -> dict[str, Any]:
+        return {} if self.normalise == "standard_score" else {"scaled_by_type": [IMAGE]}
 
     def check(self, shapes: Shapes, *, training: bool) -> None:
         for field in (IMAGE, LABEL) if training else (IMAGE,):
@@ -61,7 +73,7 @@ class UNetSettings(ModelSettings):
         image, label = shapes[IMAGE], shapes.get(LABEL)
         if image is None:
             return
-        if len(image) not in (2, 3) or image[-1] in range(MOST_CHANNELS_LAST + 1):
+        if len(image) not in (2, 3) or image[-1] in range(MAX_CHANNELS_LAST + 1):
             raise UnfitError(
                 f"unet takes images of rows×columns, or channels×rows×columns, not "
                 f"{describe(image)}. Save the channels first, and check sample_axes"

@@ -1,4 +1,4 @@
-"""Simulated micrographs of cells, saved as users' are: a PNG for each image, and for each mask."""
+"""Simulated micrographs of cells, saved like real data: one PNG for each image and each mask."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from longhaul import durable
+from longhaul.models.settings import Simulation
 from longhaul.prepare.samples import IMAGE, LABEL
-from longhaul.schema import Pair, Settings
+from longhaul.schema import Pair
 
 if TYPE_CHECKING:  # Planning imports this module.
-    from longhaul.models.sweeps import Sweeps
+    from longhaul.models.resumable_batches import ResumableBatches
 
 IMAGES_AT_ONCE = 8
 MEMBRANE, ORGANELLE = 1, 2
@@ -23,7 +24,7 @@ ORGANELLE_RADII_PX = (3.5, 7.0)
 WOBBLE_PX = 40.0
 
 
-class SimulatedCells(Settings):
+class SimulatedCells(Simulation):
     """Membranes and organelles are equally dark, so only their shapes tell them apart."""
 
     name: Literal["cells"]
@@ -56,7 +57,9 @@ class SimulatedCells(Settings):
         grey = gaussian_filter(grey, 1) + random.normal(0, self.noise, self.size)
         return grey.round().clip(0, 255).astype(np.uint8), classes.astype(np.uint8)
 
-    def write(self, folder: Path, guard: Callable[[], None], sweeps: "Sweeps") -> list[Path]:
+    def write(
+        self, folder: Path, guard: Callable[[], None], batches: "ResumableBatches"
+    ) -> list[Path]:
         from PIL import Image
 
         pairs = [
@@ -71,5 +74,5 @@ class SimulatedCells(Settings):
                         with durable.replacing(path, guard) as aside:
                             Image.fromarray(values).save(aside, "PNG")
 
-        sweeps.write_files("cells", self.count, IMAGES_AT_ONCE, write_missing)
+        batches.write_files("cells", self.count, IMAGES_AT_ONCE, write_missing)
         return [path for pair in pairs for path in pair]

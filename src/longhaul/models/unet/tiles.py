@@ -1,4 +1,4 @@
-"""Cutting an image into overlapping tiles, and putting what they give together again."""
+"""Cuts an image into overlapping tiles, and stitches their predictions together."""
 
 import itertools
 import math
@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 
 class Tiling:
-    """Each pixel comes from the tile whose middle is nearest.
+    """Each pixel comes from the tile whose centre is nearest.
 
-    An image that is smaller than a tile lies in its middle, among zeros, as in training.
+    An image that is smaller than a tile is centred and zero-padded, as in training.
     """
 
     def __init__(self, shape: Sequence[int], tile: Sequence[int], overlap: float) -> None:
@@ -33,7 +33,7 @@ class Tiling:
         return tile
 
     def paste(self, tile: NDArray[Any], number: int, image: NDArray[Any]) -> None:
-        """Write the pixels that are this tile's to give."""
+        """Writes into `image` the pixels for which this tile is the nearest."""
         (top, rows), (left, columns) = self._places[number]
         image[..., rows, columns] = tile[
             ..., rows.start - top : rows.stop - top, columns.start - left : columns.stop - left
@@ -41,7 +41,7 @@ class Tiling:
 
 
 def _along(length: int, side: int, overlap: float) -> list[tuple[int, slice]]:
-    """Each tile's start on one axis, and the pixels that it gives."""
+    """Each tile's start on one axis, and the pixels that are taken from it."""
     if length <= side:
         return [(-((side - length) // 2), slice(0, length))]
     steps = math.ceil((length - side) / max(side - math.ceil(side * overlap), 1))

@@ -1,1 +1,1 @@
-"""Running users' shell commands, for their own stages and for success conditions."""
+"""Runs users' shell commands, for user-defined stages and success checks."""

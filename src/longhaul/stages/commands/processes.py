@@ -1,7 +1,7 @@
-"""A command's processes: finding them all, signalling them, and leaving none behind.
+"""Finds, signals and cleans up all the processes of a command.
 
-They are known by their session, by descent, and by a mark in their environment, which also finds
-one that has left for a session of its own. This file also runs as a script, for a job that died.
+They are found by session id, by ancestry, and by a marker in their environment, which also catches
+a process that called setsid. If the job dies, a watchdog runs this file as a script to kill them.
 """
 
 import os
@@ -19,15 +19,15 @@ from typing import IO
 import psutil
 
 MARK = "LONGHAUL_COMMAND"
-# It costs nothing unless the job dies, which closes its input before the second line.
-KEEPER = 'trap "" TERM USR1 INT HUP; read session; read over || exec "$@" "${session:-0}"'
-# A process that waits for a file server may outlast even SIGKILL.
-DYING_S = 30.0
+# The watchdog only waits, unless the job dies, which closes its stdin before the second line.
+WATCHDOG = 'trap "" TERM USR1 INT HUP; read session; read over || exec "$@" "${session:-0}"'
+# A process that is blocked on a file server can survive SIGKILL for a while.
+KILL_TIMEOUT_S = 30.0
 
 
 class Processes:
     def __init__(self, mark: str, session: int = 0) -> None:
-        """All whose mark starts with `mark`."""
+        """Selects the processes whose marker starts with `mark`."""
         self._mark, self._session = mark, session
 
     def alive(self) -> list[psutil.Process]:
@@ -37,7 +37,9 @@ class Processes:
                 process = psutil.Process(pid)
                 if pid != os.getpid() and process.status() != psutil.STATUS_ZOMBIE:
                     others[process] = process.ppid()
-                    if (self._session and os.getsid(pid) == self._session) or self._marks(process):
+                    if (self._session and os.getsid(pid) == self._session) or self._is_marked(
+                        process
+                    ):
                         found[pid] = process
         while children := {
             p.pid: p for p, up in others.items() if up in found and p.pid not in found
@@ -46,22 +48,22 @@ class Processes:
         return list(found.values())
 
     def catching(self, number: int) -> list[psutil.Process]:
-        """Those that have a handler for a signal, which would kill any other."""
+        """Returns the processes that handle a signal. It would kill the others."""
         return [process for process in self.alive() if _catches(process.pid, number)]
 
     def kill(self) -> None:
-        give_up_at_s = time.monotonic() + DYING_S
+        give_up_at_s = time.monotonic() + KILL_TIMEOUT_S
         while (left := self.alive()) and time.monotonic() < give_up_at_s:
             if not send(left, signal.SIGKILL):
                 return
             time.sleep(0.02)
 
-    def _marks(self, process: psutil.Process) -> bool:
+    def _is_marked(self, process: psutil.Process) -> bool:
         return process.environ().get(MARK, "").startswith(self._mark)
 
 
 def send(processes: Iterable[psutil.Process], number: int) -> bool:
-    """Whether it reached any."""
+    """Sends a signal, and returns whether any process received it."""
     reached = False
     for process in processes:
         with suppress(psutil.Error):
@@ -83,17 +85,17 @@ def _catches(pid: int, number: int) -> bool:
 def started(
     command: Sequence[str], cwd: Path, env: Mapping[str, str], output: IO[bytes], task_mark: str
 ) -> Iterator[tuple[subprocess.Popen[bytes], Processes]]:
-    """Start a command, of which no process outlasts this block, or this process."""
+    """Starts a command. Its processes are killed when this block exits or this process dies."""
     mark = f"{task_mark}.{uuid.uuid4().hex}"
     with subprocess.Popen(
-        ["/bin/sh", "-c", KEEPER, "keeper", sys.executable, "-P", __file__, mark],
+        ["/bin/sh", "-c", WATCHDOG, "keeper", sys.executable, "-P", __file__, mark],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         bufsize=0,
         start_new_session=True,
-    ) as keeper:
-        assert keeper.stdin
+    ) as watchdog:
+        assert watchdog.stdin
         first = subprocess.Popen(
             command,
             cwd=cwd,
@@ -106,13 +108,13 @@ def started(
         processes = Processes(mark, first.pid)
         try:
             with suppress(OSError):
-                keeper.stdin.write(b"%d\n" % first.pid)
+                watchdog.stdin.write(b"%d\n" % first.pid)
             yield first, processes
         finally:
             processes.kill()
             first.poll()
             with suppress(OSError):
-                keeper.stdin.write(b"over\n")
+                watchdog.stdin.write(b"over\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Keeping secrets out of a command's log, into which the command itself may print them."""
+"""Masks secrets that a command prints to its log."""
 
 import os
 from collections.abc import Collection, Iterable, Mapping
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from longhaul.report.privacy import secrets_in
 from longhaul.stages.commands.quoting import Value
-from longhaul.store.redaction import LEAST_SECRET_CHARACTERS, TOKEN, looks_secret
+from longhaul.store.redaction import MIN_SECRET_CHARACTERS, TOKEN, looks_secret
 
 CHUNK_BYTES = 2**22
 
@@ -14,7 +14,7 @@ CHUNK_BYTES = 2**22
 def secret_values(
     commands: Iterable[str], given: Iterable[Mapping[str, Value]], declared: Collection[str]
 ) -> set[str]:
-    """Those of the environment, in the commands, and among the `given` parameters and variables."""
+    """Collects secrets from the environment, the commands, and the `given` params and variables."""
     texts, found = list(commands), set[str]()
     for values in (os.environ, *given):
         for name, value in values.items():
@@ -24,11 +24,11 @@ def secret_values(
                 found.update(item for item in items if not os.path.exists(item))
     found.update(each for text in texts for each in (*secrets_in(text), *TOKEN.findall(text)))
     lines = {line.strip() for secret in found for line in secret.splitlines()}
-    return {line for line in lines if len(line) >= LEAST_SECRET_CHARACTERS}
+    return {line for line in lines if len(line) >= MIN_SECRET_CHARACTERS}
 
 
 class LogMask:
-    """Overwrites secrets where they stand, so that a command still writes straight to its log."""
+    """Overwrites secrets in place, so that the command can write directly to its log file."""
 
     def __init__(self, log: Path, secrets: Collection[str]) -> None:
         self._log, self._masked_to = log, 0
@@ -43,7 +43,7 @@ class LogMask:
     def apply(self) -> None:
         if not (self._secrets and self._log.exists()):
             return
-        # A secret may lie across two chunks, or have been written only in part.
+        # A secret may span two chunks, or be only partly written so far.
         overlap = len(self._secrets[0])
         with self._log.open("r+b", buffering=0) as stream:
             while self._masked_to < os.fstat(stream.fileno()).st_size:

@@ -1,0 +1,1 @@
+"""Store maintenance: task status, reasons to run, verification, and garbage collection."""

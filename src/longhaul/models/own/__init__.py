@@ -1,1 +1,0 @@
-"""A torch module of the user's, which knows nothing of longhaul."""

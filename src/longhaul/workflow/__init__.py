@@ -1,0 +1,1 @@
+"""What the rules in rules/ stand on. Only `adapter` imports Snakemake."""
