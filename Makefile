@@ -1,14 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run check test lint bench acceptance lock
+.PHONY: run check test lint bench acceptance lock lower-bounds lower-bounds-venv
 
 run: .venv/installed
 	$(BIN)/snakemake infer_ptychonn
 
 # The tests start hundreds of interpreters, which would each compile the source where
 # PYTHONDONTWRITEBYTECODE is set. An idle thread that spins would take a core from the other worker.
-PYTEST := $(BIN)/python -m compileall -q src && \
+PYTEST = $(BIN)/python -m compileall -q src && \
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # tests/slow.py says which tests this leaves out.
@@ -38,6 +38,21 @@ bench: .venv/installed-dev
 # ONLY="siemens_star conda" picks some of the runs.
 acceptance: .venv/installed-dev
 	$(BIN)/python -m benchmarks.acceptance $(ONLY)
+
+LOWER_VENV ?= build/lower-bounds
+
+lower-bounds: BIN := $(LOWER_VENV)/bin
+lower-bounds: lower-bounds-venv
+	$(BIN)/python -c 'import adlfs, gcsfs'
+	$(PYTEST)
+
+# Each `>=` in pyproject.toml becomes `==`. Hypothesis is held, since its examples vary by release.
+lower-bounds-venv:
+	test -e $(LOWER_VENV)/bin/uv || { $(PYTHON) -m venv $(LOWER_VENV) && $(LOWER_VENV)/bin/pip install --quiet uv; }
+	grep -oE '[A-Za-z0-9_.-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(LOWER_VENV)/constraints.txt
+	grep '^hypothesis==' requirements.lock >> $(LOWER_VENV)/constraints.txt
+	$(LOWER_VENV)/bin/uv pip install --quiet --compile-bytecode --python $(LOWER_VENV) \
+		--constraints $(LOWER_VENV)/constraints.txt --requirements pyproject.toml --all-extras --editable .
 
 # The lock names a torch release and no build of it, so that a GPU user gets CUDA.
 lock: .venv/installed-dev
