@@ -149,5 +149,6 @@ def test_a_rank_that_dies_leaves_none_waiting(launch, folder):
     first, dead, last = launch(3, folder, "Mortal")
     assert dead is None
     assert first["end"].startswith("RankLostError")
+    assert "gloo" in first["end"]
     assert last["end"].startswith("RankLostError")
     launch.processes[1].wait()

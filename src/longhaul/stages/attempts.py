@@ -62,9 +62,9 @@ def attempt(
                 "on its standard input, and have `python` with the libraries in envs/."
             ) from None
         raise
-    except RankLostError:
+    except RankLostError as error:
         record.close("rank lost")
-        _raise_if_no_progress(title, command, record)
+        _raise_if_no_progress(title, command, record, str(error))
         raise
     except BaseException as error:
         # Recording may fail too, if the error was a full disk or a lost lease.
@@ -73,13 +73,14 @@ def attempt(
         raise
 
 
-def _raise_if_no_progress(title: str, command: str, record: Allocations) -> None:
+def _raise_if_no_progress(title: str, command: str, record: Allocations, cause: str = "") -> None:
     if len(idle := record.idle(command)) >= IDLE_LIMIT:
         end_reasons = ", ".join(row["why"] for row in reversed(explained(idle)))
         fix = _other_fix(title, ", or lower train.checkpoint_every_s")
+        cause = cause or f"If it was killed, raise resources.mem_mb{fix}."
         raise LonghaulError(
-            f"{title} has saved nothing in {len(idle)} attempts in a row ({end_reasons}). If it "
-            f"was killed, raise resources.mem_mb{fix}. The same command tries again."
+            f"{title} has saved nothing in {len(idle)} attempts in a row ({end_reasons}). {cause} "
+            "The same command tries again."
         )
 
 

@@ -7,8 +7,11 @@ them. worker.py is the other end.
 """
 
 import json
+import logging
 import os
 import queue
+import re
+import signal
 import socket
 import subprocess
 import sys
@@ -28,11 +31,19 @@ from longhaul.preemption import Paused, RankLostError
 from longhaul.schema import checksum
 from longhaul.stages.attempts import JobPreemption, LaunchError
 
+log = logging.getLogger(__name__)
+
 # Distinguishes a worker's reports from what a container or a library prints.
 MESSAGE_PREFIX = "@longhaul "
 POLL_S = 0.1
 # How long a worker gets to exit before it is sent SIGTERM, and again before SIGKILL.
 EXIT_TIMEOUT_S = 5.0
+# What NCCL, gloo and torch's process groups print, apart from C++ stacks and gloo's greeting.
+BACKEND_LINE = re.compile(
+    r"(?!frame #|.* is connected to \d+ peer).*(NCCL|RCCL|\b[Gg]loo\b|c10d|ProcessGroup|TCPStore)"
+)
+# How C++ begins an uncaught exception's text. NCCL's watchdog ends a process that way.
+UNCAUGHT = "what():"
 
 
 @dataclass(frozen=True)
@@ -90,7 +101,8 @@ def _supervise(
     preemption: JobPreemption,
 ) -> Outcome:
     clock, last_sent, running = preemption.clock, None, len(processes)
-    loss, give_up_at_s, has_begun = None, None, False
+    losses: list[dict[str, Any]] = []
+    give_up_at_s, has_begun = None, False
     while give_up_at_s is None or time.monotonic() < give_up_at_s:
         control = {"cause": clock.cause, "stop_at": clock.stop_at}
         if control != last_sent:
@@ -123,16 +135,22 @@ def _supervise(
                 raise LaunchError(code, may_be_transient=start["nodes"] > 1)
             case {"exit": 0} if (running := running - 1) > 0:
                 pass
-            case _ if loss is None:
+            case _:
                 # Wait a moment: another rank may be about to report the real error.
-                loss, give_up_at_s = report, time.monotonic() + 1
-    assert loss
-    raise RankLostError(f"A rank was lost: {loss.get('lost') or _describe_exit(loss['exit'])}.")
+                losses.append(report)
+                give_up_at_s = give_up_at_s or time.monotonic() + 1
+    raise RankLostError(_describe_losses(losses))
 
 
-def _describe_exit(code: int) -> str:
-    signal = -code if code < 0 else code - 128
-    return f"it was killed by signal {signal}" if signal > 0 else f"its exit code was {code}"
+def _describe_losses(reports: list[dict[str, Any]]) -> str:
+    """How the first rank to fail exited, and the first error that gloo or NCCL gave."""
+    code = next((each["exit"] for each in reports if each.get("exit")), 0)
+    number = -code if code < 0 else code - 128
+    how = f"it was killed by signal {number}" if number > 0 else f"its exit code was {code}"
+    sentences = [f"A rank was lost: {how}." if code else "The ranks lost contact."]
+    sentences += [f"{each['lost'].rstrip('.')}." for each in reports if "lost" in each][:1]
+    sentences += ["If it ran out of memory, raise resources.mem_mb."] * (number == signal.SIGKILL)
+    return " ".join(sentences)
 
 
 def _commands(launch: Launch) -> list[list[str]]:
@@ -156,18 +174,34 @@ def _commands(launch: Launch) -> list[list[str]]:
 
 
 def _rendezvous(launch: Launch) -> dict[str, Any]:
-    """MASTER_ADDR and MASTER_PORT. SLURM runs rank 0 on the first node, like this process."""
-    address = "127.0.0.1"
-    if launch.nodes > 1:
-        address = socket.gethostname()
-        with suppress(slurm.CommandError, KeyError, IndexError):
-            node = f"--nodes={os.environ['SLURMD_NODENAME']}"
-            address = slurm.run_command(
-                "sinfo", "--noheader", "--all", node, "--format=%o"
-            ).split()[0]
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return {"address": address, "port": probe.getsockname()[1]}
+    """MASTER_ADDR and MASTER_PORT: the site's, or else this node and a free port.
+
+    SLURM runs rank 0 on the first node, like this process. So a site's values can be tried here,
+    where torch would wait for minutes.
+    """
+    site = os.environ if launch.ranks > 1 else {}
+    address, port = site.get("MASTER_ADDR", ""), site.get("MASTER_PORT") or "0"
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((address, int(port)))
+            return {"address": address or _own_address(launch), "port": probe.getsockname()[1]}
+    except (OSError, ValueError, OverflowError) as error:
+        given = [f"{name}={site[name]}" for name in ("MASTER_ADDR", "MASTER_PORT") if name in site]
+        raise LonghaulError(
+            f"Rank 0 cannot listen on {socket.gethostname()} with {' and '.join(given)}: {error}. "
+            "Name the job's first node and a free port, or unset them to have longhaul choose."
+        ) from None
+
+
+def _own_address(launch: Launch) -> str:
+    if launch.nodes == 1:
+        return "127.0.0.1"
+    with suppress(slurm.CommandError, KeyError, IndexError):
+        node = f"--nodes={os.environ['SLURMD_NODENAME']}"
+        return slurm.run_command("sinfo", "--noheader", "--all", node, "--format=%o").split()[0]
+    return socket.gethostname()
 
 
 def _spawn(
@@ -191,7 +225,12 @@ def _spawn(
     def listen(stream: IO[str]) -> None:
         for line in stream:
             other_output, prefix, report = line.partition(MESSAGE_PREFIX)
-            sys.stderr.write(other_output)
+            if BACKEND_LINE.match(other_output):
+                log.info("%s", other_output.strip())
+                if UNCAUGHT in other_output:
+                    reports.put({"lost": other_output.partition(UNCAUGHT)[2].strip()})
+            else:
+                sys.stderr.write(other_output)
             # A rank may be killed in the middle of a line.
             with suppress(ValueError):
                 if prefix:

@@ -40,7 +40,7 @@ BEST, LAST = "model.pt", "last.pt"
 def run(job: Job) -> Outcome:
     """Every rank calls this. Only rank 0 writes, and only its outcome counts."""
     geometry = Geometry.model_validate(job.settings["geometry"])
-    with process_group() as ranks, user_code(job):
+    with process_group(job.description.key) as ranks, user_code(job):
         if "twin" not in job.options:
             return _train(job, geometry, ranks)
         return _copy_with_geometry(job, geometry) if ranks.is_main else Outcome({})

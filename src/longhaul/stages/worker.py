@@ -54,6 +54,7 @@ def main(path: Path, rank_option: str, clock: Clock) -> NoReturn:
         MASTER_ADDR=start["address"],
         MASTER_PORT=str(start["port"]),
     )
+    _send_native_errors_to_launcher()
     log_to_terminal(path, logging.WARNING if rank else logging.INFO)
     try:
         job = _open_job(path, start, clock)
@@ -64,12 +65,19 @@ def main(path: Path, rank_option: str, clock: Clock) -> NoReturn:
     except (Paused, KeyboardInterrupt):
         if rank == 0:
             _report(paused=True)
-    except RankLostError:
-        _report(lost=f"rank {rank} was cut off from the others")
+    except RankLostError as error:
+        _report(lost=f"Rank {rank} got: {error}")
     except Exception as error:
         _report(error=error_message(error, title_of(path)))
     # Skip exit handlers, which may hang waiting for a rank that has died.
     os._exit(0)
+
+
+def _send_native_errors_to_launcher() -> None:
+    """The launcher logs what NCCL and gloo print. Python's own stderr stays on the terminal."""
+    descriptor = sys.stderr.fileno()
+    sys.stderr = os.fdopen(os.dup(descriptor), "w", buffering=1, errors="backslashreplace")
+    os.dup2(sys.stdout.fileno(), descriptor)
 
 
 def _open_job(path: Path, start: dict[str, Any], clock: Clock) -> Job:

@@ -35,6 +35,10 @@ class ProcessGroup:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def uses_nccl(self) -> bool:
+        return self._nccl_group is not None
+
     def any(self, flag: bool = False) -> bool:
         """A barrier that returns whether any rank passed True. Raises another rank's error."""
         return self._vote(flag, None) if self.count > 1 else flag
@@ -45,7 +49,8 @@ class ProcessGroup:
             return
         self.any()
         if values.is_cuda and self._nccl_group is None:
-            self._nccl_group = dist.new_group(backend="nccl", timeout=TIMEOUT)
+            with _collective():
+                self._nccl_group = dist.new_group(backend="nccl", timeout=TIMEOUT)
         with _collective():
             dist.all_reduce(values, group=self._nccl_group if values.is_cuda else None)
 
@@ -96,56 +101,73 @@ class ProcessGroup:
 
 
 @contextmanager
-def process_group() -> Iterator[ProcessGroup]:
-    """Joins the process group that WORLD_SIZE, RANK and MASTER_ADDR describe, if they are set."""
+def process_group(name: str = "") -> Iterator[ProcessGroup]:
+    """Joins the process group that WORLD_SIZE, RANK and MASTER_ADDR describe, if they are set.
+
+    Ranks with another `name` never join it, even if a site gives two jobs the same MASTER_PORT.
+    """
     count = int(os.environ.get("WORLD_SIZE", "1"))
     if count == 1:
         yield ProcessGroup()
         return
     ranks = ProcessGroup(int(os.environ["RANK"]), count, int(os.environ.get("LOCAL_RANK", "0")))
+    # Otherwise many of NCCL's errors say only to run again with this set.
+    os.environ.setdefault("NCCL_DEBUG", "WARN")
     with _collective():
-        store = _store_on_loopback(ranks)
+        store = dist.PrefixStore(name, _store(ranks))  # type: ignore[attr-defined]
         dist.init_process_group(
             "gloo", store=store, rank=ranks.rank, world_size=count, timeout=TIMEOUT
         )
+    is_lost = False
     try:
         yield ranks
         ranks.any()
-    except (Paused, RankLostError):
+    except Paused:
+        raise
+    except RankLostError:
+        is_lost = True
         raise
     except Exception as error:
         ranks.share_error(error)
         raise
     finally:
-        dist.destroy_process_group()
+        # NCCL would wait for a reduction that the lost rank never joins, and delay the report.
+        if not (is_lost and ranks.uses_nccl):
+            dist.destroy_process_group()
 
 
-def _store_on_loopback(ranks: ProcessGroup) -> Any:
+def _store(ranks: ProcessGroup) -> Any:
     """If MASTER_ADDR is loopback, listens only there. Torch would listen on every interface."""
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    has_server = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun's
+    serves, options = ranks.is_main and not has_server, dict[str, Any]()
+    if host := _loopback(address):
+        interface = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        for library in ("GLOO", "NCCL"):
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)
+        address = str(host)
+        if serves:
+            family = socket.AF_INET6 if host.version == 6 else socket.AF_INET
+            listener = socket.create_server((address, port), family=family)
+            # Up to torch 2.7, only the server without libuv takes a socket.
+            options = {"master_listen_fd": listener.detach(), "use_libuv": False}
+    return dist.TCPStore(address, port, ranks.count, serves, TIMEOUT, **options)  # type: ignore[attr-defined]
+
+
+def _loopback(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     # A name is not looked up, since a node's own name often leads to loopback on that node alone.
     try:
         host = ipaddress.ip_address("127.0.0.1" if address == "localhost" else address)
     except ValueError:
         return None
-    if not host.is_loopback:
-        return None
-    interface = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = interface
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return None  # torchrun has the port
-    listener = None
-    if ranks.is_main:
-        family = socket.AF_INET6 if host.version == 6 else socket.AF_INET
-        listener = socket.create_server((str(host), port), family=family).detach()
-    return dist.TCPStore(  # type: ignore[attr-defined]
-        str(host), port, ranks.count, ranks.is_main, TIMEOUT, master_listen_fd=listener
-    )
+    return host if host.is_loopback else None
 
 
 @contextmanager
 def _collective() -> Iterator[None]:
+    """Keeps gloo's or NCCL's own words, without torch's C++ stack."""
     try:
         yield
-    except RuntimeError as error:
-        raise RankLostError(f"Another rank has died or gone silent: {error}") from None
+    except (RuntimeError, OSError) as error:
+        text = str(error).partition("Exception raised from")[0]
+        raise RankLostError(" ".join(text.split())) from None
