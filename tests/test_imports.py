@@ -14,6 +14,7 @@ PACKAGE = Path(longhaul.__file__).parent
 # Each may import only those before it.
 ORDER = [
     "errors", "importing", "paths", "durable", "hashing", "preemption", "slurm", "progress",
+    "cgroups", "cpus",
     "shards", "schema", "tables", "stage", "store", "usercode", "fetch", "formats", "job", "loader",
     "prepare", "training", "report", "models", "plugin", "registry", "config", "trained", "plan",
     "cluster", "stages", "maintenance", "compare", "cli", "workflow",

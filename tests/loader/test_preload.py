@@ -19,12 +19,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+from longhaul import cgroups
 from longhaul.errors import LonghaulError
 from longhaul.loader import Loader, preload, preloading
 from longhaul.loader.fingerprint import digest
 from longhaul.loader.pytree import tree_leaves, tree_map
 from longhaul.loader.transforms import Pad
-from longhaul.shards import Dataset, free_memory
+from longhaul.shards import Dataset
 from tests.processes import children
 
 Pair = namedtuple("Pair", "first second")
@@ -294,8 +295,8 @@ def test_a_cgroups_limit_counts_at_any_level_and_its_page_cache_does_not(
         (group / f"memory.{limit}").write_text(f"{most}\n")
         (group / f"memory.{use}").write_text("45000000\n")
         (group / "memory.stat").write_text(f"anon 1\n{prefix}inactive_file 15000000\n")
-    monkeypatch.setattr(free_memory, "OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(free_memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(cgroups, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(cgroups, "CGROUPS", tmp_path)
     assert len(preload(Huge(17))) == 17
     with pytest.raises(LonghaulError, match=r"job or container has room for 18.0 MB.*mem_mb"):
         preload(Huge(19))

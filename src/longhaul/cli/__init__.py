@@ -9,7 +9,7 @@ import io
 import os
 import sys
 
-from longhaul import __version__
+from longhaul import __version__, cpus
 from longhaul.errors import LonghaulError
 
 COMMANDS = {
@@ -27,6 +27,7 @@ COMMANDS = {
 
 
 def main() -> int:
+    cpus.limit_spinning()
     # A file name may contain bytes that are not valid text.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import psutil
 
-OWN_CGROUPS = Path("/proc/self/cgroup")
-CGROUPS = Path("/sys/fs/cgroup")
-# For cgroup v2 and v1: the subfolder, the limit file, the usage file and the prefix in memory.stat.
+from longhaul import cgroups
+
+# By cgroup version: the limit file, the usage file and the prefix in memory.stat.
 CGROUP_FILES = {
-    "": ("", "memory.max", "memory.current", ""),
-    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
 }
 
 
@@ -29,16 +29,11 @@ def format_bytes(count: float) -> str:
 
 
 def _free_in_each_cgroup() -> Iterator[int]:
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
-        _, controllers, own_path = line.split(":", 2)
-        for controller in CGROUP_FILES.keys() & controllers.split(","):
-            root, *files = CGROUP_FILES[controller]
-            # SLURM sets the limit on an ancestor cgroup, and a container sees only its own level.
-            for group in (path := Path(own_path.lstrip("/")), *path.parents):
-                try:
-                    yield _free_in(CGROUPS / root / group, *files)
-                except (OSError, ValueError):  # the cgroup is absent, or its limit is "max"
-                    continue
+    for version, group in cgroups.folders("memory"):
+        try:
+            yield _free_in(group, *CGROUP_FILES[version])
+        except (OSError, ValueError):  # the cgroup is absent, or its limit is "max"
+            continue
 
 
 def _free_in(group: Path, limit: str, usage: str, prefix: str) -> int:

@@ -1,7 +1,6 @@
 """Reads batches of dense, ragged, sparse and text fields from shards. Thread-safe."""
 
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import pairwise
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from longhaul import cpus
 from longhaul.shards import hdf5
 from longhaul.shards.columns import Column
 from longhaul.shards.format import (
@@ -176,8 +176,7 @@ def empty_batch(field: Field) -> Any:
 
 
 def default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, 4)
+    return min(cpus.available(), 4)
 
 
 class UnlistedShard:

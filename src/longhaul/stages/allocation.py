@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from longhaul import slurm
+from longhaul import cpus, slurm
 from longhaul.cluster.clock import Clock
 from longhaul.cluster.request import REQUEUE_EXIT_CODE, container_command
 from longhaul.config.resources import Resources
@@ -22,9 +22,11 @@ def run_in_allocation(args: argparse.Namespace, description: Description, clock:
     # A profile may request GPUs that the config does not mention.
     description.options["gpus"] = args.gpus or description.options.get("gpus", 0)
     clock.watch_allocation(args.batch and 60 * args.batch)
+    # Snakemake counts the machine's cores, whatever a container's or a login node's quota is.
+    is_stated = args.batch or resources.threads
     launch = Launch(
         args.description,
-        args.threads,
+        args.threads if is_stated else min(args.threads, cpus.available()),
         args.ranks,
         args.nodes if args.nodes <= int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) else 1,
         container_command(resources, description.store) if args.batch else (),

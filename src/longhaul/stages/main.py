@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from longhaul import cpus
 from longhaul.cluster.clock import TIME, Clock
 from longhaul.importing import import_module
 from longhaul.preemption import Paused, RankLostError
@@ -20,6 +21,7 @@ from longhaul.store.redaction import without_secrets
 
 
 def main(arguments: Sequence[str]) -> int:
+    cpus.limit_spinning()
     clock = Clock()
     clock.catch_signals()
     args = _parse(arguments)
