@@ -9,7 +9,8 @@ run: .venv/installed
 # The tests start hundreds of interpreters, which would each compile the source where
 # PYTHONDONTWRITEBYTECODE is set. An idle thread that spins would take a core from the other worker.
 PYTEST = $(BIN)/python -m compileall -q src && \
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal \
+	-o faulthandler_timeout=400 -o faulthandler_exit_on_timeout=true
 
 # tests/slow.py says which tests this leaves out.
 check: lint
@@ -25,7 +26,7 @@ lint: .venv/installed-dev
 	$(BIN)/snakefmt --check Snakefile rules
 	$(BIN)/snakemake --lint
 
-BENCHMARKS := time_to_match networks precision fast_preset waiting dry_run large_store scaling \
+BENCHMARKS := time_to_match networks precision busy fast_preset waiting dry_run large_store scaling \
 	solvers resize upsample latency checkpoints shards loader preload loader_peers resume
 
 # ONLY="networks loader" picks some. One that misses its target does not stop the others.

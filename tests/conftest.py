@@ -30,6 +30,9 @@ settings.load_profile("seeded")
 # test's examples would depend on the tests before it. No setting turns that off.
 assert providers._get_local_constants
 providers._get_local_constants = lambda: providers._local_constants
+# A forked child must not collect an earlier test's garbage: XGBoost's destructors wait for threads
+# that the child does not have.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 @pytest.fixture(scope="session")

@@ -5,17 +5,14 @@ import os
 import pytest
 
 from longhaul import cgroups, cpus
+from tests.project import Project
 
 
 @pytest.mark.parametrize(
     ("own", "files", "expected"),
     [
-        (
-            "0::/a/b",
-            {"user/cpu.max": "400000 100000", "user/login/cpu.max": "max 100000"},
-            4,
-        ),
-        ("0::/user/login", {"user/cpu.max": "400000 100000", "user/login/cpu.max": "5 100000"}, 1),
+        ("0::/a/b", {"a/cpu.max": "400000 100000", "a/b/cpu.max": "max 100000"}, 4),
+        ("0::/a/b", {"a/cpu.max": "400000 100000", "a/b/cpu.max": "5 100000"}, 1),
         ("0::/hidden/from/the/container", {"cpu.max": "250000 100000"}, 3),
         ("0::/", {"cpu.max": "6400000 100000"}, 16),
         ("0::/", {}, 16),

@@ -144,7 +144,7 @@ def test_a_file_that_a_command_names_by_its_path_counts_unless_it_writes_it(tmp_
 def test_an_input_that_was_edited_in_the_store_is_not_read(site):
     flip_a_bit(site.task("shard") / "shard-00000.h5")
     site.edit({"experiments.star.train.seed": 5})
-    with pytest.raises(LonghaulError, match=r"shard-00000\.h5 has been changed.*longhaul verify"):
+    with pytest.raises(LonghaulError, match=r"00000\.h5 has been modified.*longhaul verify"):
         site.make("train_star")
 
 

@@ -1,5 +1,6 @@
 """Sets up worker processes that read a user's dataset."""
 
+import gc
 import multiprocessing
 import os
 import random
@@ -12,6 +13,8 @@ import numpy as np
 
 def init_worker_process() -> None:
     """Ignore Ctrl-C, which the parent handles, and exit when the parent does."""
+    # The destructors of the parent's garbage may wait for threads that a fork leaves behind.
+    gc.freeze()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     # Torch's threads do not survive a fork, and waiting for them would hang.
