@@ -26,6 +26,8 @@ from longhaul.usercode.settings import Named
 from longhaul.usercode.values import describe_array
 
 Scores = dict[str, float | None]
+# Copying batches to the CPU waits for the GPU, so it is done only when this much has gathered.
+BYTES_KEPT_ON_DEVICE = 2**27
 
 
 class Metrics:
@@ -38,6 +40,8 @@ class Metrics:
         self._objects: dict[str, Any] = {}
         # A function is called once, on the whole split: few metrics are a mean over batches.
         self._batches: list[LossInputs] = []
+        self._on_device: list[LossInputs] = []  # the batches after those
+        self._bytes_on_device = 0
         for name, spec in self._specs.items() if ranks.is_main else ():
             seeded(partial(self._add, name, spec), 0)
 
@@ -65,7 +69,10 @@ class Metrics:
     @torch.no_grad()
     def update(self, batch: LossInputs) -> None:
         if self._functions:
-            self._batches.append(_moved(batch, "cpu"))
+            self._on_device.append(batch)
+            self._bytes_on_device += sum(each.nbytes for each in tree_leaves(batch))
+            if self._bytes_on_device > BYTES_KEPT_ON_DEVICE:
+                self._move_to_cpu()
         for name, metric in self._objects.items():
             with running.user_errors(self._specs[name].name, partial(_described, batch)):
                 # A copy, since one metric may change what the next is given.
@@ -77,6 +84,7 @@ class Metrics:
     def compute(self) -> Scores:
         """Every rank calls this at the end of a split, and gets the scores. It resets the state."""
         scores: Scores = {}
+        self._move_to_cpu()
         for name, spec in self._specs.items() if self._ranks.is_main else ():
             scores |= dict(_numbers(name, seeded(partial(self._compute, name), 0), spec))
         self._batches = []
@@ -85,6 +93,7 @@ class Metrics:
     def state_dict(self) -> dict[str, Any]:
         if not self._ranks.is_main or not self:
             return {}
+        self._move_to_cpu()
         states = {
             name: plain_state(metric.state_dict(), self._specs[name].name)
             for name, metric in self._objects.items()
@@ -98,6 +107,10 @@ class Metrics:
         for name, metric in self._objects.items():
             with running.user_errors(self._specs[name].name):
                 metric.load_state_dict(_moved(state["objects"][name], self._device))
+
+    def _move_to_cpu(self) -> None:
+        self._batches += [_moved(batch, "cpu") for batch in self._on_device]
+        self._on_device, self._bytes_on_device = [], 0
 
     def _add(self, name: str, spec: Named) -> None:
         target = running.load(spec)

@@ -136,6 +136,8 @@ class TrainStep:
         """Adds the epoch to the history, keeps its weights if they are the best, and steps on."""
         if self.ranks.count > 1:
             buffers.refuse_diverged_ranks(self.model, self.ranks, f"{self._label}.model")
+        # A metric may draw on the GPU, and a resumed run may start just here.
+        reseed(self.device, self.settings.seed, state.done, OPTIMIZER_SEED)
         scores = self._metrics.compute() if self._metrics and val_samples else {}
         row = state.finish_epoch(val_samples, {f"val_{n}": value for n, value in scores.items()})
         if (monitor := self.settings.monitor) and monitor not in row:

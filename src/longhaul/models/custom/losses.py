@@ -146,8 +146,32 @@ def are_classes(output: Any, target: Any) -> bool:
     return has_scores and squeezed(shape[:1] + shape[2:]) == squeezed(target.shape)
 
 
-def built_in_loss(loss: str, model: str, outputs: Tensors, targets: Tensors) -> torch.Tensor:
-    """The sum of the losses of all targets."""
+def highest_target(loss: str, output: torch.Tensor) -> int | None:
+    """A target of this loss must lie from 0 to this, if it has such a limit."""
+    if loss == "cross_entropy" and output.ndim > 1 and output.shape[1] > 1:
+        return output.shape[1] - 1
+    return 1 if loss == "bce" else None
+
+
+def check_target(loss: str, model: str, field: str, values: Any, highest: int) -> None:
+    """`values` is an array or a tensor. On a GPU, this waits for it."""
+    if ((values < 0) | (values > highest)).any():
+        fix = f"{model} scores {highest + 1} classes: number them from 0, and score each"
+        raise LonghaulError(
+            f"{field} has values from {values.min().item():g} to {values.max().item():g}, which "
+            f"the loss {loss} cannot take. "
+            f"{'Scale the target to lie from 0 to 1' if loss == 'bce' else fix}, or set another "
+            "model.loss."
+        )
+
+
+def built_in_loss(
+    loss: str, model: str, outputs: Tensors, targets: Tensors, checked: Mapping[str, int]
+) -> torch.Tensor:
+    """The sum of the losses of all targets.
+
+    `checked` has the targets that have passed `check_target`, each with its `highest`.
+    """
     if len(outputs) < len(targets):
         raise LonghaulError(
             f"{model} returned {described(outputs)}, for the targets {', '.join(targets)}. Return "
@@ -155,6 +179,10 @@ def built_in_loss(loss: str, model: str, outputs: Tensors, targets: Tensors) -> 
         )
     pairs = paired(outputs, tuple(targets))
     losses = [_loss(loss, model, outputs[pairs[name]], name, t) for name, t in targets.items()]
+    for name, target in targets.items():
+        highest = highest_target(loss, outputs[pairs[name]])
+        if highest is not None and highest != checked.get(name):
+            check_target(loss, model, name, target, highest)
     return torch.stack(losses).sum()
 
 
@@ -179,8 +207,6 @@ def _loss(
         classes = torch.arange(output.shape[1], device=output.device)
         # Torch's own has no deterministic kernel for CUDA.
         truth = target == classes.reshape(-1, *[1] * (output.ndim - 2))
-        if not truth.any(1).all():
-            raise mismatch(f"It scores {len(classes)} classes: number them from 0, and score each")
         return -torch.where(truth, output.log_softmax(1), 0).sum(1).mean()
     if not are_alike(output, target):
         raise mismatch("Return the target's shape")
@@ -188,8 +214,6 @@ def _loss(
         raise mismatch("Make both real, or for mse and l1 both complex")
     target = target.reshape(output.shape).to(output.dtype)
     if loss == "bce":
-        if ((target < 0) | (target > 1)).any():
-            raise mismatch("Scale the target to lie from 0 to 1")
         return functional.binary_cross_entropy_with_logits(output, target)
     error = (output - target).abs()
     return (error.square() if loss == "mse" else error).mean()

@@ -16,14 +16,17 @@ from longhaul.models.custom.losses import (
     Tensors,
     UsersLoss,
     built_in_loss,
+    check_target,
     checked_loss,
     described,
+    highest_target,
     named_outputs,
+    paired,
     refuse_trainable_weights,
 )
 from longhaul.models.custom.settings import CustomModelSettings
 from longhaul.models.custom.trial import is_repeatable, is_samplewise, watching_draws
-from longhaul.shards import Dataset
+from longhaul.shards import Dataset, Ragged
 from longhaul.training.model import Model
 from longhaul.training.settings import TrainSettings
 from longhaul.usercode import running
@@ -60,6 +63,8 @@ class CustomModel(Model):
         self.fields = self.collator.fields
         loss = settings.loss
         self._loss = loss if isinstance(loss, str) else UsersLoss(loss, self.targets)
+        # By target, the highest value that the loader lets through. `set_up` finds them.
+        self._highest: dict[str, int] = {}
         running.require_arguments(settings, module, self.inputs)
 
     def forward(self, *inputs: torch.Tensor) -> Any:
@@ -72,7 +77,7 @@ class CustomModel(Model):
             return self.module(*tensors)
 
     def transforms(self, training: bool) -> Sequence[Transform]:
-        return [self.collator.check]
+        return [self.collator.check, self._check_targets]
 
     def loss(self, batch: Tensors) -> torch.Tensor | None:
         return self._loss_of_collated(self.collator(batch))
@@ -101,7 +106,7 @@ class CustomModel(Model):
         if isinstance(self._loss, UsersLoss):
             return self._loss(output, *targets.values())
         name = self.settings.name
-        return built_in_loss(self._loss, name, named_outputs(output, name), targets)
+        return built_in_loss(self._loss, name, named_outputs(output, name), targets, self._highest)
 
     def outputs_of(
         self, output: Any, samples: int, rows: Collection[int] = ()
@@ -160,6 +165,7 @@ class CustomModel(Model):
             output = self.to(device).eval()(*inputs_at(slice(samples)))
         self.outputs_of(output, samples, [each.sum() for each in sizes.values()])
         self._check_weights()
+        self._highest = self._highest_targets(output, train)
         if ranks > 1 and any(isinstance(each, nn.SyncBatchNorm) for each in self.modules()):
             raise LonghaulError(
                 f"{self.settings.name} has a SyncBatchNorm, whose statistics would depend on the "
@@ -205,6 +211,27 @@ class CustomModel(Model):
         with running.user_errors(self.settings.name, lambda: "It was given the trained weights."):
             return self.module.load_state_dict(*arguments, **options)
 
+    def _highest_targets(self, output: Any, train: Dataset) -> dict[str, int]:
+        if self.settings.step or not isinstance(self._loss, str):
+            return {}
+        outputs = named_outputs(output, self.settings.name)
+        kinds = "biuf" if self._loss == "bce" else "biu"  # The loss itself refuses others.
+        limits = {
+            target: highest_target(self._loss, outputs[name])
+            for target, name in paired(outputs, self.targets).items()
+            # Node indices are shifted after loading.
+            if target in self.fields and target not in self.collator.nodes
+            if train.fields[target].dtype.kind in kinds
+        }
+        return {target: highest for target, highest in limits.items() if highest is not None}
+
+    def _check_targets(self, batch: Mapping[str, Any], _: object) -> dict[str, Any]:
+        """A loader transform, since the loss would have to wait for the GPU to look."""
+        for name, highest in self._highest.items():
+            values = batch[name].values if isinstance(batch[name], Ragged) else batch[name]
+            check_target(str(self._loss), self.settings.name, name, values, highest)
+        return dict(batch)
+
     def _as_input(self, name: str, values: torch.Tensor) -> torch.Tensor:
         if self.collator.keeps_integers(name):
             return values if values.dtype == torch.bool else _as_target(values, copy=False)
@@ -243,6 +270,8 @@ class CustomModel(Model):
         given = self.targets_in(batch) | {n: self._as_input(n, batch[n]) for n in self.inputs}
         given = {name: values.clone() for name, values in given.items()}
         keywords = {name: getattr(self.position, name) for name in self._step_keywords}
+        if isinstance(self._step, nn.Module):
+            self._step.to(given[self.inputs[0]].device)
         # Also in validation, for a loss that differentiates the output by the inputs.
         with (
             torch.enable_grad(),
