@@ -5,11 +5,15 @@ import socket
 import subprocess
 import sys
 import threading
+import uuid
 
 import numpy as np
 import pytest
 
+from longhaul.training import gpus
+from longhaul.training.distributed import ProcessGroup
 from tests.project import REPOSITORY
+from tests.simulated_gpu import cuda_driver
 from tests.training import toys
 from tests.training.toys import STEPS, TRAIN, VAL, build, fit
 
@@ -121,6 +125,20 @@ def test_a_parameter_that_one_rank_uses_is_updated_on_all(launch, data, apart):
     alone = numbers(fit_alone(data, apart(), **model))
     for rank in launch(2, apart(), **model):
         np.testing.assert_allclose(numbers(rank["end"]), alone, rtol=1e-3, atol=1e-4)
+
+
+def test_ranks_take_a_gpu_each_or_none(launch, folder):
+    names = [str(uuid.uuid4()) for _ in range(3)]
+    assert all(
+        "2 of them can see only 1" in end for end in launch(2, folder, visible=names[:1], waits=0)
+    )
+    with cuda_driver([]):
+        gpus.reserve(names, 1, ProcessGroup(), bool)
+        assert launch(2, folder, visible=names[:2], waits=2) == ["Paused()"] * 2
+        # They have given back the one that was free.
+        assert gpus.reserve(names[1:2], 1, ProcessGroup(), lambda: True) == [0]
+        gpus._reserved.pop(names[1]).close()
+        assert sorted(launch(2, folder, visible=names, waits=0)) == [[1], [2]]
 
 
 def test_ranks_that_meet_on_loopback_listen_nowhere_else(launch, folder):

@@ -15,6 +15,7 @@ from longhaul.errors import LonghaulError
 from longhaul.preemption import Paused, Preemption
 from longhaul.shards import Dataset, write_manifest, write_shard
 from longhaul.store.folders import TaskFolder
+from longhaul.training import gpus
 from longhaul.training.checkpoint import Checkpoints
 from longhaul.training.distributed import ProcessGroup, RankLostError, process_group
 from longhaul.training.history import HistoryWriter
@@ -243,8 +244,19 @@ def be_a_rank(data, kind, steps=None, **options):
     return {"end": end, "reported": preemption.reported, "listens": listens} | seen
 
 
+def take_a_gpu(visible, waits, **_):
+    """It keeps what it gets for as long as its process lives."""
+    gpus.POLL_S = 0.01
+    try:
+        with process_group() as ranks:
+            gpus.refuse_too_few(visible, ranks, "toy")
+            return gpus.reserve(visible, 1, ranks, Allocation(waits).should_stop)
+    except (Paused, LonghaulError) as error:
+        return repr(error)
+
+
 if __name__ == "__main__":
     for line in sys.stdin:
         order = json.loads(line)
         os.environ.update(order.pop("env"))
-        print(json.dumps(be_a_rank(**order)), flush=True)
+        print(json.dumps((take_a_gpu if "visible" in order else be_a_rank)(**order)), flush=True)

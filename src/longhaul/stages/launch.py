@@ -30,6 +30,7 @@ from longhaul.job import Job, Outcome
 from longhaul.preemption import Paused, RankLostError
 from longhaul.schema import checksum
 from longhaul.stages.attempts import JobPreemption, LaunchError
+from longhaul.store.receipt import NONDETERMINISTIC
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ def run_ranks(job: Job, launch: Launch, preemption: JobPreemption) -> Outcome:
         "attempt": job.lease.attempt,
         "folder": str(job.folder.path),
         "threads": job.threads,
-        "options": {"gpus": job.options.get("gpus")},
+        "options": {k: v for k, v in job.options.items() if k in ("gpus", NONDETERMINISTIC)},
         "ranks": launch.ranks,
         "nodes": launch.nodes,
     } | _rendezvous(launch)

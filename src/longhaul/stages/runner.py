@@ -17,6 +17,7 @@ from longhaul.formats.members import MEMBERS_FOLDER
 from longhaul.job import Job, TaskInput, open_inputs, run_stage
 from longhaul.prepare.origin import WHILE_LOADING
 from longhaul.stages.attempts import JobPreemption, attempt
+from longhaul.stages.determinism import as_deterministic_as_possible
 from longhaul.stages.forcing import replace_with_scratch, scratch_folder
 from longhaul.stages.launch import Launch, run_ranks
 from longhaul.store import ownership
@@ -123,7 +124,9 @@ def _run(job: Job, launch: Launch, preemption: JobPreemption, record: Allocation
     # A user's command launches its own ranks, and enters the container without a worker.
     in_process = launch.in_process or "twin" in job.options or stage.launches_itself
     job.options["container"] = launch.container
-    outcome = run_stage(stage, job) if in_process else run_ranks(job, launch, preemption)
+    outcome = as_deterministic_as_possible(
+        job, lambda: run_stage(stage, job) if in_process else run_ranks(job, launch, preemption)
+    )
     outputs = {
         path.relative_to(job.folder.path).as_posix(): {
             "size": path.stat().st_size,

@@ -21,7 +21,7 @@ from longhaul.stages.user_code import user_code
 from longhaul.store.receipt import Receipt
 from longhaul.trained import TrainedModel, load_model, save_model
 from longhaul.training.checkpoint import Checkpoints
-from longhaul.training.devices import describe_device, open_device
+from longhaul.training.devices import describe_device, open_job_device
 from longhaul.training.distributed import ProcessGroup, process_group
 from longhaul.training.finetuning import freeze, load_pretrained
 from longhaul.training.history import HISTORY, HistoryWriter
@@ -49,7 +49,7 @@ def run(job: Job) -> Outcome:
 def _train(job: Job, geometry: Geometry, ranks: ProcessGroup) -> Outcome:
     options, shards = job.options, job.task("samples")
     name = options["experiment"]
-    device = open_device(name, options["device"], options["gpus"], job.threads, ranks.local_rank)
+    device = open_job_device(job, ranks)
     train = open_samples(job, "train")
     val = open_samples(job, "val") if "val" in train.splits else None
     shapes = {field_name: field.shape for field_name, field in train.fields.items()}

@@ -13,6 +13,7 @@ from longhaul import registry
 from longhaul.cluster.clock import Clock
 from longhaul.job import Job, open_inputs, run_stage
 from longhaul.preemption import Paused, Preemption, RankLostError
+from longhaul.stages.determinism import refused_operation
 from longhaul.stages.launch import MESSAGE_PREFIX
 from longhaul.stages.logs import error_message, log_to_file, log_to_terminal, title_of
 from longhaul.store.description import read_description
@@ -68,7 +69,9 @@ def main(path: Path, rank_option: str, clock: Clock) -> NoReturn:
     except RankLostError as error:
         _report(lost=f"Rank {rank} got: {error}")
     except Exception as error:
-        _report(error=error_message(error, title_of(path)))
+        # The launcher starts the ranks again for such an operation, so it is no internal error.
+        is_refusal = refused_operation(error)
+        _report(error=str(error) if is_refusal else error_message(error, title_of(path)))
     # Skip exit handlers, which may hang waiting for a rank that has died.
     os._exit(0)
 

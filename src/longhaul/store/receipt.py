@@ -13,6 +13,8 @@ RECEIPT = "receipt.json"
 VERSION = 1
 # This output holds timings, so it differs even when a training is repeated bit for bit.
 TIMED = ("train", "history.csv")
+# In a job's options and a receipt's `run`, if an operation had no deterministic kernel.
+NONDETERMINISTIC = "nondeterministic"
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,10 @@ class ProcessGroup:
             dist.gather_object(value, values)
         return values or []
 
+    def all_gather(self, value: Any) -> list[Any]:
+        """Every rank's value in order, on all ranks."""
+        return list(self.broadcast(self.gather(value)))
+
     def share_error(self, error: Exception) -> None:
         if not self._error_is_shared:
             message = f"Rank {self.rank} failed with {type(error).__name__}: {error}"

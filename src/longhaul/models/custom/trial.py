@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from longhaul.errors import LonghaulError
 from longhaul.loader.pytree import tree_leaves
 from longhaul.training import buffers
+from longhaul.training.devices import without_tf32
 from longhaul.training.model import Model, Weights
 from longhaul.training.seeding import reseed
 from longhaul.usercode.seeding import with_rng_check
@@ -28,7 +29,7 @@ def is_samplewise(model: Model, inputs: Sequence[torch.Tensor], label: str) -> b
 
     Raises if the model changes a buffer that ranks do not keep in sync.
     """
-    with _restoring(model, inputs[0].device) as before:
+    with _restoring(model, inputs[0].device) as before, without_tf32():
         # A layer that starts at zero would hide all that comes before it.
         generator = torch.Generator().manual_seed(0)
         for parameter in model.parameters():
