@@ -21,6 +21,7 @@ def run_in_allocation(args: argparse.Namespace, description: Description, clock:
     resources = Resources(**description.schedule["resources"])
     # A profile may request GPUs that the config does not mention.
     description.options["gpus"] = args.gpus or description.options.get("gpus", 0)
+    description.options["is_batch"] = bool(args.batch)
     clock.watch_allocation(args.batch and 60 * args.batch)
     # Snakemake counts the machine's cores, whatever a container's or a login node's quota is.
     is_stated = args.batch or resources.threads

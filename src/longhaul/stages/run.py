@@ -51,6 +51,7 @@ def run(job: Job) -> Outcome:
     values |= {role: str(path_of(job, role, how)) for role, how in job.options["seen_as"].items()}
     log.info("Its output goes to %s.", job.folder.log)
     workspace.make_ready()
+    shell.variables |= _reserve_gpus(job)
     try:
         while workspace.command < len(commands):
             _run_command(job, shell, workspace, values, named_files)
@@ -64,6 +65,15 @@ def run(job: Job) -> Outcome:
     input_guard.check(job.options["label"], workspace.abandon)
     facts = {"commit": commit} if commit else {}
     return Outcome(dict.fromkeys(workspace.outputs()), facts, named_files.receipt_entries)
+
+
+def _reserve_gpus(job: Job) -> dict[str, str]:
+    """A SLURM job of its own has its GPUs already, and its `setup` may not suit our torch."""
+    if not job.options.get("gpus") or job.options.get("is_batch"):
+        return {}
+    from longhaul.training.gpus import reserve_for_command  # It imports torch.
+
+    return reserve_for_command(job.options["gpus"], job.preemption.should_stop)
 
 
 def _require_variables_as_planned(job: Job) -> None:

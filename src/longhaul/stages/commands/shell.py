@@ -50,6 +50,7 @@ class Shell:
     ) -> None:
         """`commands` are scanned for secrets to mask in the log."""
         self._job = job
+        self.variables: dict[str, str] = {}  # laid over the job's environment
         given = [job.settings.get(group, {}) for group in ("params", "env")]
         hidden = [
             name
@@ -170,7 +171,7 @@ class Shell:
                 [path, python_bin] if is_set_up else [python_bin, path]
             )
         # Unbuffered, so that the log shows how far a killed command got.
-        return {"PYTHONUNBUFFERED": "1", **os.environ, **overrides}
+        return {"PYTHONUNBUFFERED": "1", **os.environ, **overrides, **self.variables}
 
 
 def describe_exit(code: int) -> str:
