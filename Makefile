@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run check test lint bench acceptance lock lower-bounds lower-bounds-venv
+.PHONY: run check test lint gpu-check bench acceptance lock lower-bounds lower-bounds-venv
 
 run: .venv/installed
 	$(BIN)/snakemake infer_ptychonn
@@ -25,6 +25,10 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/snakefmt --check Snakefile rules
 	$(BIN)/snakemake --lint
+
+# docs/gpus.md says what it checks.
+gpu-check: .venv/installed
+	$(BIN)/python -m benchmarks.gpu_check
 
 BENCHMARKS := time_to_match networks precision busy fast_preset waiting dry_run large_store scaling \
 	solvers resize upsample latency checkpoints shards loader preload loader_peers resume

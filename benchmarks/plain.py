@@ -1,4 +1,4 @@
-"""The baselines: both published recipes as a plain PyTorch script would have them.
+"""The baselines: the published recipes as a plain PyTorch script would have them.
 
 They use float32, torch's default layout and layers, a stock DataLoader, and nothing of longhaul's.
 """
@@ -74,6 +74,36 @@ class AutoPhaseNN(nn.Module):
         padded, space = nn.functional.pad(crystal, [amplitude.shape[-1] // 2] * 6), (1, 2, 3)
         found = torch.fft.fftshift(torch.fft.fftn(padded, dim=space), space).abs()
         return nn.functional.l1_loss(found, magnitude)
+
+
+class UNet(nn.Module):
+    BATCH = 8
+
+    def __init__(self, width=32, depth=4):
+        super().__init__()
+
+        def block(before, after):
+            first, _, second, _ = pair_2d(before, after)
+            normed = ([each, nn.BatchNorm2d(after), nn.ReLU()] for each in (first, second))
+            return nn.Sequential(*(layer for layers in normed for layer in layers))
+
+        widths = [width * 2**level for level in range(depth + 1)]
+        self.down = nn.ModuleList(map(block, [1, *widths], widths))
+        self.doubling = nn.ModuleList(nn.ConvTranspose2d(2 * n, n, 2, 2) for n in widths[-2::-1])
+        self.up = nn.ModuleList(block(2 * n, n) for n in widths[-2::-1])
+        self.head = nn.Conv2d(width, 2, 1)
+
+    def forward(self, images):
+        levels = [self.down[0](images)]
+        for block in self.down[1:]:
+            levels.append(block(nn.functional.max_pool2d(levels[-1], 2)))
+        values = levels.pop()
+        for doubling, block in zip(self.doubling, self.up, strict=True):
+            values = block(torch.cat([levels.pop(), doubling(values)], 1))
+        return self.head(values)
+
+    def loss(self, images, labels):
+        return nn.functional.cross_entropy(self(images), labels.long())
 
 
 def train(network, samples, val=None, epochs=EPOCHS):
