@@ -18,6 +18,7 @@ Size = tuple[int, ...]
 SINGLE_ERROR = 2e-6
 CORNERS_OVER_MIDDLE = 4
 WRAPPED_FRACTION = 0.1
+COLUMNS = 256
 
 
 def centred(volume: NDArray[Any], size: Size, about: About = "middle") -> NDArray[Any]:
@@ -112,8 +113,13 @@ def magnitude_of(crystal: NDArray[np.complex64], size: Size) -> NDArray[np.float
     # halves their work.
     wave = _folded(_folded(box, 0), 1).reshape(-1, across) @ _forward(size[2])[:across]
     numbers = _waves(size[1], down) @ wave.view(np.float32).reshape(deep, down, -1)
-    numbers = _waves(size[0], deep) @ numbers.reshape(deep, -1)
-    return np.asarray(np.abs(numbers.view(np.complex64)).reshape(size))
+    numbers, magnitude = numbers.reshape(deep, -1), np.empty(size, np.float32)
+    planes = magnitude.reshape(size[0], -1)
+    # A few columns at a time, so that the complex volume never leaves the cache.
+    for start in range(0, planes.shape[1], COLUMNS):
+        block = _waves(size[0], deep) @ numbers[:, 2 * start : 2 * (start + COLUMNS)]
+        np.abs(block.view(np.complex64), out=planes[:, start : start + COLUMNS])
+    return magnitude
 
 
 def _folded(box: NDArray[np.complex64], axis: int) -> NDArray[np.complex64]:
