@@ -8,15 +8,18 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numpy.fft import fftn, fftshift, ifftn, ifftshift
+from numpy.fft import fftn, ifftn, ifftshift
 from scipy import ndimage
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
+from longhaul.models.autophasenn import refinement, scoring
 from longhaul.models.autophasenn.inference import infer
 from longhaul.models.autophasenn.network import build
-from longhaul.models.autophasenn.refinement import random_start, refine
-from longhaul.models.autophasenn.scoring import aligned, errors, iterations_to_converge
+from longhaul.models.autophasenn.refinement import random_start
+from longhaul.models.autophasenn.scoring import iterations_to_converge
 from longhaul.models.autophasenn.settings import AutoPhaseNNSettings, CrystalInference, Refinement
 from longhaul.models.autophasenn.simulation import SimulatedCrystals
 from longhaul.models.request import Request
@@ -25,6 +28,7 @@ from longhaul.preemption import Paused, Preemption
 from longhaul.prepare.origin import Origin
 from longhaul.shards import Dataset, write_manifest, write_shard
 from tests import volumes
+from tests.crystals import aligned_errors, batch_of, refine, textbook
 from tests.preemptions import StopAt, in_attempts
 
 crystals = partial(SimulatedCrystals, name="crystals", size=16)
@@ -86,35 +90,93 @@ def test_a_stopped_simulation_carries_on_and_more_crystals_keep_the_first(tmp_pa
 def test_alignment_removes_a_shift_a_phase_and_the_twin(number, shift, turn, twin):
     _, truth = sample(number)
     moved = ifftn(ndimage.fourier_shift(fftn(truth), shift)) * np.exp(1j * turn)
-    found = errors(aligned(np.flip(moved).conj() if twin else moved, truth), truth)
+    found = aligned_errors(np.flip(moved).conj() if twin else moved, truth)
     assert found["object_error"] < 1e-4
     assert found["phase_error_rad"] < 0.01
 
 
 def test_alignment_hides_no_real_difference():
     truth = volumes.padded(volumes.crystal(0, 16), 32)
-    dimmed = errors(aligned(0.8 * truth, truth), truth)
+    dimmed = aligned_errors(0.8 * truth, truth)
     assert list(dimmed.values()) == pytest.approx([0.04, 0.04, 0], abs=1e-4)
-    flat = errors(aligned(np.abs(truth), truth), truth)
+    flat = aligned_errors(np.abs(truth), truth)
     assert flat["amplitude_error"] < 0.02 < 0.1 < min(flat["object_error"], flat["phase_error_rad"])
 
 
-def test_refinement_follows_the_textbook_iterations():
-    magnitude, _ = sample(0)
-    start = volumes.cropped(sample(1)[1], (16,) * 3)
-    guess, chi2 = volumes.padded(start.astype(complex), 32), []
-    support, estimate = guess != 0, guess
-    for kind in "eehhhee":
-        wave = fftshift(fftn(guess if kind == "h" else estimate))
-        fitted = ifftn(ifftshift(magnitude * np.exp(1j * np.angle(wave))))
-        estimate = fitted * support
-        guess = np.where(support, fitted, guess - 0.7 * fitted) if kind == "h" else estimate
-        misfit = np.abs(fftshift(fftn(estimate))) - magnitude
-        chi2.append((misfit**2).sum() / (magnitude**2).sum())
-    schedule = Refinement(er=2, hio=3, cycles=1, beta=0.7, shrink_every=0)
-    found, history = refine(start, magnitude, schedule)
+@quick
+@given(st.integers(0, 99), st.sampled_from([0, 1, 3]), st.floats(0.5, 2), st.floats(0, 0.2))
+def test_refinement_follows_the_textbook_iterations(number, shrink_every, blur_px, missing):
+    magnitude, _ = sample(number)
+    start = volumes.cropped(sample(number + 1)[1], (16,) * 3)
+    valid = np.random.default_rng(number).random(magnitude.shape) >= missing
+    schedule = Refinement(
+        er=2, hio=3, cycles=2, beta=0.7, shrink_every=shrink_every, blur_px=blur_px
+    )
+    expected, chi2 = textbook(start.astype(complex), magnitude, schedule, valid)
+    found, history = refine(start, magnitude, schedule, valid if missing else None)
     assert history[1:] == pytest.approx(chi2, rel=1e-3)
-    assert np.allclose(found, volumes.cropped(estimate, (16,) * 3), atol=1e-3)
+    assert np.allclose(found, expected, atol=1e-3)
+
+
+def solved(starts, magnitudes, valid, truths):
+    """Everything that is computed from a batch."""
+    schedule = Refinement(er=1, hio=2, cycles=2, average=2, shrink_every=2)
+    crystals, history = refinement.refine(starts, magnitudes, schedule, valid)
+    return [
+        crystals,
+        history,
+        scoring.misfit(history[:, -1], magnitudes, valid),
+        scoring.best_gain(truths.abs(), magnitudes),
+        scoring.peak_offset_px(magnitudes),
+        scoring.overhang(magnitudes),
+        *scoring.errors(scoring.aligned(crystals, truths), truths).values(),
+    ]
+
+
+@pytest.fixture
+def batch(fields):
+    magnitudes, truths = (torch.tensor(fields[name][:3]) for name in ("magnitude", "object"))
+    valid = torch.from_numpy(np.random.default_rng(0).random(magnitudes.shape) > 0.1)
+    return truths.roll(1, 0)[:, 8:24, 8:24, 8:24], magnitudes, valid, truths
+
+
+def test_a_volume_is_solved_alike_alone_and_beside_others_in_other_units(batch):
+    units = torch.tensor([2.0**40, 1, 2.0**-40]).view(3, 1, 1, 1)
+    starts, magnitudes, valid, truths = batch
+    together = solved(starts * units, magnitudes * units, valid, truths * units)
+    together[0] /= units
+    for n in range(3):
+        alone = solved(*(each[n : n + 1] for each in batch))
+        for ours, theirs in zip(alone, together, strict=True):
+            torch.testing.assert_close(ours[0], theirs[n], rtol=1e-4, atol=1e-5)
+
+
+class OnlyOnMeta(TorchDispatchMode):
+    """A meta tensor has no values, so whatever would wait for a GPU's values raises."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        # A number on the host is passed to a kernel by value.
+        tensors = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.ndim]
+        assert all(each.is_meta for each in tensors), function
+        return function(*args, **kwargs or {})
+
+
+def test_refining_and_scoring_stay_on_the_device_and_never_wait_for_it(batch):
+    on_meta = [each.to("meta") for each in batch]
+    with OnlyOnMeta():
+        assert all(each.is_meta and len(each) == 3 for each in solved(*on_meta))
+
+
+def test_restarts_end_alike_however_many_run_at_once(monkeypatch):
+    magnitude, _ = sample(0)
+    first = batch_of(random_start(magnitude, np.random.default_rng(0)))
+    monkeypatch.setattr(refinement, "SEARCH_HIO", 3)
+    given, found = (first, 9, batch_of(magnitude), Refinement(cycles=0, starts=4), None), []
+    for size in (1, 2, 8):
+        monkeypatch.setattr(refinement, "CPU_BATCH_VOXELS", size * magnitude.size)
+        found.append(refinement.best_of_starts(*given))
+    assert found[0][1] < 1
+    torch.testing.assert_close(found[1:], found[:1] * 2, rtol=1e-3, atol=1e-3)
 
 
 def test_shrink_wrap_finds_most_crystals_from_a_random_start():
@@ -122,7 +184,7 @@ def test_shrink_wrap_finds_most_crystals_from_a_random_start():
         magnitude, truth = sample(number)
         start = random_start(magnitude, np.random.default_rng(number))
         found, _ = refine(start, magnitude, Refinement(shrink_every=shrink_every))
-        return errors(aligned(found, truth), truth)["object_error"]
+        return aligned_errors(found, truth)["object_error"]
 
     wrapped, loose = (np.median([error(n, every) for n in range(7)]) for every in (5, 0))
     assert wrapped < 0.1 < loose
@@ -171,9 +233,10 @@ def inferred(folder, fields, preemption=None, **settings):
     return durable.read_json(folder / "metrics.json"), [path.read_bytes() for path in paths]
 
 
-refined = partial(
-    inferred, refine={"er": 3, "hio": 4, "cycles": 1, "volumes": 3, "random_start": True}
-)
+@patch.object(refinement, "CPU_BATCH_VOXELS", 2 * 32**3)
+def refined(*arguments):
+    schedule = {"er": 3, "hio": 4, "cycles": 1, "volumes": 5, "random_start": True}
+    return inferred(*arguments, refine=schedule)
 
 
 @pytest.fixture(scope="module")

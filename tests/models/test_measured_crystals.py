@@ -20,13 +20,13 @@ from longhaul.models.autophasenn.crystals import crystal as simulated
 from longhaul.models.autophasenn.lattice import Lattice
 from longhaul.models.autophasenn.network import build
 from longhaul.models.autophasenn.recipes import magnitude_of
-from longhaul.models.autophasenn.refinement import best_of_starts, random_start, refine
-from longhaul.models.autophasenn.scoring import aligned, errors
+from longhaul.models.autophasenn.refinement import best_of_starts, random_start
 from longhaul.models.autophasenn.settings import AutoPhaseNNSettings, Refinement
 from longhaul.models.autophasenn.steps import Centre, FlatField
 from longhaul.prepare.geometry import Geometry
 from longhaul.prepare.step import Context, chain
 from tests import volumes
+from tests.crystals import aligned_errors, batch_of, refine
 
 BEAMLINE = {"energy_kev": 9, "distance_m": 0.5, "detector_pixel_m": 55e-6}
 BEAMLINE |= {"delta_deg": 32, "gamma_deg": 13, "rocking_step_deg": 0.005}
@@ -233,7 +233,7 @@ def test_missing_voxels_have_no_part_in_refinement(counts):
     assert np.array_equal(found, same)
     assert np.array_equal(history, same_history)
     zeros, _ = refine(whole, magnitude * valid, settings)
-    ours, theirs = (errors(aligned(each, whole), whole)["object_error"] for each in (found, zeros))
+    ours, theirs = (aligned_errors(each, whole)["object_error"] for each in (found, zeros))
     assert ours < 0.05 < theirs / 3
 
 
@@ -243,8 +243,10 @@ def test_further_starts_find_a_strained_crystal_on_which_the_first_stagnates():
     truth *= np.exp(0.15j * (z**2 + y**2 / 2 + y * x))
     magnitude, settings = magnitude_of(truth, (32,) * 3), Refinement()
     first, history = refine(random_start(magnitude, np.random.default_rng(0)), magnitude, settings)
-    best, _, difference = best_of_starts(first, history[-1], magnitude, settings, magnitude >= 0)
-    before, after = (errors(aligned(each, truth), truth)["object_error"] for each in (first, best))
+    (best,), _, difference = best_of_starts(
+        batch_of(first), history[-1], batch_of(magnitude), settings, None
+    )
+    before, after = (aligned_errors(x, truth)["object_error"] for x in (first, best.numpy()))
     assert max(after, difference) < 0.05 < before / 4
 
 

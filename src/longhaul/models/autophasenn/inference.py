@@ -9,6 +9,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from longhaul import durable
@@ -222,23 +223,28 @@ def _draw(
     row: int,
     note: str,
 ) -> None:
-    (measured,), truth = solver.magnitudes(slice(row, row + 1)), solver.truth(row)
+    one = slice(row, row + 1)
+    (measured,), valid = solver.magnitudes(one), solver.valid(one)
+    truth = None if solver.is_measured else solver.truths(one)[0]
     crystals = {
-        name: solutions[name].read(slice(row, row + 1))[CRYSTAL][0]
+        name: solutions[name].read(one)[CRYSTAL][0]
         for name in (NETWORK, REFINED)
         if name in solutions
     }
     box = crystals[NETWORK].shape
     guide = centred([*crystals.values()][-1], measured.shape, "mass") if truth is None else truth
     guide = guide * np.exp(-1j * np.angle(guide.sum()))
+    stacks = (torch.from_numpy(np.stack(each)) for each in ([*crystals.values()], [guide]))
+    moved = dict(zip(crystals, aligned(*stacks).numpy(), strict=True))
     rows = {
         f"{name.capitalize()}\nχ² {scores[name]['chi2'][row]:.2g}": Row(
-            centred(aligned(crystal, guide), box), magnitude_of(crystal, measured.shape)
+            centred(moved[name], box), magnitude_of(crystal, measured.shape)
         )
         for name, crystal in crystals.items()
     }
     if truth is None:
-        rows["Measured"] = Row(None, np.where(solver.valid(row), measured, np.nan))
+        shown = measured if valid is None else np.where(valid[0], measured, np.nan)
+        rows["Measured"] = Row(None, shown)
     else:
         rows["Truth"] = Row(centred(guide, box), measured)
     labels = {REFINED: "from the prediction", RANDOM_START: "from a random start"}

@@ -1,58 +1,68 @@
-"""Metrics of a crystal: its fit to the measured magnitude, and its error against the truth."""
+"""Metrics of a crystal: its fit to the measured magnitude, and its error against the truth.
 
+Tensors are batches, (n, z, y, x), on any device, and a metric has a float64 for each volume.
+Nothing here waits for that device.
+"""
+
+import math
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
-from scipy import fft
+from torch import Tensor, fft
 
-from longhaul.models.autophasenn.recipes import centred
-
-# The shift is searched on grids with these steps, each centred on the previous best. scikit-image's
-# registration uses one grid, and takes six times as long for this precision on 64³.
+SPACE = (-3, -2, -1)
+# The shift is searched on grids with these steps, each centred on the previous best.
 SHIFT_STEPS_PX = (0.25, 0.05, 0.01)
-SHIFT_GRID = np.arange(-4, 5)
+SHIFT_GRID_POINTS = 9
 # At the noise floor χ² falls very slowly, and which of two good solutions is lower is chance.
 CONVERGENCE_TOLERANCE = 0.1
 ERRORS = ("object_error", "amplitude_error", "phase_error_rad")
 
 
-def chi2(found: NDArray[Any], measured: NDArray[Any]) -> float:
+def energy(values: Tensor) -> Tensor:
+    return values.double().square().sum(SPACE)
+
+
+def chi2(found: Tensor, measured: Tensor) -> Tensor:
     """Σ(found − measured)² / Σ measured²"""
-    return _energy(found - measured) / _energy(measured)
+    return energy(found - measured) / energy(measured)
 
 
-def misfit(chi2: float, measured: NDArray[Any]) -> float:
+def misfit(chi2: Tensor, measured: Tensor, valid: Tensor | None) -> Tensor:
     """Returns χ² divided by that of the best flat magnitude, which a single voxel would give.
 
     For a Bragg peak this is nearly χ² itself. For pure noise it is about 1, however low χ² is.
     """
-    flat = float(measured.var(dtype=np.float64)) * measured.size / _energy(measured)
-    return chi2 / max(flat, 1e-12) if flat else 1.0
+    known = (measured if valid is None else measured * valid).double()
+    count = measured[0].numel() if valid is None else valid.sum(SPACE)
+    flat = 1 - known.sum(SPACE).square() / (count * energy(known))
+    return torch.where(flat > 1e-12, chi2 / flat, 1)
 
 
-def best_gain(found: NDArray[Any], measured: NDArray[Any]) -> float:
+def best_gain(found: Tensor, measured: Tensor) -> Tensor:
     """Returns the factor on `found` that minimises χ²."""
-    energy = _energy(found)
-    return float((found * measured).sum(dtype=np.float64)) / energy if energy else 1.0
+    own = energy(found)
+    return torch.where(own > 0, (found.double() * measured).sum(SPACE) / own, 1)
 
 
-def peak_offset_px(magnitude: NDArray[Any]) -> float:
+def peak_offset_px(magnitudes: Tensor) -> Tensor:
     """Returns the brightest voxel's distance from the centre."""
-    peak = np.unravel_index(magnitude.argmax(), magnitude.shape)
-    return float(np.linalg.norm(np.subtract(peak, np.array(magnitude.shape) // 2)))
+    return (_peak(magnitudes) - magnitudes.shape[-1] // 2).double().square().sum(-1).sqrt()
 
 
-def overhang(magnitude: NDArray[Any]) -> float:
+def overhang(magnitudes: Tensor) -> Tensor:
     """Returns the crystal's largest relative overlap with itself when shifted by half the box.
 
     That is its autocorrelation on the box's faces, which is 0, up to noise, if it fits in half the
     box.
     """
-    intensity = np.square(magnitude, dtype=np.float64)
-    stacks = (np.moveaxis(intensity, axis, 0) for axis in range(3))
-    faces = (fft.rfft2(each[::2].sum(axis=0) - each[1::2].sum(axis=0)) for each in stacks)
-    return float(max(np.abs(face).max() for face in faces) / intensity.sum())
+    intensity = magnitudes.double().square()
+    stacks = (intensity.movedim(axis, 0) for axis in SPACE)
+    faces = torch.stack([each[::2].sum(0) - each[1::2].sum(0) for each in stacks], 1)
+    overlaps: Tensor = fft.rfft2(faces).abs()
+    return overlaps.amax(SPACE) / intensity.sum(SPACE)
 
 
 def iterations_to_converge(ours: NDArray[Any], random: NDArray[Any]) -> dict[str, float]:
@@ -72,51 +82,70 @@ def iterations_to_converge(ours: NDArray[Any], random: NDArray[Any]) -> dict[str
     }
 
 
-def aligned(crystal: NDArray[Any], truth: NDArray[Any]) -> NDArray[np.complex64]:
-    """Returns the crystal or its twin, with the shift and constant phase that best match `truth`.
+def aligned(crystals: Tensor, truths: Tensor) -> Tensor:
+    """Returns each crystal or its twin, at the shift and constant phase that best match its truth.
 
-    A magnitude determines none of the three. The result has the shape of `truth`, which may be
-    larger.
+    A magnitude determines none of the three. The result has the side of `truths`, which may be
+    larger. One truth may serve all the crystals.
     """
-    ours, theirs = fft.fftn(centred(crystal, truth.shape)), fft.fftn(truth)
+    ours, theirs = fft.fftn(crystals, truths.shape[1:], SPACE), fft.fftn(truths, dim=SPACE)
     # The twin, conj(crystal(−r)), has the conjugate spectrum.
-    fits = [(spectrum, *_best_shift(theirs * spectrum.conj())) for spectrum in (ours, ours.conj())]
-    spectrum, overlap, (z, y, x) = max(fits, key=lambda fit: abs(fit[1]))
-    turn = np.exp(1j * np.angle(overlap)) * z[:, None, None] * y[:, None] * x
-    return np.asarray(fft.ifftn(spectrum * turn.astype(np.complex64)), np.complex64)
+    twins = ours.conj().resolve_conj()
+    (overlap, shift), (twin_overlap, twin_shift) = (_best_shift(theirs * x) for x in (twins, ours))
+    is_twin = twin_overlap.abs() > overlap.abs()
+    shift = torch.where(is_twin[:, None], twin_shift, shift)
+    z, y, x = _ramps(-shift, truths.shape[-1]).unbind(1)
+    z = z * (1j * torch.where(is_twin, twin_overlap, overlap).angle()).exp()[:, None]
+    spectra = torch.where(is_twin[:, None, None, None], twins, ours)
+    spectra.mul_(z[:, :, None, None]).mul_(y[:, None, :, None] * x[:, None, None])
+    moved: Tensor = fft.ifftn(spectra, dim=SPACE)
+    return moved
 
 
-def _best_shift(cross: NDArray[Any]) -> tuple[complex, list[NDArray[Any]]]:
-    """Returns the peak cross-correlation, and for each axis the phase ramp of that shift."""
-    shift = np.array(np.unravel_index(np.abs(fft.ifftn(cross)).argmax(), cross.shape), float)
+def _best_shift(cross: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each volume's peak cross-correlation, and its shift along the three axes."""
+    count, side, points = len(cross), cross.shape[-1], SHIFT_GRID_POINTS
+    shift = _peak(torch.hypot(*_parts(fft.ifftn(cross, dim=SPACE)))).double()
+    grid = torch.arange(points, dtype=torch.float64, device=cross.device) - points // 2
     for step_px in SHIFT_STEPS_PX:
-        tried = shift[:, None] + step_px * SHIFT_GRID
-        ramps = [
-            np.exp(2j * np.pi * np.outer(fft.fftfreq(side), shifts)).astype(np.complex64)
-            for side, shifts in zip(cross.shape, tried, strict=True)
-        ]
-        overlaps = cross
-        for ramp in ramps:
-            overlaps = np.tensordot(overlaps, ramp, (0, 0))
-        best = np.unravel_index(np.abs(overlaps).argmax(), overlaps.shape)
-        shift = tried[range(3), best]
-    return complex(overlaps[best]), [ramp[:, n].conj() for ramp, n in zip(ramps, best, strict=True)]
+        tried = shift[:, :, None] + step_px * grid
+        z, y, x = _ramps(tried, side).unbind(1)
+        overlaps = (z @ cross.reshape(count, side, -1)).view(count, points, side, side)
+        overlaps = y[:, None] @ overlaps @ x[:, None].mT
+        moduli = overlaps.abs()
+        shift = tried.gather(2, _peak(moduli)[:, :, None])[:, :, 0]
+    best = moduli.flatten(1).argmax(1, keepdim=True)
+    return overlaps.flatten(1).gather(1, best)[:, 0], shift
 
 
-def errors(crystal: NDArray[Any], truth: NDArray[Any]) -> dict[str, float]:
-    """Returns an aligned crystal's errors.
+def _ramps(shifts_px: Tensor, side: int) -> Tensor:
+    """Returns each shift's phase ramp, on a new last axis."""
+    frequencies = fft.fftfreq(side, dtype=torch.float64, device=shifts_px.device)
+    ramps: Tensor = (2j * math.pi * (shifts_px[..., None] * frequencies)).exp()
+    return ramps.to(torch.complex64)
+
+
+def _peak(cubes: Tensor) -> Tensor:
+    """Returns each maximum's (z, y, x). torch.unravel_index would copy from the host, and wait."""
+    side, flat = cubes.shape[-1], cubes.flatten(1).argmax(1)
+    return torch.stack([flat // side**2, flat // side % side, flat % side], 1)
+
+
+def errors(crystals: Tensor, truths: Tensor) -> dict[str, Tensor]:
+    """Returns aligned crystals' errors.
 
     They are Σ|difference|² / Σ|truth|², the same for the amplitudes, and the RMS phase error
     weighted by the product of the amplitudes.
     """
-    ours, theirs = np.abs(crystal), np.abs(truth)
-    inside = theirs > 0
-    weights = (ours * theirs)[inside] + 1e-30
-    turns = np.angle(crystal[inside] * truth[inside].conj())
-    whole = _energy(np.abs(crystal - truth)) / _energy(theirs)
-    phase = float(np.sqrt(np.average(np.square(turns), weights=weights)))
-    return dict(zip(ERRORS, (whole, chi2(ours, theirs), phase), strict=True))
+    (a, b), (c, d) = _parts(crystals), _parts(truths)
+    ours, theirs = a.hypot(b), c.hypot(d)
+    weights = ((ours * theirs + 1e-30) * theirs.sign()).double()
+    turns = torch.atan2(b * c - a * d, a * c + b * d)
+    whole = (energy(a - c) + energy(b - d)) / energy(theirs)
+    phase = (turns.square() * weights).sum(SPACE) / weights.sum(SPACE)
+    return dict(zip(ERRORS, (whole, chi2(ours, theirs), phase.sqrt()), strict=True))
 
 
-def _energy(values: NDArray[Any]) -> float:
-    return float(np.square(values, dtype=np.float64).sum())
+def _parts(values: Tensor) -> tuple[Tensor, Tensor]:
+    """On a CPU, real kernels on these copies beat torch's complex `abs` and `angle`."""
+    return values.real.contiguous(), values.imag.contiguous()

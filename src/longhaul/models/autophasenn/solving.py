@@ -1,5 +1,7 @@
-"""The resumable passes of inference: predict each volume, refine it, and fit a constant
-baseline."""
+"""The resumable passes of inference: predict each volume, refine it, and fit a constant baseline.
+
+Each reads and checks a batch on the host, and computes on the job's device.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,14 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from longhaul.errors import LonghaulError
 from longhaul.models.autophasenn.network import AutoPhaseNN
-from longhaul.models.autophasenn.refinement import Crystal, best_of_starts, random_start, refine
+from longhaul.models.autophasenn.refinement import batch_size, best_of_starts, random_start, refine
 from longhaul.models.autophasenn.scoring import (
+    SPACE,
     aligned,
     best_gain,
     chi2,
+    energy,
     errors,
     misfit,
     overhang,
@@ -31,7 +36,7 @@ CRYSTAL = "crystal"
 # Strain lowers the peak, which overestimates a crystal's density by up to about these factors.
 STRAIN_FACTORS = (1.0, 1.6, 2.5)
 
-Scored = dict[str, Any]
+Scored = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -56,21 +61,25 @@ class Solver:
         return self.network.settings.scale == "none" and self.is_measured and is_further
 
     def predicted(self) -> Computed:
-        def scored(rows: slice, inputs: NDArray[Any], measured: NDArray[Any]) -> list[Scored]:
-            amplitude, phase = self.request.outputs(torch.from_numpy(inputs))
-            found = self.network.physics(amplitude, phase).cpu().numpy()
-            crystals = torch.polar(amplitude, phase).cpu().numpy()
-            return [*map(self._scored, range(rows.start, rows.stop), crystals, found, measured)]
-
         @torch.inference_mode()
         def make(rows: slice) -> Arrays:
-            magnitudes = self.magnitudes(rows)
-            tried = [scored(rows, magnitudes, magnitudes)]
+            measured, valid = self._to_device(self.magnitudes(rows)), self._valid_on_device(rows)
+            best = self._prediction(measured, measured, valid)
             if self.has_unknown_units:
-                unit = np.stack([volume / np.float32(_density(volume)) for volume in magnitudes])
-                tried += [scored(rows, unit * factor, magnitudes) for factor in STRAIN_FACTORS]
-            each = zip(*tried, strict=True)
-            return _stacked([min(found, key=lambda scores: scores["chi2"]) for found in each])
+                unit = measured / _density(measured)
+                for factor in STRAIN_FACTORS:
+                    tried = self._prediction(unit * factor, measured, valid)
+                    better = tried["chi2"] < best["chi2"]
+                    best = {n: torch.where(_each(better, v), v, best[n]) for n, v in tried.items()}
+            scores = {
+                "misfit": misfit(best["chi2"], measured, valid),
+                "valid_share": torch.ones_like(best["chi2"])
+                if valid is None
+                else valid.double().mean(SPACE),
+                "peak_offset_px": peak_offset_px(measured),
+                "overhang": overhang(measured),
+            }
+            return _to_host(best | scores | self._errors(rows, best[CRYSTAL]))
 
         count, size = len(self.volumes), self.request.settings.batch_size
         return self.request.batches.compute("predictions", count, size, make)
@@ -78,28 +87,31 @@ class Solver:
     def refined(self, settings: Refinement, predicted: Computed | None) -> Computed:
         """Refines each volume from its prediction, or from a random start if `predicted` is
         None."""
+        restarts = predicted is not None and self.is_measured
 
+        @torch.inference_mode()
         def make(rows: slice) -> Arrays:
-            (magnitude,) = self.magnitudes(rows)
-            start = predicted.read(rows)[CRYSTAL][0] if predicted else np.zeros(())
-            # An all-zero prediction also gets a random start.
-            if not start.any():
-                start = random_start(magnitude, np.random.default_rng(rows.start))
-            start = start * (np.abs(start) >= self.network.settings.support * np.abs(start).max())
-            valid = self.valid(rows.start)
-            crystal, history = refine(start, magnitude, settings, valid)
-            scores = {"chi2": history[-1], "chi2_by_iteration": history}
-            if predicted and self.is_measured:
-                best = best_of_starts(crystal, history[-1], magnitude, settings, valid)
-                crystal, scores["chi2"], scores["difference"] = best
-            scores["misfit"] = misfit(scores["chi2"], magnitude[valid])
-            return _stacked([{CRYSTAL: crystal} | scores | self._errors(rows.start, crystal)])
+            magnitudes = self.magnitudes(rows)
+            starts = self._to_device(self._starts(rows, magnitudes, predicted))
+            measured, valid = self._to_device(magnitudes), self._valid_on_device(rows)
+            crystals, history = refine(starts, measured, settings, valid)
+            scores = {"chi2": history[:, -1].clone(), "chi2_by_iteration": history}
+            if restarts:
+                scores["difference"] = torch.empty_like(scores["chi2"])
+                for n, first_chi2 in enumerate(history[:, -1].tolist()):
+                    one = slice(n, n + 1)
+                    mask = None if valid is None else valid[one]
+                    best = best_of_starts(crystals[one], first_chi2, measured[one], settings, mask)
+                    crystals[one], scores["chi2"][n], scores["difference"][n] = best
+            scores["misfit"] = misfit(scores["chi2"], measured, valid)
+            return _to_host({CRYSTAL: crystals} | scores | self._errors(rows, crystals))
 
         count = len(self.volumes)
-        if settings.volumes and not (predicted and self.is_measured):
+        if settings.volumes and not restarts:
             count = min(count, settings.volumes)
         name = "refinement" if predicted else "random_start"
-        return self.request.batches.compute(name, count, 1, make)
+        size = batch_size(self.network.settings.size, self.request.device)
+        return self.request.batches.compute(name, count, size, make)
 
     def constant_chi2(self) -> tuple[float, float]:
         """Returns the lowest mean χ² of one magnitude for all volumes, without and with a gain for
@@ -113,15 +125,17 @@ class Solver:
         weights = np.zeros(())
 
         def add(rows: slice) -> None:
-            for volume in self.magnitudes(rows).astype(np.float64):
-                energy = np.square(volume).sum()
-                weighted[...] += volume / energy
-                units[...] += volume / np.sqrt(energy)
-                weights[...] += 1 / energy
+            volumes = self._to_device(self.magnitudes(rows)).double()
+            inverse = 1 / energy(volumes)
+            sums = torch.tensordot(torch.stack([inverse, inverse.sqrt()]), volumes, 1).cpu().numpy()
+            weighted[...] += sums[0]
+            units[...] += sums[1]
+            weights[...] += inverse.sum().item()
 
         def project(rows: slice) -> None:
-            for volume in self.magnitudes(rows).astype(np.float64):
-                leading[...] += volume * ((volume * units).sum() / np.square(volume).sum())
+            volumes = self._to_device(self.magnitudes(rows)).double()
+            shares = torch.tensordot(volumes, self._to_device(units), 3) / energy(volumes)
+            leading[...] += torch.tensordot(shares, volumes, 1).cpu().numpy()
 
         batches, size = self.request.batches, self.request.settings.batch_size
         totals = {"weighted": weighted, "units": units, "weights": weights}
@@ -132,61 +146,82 @@ class Solver:
         return float(1 - plain / count), float(1 - scaled / count)
 
     def magnitudes(self, rows: slice) -> NDArray[np.float32]:
-        values = self.volumes.read(rows, [MAGNITUDE])[MAGNITUDE]
-        for index, volume in zip(self.volumes.indices[rows], values, strict=True):
-            if volume.dtype.kind == "c" or volume.min() < 0 or not volume.any():
+        values, valid = self.volumes.read(rows, [MAGNITUDE])[MAGNITUDE], self.valid(rows)
+        for n, (index, volume) in enumerate(zip(self.volumes.indices[rows], values, strict=True)):
+            known = volume if valid is None else volume * valid[n]
+            if volume.dtype.kind == "c" or volume.min() < 0 or not known.any():
                 raise LonghaulError(
                     f"datasets.{self.request.dataset}: the {MAGNITUDE} of sample {index} is "
                     "complex, negative or empty. Check the file, or add a centre step."
                 )
         return np.asarray(values, np.float32)
 
-    def valid(self, row: int) -> NDArray[np.bool_]:
-        shape = self.volumes.fields[MAGNITUDE].shape
-        if VALID not in self.volumes.fields or self.volumes.fields[VALID].shape != shape:
-            return np.ones(shape, bool)
-        return np.asarray(self.volumes.read([row], [VALID])[VALID][0], bool)
-
-    def truth(self, row: int) -> NDArray[Any] | None:
-        if OBJECT not in self.volumes.fields:
+    def valid(self, rows: slice) -> NDArray[np.bool_] | None:
+        """Returns which voxels were measured, or None if the dataset does not say."""
+        fields = self.volumes.fields
+        if VALID not in fields or fields[VALID].shape != fields[MAGNITUDE].shape:
             return None
-        truth: NDArray[Any] = self.volumes.read([row], [OBJECT])[OBJECT][0]
-        return truth
+        return np.asarray(self.volumes.read(rows, [VALID])[VALID], bool)
 
-    def _scored(
-        self, row: int, crystal: Crystal, found: NDArray[Any], measured: NDArray[Any]
-    ) -> Scored:
-        valid = self.valid(row)
-        gain = best_gain(found[valid], measured[valid])
+    def truths(self, rows: slice) -> NDArray[np.complex64]:
+        values = self.volumes.read(rows, [OBJECT])[OBJECT]
+        for index, truth in zip(self.volumes.indices[rows], values, strict=True):
+            if not truth.any():
+                raise LonghaulError(
+                    f"datasets.{self.request.dataset}: the {OBJECT} of sample {index} is empty. "
+                    "Check the file, or remove that field."
+                )
+        return np.asarray(values, np.complex64)
+
+    def _prediction(self, inputs: Tensor, measured: Tensor, valid: Tensor | None) -> Scored:
+        amplitude, phase = self.request.outputs(inputs)
+        found = self.network.physics(amplitude, phase)
+        if valid is not None:
+            found, measured = found * valid, measured * valid
+        gain = best_gain(found, measured)
         # A network trained on scaled magnitudes does not predict their absolute size.
-        knows_size = self.network.settings.scale == "none" and not self.has_unknown_units
-        used = np.float32(1 if knows_size else gain)
-        error = chi2(found[valid] * used, measured[valid])
-        return {
-            CRYSTAL: crystal * used,
-            "chi2": error,
-            "misfit": misfit(error, measured[valid]),
-            "valid_share": valid.mean(),
-            "gain": gain,
-            "peak_offset_px": peak_offset_px(measured),
-            "overhang": overhang(measured),
-        } | self._errors(row, crystal * used)
+        if self.network.settings.scale != "none" or self.has_unknown_units:
+            factors = _each(gain.float(), found)
+            amplitude, found = amplitude * factors, found * factors
+        return {CRYSTAL: torch.polar(amplitude, phase), "chi2": chi2(found, measured), "gain": gain}
 
-    def _errors(self, row: int, crystal: Crystal) -> dict[str, float]:
-        if (truth := self.truth(row)) is None:
+    def _starts(
+        self, rows: slice, magnitudes: NDArray[np.float32], predicted: Computed | None
+    ) -> NDArray[np.complex64]:
+        starts = []
+        for row, magnitude in enumerate(magnitudes, rows.start):
+            start = predicted.read(slice(row, row + 1))[CRYSTAL][0] if predicted else np.zeros(())
+            # An all-zero prediction also gets a random start.
+            if not start.any():
+                start = random_start(magnitude, np.random.default_rng(row))
+            amplitude = np.abs(start)
+            starts.append(start * (amplitude >= self.network.settings.support * amplitude.max()))
+        return np.stack(starts)
+
+    def _errors(self, rows: slice, crystals: Tensor) -> Scored:
+        if self.is_measured:
             return {}
-        if not truth.any():
-            raise LonghaulError(
-                f"datasets.{self.request.dataset}: the {OBJECT} of sample "
-                f"{self.volumes.indices[row]} is empty. Check the file, or remove that field."
-            )
-        return errors(aligned(crystal, truth), truth)
+        truths = self._to_device(self.truths(rows))
+        return errors(aligned(crystals, truths), truths)
+
+    def _valid_on_device(self, rows: slice) -> Tensor | None:
+        valid = self.valid(rows)
+        return None if valid is None else self._to_device(valid)
+
+    def _to_device(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values).to(self.request.device)
 
 
-def _density(magnitude: NDArray[Any]) -> float:
-    """Returns the amplitude of the unstrained crystal that has this peak and this energy."""
-    return float(np.square(magnitude, dtype=np.float64).mean() / magnitude.max())
+def _to_host(scored: Scored) -> Arrays:
+    return {name: values.contiguous().cpu().numpy() for name, values in scored.items()}
 
 
-def _stacked(volumes: list[Scored]) -> Arrays:
-    return {name: np.stack([each[name] for each in volumes]) for name in volumes[0]}
+def _each(numbers: Tensor, batch: Tensor) -> Tensor:
+    """Shapes one number a volume so that it broadcasts against `batch`."""
+    return numbers.view(-1, *[1] * (batch.ndim - 1))
+
+
+def _density(magnitudes: Tensor) -> Tensor:
+    """Returns the amplitude of the unstrained crystal that has each peak and energy."""
+    densities = energy(magnitudes) / magnitudes[0].numel() / magnitudes.amax(SPACE)
+    return _each(densities.float(), magnitudes)
