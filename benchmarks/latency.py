@@ -2,12 +2,12 @@
 
 import multiprocessing
 import random
-import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import requests
 
 from longhaul.config.dataset import FileSettings
@@ -26,7 +26,8 @@ def serve(size, pipe):
     content = random.Random(0).randbytes(size)
     with ListServer(lambda number: content, latency_s=LATENCY_S) as server:
         pipe.send(server.listing(FILES))
-        pipe.recv()
+        while pipe.recv():
+            pipe.send(time.process_time())
 
 
 def in_turn(files, folder):
@@ -44,12 +45,15 @@ def ours(files, folder):
     return FILES
 
 
-def rate(way, listing):
+def rate(way, listing, cpu_s):
+    """Files a second, and the cores that the client and the server keep busy meanwhile."""
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "list.txt").write_text(listing)
-        began = time.perf_counter()
+        cpu_before_s, began = cpu_s(), time.perf_counter()
         files, _ = read_list(Path(scratch, "list.txt"), None, "list")
-        return way(files, Path(scratch)) / (time.perf_counter() - began)
+        count = way(files, Path(scratch))
+        seconds = time.perf_counter() - began
+        return count / seconds, *(cpu_s() - cpu_before_s) / seconds
 
 
 def measure(name, size):
@@ -57,11 +61,19 @@ def measure(name, size):
     server = multiprocessing.Process(target=serve, args=(size, there), daemon=True)
     server.start()
     listing = here.recv()
-    rounds = [[rate(way, listing) for way in (ours, in_turn)] for _ in range(3)]
-    here.send("done")
+
+    def cpu_s():
+        here.send(True)
+        return np.array([time.process_time(), here.recv()])
+
+    rounds = [[rate(way, listing, cpu_s) for way in (ours, in_turn)] for _ in range(3)]
+    here.send(False)
     server.join()
-    fast, slow = map(statistics.median, zip(*rounds, strict=True))
-    print(f"{name}: {fast:,.0f} files/s against {slow:.0f}, {fast / slow:.1f}× (target: {TARGET}×)")
+    (fast, client_cores, server_cores), (slow, *_) = np.median(rounds, axis=0)
+    print(
+        f"{name}: {fast:,.0f} files/s against {slow:.0f}, {fast / slow:.1f}× (target: {TARGET}×). "
+        f"The download keeps {client_cores:.2f} cores busy, and the server {server_cores:.2f}"
+    )
     return fast / slow >= TARGET
 
 

@@ -1,7 +1,6 @@
 """Damaged lists, indexes, journals and resume states give the right value, or one error."""
 
 import hashlib
-import io
 import json
 import re
 import shutil
@@ -45,9 +44,7 @@ def as_file(path, read):
 def journalled(folder):
     journals = Journals(folder)
     held = {
-        name: journals.append(
-            0, name, io.BytesIO(data), len(data), hashlib.sha256(data).hexdigest()
-        )
+        name: journals.append(0, name, [data], len(data), hashlib.sha256(data).hexdigest())
         for name, data in CONTENTS.items()
     }
     journals.close()

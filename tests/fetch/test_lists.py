@@ -1,4 +1,5 @@
 import gzip
+import random
 import tarfile
 import tempfile
 import time
@@ -112,6 +113,30 @@ def test_files_come_side_by_side_over_a_few_kept_connections_to_each_host(tmp_pa
         assert {"0000101-0.npy", "0000111-0.npy"} < set(pack.getnames())
 
 
+def test_a_slow_host_holds_back_only_its_own_packs(tmp_path):
+    with ListServer() as slow, ListServer(host="127.0.0.2") as fast, ThreadPoolExecutor(1) as job:
+        slow.stall_from = 15
+        done = job.submit(fetch, tmp_path, slow.listing(16) + fast.listing(16))
+        deadline_s = time.monotonic() + 30
+        while not (tmp_path / "pack-00001.json").exists() and time.monotonic() < deadline_s:
+            time.sleep(0.005)
+        packs = [path.name for path in tmp_path.glob("pack-*.tar")]
+        begun = list(tmp_path.glob(".pack-00000.tar.*"))
+        slow.released.set()
+        done.result()
+    assert (packs, len(begun)) == (["pack-00001.tar"], 1)
+    assert contents(tmp_path) == 2 * [numbered(n) for n in range(16)]
+
+
+def test_files_too_large_for_memory_arrive_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "IN_MEMORY_BYTES", 50_000)
+    files = [random.Random(size).randbytes(size) for size in (0, 40_000, 60_000, 2_500_000)]
+    with ListServer(files.__getitem__) as server:
+        fetch(tmp_path, server.listing(len(files)))
+    assert contents(tmp_path) == files
+    assert not list(tmp_path.glob("work/*"))
+
+
 @settings(max_examples=3)
 @given(st.lists(st.integers(1, 60), min_size=1, max_size=4), st.integers(1, 8))
 def test_stops_and_faults_change_no_byte_and_repeat_no_file(stops, connections):
@@ -134,6 +159,7 @@ def test_what_a_crash_has_spoilt_in_a_journal_is_fetched_again(tmp_path, damage)
         server.gone = {9}
         with pytest.raises(LonghaulError):
             fetch(tmp_path, server.listing(10), connections=1)
+        assert not list(tmp_path.glob("*pack*"))
         (journal,) = tmp_path.glob("work/*.journal")
         kept = journal.read_bytes()[:-50]
         journal.write_bytes(kept + bytes(4096) if damage == "zeroed" else kept)
@@ -170,6 +196,16 @@ def test_retry_after_holds_back_the_whole_host(tmp_path):
         fetch(tmp_path, "\n".join(urls), connections=1)
     assert [request.path for request in server.requests] == ["/0", "/0", "/1"]
     assert time.monotonic() - began_s >= 1
+
+
+def test_each_file_is_asked_for_with_the_netrc_login_and_earlier_cookies(tmp_path, monkeypatch):
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password pw")
+    with Server() as server:
+        urls = [server.serve(n, b"x", Fault(headers={"Set-Cookie": "a=1"})) for n in "01"]
+        fetch(tmp_path, "\n".join(urls), connections=1)
+    assert server.header("Authorization") == 2 * ["Basic bWU6cHc="]
+    assert server.header("Cookie") == [None, "a=1"]
 
 
 def test_pages_and_responses_of_no_length_fail_by_name(tmp_path):

@@ -8,6 +8,7 @@ from typing import Any
 import requests
 from requests import PreparedRequest, Response
 from requests.auth import HTTPBasicAuth
+from requests.utils import get_netrc_auth
 
 from longhaul import __version__
 from longhaul.fetch.addresses import Origin, origin, url_credentials
@@ -38,8 +39,17 @@ class Session(requests.Session):
     def fetch(self, url: str, headers: dict[str, str], timeouts_s: tuple[float, float]) -> Response:
         """GET `url`, follow redirects, and return the response with its body unread."""
         # requests would prefer ~/.netrc to the URL's password, and encode that password as Latin-1.
-        auth = HTTPBasicAuth(*login) if (login := url_credentials(url)) else None
-        request = self.prepare_request(requests.Request("GET", url, headers, auth=auth))
+        auth = HTTPBasicAuth(*login) if (login := url_credentials(url)) else get_netrc_auth(url)
+        # prepare_request would spend an eighth of a small file's time on merging empty settings.
+        request = PreparedRequest()
+        request.prepare(
+            "GET",
+            url,
+            {**self.headers, **headers},
+            auth=auth,
+            cookies=self.cookies.copy(),
+            hooks=self.hooks,
+        )
         self._first_url = str(request.url)
         self._authorize(request)
         return self.send(request, timeout=timeouts_s, **self._settings_for(request))

@@ -1,16 +1,18 @@
 """Downloads a list's files into packs, reusing any file that is already in the store."""
 
+import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 from longhaul.errors import LonghaulError, format_problems
 from longhaul.fetch.addresses import is_named_gzip
-from longhaul.fetch.checksums import Expected, Verifier
+from longhaul.fetch.checksums import CHUNK_BYTES, Expected, Verifier
 from longhaul.fetch.lists.journal import JOURNAL_PATTERN, Journals, read_journal
 from longhaul.fetch.lists.packs import (
     INDEX_PATTERN,
@@ -45,6 +47,14 @@ class ConnectionOptions:
     retries: int = RETRIES
     timeout_s: float = TIMEOUT_S
     token: Token | None = None
+
+
+class _IncompleteError(Exception):
+    """A file of the pack that is being written has failed."""
+
+
+class _TooManyFailuresError(Exception):
+    """The rest of the list is not worth trying."""
 
 
 class ListDownload:
@@ -131,17 +141,48 @@ class ListDownload:
         )
         try:
             with pool, Progress(self._label, len(self._pack_of), "files", len(self._stored)) as bar:
-                for entry, result in pool.results(self._raise_if_stopping):
-                    self._record([(entry, result)])
-                    bar.advance()
-                    if len(self.failures) > max_failures:
-                        break
-                    number = self._pack_of[entry.name]
-                    missing[number] -= isinstance(result, StoredFile)
-                    if not missing[number]:
-                        self._write(number)
+
+                def arrivals() -> Iterator[int]:
+                    """Record each result, and yield the number of its pack."""
+                    for entry, result in pool.results(self._raise_if_stopping):
+                        self._record([(entry, result)])
+                        bar.advance()
+                        if len(self.failures) > max_failures:
+                            raise _TooManyFailuresError
+                        number = self._pack_of[entry.name]
+                        missing[number] -= isinstance(result, StoredFile)
+                        yield number
+
+                with suppress(_TooManyFailuresError):
+                    self._pack_on_arrival(arrivals(), missing)
         finally:
             self._record(pool.late_results())
+
+    def _pack_on_arrival(self, arrivals: Iterator[int], missing: Counter[int]) -> None:
+        """Write one pack after another while its files arrive, so that little is left at the end.
+
+        Any other pack is written as soon as it is complete, since hosts differ in speed.
+        """
+
+        def write_if_complete(number: int) -> None:
+            if not missing[number]:
+                self._write(number)
+
+        def arriving(number: int) -> Iterator[tuple[str, StoredFile]]:
+            for entry in self._groups[number]:
+                while entry.name not in self._stored:
+                    if entry.name in self.failures:
+                        raise _IncompleteError
+                    if (other := next(arrivals)) != number:
+                        write_if_complete(other)
+                yield entry.name, self._stored[entry.name]
+
+        for number in range(len(self._groups)):
+            if number not in self._packs:
+                with suppress(_IncompleteError):
+                    self._write(number, arriving(number))
+        for number in arrivals:
+            write_if_complete(number)
 
     def _record(self, results: Iterable[tuple[ListEntry, StoredFile | str]]) -> None:
         for entry, result in results:
@@ -154,26 +195,25 @@ class ListDownload:
 
     def _get(self, sources: Sources, entry: ListEntry) -> StoredFile:
         verifier = Verifier(Expected())
-        with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES, dir=str(self._work)) as content:
+        with closing(_Buffer(self._work)) as content:
             with sources.open(entry.url, None, decode=not is_named_gzip(entry.name)) as body:
                 for chunk in body.chunks:
                     verifier.add(chunk)
-                    content.write(chunk)
+                    content.add(chunk)
             if problem := verifier.problem():
                 raise WrongBytesError(problem)
             if body.version.size is None and not body.is_delimited:
                 raise MirrorError("the server gives no length, so truncation would go unnoticed.")
             if body.version.size not in (None, verifier.size):
                 raise TransientError("the transfer was cut short. Run again.")
-            content.seek(0)
             number = self._pack_of[entry.name]
             return self._journals.append(
-                number, entry.name, content, verifier.size, verifier.sha256
+                number, entry.name, content.chunks(), verifier.size, verifier.sha256
             )
 
-    def _write(self, number: int) -> None:
+    def _write(self, number: int, files: Iterable[tuple[str, StoredFile | str]] = ()) -> None:
         names = [entry.name for entry in self._groups[number]]
-        files = [(name, self._stored.get(name) or self.failures[name]) for name in names]
+        files = files or [(name, self._stored.get(name) or self.failures[name]) for name in names]
         path, first = pack_path(self._folder, number), number * FILES_PER_PACK + 1
         self._packs[number] = write_pack(path, first, files, self._guard, self._raise_if_stopping)
         self._journals.discard(number)
@@ -192,3 +232,33 @@ class ListDownload:
             "correct the list, or raise the dataset's allow_missing; downloaded files are kept."
             + format_problems([f"{name}: {cause}" for name, cause in self.failures.items()])
         )
+
+
+class _Buffer:
+    """Holds a file's chunks, in a temporary file once they are too many.
+
+    SpooledTemporaryFile would copy a small file twice, which takes twice as long as its sha256.
+    """
+
+    def __init__(self, work: Path) -> None:
+        self._work, self._size = work, 0
+        self._chunks: list[bytes] = []
+        self._file: IO[bytes] | None = None
+
+    def add(self, chunk: bytes) -> None:
+        self._chunks.append(chunk)
+        self._size += sys.getsizeof(chunk)
+        if self._size > IN_MEMORY_BYTES:
+            self._file = self._file or tempfile.TemporaryFile(dir=self._work)  # noqa: SIM115
+            self._file.writelines(self._chunks)
+            self._chunks.clear()
+
+    def chunks(self) -> Iterable[bytes]:
+        if self._file is None:
+            return self._chunks
+        self._file.seek(0)
+        return iter(partial(self._file.read, CHUNK_BYTES), b"")
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()

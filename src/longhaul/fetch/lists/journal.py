@@ -7,13 +7,12 @@ name, size and sha256, then its bytes. Journals are never repaired: each attempt
 import hashlib
 import json
 import os
-import shutil
 import threading
 import uuid
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, BinaryIO
+from typing import Any, BinaryIO
 
 from longhaul.fetch.checksums import CHUNK_BYTES
 from longhaul.fetch.lists.packs import StoredFile
@@ -32,32 +31,40 @@ class Journals:
     def __init__(self, work: Path) -> None:
         self._work, self._attempt = work, uuid.uuid4().hex[:8]
         self._open: dict[int, BinaryIO] = {}
+        self._sizes: dict[int, int] = {}
         self._is_closed = False
         self._lock = threading.Lock()
 
     def append(
-        self, pack: int, name: str, content: IO[bytes], size: int, sha256: str
+        self, pack: int, name: str, chunks: Iterable[bytes], size: int, sha256: str
     ) -> StoredFile:
         path = self._work / f"{pack:05d}-{self._attempt}.journal"
+        line = _line([name, size, sha256])
+        # Each system call releases the GIL, and all connections wait for this lock until the thread
+        # has it back. So a small file takes one call: the buffer is large, and tell() is not used.
         with self._lock:
             if self._is_closed:
                 raise Paused
             if pack not in self._open:
                 if len(self._open) == MAX_OPEN:
                     self._open.pop(next(iter(self._open))).close()
-                self._open[pack] = path.open("ab")
+                self._open[pack] = path.open("ab", buffering=CHUNK_BYTES)
             stream = self._open[pack]
-            if not stream.tell():
-                stream.write(_line(stamp(KIND, VERSION)))
-            stream.write(_line([name, size, sha256]))
-            offset = stream.tell()
-            shutil.copyfileobj(content, stream, CHUNK_BYTES)
+            # After a failed write, the journal's size is not known.
+            start = self._sizes.pop(pack, None) or stream.tell()
+            if not start:
+                line = _line(stamp(KIND, VERSION)) + line
+            stream.write(line)
+            stream.writelines(chunks)
             stream.flush()
+            offset = start + len(line)
+            self._sizes[pack] = offset + size
         return StoredFile(path, offset, size, sha256)
 
     def discard(self, pack: int) -> None:
         """Delete every attempt's journal of a pack that has been written."""
         with self._lock:
+            self._sizes.pop(pack, None)
             if pack in self._open:
                 self._open.pop(pack).close()
         for path in self._work.glob(f"{pack:05d}-{JOURNAL_PATTERN}"):

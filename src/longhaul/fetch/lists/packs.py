@@ -1,9 +1,10 @@
 """Packs: plain tar files of consecutive files of a list, each with a JSON index beside it."""
 
 import hashlib
+import os
 import re
 import tarfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from longhaul.store.versions import stamp, unstamp
 
 KIND, VERSION = "pack", 1
 INDEX_PATTERN = "pack-*.json"
+# The disk then works during the download, and the last fsync has little left to do.
+SYNC_EVERY_BYTES = 32 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,12 +31,13 @@ class StoredFile:
     sha256: str
 
     def chunks(self) -> Iterator[bytes]:
-        with self.path.open("rb", buffering=0) as stream:
-            stream.seek(self.offset)
-            left = self.size
-            while left and (chunk := stream.read(min(left, CHUNK_BYTES))):
-                left -= len(chunk)
+        descriptor, at, end = os.open(self.path, os.O_RDONLY), self.offset, self.offset + self.size
+        try:
+            while at < end and (chunk := os.pread(descriptor, min(end - at, CHUNK_BYTES), at)):
+                at += len(chunk)
                 yield chunk
+        finally:
+            os.close(descriptor)
 
 
 @dataclass(frozen=True)
@@ -81,18 +85,20 @@ def _parse_entry(path: Path, pack_size: int, entry: Any) -> tuple[str, StoredFil
 def write_pack(
     path: Path,
     first_number: int,
-    files: Sequence[tuple[str, StoredFile | str]],
+    files: Iterable[tuple[str, StoredFile | str]],
     guard: Callable[[], None],
     between_files: Callable[[], None],
 ) -> Pack:
     """Write a pack and its index. The bytes do not depend on the order of the downloads."""
     entries: list[dict[str, Any]] = []
-    digest = hashlib.sha256()
-    with durable.replacing(path, guard) as temporary, temporary.open("wb") as stream:
+    digest, size, synced = hashlib.sha256(), 0, 0
+    # Few system calls: after each, this thread queues for the GIL with all the connections.
+    with durable.replacing(path, guard) as temporary, temporary.open("wb", CHUNK_BYTES) as stream:
 
         def write(chunk: bytes) -> None:
+            nonlocal size
             digest.update(chunk)
-            stream.write(chunk)
+            size += stream.write(chunk)
 
         for number, (name, file) in enumerate(files, first_number):
             between_files()
@@ -100,13 +106,16 @@ def write_pack(
                 entries.append({"name": name, "fault": file})
                 continue
             write(_header(number, name, file.size))
-            location = {"offset": stream.tell(), "size": file.size, "sha256": file.sha256}
+            location = {"offset": size, "size": file.size, "sha256": file.sha256}
             entries.append({"name": name} | location)
             for chunk in _verified(file):
                 write(chunk)
             write(bytes(-file.size % tarfile.BLOCKSIZE))
+            if size >= synced + SYNC_EVERY_BYTES:
+                os.fsync(stream.fileno())
+                synced = size
         write(bytes(2 * tarfile.BLOCKSIZE))
-        record = {"size": stream.tell(), "sha256": digest.hexdigest()}
+        record = {"size": size, "sha256": digest.hexdigest()}
     index = path.with_suffix(".json")
     durable.write_json(index, stamp(KIND, VERSION) | record | {"files": entries}, guard)
     return _read_back(index)
