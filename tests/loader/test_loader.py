@@ -13,7 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longhaul.errors import LonghaulError
+from longhaul.hashing import hashed
 from longhaul.loader import Loader, preload
+from longhaul.loader.order import shuffled_order
 from longhaul.loader.transforms import Brightness
 from longhaul.shards import Dataset
 
@@ -49,6 +51,14 @@ def noisy(batch, draws):
 
 def joined(parts):
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+@given(st.integers(0, 2000), st.integers(), st.integers(0, 1000))
+def test_a_shuffle_sorts_the_samples_by_their_hashes(samples, seed, epoch):
+    words = hashed(np.arange(samples, dtype=np.uint64), f"{seed},{epoch}")
+    np.testing.assert_array_equal(
+        shuffled_order(samples, seed, epoch), words.argsort(), strict=True
+    )
 
 
 @settings(max_examples=100)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from longhaul.hashing import hashed
+from longhaul.hashing import hashed, unhashed
 
 
 def shuffled_order(samples: int, seed: int, epoch: int) -> NDArray[np.int64]:
@@ -15,7 +15,9 @@ def shuffled_order(samples: int, seed: int, epoch: int) -> NDArray[np.int64]:
     be able to resume after an upgrade.
     """
     words = hashed(np.arange(samples, dtype=np.uint64), f"{seed:d},{epoch:d}")
-    return np.argsort(words).astype(np.int64, copy=False)
+    # The same as argsort, which is several times slower than sort.
+    words.sort()
+    return unhashed(words, f"{seed:d},{epoch:d}").view(np.int64)
 
 
 def weighted_order(cumulative: NDArray[np.float64], seed: int, epoch: int) -> NDArray[np.int64]:
