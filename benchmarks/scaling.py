@@ -12,7 +12,6 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import psutil
 
@@ -63,8 +62,10 @@ def costs_of(project, target, **options):
             with suppress(psutil.Error):
                 costs["snakemake"].note(snakemake)
                 for job in map(psutil.Process, descendants(command.pid)):
-                    if described := [word for word in job.cmdline() if word.endswith(".json")]:
-                        costs[Path(described[0]).parent.name].note(job)
+                    # A forked job and its workers are named after its stage and task.
+                    stage, _, task = job.name().partition(" ")
+                    if task:
+                        costs[stage].note(job)
             time.sleep(SAMPLE_EVERY_S)
     if run.result().code:
         sys.exit(run.result().output)

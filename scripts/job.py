@@ -1,4 +1,7 @@
-"""Run one job: job.py PACKAGE_FOLDER DESCRIPTION --log FILE [OPTIONS]."""
+"""Run one job: job.py PACKAGE_FOLDER DESCRIPTION --log FILE [OPTIONS].
+
+Or fork a command's local jobs on request: job.py PACKAGE_FOLDER --serve SOCKET [MODULE ...].
+"""
 
 import gc
 import importlib.util
@@ -14,6 +17,7 @@ assert spec.loader is not None
 sys.modules["longhaul"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["longhaul"])
 
+from longhaul.stages.fork_server import SERVE, serve  # noqa: E402
 from longhaul.stages.main import main  # noqa: E402
 
 gc.freeze()
@@ -21,4 +25,6 @@ gc.enable()
 
 # A process that the user's code spawns imports this file again.
 if __name__ == "__main__":
+    if sys.argv[2] == SERVE:
+        serve(int(sys.argv[3]), sys.argv[4:])
     sys.exit(main(sys.argv[2:]))

@@ -35,6 +35,8 @@ class Clock:
         for number in SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._on_signal)
+        # A job from a fork server starts with them blocked, so that none is missed.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
     def watch_allocation(self, runtime_s: float | None = None) -> None:
         """Find the end time of this process's SLURM job, if any, and poll SLURM for changes.

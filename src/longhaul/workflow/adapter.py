@@ -11,10 +11,13 @@ switched off for jobs whose first output has gone through `managed`. Users' rule
 
 import inspect
 import runpy
+import subprocess
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from functools import wraps
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 from snakemake.dag import DAG
@@ -153,6 +156,22 @@ class Snakemake:
         workflow._onstart = lambda log: (owner.on_start(), start(log))  # type: ignore[func-returns-value]
         workflow._onsuccess = lambda log: (owner.on_success(), success(log))  # type: ignore[func-returns-value]
         workflow._onerror = lambda log: (owner.on_error(), error(log))  # type: ignore[func-returns-value]
+
+    def local_jobs(self) -> Iterator[tuple[str, int]]:
+        """The first output and the threads of each of these rules' jobs that is to run here."""
+        for job in self._workflow.dag.needrun_jobs():
+            if _module_of(job.rule) == self.module and job.is_local:
+                yield str(job.output[0]), job.threads
+
+    def start_commands_with(self, start: Callable[[str, dict[str, Any]], Any]) -> None:
+        """Offer each shell command to `start`, which returns a process, or None to decline."""
+        shell: Any = sys.modules["snakemake.shell"]
+        otherwise = shell.sp.Popen
+
+        def popen(command: str, **options: Any) -> Any:
+            return start(command, options) or otherwise(command, **options)
+
+        shell.sp = SimpleNamespace(**vars(subprocess) | {"Popen": popen})
 
     def replace_slurm_executor(self, script: Path) -> None:
         """Put the script's `Executor` in place of the plugin's, for any `executor: slurm`."""

@@ -24,6 +24,7 @@ from longhaul.store.description import PUBLISH, write_output
 from longhaul.workflow.adapter import Snakemake, as_inputs, unprefixed, with_signature
 from longhaul.workflow.config import read_config
 from longhaul.workflow.files import Files
+from longhaul.workflow.fork_servers import ForkServers, LocalJob
 from longhaul.workflow.job_options import JobOptions
 
 # Tells a remote job's Snakemake which command has planned the job.
@@ -80,6 +81,7 @@ class Pipeline:
         self._result_files: dict[str, bool] = {}
         self._real_results = os.path.realpath(self.plan.results_folder)
         self.has_replanned = False
+        self._fork_servers = ForkServers((), ())
 
     # The rules' input functions.
 
@@ -199,12 +201,23 @@ class Pipeline:
         if self._snakemake.runs_jobs:
             with one_message():
                 self.plan.withdraw()
+        if self._snakemake.runs_jobs and sys.platform == "linux":
+            invocation = self._invocation
+            jobs = (
+                LocalJob(invocation.description_path(output), invocation.jobs[output], threads)
+                for output, threads in self._snakemake.local_jobs()
+                if output in invocation.jobs
+            )
+            self._fork_servers = ForkServers(self.job.words(sys.executable), jobs)
+            self._snakemake.start_commands_with(self._fork_servers.start)
 
     def on_success(self) -> None:
+        self._fork_servers.stop()
         with one_message():
             self.plan.finish()
 
     def on_error(self) -> None:
+        self._fork_servers.stop()
         # Snakemake starts no job that waits for a failed one, as the report's does.
         with suppress(LonghaulError, OSError):
             self.plan.withdraw()

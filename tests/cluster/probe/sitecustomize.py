@@ -52,5 +52,5 @@ def watch(event, arguments):
         Adam.step = step
 
 
-if any("/train/" in argument for argument in sys.orig_argv):
+if any("/train/" in argument or argument == "--serve" for argument in sys.orig_argv):
     sys.addaudithook(watch)

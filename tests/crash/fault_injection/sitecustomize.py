@@ -35,13 +35,13 @@ NEED_ROOM = ("open", "flush", "rename", "link", "make folder")
 CONTROLLER = "snakemake"
 
 real_fsync, real_with_name = os.fsync, pathlib.PurePath.with_name
-main_pid, flushed, full = os.getpid(), set(), {}
+actor, faults, main_pid, flushed, full = None, None, None, set(), {}
 
 
 def name_of_actor():
     _, script, *words = [*sys.orig_argv, "", "", ""]
     program = os.path.basename(script)
-    if program == "job.py":
+    if program == "job.py" and words[1] != "--serve":
         description = pathlib.Path(words[1])
         return f"{description.parent.name}/{description.stem}"
     return {CONTROLLER: CONTROLLER, "longhaul": words[0]}.get(program)
@@ -171,8 +171,11 @@ def with_name(path, name):
     return aside
 
 
-if actor := name_of_actor():
-    given = FOLDER / "faults.json"
+def begin():
+    global actor, faults, main_pid
+    if actor or not (actor := name_of_actor()):
+        return
+    given, main_pid = FOLDER / "faults.json", os.getpid()
     faults = json.loads(given.read_text()).get(actor, []) if given.exists() else None
     if "/" in actor:
         job = {"actor": actor, "pid": main_pid, "controller": os.getpgid(0)}
@@ -181,3 +184,8 @@ if actor := name_of_actor():
     gc.set_threshold(100_000)  # Most of a short life goes on imports.
     sys.addaudithook(watch)
     atexit.register(reach, "exit", "exit")
+
+
+begin()
+# A fork server is no actor, but each job that it forks is one.
+os.register_at_fork(after_in_child=begin)

@@ -15,9 +15,11 @@ matches = itertools.count(1)
 
 def watch(event, arguments):
     is_match = event == "os.rename" and fnmatch.fnmatch(os.fspath(arguments[1]), pattern)
+    # A forked job gets its arguments after this file has run.
+    is_match = is_match and any(f"/{stage}/" in argument for argument in sys.orig_argv)
     if is_match and next(matches) == int(nth):
         os.killpg(0, signal.SIGKILL)
 
 
-if any(f"/{stage}/" in argument for argument in sys.orig_argv):
+if any(argument.endswith("job.py") for argument in sys.orig_argv):
     sys.addaudithook(watch)
