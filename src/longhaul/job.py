@@ -6,7 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from longhaul.errors import LonghaulError
-from longhaul.formats.members import FILE_ROLE, Files, Member, members_in, members_of, single_member
+from longhaul.formats.arrays import natural_order
+from longhaul.formats.members import (
+    FILE_ROLE,
+    Files,
+    Member,
+    member_name,
+    members_in,
+    members_of,
+    single_member,
+)
+from longhaul.formats.plain_npz import stored_arrays
 from longhaul.importing import import_object
 from longhaul.preemption import Preemption
 from longhaul.schema import checksum
@@ -92,6 +102,22 @@ class LocalFolder(LocalInput):
         return members_of(self._listing)
 
 
+class LocalNpz(LocalInput):
+    """A user's uncompressed .npz file, whose arrays are read where they lie."""
+
+    def __init__(self, path: Path, sha256: str, digests: Path) -> None:
+        super().__init__(path, sha256, digests)
+        self.arrays = stored_arrays(path)
+        self.check()
+
+    def members(self) -> dict[str, Member]:
+        spans = {name: self.arrays[name].span for name in sorted(self.arrays, key=natural_order)}
+        return {
+            member_name(name): Member(self.path, checksum([self.digest, name]), at.offset, at.size)
+            for name, at in spans.items()
+        }
+
+
 def _changed_error(path: Path) -> LonghaulError:
     return LonghaulError(
         f"{path} has changed or gone since this job was planned. Run the same command again."
@@ -170,6 +196,9 @@ def open_inputs(description: Description, store: Store) -> dict[str, TaskInput |
         digests = Path(description.state) / DIGESTS
         if "folder" in source:
             inputs[role] = LocalFolder(Path(source["folder"]), source["sha256"], digests)
+            continue
+        if "npz" in source:
+            inputs[role] = LocalNpz(Path(source["npz"]), source["sha256"], digests)
             continue
         if "path" in source:
             path, linked = Path(source["path"]), source.get("linked")

@@ -226,12 +226,12 @@ def test_a_virtual_dataset_converts_its_sources_as_the_library_does(folder, stor
 
 
 def test_only_the_frames_that_are_asked_for_are_read(folder):
-    array, box, sizes = opened(folder), hdf5._Hdf5Array.box, []
+    array, box, sizes = opened(folder), hdf5.Hdf5Array.box, []
 
     def counting(self, wanted):
         sizes.append((found := box(self, wanted)).size)
         return found
 
-    with patch.object(hdf5._Hdf5Array, "box", counting):
+    with patch.object(hdf5.Hdf5Array, "box", counting):
         np.testing.assert_array_equal(array.read(1, 3, 6), FRAMES[3:6])
     assert sum(sizes) == FRAMES[3:6].size

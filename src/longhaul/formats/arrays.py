@@ -31,6 +31,11 @@ class Array:
     holds_images: bool = field(default=False, kw_only=True)
     channel_axes: tuple[int, ...] = field(default=(), kw_only=True)
 
+    @property
+    def read_together(self) -> int:
+        """How many consecutive elements take about as long to read as one, as in a chunk."""
+        return 1
+
     def without_channels(self) -> "Array":
         """Return self, or raise if it has channels, which would be taken for frames or slices."""
         if self.channel_axes:
@@ -90,6 +95,10 @@ class _Transposed(Array):
     stored: Array
     axes: tuple[int, ...]
 
+    @property
+    def read_together(self) -> int:
+        return self.stored.read_together
+
     def box(self, box: Box) -> NDArray[Any]:
         stored = tuple(box[self.axes.index(axis)] for axis in range(len(box)))
         return self.stored.box(stored).transpose(self.axes)
@@ -99,6 +108,10 @@ class _Transposed(Array):
 class _Joined(Array):
     pieces: tuple[Array, ...]
     starts: NDArray[np.int64]  # each piece's first flat index, then the total size
+
+    @property
+    def read_together(self) -> int:
+        return self.pieces[0].read_together
 
     def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
         size, found = self._sample_size(sample_axes), []

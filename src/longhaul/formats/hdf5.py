@@ -29,11 +29,19 @@ _NUMBERED = re.compile(r"data_[0-9]{6}")
 
 
 @dataclass(frozen=True)
-class _Hdf5Array(Array):
+class Hdf5Array(Array):
     span: Span
     name: str
     where: str
     chunk_bytes: int
+    chunks: tuple[int, ...] = ()
+
+    @property
+    def read_together(self) -> int:
+        spans = (
+            n * math.prod(self.shape[axis + 1 :]) for axis, n in enumerate(self.chunks) if n > 1
+        )
+        return next(spans, 1)
 
     def box(self, box: Box) -> NDArray[Any]:
         with opened(self.span, self.where) as root, allocating(self.chunk_bytes, self.label):
@@ -103,8 +111,11 @@ def _array_at(node: Node, layers: int, open_source: Callable[[Node], Array]) -> 
         raise LonghaulError(f"{where} is empty. Name another array.")
     _require_filters(dataset, where)
     _require_plausible(dataset, node.span.length(), where)
-    chunk = math.prod(dataset.chunks or (0,)) * dataset.dtype.itemsize
-    return _Hdf5Array(dataset.shape, dtype, node.span, dataset.name, node.file, chunk, unit=unit)
+    chunks = dataset.chunks or ()
+    size = math.prod(chunks or (0,)) * dataset.dtype.itemsize
+    return Hdf5Array(
+        dataset.shape, dtype, node.span, dataset.name, node.file, size, chunks, unit=unit
+    )
 
 
 def numbered_stacks(group: Node) -> list[str]:

@@ -35,6 +35,10 @@ class ContiguousArray(Array):
     span: Span
     fortran_order: bool = False
 
+    @property
+    def read_together(self) -> int:
+        return math.prod(self.shape) if self.fortran_order else 1
+
     def box(self, box: Box) -> NDArray[Any]:
         self._check_not_truncated()
         order: Literal["C", "F"] = "F" if self.fortran_order else "C"

@@ -50,6 +50,11 @@ class _PagedArray(Array):
     span: Span
     pages: Sequence[int]
 
+    @property
+    def read_together(self) -> int:
+        """Each read follows the chain of pages from the first, at about a 32nd of their cost."""
+        return math.prod(self.shape) // 32
+
     def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
         size, each = self._sample_size(sample_axes), math.prod(self.shape) // len(self.pages)
         first, skipped = divmod(start * size, each)

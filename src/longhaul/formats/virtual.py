@@ -97,6 +97,19 @@ class _VirtualArray(Array):
     extents: Indices  # (mappings, 2): the first and last flat index that each one fills
     fill: Any  # for the gaps between a detector's modules
 
+    @property
+    def read_together(self) -> int:
+        # Each of a detector's modules fills only a part of a frame.
+        return max(
+            (
+                m.source.read_together
+                * math.prod(self.shape[-2:])
+                // math.prod(m.src.array_shape[-2:])
+                for m in self.mappings
+            ),
+            default=1,
+        )
+
     def _values(self, sample_axes: int, start: int, stop: int) -> NDArray[Any]:
         size = self._sample_size(sample_axes)
         start, stop = start * size, stop * size

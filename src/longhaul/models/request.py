@@ -52,6 +52,8 @@ class Request(Generic[Infer]):
     batches: ResumableBatches  # for all work that grows with the number of samples
     guard: Callable[[], None]
     hooks: Sequence[DatasetHooks] = ()  # those that apply to the dataset
+    # The samples after `ModelSettings.measured_steps`, if those differ from `samples`.
+    measured: Dataset | None = None
 
     @property
     def to_score(self) -> list[tuple[str, Dataset]]:

@@ -3,7 +3,7 @@
 import bisect
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -196,6 +196,14 @@ class Computed:
             yield slice(span.start, span.stop), arrays
             at = span.stop
 
+    def whole(self, names: Collection[str]) -> Arrays:
+        """All rows of those arrays that exist among `names`. The others are not read."""
+        pieces = [_load(_path(self._folder, span), names) for span in self._spans]
+        if None in pieces:
+            self._spans = self._fill()
+            return self.whole(names)
+        return _joined([piece for piece in pieces if piece is not None])
+
     def _part_with(self, row: int) -> tuple[range, Arrays]:
         while row not in self._open[0]:
             span = self._spans[bisect.bisect(self._spans, row, key=lambda span: span.start) - 1]
@@ -229,8 +237,8 @@ def _gaps(spans: list[range], count: int) -> list[range]:
     return [gap for gap in map(range, starts, stops) if gap]
 
 
-def _load(path: Path) -> Arrays | None:
-    arrays = load_arrays(path, "sweep", VERSION)
+def _load(path: Path, only: Collection[str] | None = None) -> Arrays | None:
+    arrays = load_arrays(path, "sweep", VERSION, only)
     if arrays is None:
         log.warning("%s is damaged or gone, so that work is done again.", path)
         path.unlink(missing_ok=True)

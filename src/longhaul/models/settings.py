@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 # The role of the inference input that `ModelSettings.measured_steps` asks for.
 MEASURED = "measured"
+# The setting of an `infer` task that has the fields and steps of a scan that it reads in place.
+IN_PLACE = "in_place"
 
 
 class InferSettings(Settings):
@@ -55,6 +57,10 @@ class ModelSettings(Settings):
     def measured_steps(self, steps: tuple[Step, ...]) -> tuple[FieldStep, ...] | None:
         """If inference also needs the frames after only some of a dataset's steps: which ones."""
         return None
+
+    def infers_in_place(self, infer: InferSettings) -> bool:
+        """Whether inference reads a scan about once, by `samples.read`, and so needs no shards."""
+        return False
 
     def join_settings(self) -> dict[str, Any]:
         """What the `join` stage must do or check, for this model to train on several datasets."""

@@ -13,6 +13,7 @@ from longhaul.config.run_references import with_stages_of
 from longhaul.config.settings import ExperimentSettings
 from longhaul.models.settings import MEASURED, ModelSettings
 from longhaul.plan.datasets import DatasetTasks, ExperimentSteps
+from longhaul.plan.in_place import plan_in_place
 from longhaul.plan.joining import plan_join
 from longhaul.plan.runs import Named
 from longhaul.plan.sources import plan_file
@@ -119,14 +120,19 @@ class ExperimentTasks:
         has_steps = subfolder in self._trained_on or self.datasets[subfolder].settings.prepare
         steps = (data if has_steps else self._first_dataset).whole_recipe.prepare
         measured_steps = self.settings.model.measured_steps(steps)
+        (model, train, code), infer, in_place = self._keyed, self.settings.infer, None
         if subfolder in self._trained_on and not data.settings.generator:
             shared = data.shared
             inputs = {"samples": shared.shard, **shared.step_inputs}
         else:
             if subfolder in self._trained_on:
                 data = self._measured_part(data)
-            inputs, shared = {"samples": data.prepare}, data
-        if measured_steps is not None and (measured := data.as_measured(measured_steps)):
+            # `train.metrics` go through the data loader.
+            if model.infers_in_place(infer) and not train.metrics:
+                in_place = plan_in_place(data, measured_steps)
+            inputs, shared = in_place.inputs if in_place else {"samples": data.prepare}, data
+        needs_measured = measured_steps is not None and not in_place
+        if needs_measured and (measured := data.as_measured(measured_steps or ())):
             inputs[MEASURED] = measured
         inputs |= shared.scoring_tasks
         with_figures = (step for step in shared.settings.stage_steps if step.FIGURE)
@@ -135,7 +141,7 @@ class ExperimentTasks:
             "figures": {step.ROLE: step.FIGURE for step in with_figures if step.ROLE in inputs},
             "hooks": [spec.name for spec in registry.models_for(data.whole_recipe.prepare)],
         }
-        (model, train, code), infer = self._keyed, self.settings.infer
+        options |= in_place.options if in_place else {}
         if train.metrics:
             options["scoring"] = key_settings(train)
         # Otherwise the batch size changes only rounding, and is in no key.
@@ -147,7 +153,8 @@ class ExperimentTasks:
                 {"infer": infer, "geometry": data.settings.geometry}
                 | {"batch_size": infer.batch_size if is_batch_keyed else None}
                 | geometries
-            ),
+            )
+            | (in_place.settings if in_place else {}),
             inputs | {"model": self.train},
             options=self._options(data) | options,
             resources=self.settings.resources,

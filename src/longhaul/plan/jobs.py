@@ -290,7 +290,7 @@ def with_checks(inputs: dict[str, str], prerequisites: Iterable[str]) -> dict[st
 def reference(source: Task | LocalFile) -> dict[str, Any]:
     """How a description names an input."""
     if isinstance(source, LocalFile):
-        kind = "folder" if source.listing else "path"
+        kind = "folder" if source.listing else "npz" if source.is_plain_npz else "path"
         found = {"identity": source.identity, kind: str(source.path), "sha256": source.sha256}
         return found | ({"linked": dict(source.linked)} if source.linked else {})
     return {

@@ -30,6 +30,7 @@ class LocalFile:
     listing: Listing | None = None  # for a folder
     success_check: "Task | None" = None
     linked: Mapping[str, str] = field(default_factory=dict)  # each linked file's sha256
+    is_plain_npz: bool = False  # whether its arrays are its members, as if it had been unpacked
 
     def require(self) -> Path:
         if self.absence:

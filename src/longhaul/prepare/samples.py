@@ -124,6 +124,11 @@ class Samples:
         return sum(math.prod(self.shapes[n]) * a.dtype.itemsize for n, a in self._arrays.items())
 
     @property
+    def read_together(self) -> int:
+        """How many consecutive frames take about as long to read as one."""
+        return -(-self._arrays[FRAMES].read_together // math.prod(self.shapes[FRAMES]))
+
+    @property
     def detector(self) -> Detector | None:
         """A scan's detector defects. Finding them reads some of the frames."""
         return self._scan.detector if self._scan else None

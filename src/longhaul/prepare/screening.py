@@ -1,5 +1,6 @@
 """Screens a scan for missing pixels, blank frames and outlying positions."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,8 @@ from longhaul.errors import LonghaulError
 from longhaul.prepare.detector import MIN_FRAMES, Detector, Mask
 from longhaul.prepare.masks import DetectorMask, apply_masks, combined_mask
 from longhaul.prepare.outlier_positions import MAX_OUTLIER_FRACTION, find_outliers, find_unwritten
+
+log = logging.getLogger(__name__)
 
 # Detector defects are estimated from this many runs of frames, spread over the scan.
 SAMPLED_RUNS, RUN_FRAMES, SAMPLED_BYTES = 64, 4, 2**24
@@ -94,4 +97,14 @@ class ScreenedScan:
             f"{self.where}: the position of frame {row}, counted from 0, is ({down:g}, {across:g}) "
             "in pixels, which is nowhere near the rest of the scan. Correct it in the file, or "
             "remove it with its frame."
+        )
+
+
+def warn_of_missing_data(dataset: str, blank_frames: int, missing_pixels: int) -> None:
+    if blank_frames or missing_pixels:
+        log.warning(
+            "datasets.%s: %s blank frames, and %s pixels of the others, are left out as missing.",
+            dataset,
+            f"{blank_frames:,}",
+            f"{missing_pixels:,}",
         )

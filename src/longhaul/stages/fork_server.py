@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from longhaul import cpus
 from longhaul.importing import import_module
 from longhaul.stages.logs import title_of
 
@@ -30,6 +31,7 @@ def serve(descriptor: int, modules: Sequence[str]) -> None:
 
     The signals that stop a job must be blocked. The server outlives them, to report exit codes.
     """
+    cpus.limit_spinning()
     try:
         for module in modules:
             import_module(module)

@@ -9,25 +9,29 @@ from longhaul.importing import import_object
 from longhaul.job import Job, Outcome
 from longhaul.models.request import Request
 from longhaul.models.resumable_batches import ResumableBatches
+from longhaul.models.settings import IN_PLACE, MEASURED
 from longhaul.models.user_metrics import add_to_metrics_file, user_scores
 from longhaul.prepare.origin import Origin
+from longhaul.shards import Dataset
+from longhaul.stages.in_place import open_in_place, verifying_archives
 from longhaul.stages.samples import open_samples
 from longhaul.stages.train import BEST
 from longhaul.stages.user_code import user_code
 from longhaul.trained import load_model, restored
-from longhaul.training.devices import describe_device, open_device
+from longhaul.training.devices import describe_device, open_job_device
 from longhaul.training.settings import TrainSettings
 
 
 def run(job: Job) -> Outcome:
-    with user_code(job):
+    with user_code(job), verifying_archives(job):
         return _infer(job)
 
 
 def _infer(job: Job) -> Outcome:
     options = job.options
-    device = open_device(options["experiment"], options["device"], options["gpus"], job.threads)
-    model, samples = load_model(job.task("model").path / BEST), open_samples(job)
+    device = open_job_device(job)
+    model = load_model(job.task("model").path / BEST)
+    samples, measured = open_in_place(job) if IN_PLACE in job.settings else _open_shards(job)
     usage = ModelUsage.model_validate(options["usage"])
     usage.check(options["dataset"], {name: field.shape for name, field in samples.fields.items()})
     # The device is not in this path, so that a job can resume on another kind of node.
@@ -51,6 +55,7 @@ def _infer(job: Job) -> Outcome:
         batches=ResumableBatches(work, f"infer {options['dataset']}", job.preemption, job.guard),
         guard=job.guard,
         hooks=[registry.model(name).hooks for name in options["hooks"]],
+        measured=measured,
     )
     train = TrainSettings(**options["scoring"]) if "scoring" in options else None
     scores = user_scores(request, train, work) if train else None
@@ -71,3 +76,7 @@ def _infer(job: Job) -> Outcome:
     rounding = describe_device(device, usage.infer.computes_in)
     rounding |= {"batch_size": options["batch_size"]}
     return Outcome(dict.fromkeys(paths), rounding=rounding)
+
+
+def _open_shards(job: Job) -> tuple[Dataset, Dataset | None]:
+    return open_samples(job), Dataset(job.task(MEASURED).path) if MEASURED in job.inputs else None

@@ -12,6 +12,7 @@ from longhaul.config.preflight import Preflight
 from longhaul.fetch.settings import SINGLE_MEMBER
 from longhaul.formats.members import FILE_ROLE, MEMBERS_FOLDER
 from longhaul.job import Job, LocalInput, Outcome, TaskInput
+from longhaul.prepare.fields import FieldSource
 from longhaul.prepare.images import Cast, FftShift, Threshold
 from longhaul.prepare.imported_shards import ImportedShards
 from longhaul.prepare.loading import with_copies
@@ -25,6 +26,7 @@ from longhaul.prepare.parts import (
     samples_per_batch,
 )
 from longhaul.prepare.samples import BLANK, FRAMES, MISSING_COUNT, POSITIONS, Samples, Shapes
+from longhaul.prepare.screening import warn_of_missing_data
 from longhaul.prepare.segmentation import member_samples
 from longhaul.prepare.step import AddingStep, Context, copies_made
 from longhaul.prepare.user_dataset import PythonDataset, UserSamples
@@ -70,16 +72,20 @@ def _prepare(job: Job) -> Outcome:
     if step := recipe.generator:
         return _generated(job, preparation, step, samples_each)
     samples = Samples(recipe.fields, context.files)
-    origin = Origin(
+    origin = _completed(origin_of(samples, recipe.fields), preparation)
+    outcome = _write(job, preparation.parts(samples, samples_each), origin.after(recipe.prepare))
+    return _with_what_is_missing(job, outcome, samples.count) if samples.detector else outcome
+
+
+def origin_of(samples: Samples, fields: Mapping[str, FieldSource]) -> Origin:
+    """The origin of raw samples, before any step."""
+    return Origin(
         grid=samples.grid,
         raw_frame_shape=samples.shapes.get(FRAMES, ()),
         measured_geometry=samples.geometry,
         detector=samples.detector,
-        axes=getattr(recipe.fields.get(POSITIONS), "axes", None) if samples.detector else None,
+        axes=getattr(fields.get(POSITIONS), "axes", None) if samples.detector else None,
     )
-    origin = _completed(origin, preparation)
-    outcome = _write(job, preparation.parts(samples, samples_each), origin.after(recipe.prepare))
-    return _with_what_is_missing(job, outcome, samples.count) if samples.detector else outcome
 
 
 def _with_what_is_missing(job: Job, outcome: Outcome, measured: int) -> Outcome:
@@ -89,13 +95,7 @@ def _with_what_is_missing(job: Job, outcome: Outcome, measured: int) -> Outcome:
         int(known[MISSING_COUNT][~known[BLANK]].sum(dtype=int)),
         int(known[BLANK].sum()),
     )
-    if pixels or frames:
-        log.warning(
-            "datasets.%s: %s blank frames, and %s pixels of the others, are left out as missing.",
-            job.options["dataset"],
-            f"{frames:,}",
-            f"{pixels:,}",
-        )
+    warn_of_missing_data(job.options["dataset"], frames, pixels)
     return replace(
         outcome, facts=outcome.facts | {"missing_pixels": pixels, "blank_frames": frames}
     )

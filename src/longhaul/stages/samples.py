@@ -16,7 +16,7 @@ from longhaul.shards import Dataset
 
 def open_samples(job: Job, split: str | None = None) -> Dataset:
     """The job's input `samples`, with its `while_loading` steps applied as they are read."""
-    _give_numpy_one_thread()
+    give_numpy_one_thread()
     folder = job.task("samples").path
     stored = Dataset(folder, split)
     # From the receipt and not the manifest, which may be a stranger's: a step names code to run.
@@ -30,7 +30,7 @@ def open_samples(job: Job, split: str | None = None) -> Dataset:
     return SteppedDataset(folder, split, steps, job.files(), job.threads, starts)
 
 
-def _give_numpy_one_thread() -> None:
+def give_numpy_one_thread() -> None:
     """Limits NumPy to one thread for the rest of the job, as `prepare` does.
 
     Its OpenBLAS rounds a product by the number of threads, which would reach the steps and the

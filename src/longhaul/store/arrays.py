@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +34,10 @@ def save_arrays(
         np.savez(stream, *record.values(), names=list(record))
 
 
-def load_arrays(path: Path, kind: str, version: int) -> dict[str, NDArray[Any]] | None:
-    """Returns the named arrays, or None if the file is missing, truncated or corrupt."""
+def load_arrays(
+    path: Path, kind: str, version: int, only: Collection[str] | None = None
+) -> dict[str, NDArray[Any]] | None:
+    """Returns the named arrays, or `only` some. None if the file is missing or corrupt."""
     try:
         # Read it all first, so that an I/O error is not mistaken for corruption.
         content = io.BytesIO(path.read_bytes())
@@ -48,7 +50,9 @@ def load_arrays(path: Path, kind: str, version: int) -> dict[str, NDArray[Any]] 
                 # Only reading a member to its end verifies its checksum.
                 return np.load(io.BytesIO(archive.read(f"{name}.npy")))[()]
 
-            record = {str(name): read(f"arr_{n}") for n, name in enumerate(read("names"))}
+            names = list(map(str, read("names")))
+            wanted = {*(names if only is None else only), *stamp(kind, version)}
+            record = {name: read(f"arr_{n}") for n, name in enumerate(names) if name in wanted}
     except MemoryError:
         raise
     except Exception:  # A damaged zip raises errors of a dozen kinds.

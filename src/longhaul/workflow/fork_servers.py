@@ -26,7 +26,7 @@ from longhaul.stages.fork_server import SERVE
 from longhaul.store.description import PUBLISH, REPORT, Description
 
 # What Snakemake puts before a command, unless the user has a prefix or an environment to activate.
-SHELL_PREFIX = "set -euo pipefail; "
+SHELL_PREFIX = "set -euo pipefail;  "
 # Snakemake sets each to the job's threads.
 THREAD_VARIABLES = [
     f"{library}_THREADS"

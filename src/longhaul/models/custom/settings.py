@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import model_validator
 
 from longhaul.models.custom import lightning
-from longhaul.models.settings import ModelSettings
+from longhaul.models.settings import InferSettings, ModelSettings
 from longhaul.prepare.ragged import varying_axes
 from longhaul.prepare.samples import (
     ADDED,
@@ -67,6 +67,9 @@ class CustomModelSettings(UserCode, ModelSettings):
     @property
     def scores_by_batch(self) -> bool:
         return bool(self.step) or not isinstance(self.loss, str)
+
+    def infers_in_place(self, infer: InferSettings) -> bool:
+        return True
 
     def version_scope(self, stage: str) -> str:
         if stage == "train":

@@ -22,6 +22,7 @@ from longhaul.models.ptychonn.orientations import (
     oriented,
 )
 from longhaul.models.ptychonn.prediction import (
+    NOTED,
     OUTPUTS,
     Layout,
     predict,
@@ -42,8 +43,11 @@ from longhaul.models.request import (
     REJECTED,
     Request,
 )
-from longhaul.models.resumable_batches import Computed
+from longhaul.models.resumable_batches import Arrays, Computed
+from longhaul.prepare.in_place import InPlaceDataset
+from longhaul.prepare.origin import Origin
 from longhaul.prepare.samples import BLANK, FRAMES, LABELS, MISSING_COUNT, POSITIONS
+from longhaul.prepare.screening import warn_of_missing_data
 from longhaul.prepare.step import describe
 from longhaul.report.figure import draw_comparison
 from longhaul.report.tiff import write_tiff
@@ -57,11 +61,11 @@ VERSION = 2
 def infer(request: Request[ScanInference]) -> list[Path]:
     """Writes the results into the request's folder, and returns their paths."""
     labels, whole = (_reconstruction(request, role) for role in (RECONSTRUCTION, REFERENCE))
-    orientation = _orientation(request, whole)
-    layout, left_out = _layout(request, orientation)
-    reference_name, reference = _reference(request, labels, whole, layout)
+    orientation, size = _orientation(request, whole), _stitch_size(request)
     shift = measure_shift(request)
     predicted = predict(request, shift.gain)
+    layout, left_out = _layout(request, predicted.whole(NOTED), orientation, size)
+    reference_name, reference = _reference(request, labels, whole, layout)
     check = check_of(request, stitched_predictions(request, predicted, layout), layout)
     found = check.picture
     pixel_size_m = request.origin.assuming(request.trained_on).pixel_size_m
@@ -129,16 +133,15 @@ def _reconstruction(request: Request[ScanInference], role: str) -> Reconstructio
 
 
 def _orientation(request: Request[ScanInference], whole: Reconstruction | None) -> Orientation:
-    """Returns the image's orientation relative to the stated axes.
-
-    A new scan with the same `axes` as the training scan inherits that scan's orientation.
-    """
+    """Returns the image's orientation relative to the stated axes."""
     if request.splits is not None or request.origin.orientation:
         return request.origin.orientation or AS_STATED
-    if whole:
-        return whole.orientation
-    is_stated_alike = request.origin.axes == request.trained_on.axes
-    return (request.trained_on.orientation if is_stated_alike else None) or AS_STATED
+    return whole.orientation if whole else inherited_orientation(request.origin, request.trained_on)
+
+
+def inherited_orientation(origin: Origin, trained_on: Origin) -> Orientation:
+    """A new scan with the same `axes` as the training scan has that scan's orientation."""
+    return (trained_on.orientation if origin.axes == trained_on.axes else None) or AS_STATED
 
 
 def _axes_warnings(orientation: Orientation) -> list[str]:
@@ -148,16 +151,13 @@ def _axes_warnings(orientation: Orientation) -> list[str]:
 
 
 def _layout(
-    request: Request[ScanInference], orientation: Orientation
+    request: Request[ScanInference], known: Arrays, orientation: Orientation, size: Size
 ) -> tuple[Layout, dict[str, int]]:
     """Returns the layout, and counts of missing data.
 
     The test split, or a whole new scan, is held out.
     """
-    samples, count = request.samples, request.origin.measured
-    known = samples.read(
-        slice(count), [f for f in (POSITIONS, BLANK, MISSING_COUNT) if f in samples.fields]
-    )
+    count = request.origin.measured
     lit = ~known.get(BLANK, np.zeros(count, bool))
     if not lit.any():
         raise LonghaulError(
@@ -169,8 +169,10 @@ def _layout(
     # If preparation cut labels, it has already corrected the positions.
     positions = oriented(known[POSITIONS], AS_STATED if request.origin.orientation else orientation)
     missing = known.get(MISSING_COUNT, np.zeros(count))[lit].sum(dtype=np.int64)
+    if isinstance(request.samples, InPlaceDataset):  # Otherwise `prepare` has said so.
+        warn_of_missing_data(request.dataset, int((~lit).sum()), int(missing))
     left_out = {"missing_pixels": int(missing), "blank_frames": int((~lit).sum())}
-    return Layout(positions, lit, held_out & lit, _stitch_size(request)), left_out
+    return Layout(positions, lit, held_out & lit, size), left_out
 
 
 def _stitch_size(request: Request[ScanInference]) -> Size:

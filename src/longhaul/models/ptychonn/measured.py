@@ -18,11 +18,9 @@ from longhaul.models.ptychonn.search import Search, mean_frame
 from longhaul.models.ptychonn.settings import ScanInference
 from longhaul.models.ptychonn.stitching import Picture
 from longhaul.models.request import Request
-from longhaul.models.settings import MEASURED
 from longhaul.prepare.geometry import Scale
 from longhaul.prepare.origin import Origin
 from longhaul.prepare.samples import FRAMES
-from longhaul.shards import Dataset
 
 # A crop below this fraction of a side is taken to cut the beam out of a whole detector image.
 MIN_CROP_FRACTION = 0.25
@@ -33,7 +31,7 @@ def check_of(
     request: Request[ScanInference], stitched: tuple[Picture, Picture], layout: Layout
 ) -> Check:
     """Builds the check, on the frames from before any step that only adapts them to the network."""
-    samples = Dataset(request.tasks[MEASURED]) if MEASURED in request.tasks else request.samples
+    samples = request.measured or request.samples
     rows, columns = samples.fields[FRAMES].shape
     frames = Frames(
         lambda numbers: magnitudes_of(*frames_and_valid(samples, numbers)),

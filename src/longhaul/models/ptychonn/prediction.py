@@ -14,10 +14,11 @@ from longhaul.models.ptychonn.settings import ScanInference
 from longhaul.models.ptychonn.stitching import Picture, Stitcher
 from longhaul.models.request import Request
 from longhaul.models.resumable_batches import Arrays, Computed
-from longhaul.prepare.samples import FRAMES, LABELS, VALID
+from longhaul.prepare.samples import BLANK, FRAMES, LABELS, MISSING_COUNT, POSITIONS, VALID
 from longhaul.shards import Dataset
 
 OUTPUTS = ("amplitude", "phase")
+NOTED = (POSITIONS, BLANK, MISSING_COUNT)
 
 
 @dataclass(frozen=True)
@@ -52,17 +53,32 @@ def accumulate(
     request.batches.accumulate(name, count, size, totals, add)
 
 
-def predict(request: Request[ScanInference], gain: float) -> Computed:
-    """Predicts each measured frame's amplitude and phase. Blank frames give NaN."""
+@torch.inference_mode()
+def predict_batch(
+    network: Callable[..., tuple[torch.Tensor, ...]],
+    device: torch.device,
+    frames: NDArray[np.generic],
+    valid: Mask,
+    gain: float,
+) -> Arrays:
+    """Predicts each prepared frame's amplitude and phase. Blank frames give NaN."""
+    scaled = torch.from_numpy(frames).to(device).float() * gain
+    outputs = [each.cpu().numpy() for each in network(scaled, torch.from_numpy(valid).to(device))]
+    for each in outputs:
+        each[~valid.any(axis=(1, 2))] = np.nan
+    return dict(zip(OUTPUTS, outputs, strict=True))
 
-    @torch.inference_mode()
+
+def predict(request: Request[ScanInference], gain: float) -> Computed:
+    """Predicts the measured frames. It keeps their `NOTED` fields too, to read the scan once."""
+    samples = request.samples
+    names = [name for name in (FRAMES, VALID, *NOTED) if name in samples.fields]
+
     def make(rows: slice) -> Arrays:
-        frames, valid = frames_and_valid(request.samples, rows)
-        scaled = torch.from_numpy(frames).to(request.device).float() * gain
-        outputs = [each.cpu().numpy() for each in request.outputs(scaled, torch.from_numpy(valid))]
-        for each in outputs:
-            each[~valid.any(axis=(1, 2))] = np.nan
-        return dict(zip(OUTPUTS, outputs, strict=True))
+        batch = samples.read(rows, names)
+        frames = batch.pop(FRAMES)
+        valid = batch.pop(VALID) if VALID in batch else np.ones(frames.shape, bool)
+        return {**predict_batch(request.outputs, request.device, frames, valid, gain), **batch}
 
     count, size = request.origin.measured, request.settings.batch_size
     return request.batches.compute("predictions", count, size, make)

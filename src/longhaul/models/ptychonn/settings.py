@@ -52,6 +52,11 @@ class PtychoNNSettings(ModelSettings):
             kept.pop()
         return tuple(kept)
 
+    def infers_in_place(self, infer: InferSettings) -> bool:
+        """Each pass of refinement reads all the frames in random order, which shards are for."""
+        assert isinstance(infer, ScanInference)
+        return not infer.refine
+
     def join_settings(self) -> dict[str, Any]:
         return {"match_flux": True}  # The predicted amplitude depends on a frame's counts.
 
