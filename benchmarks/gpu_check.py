@@ -32,10 +32,11 @@ from tests.planned import run_jobs
 from tests.project import REPOSITORY
 
 KILLER = str(REPOSITORY / "tests" / "workflow" / "killer")
-KILLED_AT_SAVE = 4
+KILLED_AT_SAVE = 3  # It resumes from the second, after one step.
 THREADS = min(8, len(os.sched_getaffinity(0)))
-# TF32 keeps three digits, and a difference grows as training goes on.
-LOSSES_WITHIN = 0.1
+# Of how far the loss falls. TF32 keeps three digits, and a difference grows as training goes on.
+LOSSES_WITHIN = 0.2
+MISFITS_WITHIN = 0.1
 # Of an array's largest value. A few values may differ more, where a phase wraps or a class tips.
 VALUES_WITHIN, SHARE_OF_VALUES = 0.02, 0.98
 SOLVED = "solved"
@@ -45,13 +46,24 @@ def configured(*, is_small):
     """The shipped experiments, cut short. On a GPU, the published designs and the solver too."""
     config = yaml.safe_load((REPOSITORY / "config" / "config.yaml").read_text())
     data, experiments = config["datasets"], config["experiments"]
-    scan, side = data["ptychonn"], 16 if is_small else 64
-    scan["files"]["scan"]["simulate"] |= {"grid": [20, 20], "step_px": side // 8, "frame_px": side}
+    scan, (side, count) = data["ptychonn"], (16, 9) if is_small else (64, 64)
+    scan["files"]["scan"]["simulate"] |= {
+        "grid": [12 if is_small else 24] * 2,
+        "step_px": side // 8,
+        "frame_px": side,
+    }
     scan["prepare"][0]["patches"]["size"] = side
     scan["split"] |= {"gap_px": side // 4}
-    data["autophasenn"]["files"]["crystals"]["simulate"] |= {"count": 20, "size": 16}
+    data["autophasenn"]["files"]["crystals"]["simulate"] |= {"count": count + 4, "size": 16}
     data["autophasenn"]["prepare"] = [{"upsample": {"size": 32}}]
-    data["unet"]["files"]["cells"]["simulate"] |= {"count": 20, "size": 2 * side}
+    data["unet"]["files"]["cells"]["simulate"] |= {"count": count + 4, "size": 2 * side}
+    for name in ("autophasenn", "unet"):
+        data[name]["split"] = {
+            "by": "range",
+            "val": [0, 2],
+            "test": [2, 4],
+            "train": [4, count + 4],
+        }
 
     experiments["ptychonn"]["model"]["width"] = side // 2
     # So short a training does not fit its frames yet.
@@ -154,10 +166,10 @@ def resumes_to_the_same_bits(killed, unbroken, names):
 
 
 def have_like_losses(title, first, second, name):
-    gap = np.abs(first.losses(name) / second.losses(name) - 1).max()
-    return report(
-        title, f"the losses differ by {gap:.2%}", f"{LOSSES_WITHIN:.0%}", gap <= LOSSES_WITHIN
-    )
+    expected = second.losses(name)
+    gap = np.abs(first.losses(name) - expected).max() / np.ptp(expected)
+    verdict = f"the losses differ by {gap:.1%} of their fall"
+    return report(title, verdict, f"{LOSSES_WITHIN:.0%}", gap <= LOSSES_WITHIN)
 
 
 def agrees_with_the_cpu(on_gpu, on_cpu):
@@ -181,7 +193,7 @@ def agrees_with_the_cpu(on_gpu, on_cpu):
             p.receipt("reconstruct", SOLVED)["facts"]["misfit"] for p in (on_gpu, on_cpu)
         )
         verdict = f"a misfit of {ours:.4f} against {theirs:.4f}"
-        checks.append(report("reconstruct", verdict, met=abs(ours / theirs - 1) <= LOSSES_WITHIN))
+        checks.append(report("reconstruct", verdict, met=abs(ours / theirs - 1) <= MISFITS_WITHIN))
     return all(checks)
 
 
