@@ -10,13 +10,14 @@ import threading
 import traceback
 import uuid
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from longhaul.loader import tensors
 from longhaul.training import devices, gpus
@@ -61,19 +62,33 @@ def listed_by_torch():
 
 
 def is_on_gpu(value):
-    return torch.is_tensor(value) and getattr(_storage(value), "on_gpu", False)
+    return isinstance(value, torch.Tensor) and getattr(_storage(value), "on_gpu", False)
 
 
 def _storage(tensor):
-    with torch._C.DisableTorchFunction():
-        is_plain = tensor.layout == torch.strided and not torch.nn.parameter.is_lazy(tensor)
-        return tensor.untyped_storage() if is_plain else SimpleNamespace()
+    try:
+        return tensor.untyped_storage()
+    except (NotImplementedError, ValueError):  # It is sparse, or a lazy layer's.
+        return SimpleNamespace()
+
+
+def _leaves(values):
+    """Torch's `tree_leaves` would take most of the time."""
+    if not isinstance(values, list | tuple):
+        return [values]
+    return [leaf for each in values for leaf in _leaves(each)]
 
 
 def _marked(found):
-    for each in filter(torch.is_tensor, tree_leaves(found)):
-        _storage(each).on_gpu = True
+    for each in _leaves(found):
+        if isinstance(each, torch.Tensor):
+            _storage(each).on_gpu = True
     return found
+
+
+def _may_wait(operation):
+    """Its result is a number, or its values decide a shape."""
+    return not DATA_DEPENDENT.isdisjoint(operation.tags)
 
 
 def _is_cuda(value):
@@ -91,8 +106,7 @@ class _Calls(TorchFunctionMode):
         options, name = options or {}, getattr(function, "__name__", "")
         if name in ("device", "_parse_to"):
             return function(*arguments, **options)
-        leaves = tree_leaves((arguments, options))
-        given = [each for each in leaves if torch.is_tensor(each)]
+        given = [x for x in _leaves([*arguments, *options.values()]) if isinstance(x, torch.Tensor)]
         on_gpu = any(map(is_on_gpu, given))
         if name == "__get__":
             own = {"device": GPU, "is_cuda": True, "is_cpu": False} if on_gpu else {}
@@ -109,7 +123,7 @@ class _Calls(TorchFunctionMode):
             return function(*arguments, **options)
         on_cpu = [each for each in given if each.ndim and not is_on_gpu(each)]
         if name in ("__getitem__", "__setitem__"):
-            if not is_on_gpu(arguments[0]) and any(map(is_on_gpu, tree_leaves(arguments[1]))):
+            if not is_on_gpu(arguments[0]) and any(map(is_on_gpu, _leaves(arguments[1]))):
                 raise RuntimeError("indices should be on the same device as the indexed tensor")
             to_gpu = is_on_gpu(arguments[0])
         elif on_cpu and on_gpu and name not in ACROSS_DEVICES:
@@ -130,7 +144,7 @@ class _Calls(TorchFunctionMode):
     def _moved(self, name, tensor, *arguments, **options):
         places = [name] * (name != "to") + [
             GPU if is_on_gpu(each) else CPU if torch.is_tensor(each) else each
-            for each in tree_leaves((arguments, options))
+            for each in (*arguments, *options.values())
             if isinstance(each, str | torch.device | torch.Tensor)
         ]
         to_gpu = _is_cuda(places[0]) if places else is_on_gpu(tensor)
@@ -156,33 +170,41 @@ class _Kernels(TorchDispatchMode):
         self.gpu = gpu
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        leaves = tree_leaves((arguments, options))
+        options = options or {}
+        leaves = _leaves([*arguments, *options.values()])
         with torch._C.DisableTorchFunction():
             if not any(map(is_on_gpu, leaves)):
-                return operation(*arguments, **options or {})
-            words = [getattr(each, "dtype", each) for each in leaves if each is not None]
-            call = " ".join(map(str, [operation.__name__, *words])).replace("torch.", "")
-            if self.gpu.refused.match(call) and torch.get_deterministic_debug_mode() == 2:
-                raise RuntimeError(
-                    f"{operation.__name__.partition('.')[0]} does not have a deterministic "
-                    "implementation, but you set 'torch.use_deterministic_algorithms(True)'."
-                )
-            is_by_numbers = call.startswith("index.") and " bool" not in call
-            if DATA_DEPENDENT & set(operation.tags) and not is_by_numbers:
-                self.gpu.note_wait(operation.__name__)
-            found = operation(*arguments, **options or {})
-        is_in_place = any(found is each for each in leaves)
-        return found if is_in_place else _marked(found)
+                return operation(*arguments, **options)
+            if self.gpu.is_notable(operation):
+                self.gpu.examine(operation, leaves)
+            found = operation(*arguments, **options)
+            return found if any(found is each for each in leaves) else _marked(found)
 
 
 class SimulatedGpu:
     def __init__(self):
-        self.waits, self.refused = [], re.compile("|".join(listed_by_torch()))
+        self.waits, patterns = [], listed_by_torch()
+        self._refused = re.compile("|".join(patterns))
+        names = re.compile("|".join(re.split(r"\\S\*|\.\*", each)[0] for each in patterns))
+        self.is_notable = cache(lambda op: names.match(op.__name__) or _may_wait(op))
+
+    def examine(self, operation, arguments):
+        words = [getattr(each, "dtype", each) for each in arguments if each is not None]
+        call = " ".join(map(str, [operation.__name__, *words])).replace("torch.", "")
+        if self._refused.match(call) and torch.get_deterministic_debug_mode() == 2:
+            raise RuntimeError(
+                f"{call.partition('.')[0]} does not have a deterministic implementation, but you "
+                "set 'torch.use_deterministic_algorithms(True)'."
+            )
+        is_by_numbers = call.startswith("index.") and " bool" not in call
+        if _may_wait(operation) and not is_by_numbers:
+            self.note_wait(operation.__name__)
 
     def note_wait(self, what):
-        callers = [each for each in traceback.extract_stack() if "/torch/" not in each.filename]
-        caller = next(each for each in reversed(callers) if each.filename != __file__)
-        self.waits.append(f"{what} in {caller.name}")
+        callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+        own = (__file__, *torch.__path__)
+        name = next(each.co_name for each in callers if not each.co_filename.startswith(own))
+        self.waits.append(f"{what} in {name}")
 
     @contextmanager
     def rules(self):
