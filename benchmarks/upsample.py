@@ -14,7 +14,7 @@ from longhaul.prepare.step import Context
 from longhaul.stages.forks import forked
 from tests import volumes
 
-TARGET, AIM, TARGET_ON_TWO = 5, 10, 1.8
+TARGET, TARGET_ON_TWO = 8, 1.8
 ROUNDS = 9
 CRYSTALS = [volumes.diffraction(seed) for seed in range(20)]
 
@@ -64,7 +64,7 @@ def main():
     )
     print(
         f"one core: {fast:.2f} ms of CPU a volume against {slow:.1f}, {slow / fast:.1f}× "
-        f"(target: {TARGET}×, aiming at {AIM}×)"
+        f"(target: {TARGET}×)"
     )
     one, two, free_one, free_two = medians(
         lambda: ms_each(ours, 400),

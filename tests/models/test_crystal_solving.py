@@ -10,12 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.fft import fftn, ifftn, ifftshift
 from scipy import ndimage
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from longhaul import durable
 from longhaul.errors import LonghaulError
-from longhaul.models.autophasenn import refinement, scoring
+from longhaul.models.autophasenn import refinement, scoring, solving
 from longhaul.models.autophasenn.inference import infer
 from longhaul.models.autophasenn.network import build
 from longhaul.models.autophasenn.refinement import random_start
@@ -30,6 +28,7 @@ from longhaul.shards import Dataset, write_manifest, write_shard
 from tests import volumes
 from tests.crystals import aligned_errors, batch_of, refine, textbook
 from tests.preemptions import StopAt, in_attempts
+from tests.simulated_gpu import GPU, simulated_gpu
 
 crystals = partial(SimulatedCrystals, name="crystals", size=16)
 quick = settings(max_examples=15, deadline=None, derandomize=True)
@@ -151,20 +150,13 @@ def test_a_volume_is_solved_alike_alone_and_beside_others_in_other_units(batch):
             torch.testing.assert_close(ours[0], theirs[n], rtol=1e-4, atol=1e-5)
 
 
-class OnlyOnMeta(TorchDispatchMode):
-    """A meta tensor has no values, so whatever would wait for a GPU's values raises."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        # A number on the host is passed to a kernel by value.
-        tensors = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.ndim]
-        assert all(each.is_meta for each in tensors), function
-        return function(*args, **kwargs or {})
-
-
-def test_refining_and_scoring_stay_on_the_device_and_never_wait_for_it(batch):
-    on_meta = [each.to("meta") for each in batch]
-    with OnlyOnMeta():
-        assert all(each.is_meta and len(each) == 3 for each in solved(*on_meta))
+def test_refining_and_scoring_stay_on_the_gpu_and_never_wait_for_it(batch):
+    with simulated_gpu() as gpu:
+        torch.set_deterministic_debug_mode("error")
+        on_gpu = [each.to(GPU) for each in batch]
+        gpu.waits.clear()
+        assert all(each.is_cuda and len(each) == 3 for each in solved(*on_gpu))
+    assert gpu.waits == []
 
 
 def test_restarts_end_alike_however_many_run_at_once(monkeypatch):
@@ -207,7 +199,7 @@ def test_the_race_counts_to_the_first_time_that_the_goal_is_met():
     ]
 
 
-def inferred(folder, fields, preemption=None, **settings):
+def inferred(folder, fields, preemption=None, device="cpu", **settings):
     if not (folder / "samples").exists():
         shard = write_shard(folder / "samples" / "0.h5", [fields], samples=len(fields["magnitude"]))
         write_manifest(folder / "samples", [shard])
@@ -218,8 +210,8 @@ def inferred(folder, fields, preemption=None, **settings):
         experiment="e",
         dataset="d",
         settings=CrystalInference(batch_size=2, **settings),
-        network=build(model, {}).eval(),
-        device=torch.device("cpu"),
+        network=build(model, {}).eval().to(device),
+        device=torch.device(device),
         trained_on=origin,
         samples=Dataset(folder / "samples"),
         origin=origin,
@@ -256,6 +248,24 @@ def test_an_inference_that_is_stopped_again_and_again_gives_the_same_files(
     resumed, paces = in_attempts(partial(refined, tmp_path, fields), [3] * 8)
     assert len(paces) > 7
     assert resumed == unbroken
+
+
+@patch("longhaul.models.autophasenn.inference.draw_slices", lambda path, *_: path.touch())
+@patch.object(refinement, "SEARCH_HIO", 3)
+@pytest.mark.parametrize("known", ["object", "valid"])
+def test_a_gpu_solves_the_volumes_at_once_and_agrees_with_the_cpu(tmp_path, fields, known):
+    valid = np.random.default_rng(0).random(fields["magnitude"].shape) > 0.1
+    given = {name: (fields | {"valid": valid})[name][:2] for name in ("magnitude", known)}
+    schedule = {"er": 1, "hio": 2, "cycles": 1, "starts": 3, "random_start": True}
+    settings = {"refine": schedule, "max_misfit": 9, "max_difference": 9}
+    with patch.object(refinement, "CPU_BATCH_VOXELS", 1):
+        expected, _ = inferred(tmp_path / "cpu", given, **settings)
+    with simulated_gpu(), patch.object(solving, "refine", wraps=solving.refine) as refining:
+        torch.set_deterministic_debug_mode("error")
+        found, _ = inferred(tmp_path / "gpu", given, device=GPU, **settings)
+        assert [(x.args[0].is_cuda, len(x.args[0])) for x in refining.mock_calls] == [(True, 2)] * 2
+    for name in ("chi2", "constant_chi2", "refined", "random_start"):
+        assert found[name] == (expected[name] and pytest.approx(expected[name], rel=1e-3))
 
 
 def test_no_constant_does_better_than_the_two_that_are_reported(unbroken, fields):

@@ -102,10 +102,24 @@ def test_the_noise_follows_the_poisson_law_at_small_and_large_means():
     assert not poisson(np.zeros(1001, np.float32), np.random.default_rng(0)).any()
 
 
+def test_the_noise_follows_the_poisson_law_in_the_tails_of_every_row_of_the_table():
+    random = np.random.default_rng(0)
+    means = random.uniform(0, 66, 1_000_000).astype(np.float32)
+    counts = poisson(means, random).astype(float)
+    # Where the law holds, this is uniform. The outer bins are finer than a cell of the table.
+    uniform = stats.poisson.cdf(counts, means) - random.random(len(means)) * stats.poisson.pmf(
+        counts, means
+    )
+    lower = np.r_[0, 2e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 0.01:0.5:0.02]
+    edges = np.r_[lower, 1 - lower[::-1]]
+    found, _ = np.histogram(uniform.clip(0, 1), edges)
+    assert stats.chisquare(found, np.diff(edges) * len(means)).pvalue > 1e-3
+
+
 def test_other_noise_for_the_same_seed_needs_a_new_version_of_the_prepare_stage():
-    means = np.arange(3000, dtype=np.float32) / 32
+    means = np.arange(100_001, dtype=np.float32) / 1024
     counts = poisson(means, np.random.Generator(np.random.SFC64(0)))
-    assert counts.astype(int) @ np.arange(3000) == 281536427
+    assert counts.astype(int) @ np.arange(len(means)) == 325705083396
 
 
 def test_the_noisy_recipe_draws_counts_about_the_magnitude():

@@ -18,38 +18,51 @@ CELL_BITS = 11
 CELLS = 1 << CELL_BITS
 # At the largest mean, a higher count has a probability below 1e-20.
 COUNTS = 160
-UNDECIDED = 255
+# A cell that spans several counts holds this plus the lowest. No cell begins above a count of 92.
+UNDECIDED = 128
 # So many means are looked up at once, which leaves room for the table in the cache.
 BLOCK = 1 << 15
 
 
 def poisson(means: NDArray[np.float32], random: np.random.Generator) -> NDArray[np.float32]:
     """Draws a count for each of `means`, which must be finite and non-negative."""
-    flat, (quantiles, cdf) = means.reshape(-1), _tables()
+    flat, (quantiles, _) = means.reshape(-1), _tables()
     words = random.bit_generator.random_raw(-(-flat.size // 4)).astype("<u8", copy=False)
     words &= (CELLS - 1) * 0x0001_0001_0001_0001
-    digits, looked_up = words.view("<u2")[: flat.size], np.empty(flat.size, np.uint8)
+    digits, small = words.view("<u2")[: flat.size], np.empty(flat.size, np.uint8)
     for start in range(0, flat.size, BLOCK):
         block = slice(start, start + BLOCK)
         # No index is out of range, and "wrap" is the fastest mode.
-        quantiles.take(_cells(flat[block], digits[block]), out=looked_up[block], mode="wrap")
-    counts = looked_up.astype(np.float32)
+        quantiles.take(_cells(flat[block], digits[block]), out=small[block], mode="wrap")
 
-    undecided = np.flatnonzero(looked_up == UNDECIDED)
+    undecided = np.flatnonzero(small >= UNDECIDED)
     is_large = flat.take(undecided) >= LARGEST_MEAN
     large, between = undecided.compress(is_large), undecided.compress(~is_large)
-    counts[large] = random.poisson(flat.take(large))
-    # Where a table cell spans two counts, draw more digits of the same uniform number.
-    exact = _cells(flat.take(between), digits.take(between)) + random.random(len(between))
-    order = exact.argsort()  # which makes the search faster
-    counts[between[order]] = cdf.searchsorted(exact[order], "right") % COUNTS
+    large_counts = random.poisson(flat.take(large))
+    cells = _cells(flat.take(between), digits.take(between))
+    small[between] = _decided(cells, small.take(between) - UNDECIDED, random)
 
     # Thinning: draw events at rate 1/16, and keep each in proportion to its voxel's remainder.
     indices = random.integers(flat.size, size=random.poisson(flat.size / ROWS_PER_COUNT))
     reached = _rows(flat.take(indices))
     is_kept = random.random(len(indices), np.float32) < reached - np.floor(reached)
-    np.add.at(counts, indices.compress(is_kept), np.float32(1))
+    np.add.at(small, indices.compress(is_kept), np.uint8(1))
+    counts = small.astype(np.float32)
+    counts[large] = large_counts
     return counts.reshape(means.shape)
+
+
+def _decided(
+    cells: NDArray[np.int32], lowest: NDArray[np.uint8], random: np.random.Generator
+) -> NDArray[np.int32]:
+    """Returns the counts in cells that span several, from more digits of their uniform numbers."""
+    (_, cdf), exact = _tables(), cells + random.random(len(cells))
+    places = (cells >> CELL_BITS) * COUNTS + lowest
+    places += cdf.take(places) <= exact
+    # Only a cell in a tail spans more than two counts, and needs a search.
+    further = np.flatnonzero(cdf.take(places) <= exact)
+    places[further] = cdf.searchsorted(exact[further], "right")
+    return np.asarray(places % COUNTS, np.int32)
 
 
 def _rows(means: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -76,5 +89,6 @@ def _tables() -> tuple[NDArray[np.uint8], NDArray[np.float64]]:
     cdf = ((ends + np.arange(ROWS)[:, np.newaxis]) * CELLS).reshape(-1)
     whole = cdf.astype(np.int64)
     quantiles = np.tile(np.arange(COUNTS, dtype=np.uint8), ROWS).repeat(np.diff(whole, prepend=0))
-    quantiles[whole[whole < cdf]] = UNDECIDED
+    spanning = np.unique(whole[whole < cdf])
+    quantiles[spanning] = UNDECIDED + cdf.searchsorted(spanning, "right") % COUNTS
     return np.append(quantiles, np.full(CELLS, UNDECIDED, np.uint8)), cdf
