@@ -9,7 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from longhaul.formats.members import Files
-from longhaul.models.autophasenn.steps import Upsample
+from longhaul.models.autophasenn.upsampling import Upsample
 from longhaul.prepare.step import Context
 from longhaul.stages.forks import forked
 from tests import volumes

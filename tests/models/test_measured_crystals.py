@@ -16,13 +16,14 @@ from longhaul.errors import LonghaulError
 from longhaul.formats.members import Files, single_member
 from longhaul.models.autophasenn.binning import binned, interpolate_gaps
 from longhaul.models.autophasenn.calibrated import Calibrated
+from longhaul.models.autophasenn.centring import Centre
 from longhaul.models.autophasenn.crystals import crystal as simulated
+from longhaul.models.autophasenn.flat_field import FlatField
 from longhaul.models.autophasenn.lattice import Lattice
 from longhaul.models.autophasenn.network import build
 from longhaul.models.autophasenn.recipes import magnitude_of
 from longhaul.models.autophasenn.refinement import best_of_starts, random_start
 from longhaul.models.autophasenn.settings import AutoPhaseNNSettings, Refinement
-from longhaul.models.autophasenn.steps import Centre, FlatField
 from longhaul.prepare.geometry import Geometry
 from longhaul.prepare.step import Context, chain
 from tests import volumes

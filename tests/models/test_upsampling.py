@@ -6,7 +6,8 @@ from scipy import stats
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.members import Files
-from longhaul.models.autophasenn.steps import PUBLISHED_RATIOS, Centre, Oversample, Upsample
+from longhaul.models.autophasenn.centring import Centre
+from longhaul.models.autophasenn.upsampling import PUBLISHED_RATIOS, Oversample, Upsample
 from longhaul.prepare.images import FftShift
 from longhaul.prepare.noise import poisson
 from longhaul.prepare.step import Context, chain, shapes_after

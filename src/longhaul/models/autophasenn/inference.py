@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from longhaul import durable
 from longhaul.errors import LonghaulError
 from longhaul.models.autophasenn.calibrated import Calibrated
+from longhaul.models.autophasenn.centring import BINNING, BLANK_FRAMES, MISSING_PIXELS
 from longhaul.models.autophasenn.lattice import Lattice
 from longhaul.models.autophasenn.network import AutoPhaseNN
 from longhaul.models.autophasenn.recipes import centred, magnitude_of
 from longhaul.models.autophasenn.scoring import ERRORS, aligned, iterations_to_converge
 from longhaul.models.autophasenn.settings import MAX_MISFIT, CrystalInference, Refinement
 from longhaul.models.autophasenn.solving import CRYSTAL, Solver
-from longhaul.models.autophasenn.steps import BINNING, BLANK_FRAMES, MISSING_PIXELS
 from longhaul.models.request import FIGURE, METRICS, PREDICTIONS, REJECTED, Request
 from longhaul.models.resumable_batches import Computed
 from longhaul.report.slices import Row, draw_slices

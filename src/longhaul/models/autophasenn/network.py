@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from longhaul.errors import LonghaulError
+from longhaul.models.autophasenn.centring import VALID
 from longhaul.models.autophasenn.layers import DoubledOutput, Doubling, Mixing
 from longhaul.models.autophasenn.physics import FarField
 from longhaul.models.autophasenn.recipes import peaks_in_corners
 from longhaul.models.autophasenn.settings import SIZE_MULTIPLE, AutoPhaseNNSettings
-from longhaul.models.autophasenn.steps import VALID
 from longhaul.models.custom.losses import UsersLoss
 from longhaul.prepare.samples import MAGNITUDE, OBJECT
 from longhaul.shards import Dataset

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from longhaul.models.autophasenn.steps import Centre
+from longhaul.models.autophasenn.centring import Centre
 from longhaul.models.settings import InferSettings, MixedInference, ModelSettings
 from longhaul.prepare.samples import DIFFRACTION, INTENSITY, MAGNITUDE, OBJECT, Shapes
 from longhaul.prepare.step import Step, UnfitError, describe

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longhaul.errors import LonghaulError
+from longhaul.models.autophasenn.centring import VALID
 from longhaul.models.autophasenn.network import AutoPhaseNN
 from longhaul.models.autophasenn.refinement import batch_size, best_of_starts, random_start, refine
 from longhaul.models.autophasenn.scoring import (
@@ -26,7 +27,6 @@ from longhaul.models.autophasenn.scoring import (
     peak_offset_px,
 )
 from longhaul.models.autophasenn.settings import CrystalInference, Refinement
-from longhaul.models.autophasenn.steps import VALID
 from longhaul.models.request import Request
 from longhaul.models.resumable_batches import Arrays, Computed
 from longhaul.prepare.samples import MAGNITUDE, OBJECT
