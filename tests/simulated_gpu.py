@@ -35,6 +35,7 @@ KERNELS = {
     "MaxUnpool": "max_unpool",
     "interpolate": r"upsample_(\w*linear|bicubic).d_backward",
     "ReflectionPad": "reflection_pad.d_backward",
+    "ReplicationPad": "replication_pad.d_backward",
     "NLLLoss": "nll_loss2d_forward",
     "CTCLoss": "_ctc_loss_backward",
     "EmbeddingBag": "_embedding_bag_backward",

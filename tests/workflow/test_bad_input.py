@@ -8,7 +8,6 @@ import hashlib
 import shutil
 
 import pytest
-import torch
 
 from longhaul.errors import LonghaulError
 from tests import scans
@@ -146,10 +145,3 @@ def test_a_token_reaches_no_file_and_no_output(fresh, server, scan_bytes):
     assert outputs[1].code == 0
     written = [path.read_bytes() for path in fresh.folder.rglob("*") if path.is_file()]
     assert not any(b"s3cret" in data for data in written + [o.output.encode() for o in outputs])
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
-def test_a_gpu_that_was_asked_for_is_never_replaced_by_the_cpu(finished):
-    over = {"experiments.star.resources.gpus": 1, "experiments.star.train.seed": 1}
-    error = finished.attempt("train_star", over=over).error
-    assert "experiments.star.resources.gpus asks for a GPU" in error

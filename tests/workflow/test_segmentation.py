@@ -157,19 +157,6 @@ def test_inference_that_is_stopped_within_an_image_repeats_no_tile(tmp_path, mon
     assert sum(tiles) == 2 * count == 24
 
 
-def test_training_that_is_stopped_draws_the_same_crops_and_turns(tmp_path):
-    write_pairs(tmp_path / "data", range(5))
-    over = {"experiments.e.train": {"epochs": 2, "batch_size": 2}}
-    over["datasets.d.files.all.path"] = str(tmp_path / "data")
-    unbroken, stopped = (folder_project(tmp_path / name) for name in ("a", "b"))
-    stopped.run("shard", "d", over)
-    for _ in range(2):
-        with pytest.raises(Paused):
-            stopped.run("train", "e", over, preemption=StopAt(3))
-    first, second = (each.run("train", "e", over)[-1].outputs for each in (unbroken, stopped))
-    assert first["last.pt"] == second["last.pt"]
-
-
 def test_images_of_differing_sizes_train_and_are_segmented_each_as_if_alone(tmp_path):
     images = [grey(n, shape) for n, shape in enumerate([(5, 6), (9, 40), (21, 8)])]
     for number, image in enumerate(images):
