@@ -57,6 +57,7 @@ ACROSS_DEVICES = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "view
 def listed_by_torch():
     """The patterns of what this torch says that it refuses. Raises if it lists something new."""
     section = torch.use_deterministic_algorithms.__doc__.partition("operations will throw a\n")[2]
+    section = section.partition("In addition")[0]
     names = re.findall(r"^ +\* :\w+:`torch\.[\w.]*?(\w+)`", section, re.MULTILINE)
     assert names
     return {KERNELS.get(name) or KERNELS[name[:-2]] for name in names}
