@@ -34,10 +34,11 @@ def test_each_model_resumes_to_the_same_bits_and_runs_by_cudas_rules(folder, cap
     ] * 6
     assert gpu_check.agrees_with_the_cpu(on_gpu, on_cpu)
 
-    on_cpu.edit({"experiments.unet.train.lr": 1})
+    # The checks can fail: this one learns nothing.
+    on_cpu.edit({"experiments.unet.train.lr": 1e-9})
     on_cpu.make("infer_unet")
     assert not gpu_check.resumes_to_the_same_bits(on_gpu, on_cpu, ["unet"])
-    assert not gpu_check.have_like_losses("unet", on_gpu, on_cpu, "unet")
+    assert not gpu_check.have_like_losses("unet", on_cpu, on_gpu, "unet")
 
 
 @pytest.mark.acceptance
