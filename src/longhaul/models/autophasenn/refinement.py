@@ -28,12 +28,12 @@ SEARCH_BLUR, SEARCH_THRESHOLD = 1 / 16, 0.1
 BLUR_REACH = 4  # standard deviations
 SMALLEST_INTENSITY = 1e-30  # of the measured peak
 # A CPU is fastest on a batch that stays in its cache, and a GPU on one that outlasts the launch of
-# its kernels. Refinement takes about 60 bytes a voxel.
+# its kernels.
 CPU_BATCH_VOXELS, GPU_BATCH_VOXELS = 64**3, 32 * 64**3
 
 
 def batch_size(side: int, device: torch.device) -> int:
-    """Returns how many magnitudes of that side to refine at once.
+    """Returns how many magnitudes of that side to refine or align at once.
 
     It is not a setting, because hybrid input-output would amplify its effect on rounding.
     """

@@ -22,7 +22,13 @@ ERRORS = ("object_error", "amplitude_error", "phase_error_rad")
 
 
 def energy(values: Tensor) -> Tensor:
-    return values.double().square().sum(SPACE)
+    """Σ values². The lines are summed first, which is one pass and needs no copy."""
+    lines: Tensor = torch.linalg.vector_norm(values, dim=-1)
+    return lines.double().square().sum((-2, -1))
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.sum(-1).double().sum((-2, -1))
 
 
 def chi2(found: Tensor, measured: Tensor) -> Tensor:
@@ -44,7 +50,7 @@ def misfit(chi2: Tensor, measured: Tensor, valid: Tensor | None) -> Tensor:
 def best_gain(found: Tensor, measured: Tensor) -> Tensor:
     """Returns the factor on `found` that minimises χ²."""
     own = energy(found)
-    return torch.where(own > 0, (found.double() * measured).sum(SPACE) / own, 1)
+    return torch.where(own > 0, _total(found * measured) / own, 1)
 
 
 def peak_offset_px(magnitudes: Tensor) -> Tensor:
@@ -139,10 +145,10 @@ def errors(crystals: Tensor, truths: Tensor) -> dict[str, Tensor]:
     """
     (a, b), (c, d) = _parts(crystals), _parts(truths)
     ours, theirs = a.hypot(b), c.hypot(d)
-    weights = ((ours * theirs + 1e-30) * theirs.sign()).double()
-    turns = torch.atan2(b * c - a * d, a * c + b * d)
+    weights = (ours * theirs).add_(theirs.sign(), alpha=1e-30)
+    turns = (b * c).addcmul_(a, d, value=-1).atan2_((a * c).addcmul_(b, d))
     whole = (energy(a - c) + energy(b - d)) / energy(theirs)
-    phase = (turns.square() * weights).sum(SPACE) / weights.sum(SPACE)
+    phase = _total(turns.square_().mul_(weights)) / _total(weights)
     return dict(zip(ERRORS, (whole, chi2(ours, theirs), phase.sqrt()), strict=True))
 
 

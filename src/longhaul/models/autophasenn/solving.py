@@ -16,6 +16,7 @@ from longhaul.models.autophasenn.centring import VALID
 from longhaul.models.autophasenn.network import AutoPhaseNN
 from longhaul.models.autophasenn.refinement import batch_size, best_of_starts, random_start, refine
 from longhaul.models.autophasenn.scoring import (
+    ERRORS,
     SPACE,
     aligned,
     best_gain,
@@ -202,7 +203,10 @@ class Solver:
         if self.is_measured:
             return {}
         truths = self._to_device(self.truths(rows))
-        return errors(aligned(crystals, truths), truths)
+        size = batch_size(truths.shape[-1], truths.device)
+        pairs = zip(crystals.split(size), truths.split(size), strict=True)
+        found = [errors(aligned(ours, theirs), theirs) for ours, theirs in pairs]
+        return {name: torch.cat([each[name] for each in found]) for name in ERRORS}
 
     def _valid_on_device(self, rows: slice) -> Tensor | None:
         valid = self.valid(rows)
