@@ -1,4 +1,4 @@
-"""Shuffled batches from shards, against a NumPy gather from memory; and cold, and compressed."""
+"""Shuffled batches from shards, against a NumPy gather from memory; and compressed."""
 
 import sys
 import tempfile
@@ -15,7 +15,6 @@ from benchmarks.epochs import (
     evict,
     frames,
     in_turns,
-    samples_a_second,
 )
 from longhaul.loader import Loader
 from longhaul.loader.workers import in_threads
@@ -39,12 +38,8 @@ def against_memory(size, folder):
     def from_memory(threads):
         return in_threads(gather, rng.permutation(samples).reshape(-1, batch), threads, 2 * threads)
 
-    cold = []
-    for block in (None, BLOCK):
-        evict(folder)
-        with Dataset(folder) as dataset:
-            loader = Loader(dataset, batch, shuffle=True, shuffle_block=block)
-            cold.append(samples_a_second(loader, samples))
+    # As in a later job: the loader itself fills the page cache, in its first epoch.
+    evict(folder)
     loaders = [Loader(Dataset(folder), batch, shuffle=True, workers=n) for n in WORKERS]
     ways = [partial(from_memory, n) for n in WORKERS] + [each.__iter__ for each in loaders]
     theirs, ours = in_turns(ways, samples, 21).reshape(2, -1)
@@ -52,8 +47,7 @@ def against_memory(size, folder):
     each = ", ".join(f"{own:.2f}× with {n}" for n, own in zip(WORKERS, ours / theirs, strict=True))
     print(
         f"{size}: {max(ours):,.0f} samples/s against {max(theirs):,.0f} by a NumPy gather, "
-        f"{ratio:.2f}× (target: {TARGET}×); {each} threads on both sides\n"
-        f"  from a cold cache: {cold[0]:,.0f} samples/s; {cold[1]:,.0f} with shuffle_block={BLOCK}"
+        f"{ratio:.2f}× (target: {TARGET}×); {each} threads on both sides"
     )
     return ratio >= TARGET
 

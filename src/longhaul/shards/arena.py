@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from longhaul.shards import free_memory
+from longhaul.shards import page_cache
 from longhaul.shards.format import Array, Indices
 
 HUGE_PAGE_BYTES = 2**21
@@ -30,10 +30,13 @@ MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
-_libc.pwritev.restype = ctypes.c_ssize_t
-_libc.pwritev.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_int, ctypes.c_int64)
-_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+# A batch of small samples should release the GIL only for its copy: to get it back from another
+# thread takes longer than a small call does. PyDLL keeps it. So does NumPy's indexing of small
+# arrays, but not `take`.
+_pwritev = ctypes.PyDLL(None).pwritev
+_pwritev.restype = ctypes.c_ssize_t
+_pwritev.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_int, ctypes.c_int64)
 
 
 def _map(address: int | None, size: int, flags: int, descriptor: int = -1) -> int:
@@ -48,18 +51,6 @@ def _scratch_file() -> int:
         return os.memfd_create("longhaul")
     with tempfile.TemporaryFile() as stream:
         return os.dup(stream.fileno())
-
-
-def _should_use_huge_pages(sizes: Sequence[int]) -> bool:
-    """Return whether to ask for huge pages: only if the files fit in half of the free memory.
-
-    They make copies as fast as from NumPy's own arrays, and disk reads long and sequential. But
-    each page fault reads megabytes, which is wasted if they are evicted before use.
-    """
-    if not hasattr(mmap, "MADV_HUGEPAGE") or max(sizes) < HUGE_PAGE_BYTES:
-        return False
-    frees = (free_memory.node_memory_free(), free_memory.cgroup_memory_free())
-    return all(free is None or sum(sizes) <= free / 2 for free in frees)
 
 
 class _Reservation:
@@ -88,11 +79,17 @@ class Arena:
         reserved = np.asarray(_Reservation(end + 2 * HUGE_PAGE_BYTES))
         self._bytes = reserved[-reserved.ctypes.data % HUGE_PAGE_BYTES :]
         # A C iovec (address, length) for the last byte of each file.
-        self._last_bytes = np.ones((len(offsets), 2), np.uintp)
-        self._last_bytes[:, 0] = self._bytes.ctypes.data + self.offsets + np.array(sizes) - 1
+        last_bytes = np.ones((len(offsets), 2), np.uintp)
+        last_bytes[:, 0] = self._bytes.ctypes.data + self.offsets + np.array(sizes) - 1
+        self._last_bytes = last_bytes.view(f"V{last_bytes[0].nbytes}").reshape(-1)
         # The last non-zero byte of each file. Truncation within the last page zeroes it.
         self._marks, self._mark_values = self.offsets.copy(), np.zeros(len(offsets), np.uint8)
-        self._huge_pages, self._sink = _should_use_huge_pages(sizes), _scratch_file()
+        self.fits_in_memory, self.disk_reads = page_cache.fits(sum(sizes)), page_cache.DiskReads()
+        # Huge pages make copies as fast as from NumPy's own arrays, and disk reads long. But each
+        # page fault reads megabytes, which is wasted if they are evicted before use.
+        self._huge_pages = self.fits_in_memory and hasattr(mmap, "MADV_HUGEPAGE")
+        self._address, self._sink = self._bytes.ctypes.data, _scratch_file()
+        self._read_ahead = page_cache.ReadAhead()
         weakref.finalize(self, os.close, self._sink).atexit = False
 
     def map(self, number: int, descriptor: int) -> Array:
@@ -101,7 +98,7 @@ class Arena:
         _map(content.ctypes.data, len(content), mmap.MAP_SHARED | MAP_FIXED, descriptor)
         if self._huge_pages and len(content) >= HUGE_PAGE_BYTES:
             # only a hint, so failure is ignored
-            _libc.madvise(content.ctypes.data, len(content), mmap.MADV_HUGEPAGE)
+            page_cache.madvise(content.ctypes.data, len(content), mmap.MADV_HUGEPAGE)
         tail = content[-mmap.PAGESIZE :].tobytes()
         mark = len(content) - 1 - min(len(tail) - len(tail.rstrip(b"\0")), len(tail) - 1)
         self._marks[number], self._mark_values[number] = self.offsets[number] + mark, content[mark]
@@ -114,11 +111,23 @@ class Arena:
         to pwritev() only makes that call fail.
         """
         for start in range(0, len(numbers), MAX_WRITE_PARTS):
-            parts = self._last_bytes.take(numbers[start : start + MAX_WRITE_PARTS], 0)
-            if _libc.pwritev(self._sink, parts.tobytes(), len(parts), 0) != len(parts):
+            parts = self._last_bytes[numbers[start : start + MAX_WRITE_PARTS]]
+            if _pwritev(self._sink, parts.tobytes(), len(parts), 0) != len(parts):
                 return False
-        found = self._bytes.take(self._marks.take(numbers))
-        return found.tobytes() == self._mark_values.take(numbers).tobytes()
+        return self._bytes[self._marks[numbers]].tobytes() == self._mark_values[numbers].tobytes()
+
+    def advise(self, starts: Indices, stops: Indices) -> None:
+        """Start reading n > 0 byte ranges from disk, all at once and without their neighbours."""
+        for span in page_cache.merged(self._address + starts, self._address + stops):
+            page_cache.will_need(*span)
+
+    def load(self, start: int, stop: int) -> None:
+        """Read a long byte range from disk."""
+        page_cache.load(self._address + start, self._address + stop)
+
+    def read_ahead(self, start: int, stop: int) -> None:
+        """Like `load`, but in the background, after the ranges of earlier calls."""
+        self._read_ahead.add(self._address + start, self._address + stop)
 
     def runs(self, offsets: Indices, sizes: Indices) -> Array:
         """Return n byte ranges, concatenated as flat uint8."""
@@ -151,6 +160,11 @@ class Rows:
 
     def gather(self, numbers: Indices, rows: Indices, out: Array | None) -> Array:
         """Return uint8 (n, row_bytes), in `out` if given: row `rows[i]` of array `numbers[i]`."""
+        if self._on_grid and len(self._cells) == 1:
+            cells = self._starts[numbers] + rows
+            if out is None and self._row_bytes < SMALLEST_CELL_BYTES:
+                return np.asarray(self._source[cells])
+            return self._source.take(cells, 0, out, "clip")
         if self._on_grid:
             cells = (self._starts[numbers] + rows * len(self._cells))[:, np.newaxis] + self._cells
             target = None if out is None else out.reshape(*cells.shape, -1)

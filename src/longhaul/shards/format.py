@@ -4,7 +4,6 @@ import math
 import os
 import reprlib
 import stat
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+from zlib_ng import zlib_ng
 
 from longhaul.errors import LonghaulError
 
@@ -148,7 +148,7 @@ def as_bytes(values: Array) -> NDArray[np.uint8]:
 
 def block_checksum(block: Array) -> int:
     """The CRC-32 of a C-ordered array's bytes."""
-    return zlib.crc32(as_bytes(block).data)
+    return zlib_ng.crc32(as_bytes(block).data)
 
 
 class DamagedError(LonghaulError):
