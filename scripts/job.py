@@ -26,5 +26,5 @@ gc.enable()
 # A process that the user's code spawns imports this file again.
 if __name__ == "__main__":
     if sys.argv[2] == SERVE:
-        serve(int(sys.argv[3]), sys.argv[4:])
+        sys.exit(serve(int(sys.argv[3]), sys.argv[4:]))
     sys.exit(main(sys.argv[2:]))

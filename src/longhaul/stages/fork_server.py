@@ -7,6 +7,7 @@ A request is a job's arguments as JSON, with the end of a pipe. The replies on t
 lines: the job's process id, and later its exit code.
 """
 
+import atexit
 import gc
 import json
 import os
@@ -14,6 +15,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,13 +23,15 @@ from pathlib import Path
 from longhaul import cpus
 from longhaul.importing import import_module
 from longhaul.stages.logs import title_of
+from longhaul.stages.main import main
+from longhaul.store.description import read_description
 
 SERVE = "--serve"
 MAX_REQUEST_BYTES = 2**16
 
 
-def serve(descriptor: int, modules: Sequence[str]) -> None:
-    """Returns only in a job's process, with that job's arguments in `sys.argv`.
+def serve(descriptor: int, modules: Sequence[str]) -> int:
+    """Returns only in a job's process, with that job's exit code.
 
     The signals that stop a job must be blocked. The server outlives them, to report exit codes.
     """
@@ -64,7 +68,7 @@ def serve(descriptor: int, modules: Sequence[str]) -> None:
     requests.close()
     for each in (woken, wake, *pipes, *replies.values()):
         os.close(each)
-    _start_job()
+    return _run_job()
 
 
 def _fork(arguments: list[str]) -> int:
@@ -73,15 +77,35 @@ def _fork(arguments: list[str]) -> int:
     return os.fork()
 
 
-def _start_job() -> None:
+def _run_job() -> int:
+    description, libraries = Path(sys.argv[2]), _libraries()
     # The command line is still the server's, so the name is what tells jobs apart in `top`.
     with suppress(OSError):
-        Path("/proc/self/comm").write_bytes(os.fsencode(title_of(Path(sys.argv[2]))))
+        Path("/proc/self/comm").write_bytes(os.fsencode(title_of(description)))
     # As in a new process. Python's own generator does this by itself.
     if random := sys.modules.get("numpy.random"):
         random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
+    code = main(sys.argv[2:])
+    # Freeing torch's objects takes a third of a second. Only users' code could depend on that.
+    is_alone = all(t.daemon or t is threading.current_thread() for t in threading.enumerate())
+    if (
+        not code
+        and is_alone
+        and _libraries() == libraries
+        and not read_description(description).code
+    ):
+        atexit._run_exitfuncs()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):
+                stream.flush()
+        os._exit(0)
+    return code
+
+
+def _libraries() -> set[str]:
+    return {name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names
 
 
 def _report_exits(replies: dict[int, int]) -> None:
