@@ -60,6 +60,7 @@ FILES = "files.*"  # a dataset's files, each by its name in the config
 USER_LOSS, AUGMENTED = "user_loss", "augmented"
 # A scope of `infer`: a user's model whose outputs are scored by correlation.
 REGRESSION = "regression"
+BEST, LAST = "model.pt", "last.pt"
 SHARDS = ("manifest.json", "*.h5")
 
 # In the order of listings. tests/workflow/test_stage_versions.py guards the versions.
@@ -134,7 +135,7 @@ _BUILT_IN = (
         versioned_by_model=True,
         scoped_versions={USER_LOSS: 3, AUGMENTED: 4},
         inputs=("samples", "init_from"),
-        outputs=("model.pt", "last.pt", "history.csv"),
+        outputs=(BEST, LAST, "history.csv"),
         distributed=True,
         uses_gpu=True,
         deterministic=False,

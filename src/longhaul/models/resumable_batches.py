@@ -3,7 +3,8 @@
 import bisect
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,13 @@ PART_BYTES = 16 * 2**20
 SIZES = "sizes."
 
 Arrays = Mapping[str, NDArray[Any]]
+Make = Callable[[slice], Arrays]
 # A cache on disk: returns the arrays of that name, and computes them only if they are not saved.
 Remembered = Callable[[str, Callable[[], Arrays]], Arrays]
+
+
+def _in_turn(make: Make, batches: Iterable[slice]) -> Generator[Arrays, None, None]:
+    yield from map(make, batches)
 
 
 def remembered_in(folder: Path, guard: Callable[[], None]) -> Remembered:
@@ -69,14 +75,19 @@ class ResumableBatches:
             raise Paused
 
     def compute(
-        self, name: str, count: int, batch_size: int, make: Callable[[slice], Arrays]
+        self,
+        name: str,
+        count: int,
+        batch_size: int,
+        make: Make,
+        mapped: Callable[[Make, Iterable[slice]], Generator[Arrays, None, None]] = _in_turn,
     ) -> "Computed":
         """Store `make(rows)` for each batch: new arrays, with those rows on their first axis."""
         folder = self._folder / name
         held: list[Arrays] = []
 
-        def step(rows: slice) -> bool:
-            held.append(make(rows))
+        def step(made: Iterator[Arrays]) -> bool:
+            held.append(next(made))
             return len(held) * sum(values.nbytes for values in held[0].values()) >= PART_BYTES
 
         def save(span: range) -> None:
@@ -85,7 +96,9 @@ class ResumableBatches:
 
         def fill() -> list[range]:
             gaps = _gaps(_spans(folder), count)
-            self._run(name, count, gaps, batch_size, step, save)
+            batches = (slice(n, min(n + batch_size, g.stop)) for g in gaps for n in g[::batch_size])
+            with closing(mapped(make, batches)) as made:
+                self._run(name, count, gaps, batch_size, lambda _: step(made), save)
             return _spans(folder)
 
         return Computed(folder, fill, self._preemption)

@@ -1,5 +1,6 @@
 """Reads samples from a dataset's own files, for an inference that needs no shards."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -58,14 +59,17 @@ def in_blocks(samples: Samples) -> Maker:
     if size < 2:
         return samples.read
     kept: tuple[int, Batch] = (-1, {})
+    lock = threading.Lock()
 
     def pieces(start: int, stop: int) -> Iterator[Batch]:
         nonlocal kept
         for first in range(start - start % size, stop, size):
-            if (block := kept)[0] != first:
-                block = kept = first, samples.read(first, min(first + size, samples.count))
+            with lock:
+                if kept[0] != first:
+                    kept = first, samples.read(first, min(first + size, samples.count))
+                block = kept[1]
             rows = slice(max(start - first, 0), stop - first)
-            yield {name: values[rows].copy() for name, values in block[1].items()}
+            yield {name: values[rows].copy() for name, values in block.items()}
 
     return lambda start, stop: _joined(list(pieces(start, stop)))
 

@@ -13,9 +13,9 @@ from longhaul.models.settings import IN_PLACE, MEASURED
 from longhaul.models.user_metrics import add_to_metrics_file, user_scores
 from longhaul.prepare.origin import Origin
 from longhaul.shards import Dataset
+from longhaul.stage import BEST
 from longhaul.stages.in_place import open_in_place, verifying_archives
 from longhaul.stages.samples import open_samples
-from longhaul.stages.train import BEST
 from longhaul.stages.user_code import user_code
 from longhaul.trained import load_model, restored
 from longhaul.training.devices import describe_device, open_job_device

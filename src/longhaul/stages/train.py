@@ -15,7 +15,7 @@ from longhaul.models.settings import ModelSettings
 from longhaul.prepare.geometry import Geometry
 from longhaul.prepare.origin import Origin
 from longhaul.schema import checksum
-from longhaul.stage import USER_LOSS
+from longhaul.stage import BEST, LAST, USER_LOSS
 from longhaul.stages.samples import open_samples
 from longhaul.stages.user_code import user_code
 from longhaul.store.receipt import Receipt
@@ -33,8 +33,6 @@ from longhaul.training.step import TrainStep
 from longhaul.usercode.running import backward_errors
 
 log = logging.getLogger(__name__)
-
-BEST, LAST = "model.pt", "last.pt"
 
 
 def run(job: Job) -> Outcome:

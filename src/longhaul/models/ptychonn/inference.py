@@ -1,6 +1,7 @@
 """PtychoNN inference: from a trained network and a scan to predictions, metrics and images."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +107,6 @@ def infer(request: Request[ScanInference]) -> list[Path]:
     names = (PREDICTIONS, METRICS, FIGURE, "amplitude.tif", "phase.tif")
     predictions, metrics_file, figure, *tiffs = paths = [request.folder / name for name in names]
     pictures = {"stitched": found, "refined": refined, "reference": reference}
-    _store(request, predictions, predicted, layout, region, pictures, pixel_size_m)
     durable.write_json(metrics_file, metrics | stamp("metrics", VERSION), request.guard)
     columns = _columns(check, with_refined=bool(check.kept))
     if reference and reference_name:
@@ -118,9 +118,14 @@ def infer(request: Request[ScanInference]) -> list[Path]:
         metrics["image"],
         (check.kept or check).misfit,
     )
-    with durable.replacing(figure, request.guard) as aside:
-        outline = region if request.splits is not None else None
-        draw_comparison(aside, columns, caption, outline, pixel_size_m)
+    with ThreadPoolExecutor(1) as writer:
+        stored = writer.submit(
+            _store, request, predictions, predicted, layout, region, pictures, pixel_size_m
+        )
+        with durable.replacing(figure, request.guard) as aside:
+            outline = region if request.splits is not None else None
+            draw_comparison(aside, columns, caption, outline, pixel_size_m)
+    stored.result()
     best = check.kept.picture if check.kept else found
     for path, image in zip(tiffs, (best.amplitude, best.phase), strict=True):
         with durable.replacing(path, request.guard) as aside:

@@ -57,25 +57,21 @@ def signal_to_noise(batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> flo
 
 def _variations(batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> tuple[float, float, float]:
     """Returns sums of squares: what the model explains, the signal, and the noise."""
-    totals, photon = torch.zeros(()), None
+    totals, photon, centres = torch.zeros(()), None, None
     for measured, modelled in batches:
         valid, roots = validity(measured), measured.clamp(min=0)
         photon = photon or _root_of_a_photon(roots)
         roots /= photon
-        noise, bias = (torch.from_numpy(table).to(roots) for table in _tables())
-        scaled = modelled.nan_to_num(0, 0) / photon
-        expected = scaled - bias[(scaled * TABLE_STEPS).round().clamp(max=len(bias) - 1).long()]
-        variances = noise[roots.square().round().clamp(max=MANY_PHOTONS).long()]
-        residual = ((roots - expected) * valid).double()
-        sums = [
-            valid,
-            variances * valid,
-            roots,
-            roots.double().square(),
-            residual,
-            residual.square(),
-        ]
-        totals = totals + torch.stack([each.sum(0, dtype=torch.float64) for each in sums])
+        noise, bias = _tables(roots.device)
+        scaled = modelled.nan_to_num(0, 0).div_(photon)
+        residual = _looked_up(bias, scaled * TABLE_STEPS).sub_(scaled).add_(roots).mul_(valid)
+        counts = valid.sum(0)
+        sums = [counts, _looked_up(noise, roots.square()).mul_(valid).sum(0)]
+        # A variance is the same about any centre. About the mean, float32 is precise enough.
+        centres = centres or [each.sum(0) / counts.clamp(min=1) for each in (roots, residual)]
+        for values, centre in zip((roots, residual), centres, strict=True):
+            sums += [values.addcmul_(valid, centre, value=-1).sum(0), values.square_().sum(0)]
+        totals = totals + torch.stack(sums).double()
     counts, variances, roots, squares, residual, residual_squares = totals
     counts = counts.clamp(min=1)
     noise_total = float((variances * (1 - 1 / counts)).sum())
@@ -83,6 +79,12 @@ def _variations(batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> tuple[f
     left = float((residual_squares - residual.square() / counts).sum())
     signal = max(varied - noise_total, NOISE_PRECISION * noise_total, 1e-30)
     return varied - left, signal, noise_total
+
+
+def _looked_up(table: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """Returns the entries nearest to `places`, which it overwrites. The last serves beyond."""
+    nearest = places.clamp_(max=len(table) - 1).add_(0.5).int()
+    return table.index_select(0, nearest.flatten()).view(places.shape)
 
 
 def _root_of_a_photon(roots: torch.Tensor) -> float:
@@ -96,7 +98,7 @@ def _root_of_a_photon(roots: torch.Tensor) -> float:
 
 
 @cache
-def _tables() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def _tables(device: torch.device) -> list[torch.Tensor]:
     """Returns an unbiased estimate of Var(√counts) by count, and the bias of √counts by √mean."""
     roots = np.arange(8 * TABLE_STEPS) / TABLE_STEPS
     means, counts = roots[:, np.newaxis] ** 2, np.arange(160)
@@ -106,4 +108,5 @@ def _tables() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     few = probabilities[:, 1:MANY_PHOTONS]
     # Ridge regression, or the estimates would swing widely from one count to the next.
     fitted = np.linalg.solve(few.T @ few + 1e-3 * np.eye(few.shape[1]), few.T @ excess)
-    return np.r_[0, 0.25 + fitted, 0.25], roots - expected
+    tables = np.r_[0, 0.25 + fitted, 0.25], roots - expected
+    return [torch.from_numpy(table).to(device, torch.float32) for table in tables]

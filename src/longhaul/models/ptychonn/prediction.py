@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from longhaul.models.parallel_batches import in_parallel
 from longhaul.models.ptychonn.angles import Mask
 from longhaul.models.ptychonn.canvas import Canvas, Size
 from longhaul.models.ptychonn.settings import ScanInference
@@ -81,7 +82,7 @@ def predict(request: Request[ScanInference], gain: float) -> Computed:
         return {**predict_batch(request.outputs, request.device, frames, valid, gain), **batch}
 
     count, size = request.origin.measured, request.settings.batch_size
-    return request.batches.compute("predictions", count, size, make)
+    return request.batches.compute("predictions", count, size, make, in_parallel)
 
 
 def stitched_predictions(
