@@ -1,6 +1,7 @@
 """A job that is forked from a server behaves as one that a shell has started."""
 
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -14,6 +15,7 @@ import longhaul
 from longhaul import registry
 from longhaul.stages.forks import NOT_FORK_SAFE
 from longhaul.workflow.fork_servers import SHELL_PREFIX, THREAD_VARIABLES, ForkServers, LocalJob
+from tests import scans
 from tests.processes import children, has_ended
 from tests.project import REPOSITORY, Project
 from tests.stages.bench import Bench, stage, until
@@ -27,6 +29,13 @@ LOOK = (
     "cut -d ' ' -f 3,4 <<< $(sed 's/.*) //' stat); grep -E '^(SigBlk|SigIgn|Umask)' status; "
     "ls fd | wc -l; readlink cwd; env | grep -E '_NUM_THREADS=|^TMPDIR' | sort) > $OLDPWD/seen"
 )
+IMPORT_TIMES = {"PYTHONPROFILEIMPORTTIME": "1"}
+EVERY_FILE_IS_LARGE = """
+import psutil, longhaul.store.digests
+longhaul.store.digests.LONG_READ_BYTES = 0
+onstart:
+    print("servers before the first job:", len(psutil.Process().children()))
+"""
 
 
 class Served:
@@ -35,7 +44,8 @@ class Served:
         plan = self.bench.plan()
         output, self.invocation = plan.jobs.need(plan.runs["e"].task("s")), plan.jobs.invocation
         path = self.invocation.description_path(output)
-        self.servers = ForkServers(WORDS, [LocalJob(path, self.invocation.jobs[output], 1)])
+        self.servers = ForkServers(WORDS)
+        self.servers.expect([LocalJob(path, self.invocation.jobs[output], 1)])
         self.command = SHELL_PREFIX + shlex.join([*WORDS, str(path), "--log", f"{folder}/a log"])
 
     def start(self):
@@ -67,6 +77,18 @@ def test_snakemake_forks_its_jobs_unless_a_shell_has_more_to_do(tmp_path):
             rules.write('shell.prefix("set -eu; ")\n')
     assert seen[0].startswith("1\nours ours\n")
     assert seen[1] == "0" + seen[0][1:]
+
+
+def test_torch_is_imported_once_and_while_a_large_new_scan_is_hashed(finished):
+    (finished.folder / "new.npz").write_bytes(scans.npz(scans.members(seed=1)))
+    with (finished.folder / "Snakefile").open("a") as rules:
+        rules.write(EVERY_FILE_IS_LARGE)
+    over = {"datasets.new.files.scan.path": "new.npz", "experiments.star.infer.datasets": ["new"]}
+    over["experiments.star.infer.refine"] = False
+    run = finished.run("results/star/new/metrics.json", "--cores=1", over=over, env=IMPORT_TIMES)
+    assert run.stages == ["infer"]
+    assert "servers before the first job: 1" in run.output
+    assert len(re.findall(r"\| +torch$", run.output, re.MULTILINE)) == 1
 
 
 def test_a_killed_job_gives_its_signal_and_a_killed_server_is_done_without(served, tmp_path):

@@ -321,9 +321,9 @@ def _indexes_in(results: Path) -> list[tuple[Path, str]]:
 
 def _may_use_gpu(task: Task) -> bool:
     device = task.options.get("device", "cpu")
-    return bool(task.resources.gpus) or device == "cuda" or (device == "auto" and _has_driver())
+    return bool(task.resources.gpus) or device == "cuda" or (device == "auto" and has_gpu_driver())
 
 
 @cache
-def _has_driver() -> bool:
+def has_gpu_driver() -> bool:
     return shutil.which("nvidia-smi") is not None

@@ -1,6 +1,7 @@
 """Caches the digests of local files, so that a dry run does not reread terabytes."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,10 @@ KIND, VERSION = "digest", 1
 DIGESTS = "digests"
 # A file can change twice within one tick of the file system's clock, and keep its times.
 SETTLED_AFTER_S = 2.0
+LONG_READ_BYTES = 2**28
 
+# Each is called before a file of that size is hashed.
+before_long_read: list[Callable[[], None]] = []
 # In-memory entries for each cache folder that must not be written to.
 _in_memory: dict[Path, dict[str, dict[str, Any]]] = {}
 
@@ -46,6 +50,8 @@ def cached_digest(path: Path, cache_dir: Path, algorithm: str = "sha256") -> str
     known = read_cache_entry(entry, KIND, VERSION)
     if known and known.get("signature") == before:
         return str(known["digest"])
+    for call in before_long_read if before[0] >= LONG_READ_BYTES else ():
+        call()
     settled = time.time() - path.stat().st_ctime > SETTLED_AFTER_S
     digest = durable.file_digest(path, algorithm)
     trusted = before if settled and signature(path) == before else None

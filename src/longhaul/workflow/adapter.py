@@ -10,9 +10,11 @@ switched off for jobs whose first output has gone through `managed`. Users' rule
 """
 
 import inspect
+import os
 import runpy
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from functools import wraps
@@ -162,6 +164,17 @@ class Snakemake:
         for job in self._workflow.dag.needrun_jobs():
             if _module_of(job.rule) == self.module and job.is_local:
                 yield str(job.output[0]), job.threads
+
+    @property
+    def runs_jobs_here(self) -> bool:
+        return self.runs_jobs and self._workflow.local_exec and not self.deploys_software
+
+    def shell_options(self, variables: dict[str, str]) -> dict[str, Any]:
+        """The arguments that `Popen` will get for a job, with `variables` for its threads."""
+        module: Any = sys.modules["snakemake.shell"]
+        scratch = dict.fromkeys(("TMPDIR", "TMP", "TEMPDIR", "TEMP"), tempfile.gettempdir())
+        options = {"shell": True, "executable": module.shell.get_executable()}
+        return options | {"stdout": module.STDOUT, "env": os.environ | variables | scratch}
 
     def start_commands_with(self, start: Callable[[str, dict[str, Any]], Any]) -> None:
         """Offer each shell command to `start`, which returns a process, or None to decline."""

@@ -22,23 +22,18 @@ import psutil
 from longhaul import registry
 from longhaul.cluster.clock import SIGNALS
 from longhaul.models.stage_step import StageStep
+from longhaul.stage import BUILT_IN
 from longhaul.stages.fork_server import SERVE
 from longhaul.store.description import PUBLISH, REPORT, Description
 
+RUNNER = "longhaul.stages.allocation"
 # What Snakemake puts before a command, unless the user has a prefix or an environment to activate.
 SHELL_PREFIX = "set -euo pipefail;  "
 # Snakemake sets each to the job's threads.
-THREAD_VARIABLES = [
-    f"{library}_THREADS"
-    for library in (
-        "OMP_NUM",
-        "GOTO_NUM",
-        "OPENBLAS_NUM",
-        "MKL_NUM",
-        "VECLIB_MAXIMUM",
-        "NUMEXPR_NUM",
-    )
-]
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS", "GOTO_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -65,50 +60,64 @@ class ForkedJob:
         return 1
 
 
-class ForkServers:
-    def __init__(self, words: Sequence[str], jobs: Iterable[LocalJob]) -> None:
-        """`words` start `scripts/job.py`, and `jobs` are those that will run on this machine."""
-        self._command, self._lock = f"{SHELL_PREFIX}{shlex.join(words)} ", threading.Lock()
-        self._servers: dict[Any, tuple[subprocess.Popen[bytes], socket.socket]] = {}
-        self._has_torch: dict[str, bool] = {}  # by description
-        self._modules: dict[tuple[bool, str], dict[str, None]] = {}  # by torch and threads
-        for job in jobs:
-            self._has_torch[str(job.path)] = has_torch = _preloads_torch(job.description)
-            modules = self._modules.setdefault((has_torch, str(job.threads)), {})
-            modules |= dict.fromkeys(_modules_of(job.description, has_torch=has_torch))
-
-    def start(self, command: str, options: dict[str, Any]) -> ForkedJob | None:
-        """Takes `Popen`'s arguments. Returns None for a command that needs a shell of its own."""
-        if not command.startswith(self._command):
-            return None
-        rest = command.removeprefix(self._command)
-        with suppress(ValueError):
-            arguments = shlex.split(rest)
-            if shlex.join(arguments) == rest and arguments[0] in self._has_torch:
-                return self._fork(arguments, options)
-        return None
+@dataclass(frozen=True)
+class _Server:
+    process: subprocess.Popen[bytes]
+    requests: socket.socket
 
     def stop(self) -> None:
-        """Call it once no job is running."""
-        with self._lock:
-            while self._servers:
-                process, requests = self._servers.popitem()[1]
-                process.kill()
-                process.wait()
-                requests.close()
+        self.process.kill()
+        self.process.wait()
+        self.requests.close()
 
-    def _fork(self, arguments: list[str], options: dict[str, Any]) -> ForkedJob | None:
-        """None if the server is dead."""
+
+class ForkServers:
+    """Their methods take the keyword arguments of the `Popen` that they stand in for."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        """`words` start `scripts/job.py`."""
+        self._program, self._lock = shlex.join(words), threading.Lock()
+        self._servers: dict[tuple[Any, ...], _Server] = {}
+        self._has_torch: dict[str, bool] = {}  # by the path of a job's description
+        self._modules: dict[tuple[bool, str], dict[str, None]] = {}  # by torch and threads
+        self._has_forked = False
+
+    def start_early(self, models: Iterable[str], options: dict[str, Any]) -> None:
+        """Import what these models train and infer with, before any job has been planned."""
+        stages = [stage.name for stage in BUILT_IN.values() if stage.versioned_by_model]
+        modules = {n: None for model in models for s in stages for n in _modules_of(s, model)}
+        if modules:
+            self._server(True, options, modules)
+
+    def expect(self, jobs: Iterable[LocalJob]) -> None:
+        """These are the jobs that will run on this machine."""
+        for job in jobs:
+            stage, usage = job.description.stage, job.description.options.get("usage")
+            self._has_torch[str(job.path)] = has_torch = _preloads_torch(job.description)
+            modules = self._modules.setdefault((has_torch, str(job.threads)), {})
+            if stage not in (PUBLISH, REPORT):
+                modules[RUNNER] = None
+                if has_torch or not registry.stage(stage).uses_gpu:
+                    modules |= dict.fromkeys(_modules_of(stage, usage and usage["model"]["name"]))
+
+    def start(self, command: str, options: dict[str, Any]) -> ForkedJob | None:
+        """None for a command that needs a shell of its own, and if its server has died."""
+        before, _, rest = command.partition(f"{self._program} ")
+        try:
+            arguments = shlex.split(rest)
+        except ValueError:
+            return None
+        is_plain = before == SHELL_PREFIX and rest and shlex.join(arguments) == rest
+        if not (is_plain and arguments[0] in self._has_torch):
+            return None
         with self._lock:
-            is_first = not self._servers
-            requests = self._server(self._has_torch[arguments[0]], options)
-            # The later jobs' libraries are imported while the first ones run.
-            for has_torch, threads in self._modules if is_first else ():
-                env = options["env"] | dict.fromkeys(THREAD_VARIABLES, threads)
-                self._server(has_torch, options | {"env": env})
+            server = self._server(self._has_torch[arguments[0]], options)
+            if not self._has_forked:
+                self._start_only(server, options)
+            self._has_forked = True
         ours, theirs = os.pipe()
-        with suppress(ConnectionError):
-            socket.send_fds(requests, [json.dumps(arguments).encode()], [theirs])
+        with suppress(OSError):
+            socket.send_fds(server.requests, [json.dumps(arguments).encode()], [theirs])
         os.close(theirs)
         replies = os.fdopen(ours, "rb")
         if pid := replies.readline():
@@ -116,22 +125,39 @@ class ForkServers:
         replies.close()
         return None
 
-    def _server(self, has_torch: bool, options: dict[str, Any]) -> socket.socket:
+    def stop(self) -> None:
+        while self._servers:
+            self._servers.popitem()[1].stop()
+
+    def _start_only(self, first: _Server, options: dict[str, Any]) -> None:
+        """Import the later jobs' libraries while the first ones run, and stop any other server."""
+        needed = [first]
+        for has_torch, threads in self._modules:
+            env = options["env"] | dict.fromkeys(THREAD_VARIABLES, threads)
+            needed.append(self._server(has_torch, options | {"env": env}))
+        for key in [key for key, server in self._servers.items() if server not in needed]:
+            self._servers.pop(key).stop()
+
+    def _server(
+        self, has_torch: bool, options: dict[str, Any], modules: Iterable[str] = ()
+    ) -> _Server:
         key = (has_torch, os.getcwd(), frozenset(options["env"].items()))
         if key not in self._servers:
-            modules = self._modules.get((has_torch, options["env"][THREAD_VARIABLES[0]]), {})
+            modules = modules or self._modules.get(
+                (has_torch, options["env"][THREAD_VARIABLES[0]]), ()
+            )
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            command = self._command.replace(SHELL_PREFIX, f"{SHELL_PREFIX}exec ", 1)
-            command += shlex.join([SERVE, str(theirs.fileno()), *modules])
+            arguments = shlex.join([SERVE, str(theirs.fileno()), *modules])
+            command = f"{SHELL_PREFIX}exec {self._program} {arguments}"
             # A child inherits the mask of the thread that starts it.
             before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
             try:
                 with theirs:
                     process = subprocess.Popen(command, **options, pass_fds=[theirs.fileno()])
+                self._servers[key] = _Server(process, ours)
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, before)
-            self._servers[key] = process, ours
-        return self._servers[key][1]
+        return self._servers[key]
 
 
 def _preloads_torch(job: Description) -> bool:
@@ -143,18 +169,11 @@ def _preloads_torch(job: Description) -> bool:
     return stage.uses_gpu and not (stage.launches_itself or has_ranks)
 
 
-def _modules_of(job: Description, *, has_torch: bool) -> list[str]:
-    """Those of longhaul's modules that the job will import. Users' code and plugins are left."""
-    if job.stage in (PUBLISH, REPORT):
-        return []
-    stage, names = registry.stage(job.stage), ["longhaul.stages.allocation"]
-    if has_torch or not stage.uses_gpu:
-        names.append(stage.run)
-    for spec in registry.built_in_models().values() if has_torch else ():
-        stages = (step.STAGE for step in spec.steps if issubclass(step, StageStep))
-        names += [each.run for each in stages if each.name == job.stage]
-        if stage.versioned_by_model and spec is registry.model(
-            job.options["usage"]["model"]["name"]
-        ):
-            names += [spec.build, *[spec.infer] * (job.stage == "infer")]
+def _modules_of(stage: str, model: str | None) -> list[str]:
+    """Those of longhaul's modules that a stage imports. Users' code and plugins are left out."""
+    declared, specs = registry.stage(stage), registry.built_in_models().values()
+    steps = (step for spec in specs for step in spec.steps if issubclass(step, StageStep))
+    names = [RUNNER, declared.run, *(step.STAGE.run for step in steps if step.STAGE.name == stage)]
+    if model and declared.versioned_by_model and (spec := registry.model(model)) in specs:
+        names += [spec.build, spec.infer] if stage == "infer" else [spec.build]
     return [name.partition(":")[0] for name in names]

@@ -15,16 +15,18 @@ from longhaul.errors import LonghaulError
 from longhaul.maintenance.gc_roots import ConfigSource, RootRecorder
 from longhaul.maintenance.project import STATE
 from longhaul.plan.invocation import Invocation, new_id
+from longhaul.plan.jobs import has_gpu_driver
 from longhaul.plan.result_files import is_published, knows, needed_for, settled_by
 from longhaul.plan.selection import Target, task_target
 from longhaul.plan.targets import Plan
 from longhaul.report.manifest import PAGE, TIMINGS
 from longhaul.stages.publish import clear_names, published_by, unpublish
 from longhaul.store.description import PUBLISH, write_output
+from longhaul.store.digests import before_long_read
 from longhaul.workflow.adapter import Snakemake, as_inputs, unprefixed, with_signature
 from longhaul.workflow.config import read_config
 from longhaul.workflow.files import Files
-from longhaul.workflow.fork_servers import ForkServers, LocalJob
+from longhaul.workflow.fork_servers import THREAD_VARIABLES, ForkServers, LocalJob
 from longhaul.workflow.job_options import JobOptions
 
 # Tells a remote job's Snakemake which command has planned the job.
@@ -81,7 +83,8 @@ class Pipeline:
         self._result_files: dict[str, bool] = {}
         self._real_results = os.path.realpath(self.plan.results_folder)
         self.has_replanned = False
-        self._fork_servers = ForkServers((), ())
+        self._fork_servers = ForkServers(self.job.words(sys.executable))
+        atexit.register(self._fork_servers.stop)
 
     # The rules' input functions.
 
@@ -198,6 +201,7 @@ class Pipeline:
                 print(f"Deleting {path}", file=sys.stderr)
 
     def on_start(self) -> None:
+        before_long_read.clear()
         if self._snakemake.runs_jobs:
             with one_message():
                 self.plan.withdraw()
@@ -208,7 +212,7 @@ class Pipeline:
                 for output, threads in self._snakemake.local_jobs()
                 if output in invocation.jobs
             )
-            self._fork_servers = ForkServers(self.job.words(sys.executable), jobs)
+            self._fork_servers.expect(jobs)
             self._snakemake.start_commands_with(self._fork_servers.start)
 
     def on_success(self) -> None:
@@ -241,11 +245,19 @@ class Pipeline:
             snakemake.add_handlers(self)
             if snakemake.runs_jobs and not snakemake.module:
                 snakemake.lift_default_rate_limit()
+            if snakemake.runs_jobs_here and sys.platform == "linux" and not has_gpu_driver():
+                before_long_read.append(self._import_meanwhile)
         with one_message():
             replans = self.plan.replans
             files = (self._roots if snakemake.runs_jobs else self.plan).files_for(target)
             self.has_replanned |= self.plan.replans > replans
             return files
+
+    def _import_meanwhile(self) -> None:
+        """A large file is new, so a model will probably read it. Its checksum takes one core."""
+        models = {tasks.settings.model.name for tasks in self.plan.experiments.values()}
+        threads = dict.fromkeys(THREAD_VARIABLES, str(self._snakemake.cores))
+        self._fork_servers.start_early(sorted(models), self._snakemake.shell_options(threads))
 
     def _task_output(self, label: str) -> str:
         """The output of the task with this wildcard. The user may have named it as a target."""
