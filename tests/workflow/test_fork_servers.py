@@ -84,7 +84,7 @@ def test_torch_is_imported_once_and_while_a_large_new_scan_is_hashed(finished):
     with (finished.folder / "Snakefile").open("a") as rules:
         rules.write(EVERY_FILE_IS_LARGE)
     over = {"datasets.new.files.scan.path": "new.npz", "experiments.star.infer.datasets": ["new"]}
-    over["experiments.star.infer.refine"] = False
+    over |= {"experiments.star.infer.refine": False, "experiments.star.infer.max_misfit": 1}
     run = finished.run("results/star/new/metrics.json", "--cores=1", over=over, env=IMPORT_TIMES)
     assert run.stages == ["infer"]
     assert "servers before the first job: 1" in run.output
@@ -95,7 +95,7 @@ def test_a_killed_job_gives_its_signal_and_a_killed_server_is_done_without(serve
     assert served.servers.start(f"{served.command} | cat", OPTIONS) is None
     job = served.start()
     server = psutil.Process(job.pid).ppid()
-    assert psutil.Process(job.pid).name() == "run e.s"
+    until(lambda: psutil.Process(job.pid).name() == "run e.s")
     os.kill(job.pid, signal.SIGKILL)
     assert job.wait() == -signal.SIGKILL
 
