@@ -63,9 +63,10 @@ class Tab:
         assert "error" not in reply, reply
         return reply["result"]
 
-    def open(self, path):
+    def open(self, page):
+        """It is a file's path, or an address."""
         self.events.clear()
-        self.call("Page.navigate", url=path.as_uri())
+        self.call("Page.navigate", url=page if isinstance(page, str) else page.as_uri())
         while not self._of("Page.loadEventFired"):
             self.events.append(self._next())
 

@@ -17,7 +17,7 @@ ORDER = [
     "cgroups", "cpus",
     "shards", "schema", "tables", "stage", "store", "usercode", "fetch", "formats", "job", "loader",
     "prepare", "training", "report", "models", "plugin", "registry", "config", "trained", "plan",
-    "cluster", "stages", "maintenance", "compare", "cli", "workflow",
+    "cluster", "stages", "maintenance", "compare", "watch", "cli", "workflow",
 ]  # fmt: skip
 
 

@@ -1,8 +1,9 @@
 """A trained model's file: its weights, and how its frames were prepared and measured."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
@@ -13,16 +14,18 @@ from pydantic import ValidationError
 
 from longhaul import registry
 from longhaul.config.dataset import Recipe
+from longhaul.config.messages import dotted, explain
 from longhaul.config.models import ModelChoice
 from longhaul.durable import file_digest
 from longhaul.errors import LonghaulError
 from longhaul.importing import import_object
-from longhaul.models.settings import ModelSettings
+from longhaul.models.live import LiveImage, LiveRequest
+from longhaul.models.settings import InferSettings, ModelSettings
 from longhaul.models.spec import ModelSpec
 from longhaul.paths import local_path
 from longhaul.prepare.detector import Detector
 from longhaul.prepare.origin import Origin
-from longhaul.prepare.samples import FRAMES
+from longhaul.prepare.samples import FRAMES, VALID, Batch, Shape
 from longhaul.prepare.step import FieldStep, UnfitError, describe
 from longhaul.schema import PLUGIN_VERSION
 from longhaul.store.versions import stamp, unstamp
@@ -92,15 +95,10 @@ class TrainedModel:
             batch, valid = frames[start : start + batch_size], None
             if detector:
                 batch, valid = detector.screened(batch)
+            sample = {FRAMES: batch} if valid is None else {FRAMES: batch, VALID: valid}
             for step, root in steps:
-                try:
-                    with running_from(root, keep=True):
-                        if valid is None:
-                            batch = step.apply(batch)
-                        else:
-                            batch, valid = step.apply_to_frames(batch, valid)
-                except UnfitError as error:
-                    raise LonghaulError(f"The model's {step.step} step: {error}.") from None
+                sample = _applied(step, root, sample)
+            batch, valid = sample[FRAMES], sample.get(VALID)
             if not shape and batch.shape[1:] != self.shapes[FRAMES]:
                 raise _misshapen(self.shapes[FRAMES], batch)
             kind = np.complex64 if batch.dtype.kind == "c" else np.float32
@@ -108,6 +106,66 @@ class TrainedModel:
             mask = None if valid is None else torch.from_numpy(valid)
             outputs.append(network.predict_batch(inputs, valid=mask))
         return tuple(torch.cat(pieces).numpy() for pieces in zip(*outputs, strict=True))
+
+    def stitcher(self, mask: ArrayLike | None = None, **infer: Any) -> LiveImage:
+        """An empty image, to which a scan's frames and positions are added as they come.
+
+        `mask` is nonzero at the detector's bad pixels. The rest are the settings under `infer`.
+        """
+        try:
+            settings = self.settings.INFER.model_validate(infer)
+        except ValidationError as error:
+            place, problem = explain(error, self.settings.INFER)
+            raise LonghaulError(f"stitcher: {dotted(place)} {problem}") from None
+        request = self.live_request(settings, torch.device("cpu"))
+        return self.live(replace(request, masked=None if mask is None else np.asarray(mask) != 0))
+
+    @property
+    def live(self) -> type[LiveImage]:
+        """The class of its `LiveImage`."""
+        if not (name := registry.model(self.settings.name).live):
+            raise LonghaulError(
+                f"The model {self.settings.name} does not stitch a scan. Use `snakemake infer_…`, "
+                "or predict() in a script."
+            )
+        kind: type[LiveImage] = import_object(name)
+        return kind
+
+    def live_request(self, settings: InferSettings, device: torch.device) -> LiveRequest[Any]:
+        """For a scan whose positions have the training's `axes`."""
+        try:
+            self.settings.check_inference(settings, dict(self.shapes))
+        except UnfitError as error:
+            raise LonghaulError(f"infer.{error}.") from None
+        origin = self.origin.model_dump(include={"axes", "raw_frame_shape"})
+        return LiveRequest(
+            model=self.settings,
+            settings=settings,
+            network=self.built().to(device),
+            device=device,
+            trained_on=self.origin,
+            origin=Origin(grid=(), **origin),
+            steps=[partial(_applied, *self._permitted(step)) for step in self.frame_steps],
+            measured=len(self.measured_steps),
+        )
+
+    @property
+    def measured_steps(self) -> tuple[FieldStep, ...]:
+        """The first of `frame_steps`, which give a frame as the training's probe would."""
+        steps, probes = self.frame_steps, self.origin.probes
+        if not probes:
+            return self.settings.measured_steps(steps) or ()
+        raw: Shape = self.origin.raw_frame_shape or probes[0].shape[1:]
+        shapes = [raw]
+        for step in steps:
+            shapes.append(step.shape_after(shapes[-1]))
+        # The file does not say where `reconstruct` stood. A user's step may not keep the counts.
+        places = [
+            n
+            for n, shape in enumerate(shapes)
+            if shape == probes[0].shape[1:] and not (n and isinstance(steps[n - 1], UserCode))
+        ]
+        return steps[: max(places, default=len(steps))]
 
     @property
     def frame_steps(self) -> tuple[FieldStep, ...]:
@@ -156,6 +214,18 @@ class TrainedModel:
                 "other results. Undo the edit, or accept it: allow_edited=True, or --allow-edited."
             )
         return settings.planned_as(found.reference, {}), found.root
+
+
+def _applied(step: FieldStep, root: Path | None, batch: Batch) -> Batch:
+    """Runs a step on a batch's frames, and on their valid pixels if it has those."""
+    try:
+        with running_from(root, keep=True) if isinstance(step, UserCode) else nullcontext():
+            if VALID not in batch:
+                return batch | {FRAMES: step.apply(batch[FRAMES])}
+            frames, valid = step.apply_to_frames(batch[FRAMES], batch[VALID])
+    except UnfitError as error:
+        raise LonghaulError(f"The model's {step.step} step: {error}.") from None
+    return batch | {FRAMES: frames, VALID: valid}
 
 
 def _misshapen(shape: tuple[int, ...], given: NDArray[Any]) -> LonghaulError:

@@ -20,6 +20,7 @@ COMMANDS = {
     "gc": "list unreferenced tasks and files in the store, and remove them if you agree",
     "init": "make a project in a folder of your own",
     "inspect": "list what a file, an archive or a folder holds, and how a config reads it",
+    "watch": "stitch a scan while it is being written, and show it on a local page",
     "onnx": "export a trained model as one ONNX file, for other software",
     "submit": "run a Snakemake command as a batch job, so that you can log out",
     "stop": "stop what was submitted; its jobs save first",

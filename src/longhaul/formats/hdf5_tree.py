@@ -15,7 +15,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import h5py
 import numpy as np
@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
 from longhaul.formats.limits import MAX_DEPTH, out_of_memory
+from longhaul.formats.signatures import hdf5_writer
 from longhaul.formats.spans import Span
 
 # The total on the path to one array. The HDF5 library allows 16.
@@ -173,7 +174,7 @@ def opened(span: Span, where: str) -> Iterator[Node]:
     # Opening a file object takes no file lock, and stops HDF5 from opening other files.
     with span.open() as stream:
         try:
-            with h5py.File(stream, "r") as file, ExitStack() as others:
+            with _file(span, stream) as file, ExitStack() as others:
                 yield Node(file, span, "/", where, others)
         except MemoryError:
             raise out_of_memory(where) from None
@@ -189,6 +190,13 @@ def opened(span: Span, where: str) -> Iterator[Node]:
             raise LonghaulError(
                 f"{where} is a damaged or cut-off HDF5 file ({error}). Get a whole copy."
             ) from None
+
+
+def _file(span: Span, stream: BinaryIO) -> h5py.File:
+    if span.may_grow and hdf5_writer(span) == "swmr":
+        # SWMR needs a path. A lock could make the writer fail when it next opens the file.
+        return h5py.File(span.path, "r", swmr=True, locking=False)
+    return h5py.File(stream, "r")
 
 
 def links_in(root: Node) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def format_of(span: Span) -> Format:
         return kind
     if (head.startswith(MATLAB, 124) and 0 not in head[:4]) or MATLAB_4.match(head):
         return "MATLAB"
-    if _has_hdf5(span, head):
+    if _superblock_at(span, head) is not None:
         return "HDF5"
     return "text" if head and is_text(head) else "unknown"
 
@@ -46,17 +46,28 @@ def format_of(span: Span) -> Format:
 def is_hdf5(span: Span) -> bool:
     """Return whether the file is HDF5, which includes MATLAB 7.3."""
     head = span.head(HEAD_BYTES)
-    return not _by_start(head) and _has_hdf5(span, head)
+    return not _by_start(head) and _superblock_at(span, head) is not None
+
+
+def hdf5_writer(span: Span) -> Literal["swmr", "exclusive"] | None:
+    """Return how a writer has an HDF5 file open, or had when it died. This takes no lock."""
+    at = _superblock_at(span, span.head(HEAD_BYTES))
+    superblock = b"" if at is None else span.head(21, at)
+    if len(superblock) < 21:
+        return None
+    # The file consistency flags, whose place depends on the superblock's version.
+    flags = superblock[20 if superblock[8] < 2 else 11]
+    return "swmr" if flags & 4 else "exclusive" if flags & 1 else None
 
 
 def _by_start(head: bytes) -> Format | None:
     return next((kind for kind, start in _STARTS.items() if re.match(start, head, re.S)), None)
 
 
-def _has_hdf5(span: Span, head: bytes) -> bool:
-    """Look for the signature at 0, and after a user block, whose size is any power of two."""
+def _superblock_at(span: Span, head: bytes) -> int | None:
+    """Look for HDF5's signature at 0, and after a user block, whose size is any power of two."""
     powers = range(SMALLEST_USER_BLOCK.bit_length() - 1, span.length().bit_length())
-    offsets = [0, *(2**power for power in powers)]
-    if any(head.startswith(HDF5, offset) for offset in offsets):
-        return True
-    return any(span.head(len(HDF5), at) == HDF5 for at in offsets if at >= HEAD_BYTES)
+    for at in (0, *(2**power for power in powers)):
+        if head.startswith(HDF5, at) or (at >= HEAD_BYTES and span.head(len(HDF5), at) == HDF5):
+            return at
+    return None

@@ -20,6 +20,8 @@ class Span:
     offset: int = 0
     size: int | None = None  # None for a whole file
     links: Linking | None = field(default=None, compare=False, repr=False)
+    # Whether it may be read while it is being written. Otherwise a short file is a damaged one.
+    may_grow: bool = field(default=False, compare=False)
 
     def length(self) -> int:
         return self.path.stat().st_size if self.size is None else self.size

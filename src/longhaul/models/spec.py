@@ -31,6 +31,8 @@ class ModelSpec:
     outputs: tuple[str, ...] = ("output",)
     # export(network, shapes) returns a `Graph`. By default, `predict_batch` is exported.
     export: str | None = None
+    # live(request) returns a `LiveImage`, if the model stitches a scan. `longhaul watch` needs it.
+    live: str | None = None
 
     # Any dataset may use these, whichever model trains on it.
     steps: tuple[type[Step], ...] = ()

@@ -153,12 +153,7 @@ class Samples:
             return None
         scan = self._scan
         positions = scan.positions if scan else self._read_field(POSITIONS, 0, self.count)
-        rows, columns = np.ptp(positions, axis=0)
-        if (self.count > 1 and max(rows, columns) < 1) or rows * columns > MAX_SCAN_PIXELS:
-            raise LonghaulError(
-                f"{self._where}.{POSITIONS} span {rows:g} × {columns:g}, which cannot be a scan "
-                "in pixels. Check the field's `unit`, and the dataset's geometry."
-            )
+        require_scan_extent(positions, f"{self._where}.{POSITIONS}")
         return positions
 
     def _stored(self, name: str, start: int, stop: int) -> NDArray[Any]:
@@ -220,6 +215,15 @@ class Samples:
                 f"height, width), but they come as a grid of {grid}. Name an array of positions."
             )
         return grid
+
+
+def require_scan_extent(positions: NDArray[np.float64], where: str) -> None:
+    rows, columns = np.ptp(positions, axis=0)
+    if (len(positions) > 1 and max(rows, columns) < 1) or rows * columns > MAX_SCAN_PIXELS:
+        raise LonghaulError(
+            f"{where} span {rows:g} × {columns:g}, which cannot be a scan in pixels. Check the "
+            "field's `unit`, and the dataset's geometry."
+        )
 
 
 def validity_fields(valid: NDArray[np.bool_]) -> Batch:

@@ -21,6 +21,11 @@ SAMPLED_RUNS, RUN_FRAMES, SAMPLED_BYTES = 64, 4, 2**24
 FRAMES_CHECKED = 4
 
 
+def frames_sampled(frame_bytes: int) -> int:
+    """The number of frames from which a detector's defects are estimated."""
+    return min(max(SAMPLED_BYTES // frame_bytes, 2 * MIN_FRAMES), SAMPLED_RUNS * RUN_FRAMES)
+
+
 @dataclass(frozen=True)
 class ScreenedScan:
     stored_frames: Callable[[int, int], NDArray[Any]]  # from start to stop
@@ -34,9 +39,9 @@ class ScreenedScan:
     @cached_property
     def detector(self) -> Detector:
         count = len(self.stored_positions)
-        max_runs = max(SAMPLED_BYTES // self.frame_bytes, 2 * MIN_FRAMES) // RUN_FRAMES
+        max_runs = frames_sampled(self.frame_bytes) // RUN_FRAMES
         runs = np.random.default_rng(count).permutation(-(-count // RUN_FRAMES))
-        starts = (np.sort(runs[: min(max_runs, SAMPLED_RUNS)]) * RUN_FRAMES).tolist()
+        starts = (np.sort(runs[:max_runs]) * RUN_FRAMES).tolist()
         frames = [
             apply_masks(
                 self.stored_frames(at, min(at + RUN_FRAMES, count)), self._per_frame_masks, at

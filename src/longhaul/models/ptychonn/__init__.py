@@ -11,6 +11,7 @@ MODEL = ModelSpec(
     settings=PtychoNNSettings,
     build="longhaul.models.ptychonn.network:build",
     infer="longhaul.models.ptychonn.inference:infer",
+    live="longhaul.models.ptychonn.live:LiveScan",
     outputs=("amplitude", "phase"),
     steps=(Patches, Reconstruct, Synthesise),
     simulations=(SimulatedScan,),

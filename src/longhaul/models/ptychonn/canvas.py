@@ -47,6 +47,17 @@ class Canvas:
         (top, left), (bottom, right) = corners.min(axis=0), corners.max(axis=0) + size
         return cls((int(top), int(left)), (int(bottom - top), int(right - left)))
 
+    def joined(self, other: "Canvas") -> "Canvas":
+        """Returns the smallest canvas that holds both."""
+        top, left = np.minimum(self.origin, other.origin).tolist()
+        bottom, right = np.maximum(self.end, other.end).tolist()
+        return Canvas((top, left), (bottom - top, right - left))
+
+    @property
+    def end(self) -> NDArray[np.int64]:
+        """The position just past its last pixel."""
+        return np.asarray(np.add(self.origin, self.shape))
+
     def windows(self, positions: NDArray[np.float64], size: Size) -> list[tuple[slice, slice]]:
         corners = _corners(positions, size) - self.origin
         return [(slice(r, r + size[0]), slice(c, c + size[1])) for r, c in corners.tolist()]
@@ -63,16 +74,14 @@ class Canvas:
         return mask
 
     def take(self, image: NDArray[Any], source_canvas: "Canvas", fill: float = 0) -> NDArray[Any]:
-        """Copies an image from `source_canvas` onto this one, with `fill` where they do not
-        overlap."""
-        taken = np.full(self.shape, fill, image.dtype)
+        """Copies images (…, rows, columns) from `source_canvas` onto this one, with `fill` where
+        they do not overlap."""
+        taken = np.full((*image.shape[:-2], *self.shape), fill, image.dtype)
         low = np.maximum(self.origin, source_canvas.origin)
-        high = np.minimum(
-            np.add(self.origin, self.shape), np.add(source_canvas.origin, source_canvas.shape)
+        high = np.maximum(np.minimum(self.end, source_canvas.end), low)
+        here, there = (
+            (..., *map(slice, low - each.origin, high - each.origin))
+            for each in (self, source_canvas)
         )
-        high = np.maximum(high, low)
-        here = tuple(map(slice, low - self.origin, high - self.origin))
-        taken[here] = image[
-            tuple(map(slice, low - source_canvas.origin, high - source_canvas.origin))
-        ]
+        taken[here] = image[there]
         return taken

@@ -1,5 +1,7 @@
 """Stitches the frames' patches into one image of the scan."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,6 +11,9 @@ from scipy import ndimage
 
 from longhaul.models.ptychonn.angles import Mask, integrated, is_concentrated, unwrapped, wrapped
 from longhaul.models.ptychonn.canvas import Canvas, Size, central
+
+# A canvas that is too small gains this part of its size, on each side where it is.
+GROWTH_DIVISOR = 4
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,12 @@ class Stitcher:
         terms[:, 3, :, :-1] = units[:, :, 1:] * units[:, :, :-1].conj()
         for each, window in zip(terms, self.canvas.windows(positions, self._size), strict=True):
             self.sums[:, *window] += each
+
+    def on(self, canvas: Canvas) -> "Stitcher":
+        """Returns a copy on another canvas, which may be smaller or larger."""
+        copy = Stitcher(Canvas(canvas.origin, (0, 0)), self._size)
+        copy.canvas, copy.sums = canvas, canvas.take(self.sums, self.canvas)
+        return copy
 
     def averaged(self) -> Picture:
         """Averages the patches. It is less noisy than `integrated`, if their phases agree."""
@@ -103,3 +114,66 @@ def _ramp_in(phase: NDArray[Any], islands: NDArray[Any]) -> NDArray[np.float64]:
     places = np.stack([_minus_region_means(grid[axis], islands) for axis in (0, 1)], axis=-1)
     slopes = np.linalg.lstsq(places[islands > 0], phase[islands > 0], rcond=None)[0]
     return np.asarray(places @ slopes)
+
+
+class GrowingStitcher:
+    """A `Stitcher` for a scan whose extent is not known yet. Its sums are the same, bit for bit."""
+
+    def __init__(self, size: Size, start: Stitcher | None = None) -> None:
+        self._size, self._stitcher = size, start or Stitcher(Canvas((0, 0), (0, 0)), size)
+        # The part of the stitcher's canvas that has patches.
+        self.canvas = start.canvas if start else None
+        self._journal: list[tuple[Canvas, NDArray[np.complex64]]] | None = None
+
+    def canvas_with(self, positions: NDArray[Any]) -> Canvas:
+        added = Canvas.around(positions, self._size)
+        return self.canvas.joined(added) if self.canvas else added
+
+    def add(self, amplitude: NDArray[Any], phase: NDArray[Any], positions: NDArray[Any]) -> None:
+        if not len(positions):
+            return
+        self._make_room(positions)
+        if self._journal is not None:
+            places = (Canvas.around(each[np.newaxis], self._size) for each in positions)
+            self._journal += [(place, self._view(place).copy()) for place in places]
+        self._stitcher.add(amplitude, phase, positions)
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Undoes what is added within the block."""
+        canvas, self._journal = self.canvas, []
+        try:
+            yield
+        finally:
+            for place, sums in reversed(self._journal):
+                self._view(place)[...] = sums
+            self.canvas, self._journal = canvas, None
+
+    def on(self, canvas: Canvas) -> Stitcher:
+        return self._stitcher.on(canvas)
+
+    def thumbnail(self, step: int) -> Picture:
+        """Averages the patches at every `step`th pixel. The phase is wrapped around its mean."""
+        assert self.canvas
+        totals, units = self._view(self.canvas)[:2, ::step, ::step].copy()
+        counts = np.where(totals.imag > 0, totals.imag, np.float32(np.nan))
+        mean = np.angle(units.sum())
+        return Picture(
+            totals.real / counts, np.angle(units * np.exp(-1j * mean)) + mean + 0 * counts
+        )
+
+    def _view(self, place: Canvas) -> NDArray[np.complex64]:
+        origin = self._stitcher.canvas.origin
+        window = map(slice, np.subtract(place.origin, origin), place.end - origin)
+        return self._stitcher.sums[:, *window]
+
+    def _make_room(self, positions: NDArray[Any]) -> None:
+        self.canvas = needed = self.canvas_with(positions)
+        room = self._stitcher.canvas
+        if room.joined(needed) == room:
+            return
+        room = room.joined(needed) if all(room.shape) else needed
+        before, margin = self._stitcher.canvas, np.array(needed.shape) // GROWTH_DIVISOR
+        top, left = (room.origin - margin * np.less(needed.origin, before.origin)).tolist()
+        bottom, right = (room.end + margin * (needed.end > before.end)).tolist()
+        self._stitcher = self._stitcher.on(Canvas((top, left), (bottom - top, right - left)))

@@ -1,0 +1,1 @@
+"""Images a scan while it is being written: `longhaul watch`."""

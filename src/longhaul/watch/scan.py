@@ -1,0 +1,187 @@
+"""A growing scan: pairs its frames with their positions, and decides when it has ended."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longhaul.errors import LonghaulError
+from longhaul.prepare.fields import ArrayField
+from longhaul.prepare.masks import DetectorMask, masks_of
+from longhaul.prepare.samples import FRAMES, POSITIONS, require_scan_extent
+from longhaul.prepare.screening import ScreenedScan
+from longhaul.prepare.stacks import Stack
+from longhaul.schema import checksum
+from longhaul.store.digests import signature
+from longhaul.watch.files import NotWrittenError, ScanFiles
+from longhaul.watch.folder_frames import FolderFrames
+from longhaul.watch.frames import GrowingFrames
+from longhaul.watch.hdf5_frames import Hdf5Frames
+from longhaul.watch.positions import GrowingPositions
+from longhaul.watch.settings import ScanSettings
+
+# Files' times come from another clock, so even an old scan is observed for this long.
+MIN_QUIET_S = 1.0
+
+
+class GrowingScan:
+    def __init__(self, settings: ScanSettings, count: int | None, timeout_s: float) -> None:
+        """It ends after `count` frames if that is given, and at the latest after `timeout_s`
+        without a change."""
+        self._settings, self._wanted, self._timeout_s = settings, count, timeout_s
+        self._files = ScanFiles.of(settings.paths)
+        self.frames: GrowingFrames = self._open_frames()
+        self.positions = GrowingPositions(
+            settings.positions, self._files, were_lengths=settings.were_lengths
+        )
+        # What holds the scan up. It may be a file half-written, or a wrong setting.
+        self.problem: LonghaulError | None = None
+        self._activity: list[Any] = []
+        self._ends_at_s = 0.0
+
+    @property
+    def count(self) -> int:
+        """The number of frames that are written, and have a position."""
+        return min(self.frames.count, len(self.positions.values), self._wanted or self.frames.count)
+
+    @property
+    def total(self) -> int | None:
+        return self._wanted or self.frames.announced
+
+    @property
+    def first(self) -> Stack:
+        assert self.frames.first
+        return self.frames.first
+
+    @cached_property
+    def masks(self) -> list[DetectorMask]:
+        masks = masks_of(self._settings.frames, self.first, self._files, FRAMES)
+        if not all(mask.is_one_image for mask in masks):
+            raise LonghaulError(
+                "The scan has a mask for each frame, which can be read only once it is complete. "
+                "Give one mask with --mask, or use `snakemake infer_…`."
+            )
+        return masks
+
+    @property
+    def saturation(self) -> float | None:
+        return self.first.scan.saturation if self.first.scan else None
+
+    def screened(self, count: int) -> ScreenedScan:
+        """The first `count` frames of a scan that has ended, as a dataset would have them."""
+
+        def stored(start: int, stop: int) -> NDArray[Any]:
+            frames = self.frames.read(start, stop)
+            # Reading on from a frame that was left out raises its error.
+            rest = start + len(frames)
+            return frames if rest == stop else np.concatenate([frames, stored(rest, stop)])
+
+        array, positions = self.first.array, self.positions.values[:count]
+        size = math.prod(shape := array.shape[-2:]) * array.dtype.itemsize
+        found = ScreenedScan(stored, positions, shape, size, self.masks, self.saturation, POSITIONS)
+        require_scan_extent(found.positions, POSITIONS)
+        return found
+
+    def identity_now(self) -> str:
+        """The `identity` of a scan that has not been polled."""
+        self._attempt(lambda: self.frames.poll(is_last=True))
+        return self.identity()
+
+    def identity(self) -> str:
+        """A checksum that changes whenever one of the scan's files does."""
+        others = [signature(path) for path in self._settings.paths.values() if path.is_file()]
+        return checksum([self.frames.identity(), others, self._wanted])
+
+    def fingerprint(self, count: int) -> str | None:
+        """Recognises the first `count` frames, however the files have grown. None if unreadable."""
+        ends = [self.read(at, at + 1) for at in (0, count - 1)]
+        arrays = [end[0] for end in ends if end] + [mask.bad() for mask in self.masks]
+        content = b"".join(each.tobytes() for each in (*arrays, self.positions.values[:count]))
+        return hashlib.sha256(content).hexdigest() if all(ends) else None
+
+    def poll(self) -> None:
+        self.problem = None
+        if isinstance(self.frames, Hdf5Frames) and self._settings.paths[FRAMES].is_dir():
+            self.frames = self._open_frames()  # It was not there before.
+        self._attempt(self.frames.poll)
+        if self.frames.first and len(self.positions.values) < self.frames.count:
+            self._attempt(lambda: self.positions.poll(self.first))
+        self._note_activity()
+
+    def read(self, start: int, stop: int) -> tuple[NDArray[Any], NDArray[np.float64]] | None:
+        """Returns the next frames and their positions, or None if they cannot be read yet."""
+        frames = self._attempt(lambda: self.frames.read(start, stop))
+        if frames is None:
+            return None
+        return frames, self.positions.values[start : start + len(frames)]
+
+    def has_ended(self, done: int) -> bool:
+        """Whether to stop waiting, now that `done` frames have been read."""
+        if self.total and done >= self.total:
+            return True
+        if self.frames.has_ended and done >= self.frames.count:
+            return True
+        has_begun = self.frames.count or not isinstance(self.problem, NotWrittenError | None)
+        is_read = done >= self.count or self.problem is not None
+        return bool(has_begun and is_read and time.monotonic() >= self._ends_at_s)
+
+    def finish(self, done: int) -> int:
+        """Returns the scan's final number of frames. Raises if it broke off, or is unreadable."""
+        self.problem, frames = None, self.frames
+        self._attempt(lambda: frames.poll(is_last=True))
+        if not frames.first:
+            raise self.problem or LonghaulError("The scan has no frames.")
+        if self._wanted and done >= self._wanted:
+            return self._wanted
+        self.positions.finish(self.first)
+        count, placed = frames.count, len(self.positions.values)
+        # As in a finished file, frames that were never written are blank.
+        count += frames.unwritten * (placed == count + frames.unwritten)
+        if self._wanted and min(count, placed) >= self._wanted:
+            return self._wanted
+        is_announced = count == placed == frames.announced
+        if not self._wanted and (is_announced or (count == placed and not self._is_short(count))):
+            return count
+        raise LonghaulError(
+            f"The scan has stopped at {count:,}{f' of {self.total:,}' if self.total else ''} "
+            f"frames, with {placed:,} positions.{f' {self.problem}' if self.problem else ''} If it "
+            f"goes on, repeat the command. To end it here, add --count {min(done, self.count)}."
+        )
+
+    def _open_frames(self) -> GrowingFrames:
+        field = self._settings.frames
+        if self._settings.paths[FRAMES].is_dir():
+            return FolderFrames(field, self._files)
+        return Hdf5Frames(ArrayField(file=FRAMES, array=field.array), self._files)
+
+    def _is_short(self, count: int) -> bool:
+        return self.problem is not None or count < (self.frames.announced or 0)
+
+    def _attempt(self, work: Callable[[], Any]) -> Any:
+        try:
+            return work()
+        except LonghaulError as error:
+            self.problem = self.problem or error
+        except FileNotFoundError as error:
+            self.problem = self.problem or NotWrittenError(f"{error.filename} is not there.")
+        return None
+
+    def _note_activity(self) -> None:
+        """A scan is active while its counts, or the files that are being written, change."""
+        paths, changed_s = self._settings.paths, []
+        for path in filter(None, (paths[FRAMES], paths[POSITIONS], self.frames.newest)):
+            with suppress(OSError):
+                changed_s.append(path.stat().st_ctime)
+        activity = [self.frames.count, len(self.positions.values), changed_s]
+        if activity != self._activity:
+            quiet_s = (
+                max(time.time() - max(changed_s), 0) if changed_s and not self._activity else 0
+            )
+            left_s = max(self._timeout_s - quiet_s, min(self._timeout_s, MIN_QUIET_S))
+            self._activity, self._ends_at_s = activity, time.monotonic() + left_s
