@@ -31,7 +31,8 @@ gpu-check: .venv/installed
 	$(BIN)/python -m benchmarks.gpu_check
 
 BENCHMARKS := time_to_match networks precision busy fast_preset waiting dry_run large_store scaling \
-	solvers crystal_solving resize upsample latency checkpoints shards loader preload loader_peers resume
+	solvers crystal_solving resize upsample latency checkpoints shards loader preload loader_peers resume \
+	watch
 
 # ONLY="networks loader" picks some. One that misses its target does not stop the others.
 bench: .venv/installed-dev

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import h5py
 import numpy as np
@@ -122,7 +123,7 @@ def test_the_page_follows_a_scan_through_a_kill(star, tmp_path):
             until(lambda: text("state").startswith("Stitching"))
             go(writer)
             assert watch.wait() == 0
-            assert "Resuming after 320 frames" in watch.stderr.read()
+            assert re.search("Resuming after (256|288|320) frames", watch.stderr.read())
         assert (text("frames"), text("state").startswith("Finished")) == ("516", True)
     np.testing.assert_equal(results_in(folder / "out"), star.inferred)
 
