@@ -9,9 +9,13 @@ from typing import Any
 import longhaul
 from longhaul.cluster import request
 from longhaul.config.resources import Resources
+from longhaul.errors import LonghaulError
 from longhaul.plan.invocation import Invocation
 from longhaul.store.description import Description, read_description
 from longhaul.workflow.adapter import Snakemake, with_signature
+
+# The files in envs/ for jobs that may use a GPU. The first is the default.
+GPU_ENVS = ("cuda", "cuda12", "rocm")
 
 
 class JobOptions:
@@ -20,6 +24,13 @@ class JobOptions:
     def __init__(self, snakemake: Snakemake, invocation: Invocation) -> None:
         self._snakemake, self._invocation = snakemake, invocation
         self._workflow = snakemake.rules_folder.parent
+        # It is one value for the whole site, so it has no job to be evaluated for.
+        gpu_env = snakemake.resource("gpu_env", lambda _: {}, GPU_ENVS[0])
+        self._gpu_env = gpu_env(None, input=None, attempt=1, threads=1, rulename="", async_run=None)
+        if self._gpu_env not in GPU_ENVS:
+            raise LonghaulError(
+                f"default-resources has gpu_env={self._gpu_env}. Use one of {', '.join(GPU_ENVS)}."
+            )
         self._resources = cache(self._resources_of)
         snakemake.replace_slurm_executor(self._workflow / "scripts" / "executor.py")
         # A plain dry run shows only each job's message, and all else is slow to work out.
@@ -78,9 +89,15 @@ class JobOptions:
     def environment(self, wildcards: Any) -> str:
         """The conda environment's file."""
         job = self._task(wildcards.task) if hasattr(wildcards, "task") else None
-        path = self._workflow / "envs" / f"{job.schedule['environment'] if job else 'cpu'}.yaml"
+        name = self._gpu_env if job and job.schedule["environment"] == "cuda" else "cpu"
+        path = self._workflow / "envs" / f"{name}.yaml"
         # Snakemake fills wildcards into the path.
         return str(path).replace("{", "{{").replace("}", "}}")
+
+    @property
+    def descriptions(self) -> list[Description]:
+        """In the order in which they were planned."""
+        return list(self._invocation.jobs.values())
 
     def _resources_of(self, task: str) -> Resources:
         job = self._task(task)

@@ -1,0 +1,34 @@
+# As cuda.yaml, with CUDA 12.8: driver 525 or later, and Volta (V100) or a later GPU.
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - charset-normalizer>=3.4,<4
+  - fsspec>=2026.9
+  - h5py>=3.16,<4
+  - hdf5plugin>=5
+  - jinja2=3.1
+  - matplotlib-base>=3.9,<4
+  - numpy>=2.4.5,<3
+  - pandas>=2.3.3,<4
+  - pillow>=11
+  - pooch>=1.9,<2
+  - psutil>=6
+  - pydantic>=2.11,<3
+  - pyyaml>=6.0.3,<7
+  - requests>=2.32.3,<3
+  - safetensors>=0.4.3
+  - scikit-image>=0.24,<1
+  - scipy>=1.15,<2
+  - threadpoolctl>=3.5,<4
+  - tifffile>=2024.8.30
+  - tqdm>=4.66,<5
+  - urllib3>=2.6,<3
+  - zstandard>=0.23
+  - pip
+  - pip:
+      # The last release whose default build is for CUDA 12.
+      - torch==2.10.0
+      # From conda-forge, torchmetrics would bring a CPU build of torch.
+      - torchmetrics==1.9.0
+      - tensorboard>=2.18,<3
