@@ -24,11 +24,18 @@ from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.settings import DeploymentMethod
 
 from longhaul import slurm
+from longhaul.cluster import setup
 from longhaul.cluster.monitor import OUTPUT_SUFFIX, SCRIPT_SUFFIX, JobMonitor
-from longhaul.cluster.request import batch_script, for_sbatch, rank_layout
+from longhaul.cluster.request import (
+    DEFAULTS,
+    batch_script,
+    for_sbatch,
+    is_stated_otherwise,
+    rank_layout,
+)
 from longhaul.errors import LonghaulError
 from longhaul.stages.logs import title_of
-from longhaul.store.description import ERROR_SUFFIX, read_description
+from longhaul.store.description import ERROR_SUFFIX, Description, read_description
 
 # Poll SLURM soon after a change, and then back off.
 SHORTEST_WAIT_S, LONGEST_WAIT_S, WAIT_FRACTION = 1.0, 30.0, 0.1
@@ -49,6 +56,15 @@ class Executor(plugin.Executor):  # type: ignore[misc]
         site = {name: os.environ[name] for name in slurm.SITE_VARIABLES if name in os.environ}
         super().__init__(workflow, logger)
         os.environ.update(site)
+        self.guess_nothing()
+
+    def guess_nothing(self) -> None:
+        """Name no account or partition that the user has not, for users' own rules either.
+
+        The plugin would take the last job's account and the default partition. As options they
+        override SBATCH_ACCOUNT and SBATCH_PARTITION, and a site that routes by QOS refuses them.
+        """
+        self._fallback_account_arg = self._fallback_partition = ""
 
     def run_jobs(self, jobs: list[Any]) -> None:
         super().run_jobs([job for job in jobs if not _is_ours(job)])
@@ -118,22 +134,33 @@ class Executor(plugin.Executor):  # type: ignore[misc]
 
     def _sbatch(self, job: Any, name: str) -> str:
         path = Path(job.params.description)
-        task, requested = read_description(path), dict(job.resources.items())
-        resources = _Resources(for_sbatch(task.stage, requested, os.cpu_count() or 1))
-        # If a profile sets cpus_per_task below 0, the plugin requests no number of CPUs.
-        layout, threads = rank_layout(task.stage, requested), max(resources["cpus_per_task"], 1)
+        task = read_description(path)
+        resources = self.resources_of(job, task)
+        layout, threads = rank_layout(task.stage, dict(job.resources.items())), _threads(resources)
         options = [path, "--log", job.log[0], "--threads", threads * layout.ranks // layout.nodes]
-        options += [*layout.options.split(), "--batch", resources["runtime"]]
-        setup = [*self._site_setup(job), *task.schedule["resources"].get("setup", ())]
+        options += [*layout.options.split(), "--batch", job.resources.runtime]
         command = f"{job.params.command} {shlex.join(map(str, options))}"
-        script = path.with_suffix(SCRIPT_SUFFIX)
-        # The setup goes in a private file, since it may export a token and SLURM stores the script.
-        lines = path.with_suffix(".setup")
-        lines.touch(0o600)
-        lines.write_bytes(os.fsencode("\n".join([*setup, ""])))
-        script.write_bytes(os.fsencode(batch_script(setup, lines, threads, command)))
+        lines, script = self.setup_of(job, task), path.with_suffix(SCRIPT_SUFFIX)
+        setup_file = path.with_suffix(setup.LINES_SUFFIX)
+        setup.write_lines(lines, setup_file)
+        script.write_bytes(os.fsencode(batch_script(lines, setup_file, threads, command)))
+        words = self.options_for(job, name, resources)
+        return slurm.submitted_id(slurm.run_command("sbatch", *words, os.path.abspath(script)))
 
-        request = SimpleNamespace(resources=resources, threads=threads, name=job.name)
+    def resources_of(self, job: Any, task: Description) -> _Resources:
+        resources = for_sbatch(task.stage, dict(job.resources.items()), os.cpu_count() or 1)
+        settings = self.workflow.resource_settings
+        given = {*task.schedule["resources"], *settings.overwrite_resources.get(job.name, ())}
+        # Snakemake's own guess at memory has no `raw` text.
+        given |= {name for name, each in settings.default_resources.items() if each.raw is not None}
+        extra = str(resources.get("slurm_extra") or "").split()
+        unwanted = {name for name in DEFAULTS.keys() - given if is_stated_otherwise(name, extra)}
+        return _Resources({name: each for name, each in resources.items() if name not in unwanted})
+
+    def options_for(self, job: Any, name: str, resources: _Resources) -> list[str]:
+        """All that sbatch is given before the script. `longhaul doctor` tries the same."""
+        path = Path(job.params.description)
+        request = SimpleNamespace(resources=resources, threads=_threads(resources), name=job.name)
         settings = self.workflow.executor_settings
         try:
             validate_slurm_extra(request)
@@ -141,28 +168,38 @@ class Executor(plugin.Executor):  # type: ignore[misc]
                 "run_uuid": name,
                 "slurm_logfile": path.with_suffix(OUTPUT_SUFFIX),
                 "comment_str": f"rule_{job.name}_{path.stem}",
-                "account": next(self.get_account_arg(request)) if resources.slurm_account else "",
+                "account": next(self.get_account_arg(request)),
                 "partition": self.get_partition_arg(request),
                 "workdir": os.getcwd(),
             }
-            call = get_submit_command(request, params, settings, self._failed_nodes)
-            sbatch, *words = shlex.split(call)
+            _, *words = shlex.split(
+                get_submit_command(request, params, settings, self._failed_nodes)
+            )
         except (WorkflowError, ValueError) as error:
             raise slurm.CommandError(" ".join(str(error).split()).rstrip(".")) from None
+        ours = [] if "SBATCH_NO_REQUEUE" in os.environ else ["--requeue"]
         # With singleton, if two commands submit the same task at once, only one job runs at a time.
-        ours = ["--requeue", "--open-mode=append", "--dependency=singleton"]
+        ours += ["--open-mode=append", "--dependency=singleton"]
         # The plugin would refuse a model such as v100-32.
         ours += [f"--gres={resources.gres}"] if resources.gres else []
-        return slurm.submitted_id(slurm.run_command(sbatch, *ours, *words, os.path.abspath(script)))
+        return [*ours, *words]
 
-    def _site_setup(self, job: Any) -> list[str]:
-        """The shell lines that Snakemake would run before the job's command."""
-        lines = [self.workflow.remote_execution_settings.precommand]
+    def setup_of(self, job: Any, task: Description) -> list[str]:
+        """The shell lines that Snakemake would run before the job's command, then the config's."""
+        lines = [self.workflow.remote_execution_settings.precommand, self.activation_of(job)]
+        return [line for line in (*lines, *task.schedule["resources"].get("setup", ())) if line]
+
+    def activation_of(self, job: Any) -> str | None:
         methods = self.workflow.deployment_settings.deployment_method
-        if DeploymentMethod.CONDA in methods and job.conda_env:
-            activate = Path(self.workflow.conda_base_path, "bin", "activate")
-            lines.append(shlex.join(["source", str(activate), job.conda_env.address]))
-        return [line for line in lines if line]
+        if DeploymentMethod.CONDA not in methods or not job.conda_env:
+            return None
+        activate = Path(self.workflow.conda_base_path, "bin", "activate")
+        return shlex.join(["source", str(activate), job.conda_env.address])
+
+
+def _threads(resources: _Resources) -> int:
+    """If a profile sets cpus_per_task below 0, the plugin requests no number of CPUs."""
+    return int(max(resources["cpus_per_task"], 1))
 
 
 def _is_ours(job: Any) -> bool:

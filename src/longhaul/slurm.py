@@ -136,7 +136,16 @@ def submitted_id(reply: str) -> str:
     return str(found[-1])
 
 
+def will_run(*options: str) -> str:
+    """Submit nothing, and return sbatch's estimate of when and where the job would start."""
+    return " ".join(_run("sbatch", "--test-only", *options).stderr.split())
+
+
 def run_command(*command: str) -> str:
+    return _run(*command).stdout
+
+
+def _run(*command: str) -> subprocess.CompletedProcess[str]:
     try:
         done = subprocess.run(
             command,
@@ -157,7 +166,7 @@ def run_command(*command: str) -> str:
         raise NotInstalledError(f"{command[0]} finds no slurm.conf")
     if done.returncode:
         raise CommandError(" ".join(done.stderr.split()))
-    return done.stdout
+    return done
 
 
 def queued_in(reply: str) -> list[SlurmJob]:

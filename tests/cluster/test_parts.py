@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longhaul import slurm
+from longhaul.cluster import setup
 from longhaul.cluster.request import batch_script, container_command, for_sbatch
 from longhaul.config.load import load_config
 from longhaul.config.resources import Resources, SiteResources
@@ -66,6 +67,29 @@ def test_an_image_runs_under_apptainer_with_the_store_bound(tmp_path):
     assert f"--bind={tmp_path}" in command
 
 
+@pytest.mark.parametrize(
+    ("variables", "drivers", "options"),
+    [
+        ("", "NVIDIA", set()),
+        ("CUDA", "NVIDIA", {"--nv"}),
+        ("ROCR", "AMD", {"--rocm"}),
+        ("CUDA ROCR", "AMD", {"--rocm"}),
+        ("CUDA ROCR", "AMD NVIDIA", {"--nv"}),
+    ],
+)
+def test_an_image_is_given_the_nodes_kind_of_gpu(
+    tmp_path, monkeypatch, variables, drivers, options
+):
+    for name in ("CUDA", "ROCR"):
+        monkeypatch.delenv(f"{name}_VISIBLE_DEVICES", raising=False)
+    for name in variables.split():
+        monkeypatch.setenv(f"{name}_VISIBLE_DEVICES", "0")
+    for name in ("AMD", "NVIDIA"):
+        device = tmp_path if name in drivers else tmp_path / "absent"
+        monkeypatch.setattr(f"longhaul.cluster.request.{name}_DRIVER", device)
+    assert {"--nv", "--rocm"} & {*container_command(Resources(container="a.sif"), ".")} == options
+
+
 def test_a_setup_line_that_fails_stops_the_job(tmp_path):
     (tmp_path / "setup").write_text("echo one\nfalse\necho more\n")
     script = batch_script(["echo one", "false"], tmp_path / "setup", 1, "echo two")
@@ -118,3 +142,15 @@ def test_a_lease_passes_on_once_slurm_has_ended_its_owners_job(cluster, tmp_path
         cluster.run("scancel", job)
         wait_for(lambda: holder_from("longhaul") is None, 30)
         assert holder_from("a cluster with ids of its own")
+
+
+def test_a_clusters_modules_do_not_stop_a_machine_that_has_none(tmp_path):
+    lines = ["module load cuda/12.6", "export AFTER=yes"]
+    setup.write_lines(lines, tmp_path / "setup")
+    script = "\n".join([*setup.sourcing(lines, tmp_path / "setup"), 'echo "$AFTER $PATH"'])
+    # Like Debian's, this profile replaces PATH.
+    (tmp_path / "profile").write_text("PATH=/elsewhere")
+    script = script.replace("/etc/profile", str(tmp_path / "profile"))
+    done = subprocess.run(["bash", "-c", script], capture_output=True, env={"PATH": "/bin"})
+    assert done.stdout == b"yes /bin\n"
+    assert b"skipped 'module load cuda/12.6'" in done.stderr

@@ -14,7 +14,8 @@ echo $!
 
 
 def test_a_job_gets_its_resources_and_runs_as_it_was_planned(tmp_path):
-    first = {"name": "a", "command": "echo 1 > n", "resources": {"mem_mb": 123}}
+    resources = {"mem_mb": 123, "setup": "export N=1"}
+    first = {"name": "a", "command": "echo $N > n", "resources": resources}
     second = {"name": "b", "command": "cp {stages.a}/n m", "success": [{"sh": "test -s m"}]}
     project = Project.create(tmp_path, {"experiments": {"e": {"run": [first, second]}}})
     (tmp_path / "submit").write_text(SUBMIT)

@@ -19,6 +19,7 @@ from pathlib import Path
 from longhaul import durable, slurm
 from longhaul.cluster import submitted
 from longhaul.cluster.clock import TIME, Clock
+from longhaul.cluster.request import is_stated_otherwise
 from longhaul.config.load import load_config
 from longhaul.errors import LonghaulError
 from longhaul.store.allocations import IDLE_LIMIT
@@ -54,6 +55,9 @@ def submit(arguments: Sequence[str], sbatch_options: Sequence[str]) -> tuple[str
         "job-name": _job_name(folder),
         "output": folder / LOG,
     }
+    for option, name in {"time": "runtime", "mem": "mem_mb"}.items():
+        if name not in site.given and is_stated_otherwise(name, [*site.sbatch, *sbatch_options]):
+            del sbatch_values[option]
     options = [f"--{name}={value}" for name, value in sbatch_values.items() if value]
     options += ["--open-mode=append", "--no-requeue", "--export=ALL", *site.sbatch, *sbatch_options]
     saved = [submitted.with_config_copy(argument, folder) for argument in arguments]

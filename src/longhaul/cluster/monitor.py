@@ -14,7 +14,7 @@ from longhaul.cluster import submitted
 from longhaul.cluster.request import REQUEUE_EXIT_CODE
 from longhaul.errors import LonghaulError
 from longhaul.store.allocations import IDLE_LIMIT, SLURM_END_REASONS, Allocations
-from longhaul.store.description import ERROR_SUFFIX, read_description
+from longhaul.store.description import ERROR_SUFFIX, Description, read_description
 from longhaul.store.folders import Store
 from longhaul.store.gc_roots import job_tag, record_submission
 from longhaul.store.lease import SILENT_AFTER_S, holder
@@ -31,6 +31,10 @@ TRANSIENT_ERROR = re.compile(
 HELD = re.compile(r"[Hh]eld|JobHold|_HOLD|SPECIAL_EXIT")
 # If a job ends in one of these states without progress, a resubmitted one would too.
 FIXES = {"TIMEOUT": "Raise resources.runtime", "OUT_OF_MEMORY": "Raise resources.mem_mb"}
+
+
+def job_name(task: Description) -> str:
+    return f"{task.stage}-{task.name}.{job_tag(Path(task.store), task.key)}"
 
 
 class JobMonitor:
@@ -107,7 +111,7 @@ class JobMonitor:
         self._attach(None, self._path)
         record_submission(self.task)
         try:
-            self.job_id = self._submit(f"{self.task.stage}-{self.task.name}.{self._tag}")
+            self.job_id = self._submit(job_name(self.task))
         except slurm.CommandError as error:
             if not TRANSIENT_ERROR.search(str(error)):
                 raise LonghaulError(

@@ -1,14 +1,14 @@
 """Turns a task's resources into sbatch options and a batch script."""
 
 import os
-import re
 import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from longhaul import registry
+from longhaul.cluster.setup import finding_modules
 from longhaul.config.resources import Resources
 from longhaul.errors import LonghaulError
 
@@ -30,14 +30,30 @@ NAMES = {
     "ranks": "tasks",
 }
 DEFAULTS = {"runtime": Resources().runtime, "mem_mb": Resources().mem_mb}
+# The other ways to state what has a default. sbatch's options would override its variables, and it
+# refuses two kinds of request for memory.
+OTHER_SPELLINGS = {
+    "runtime": (["SBATCH_TIMELIMIT"], ()),
+    "mem_mb": (
+        ["SBATCH_MEM_PER_NODE", "SBATCH_MEM_PER_CPU", "SBATCH_MEM_PER_GPU"],
+        ("--mem-per-gpu",),
+    ),
+}
 # A login node may have far more cores than a job can use, or be given.
 MAX_DEFAULT_THREADS = 8
+AMD_DRIVER, NVIDIA_DRIVER = Path("/dev/kfd"), Path("/dev/nvidiactl")
 
 
 def stated(resources: Resources) -> dict[str, Any]:
     """The resources that the config sets, under Snakemake's names."""
     given = resources.given | ({"sbatch": shlex.join(resources.sbatch)} if resources.sbatch else {})
     return {NAMES[name]: value for name, value in given.items() if name in NAMES and value != ()}
+
+
+def is_stated_otherwise(name: str, sbatch_options: Iterable[str]) -> bool:
+    """Whether one of `DEFAULTS` must give way to a variable or an extra option of the user's."""
+    variables, options = OTHER_SPELLINGS[name]
+    return any(map(os.environ.get, variables)) or any(o.startswith(options) for o in sbatch_options)
 
 
 class RankLayout(NamedTuple):
@@ -70,7 +86,9 @@ def for_sbatch(stage: str, resources: Mapping[str, Any], cores: int) -> dict[str
     per_node = ranks // nodes
     replaced = ("gpu", "gpu_model", "tasks", "tasks_per_node", "mpi")
     request = {name: value for name, value in resources.items() if name not in replaced}
-    threads = resources.get("cpus_per_task") or max(1, min(cores // per_node, MAX_DEFAULT_THREADS))
+    per_gpu = int(resources.get("cpus_per_gpu") or 0) * gpus // ranks
+    usual = per_gpu or max(1, min(cores // per_node, MAX_DEFAULT_THREADS))
+    threads = resources.get("cpus_per_task") or usual
     request |= {"nodes": nodes, "cpus_per_task": threads, "tasks_per_gpu": 0}
     if gpus:
         # --gpus would let SLURM give the nodes unequal numbers.
@@ -89,8 +107,7 @@ def batch_script(setup: Sequence[str], setup_file: Path, threads: int, command: 
     """The script ends in `exec`, since SLURM may signal only the script's own process."""
     lines = [
         "#!/usr/bin/env bash",
-        # The `module` command is a shell function, which only a login shell is sure to have.
-        *(["type module &>/dev/null || source /etc/profile"] if _loads_modules(setup) else []),
+        *finding_modules(setup),
         "set -e",
         # Without this, srun in 22.05 and 23.02 gives each of a user's ranks one core.
         f'export SRUN_CPUS_PER_TASK="${{SLURM_CPUS_PER_TASK:-{threads}}}"',
@@ -99,10 +116,6 @@ def batch_script(setup: Sequence[str], setup_file: Path, threads: int, command: 
         f"exec {command}",
     ]
     return "\n".join(lines) + "\n"
-
-
-def _loads_modules(setup: Sequence[str]) -> bool:
-    return any(re.search(r"(?:^|[;&|])\s*(?:module|ml)\b", line, re.MULTILINE) for line in setup)
 
 
 def container_command(resources: Resources, store: str) -> tuple[str, ...]:
@@ -123,7 +136,14 @@ def container_command(resources: Resources, store: str) -> tuple[str, ...]:
     return (
         "singularity" if only_singularity else "apptainer",
         "exec",
-        *(["--nv"] if "CUDA_VISIBLE_DEVICES" in os.environ else []),
+        *_gpu_options(),
         *(f"--bind={folder}" for folder in folders),
         words[0],
     )
+
+
+def _gpu_options() -> list[str]:
+    """SLURM may set every vendor's variable, so the node's driver says which GPUs these are."""
+    if not any(f"{vendor}_VISIBLE_DEVICES" in os.environ for vendor in ("CUDA", "ROCR")):
+        return []
+    return ["--rocm" if AMD_DRIVER.exists() and not NVIDIA_DRIVER.exists() else "--nv"]

@@ -31,7 +31,7 @@ def run_in_allocation(args: argparse.Namespace, description: Description, clock:
         args.ranks,
         args.nodes if args.nodes <= int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) else 1,
         container_command(resources, description.store) if args.batch else (),
-        setup=resources.setup if args.batch else (),
+        setup=resources.setup if args.batch or args.setup else (),
         gpus=description.options["gpus"],
         gpu_model=resources.gpu_model,
     )

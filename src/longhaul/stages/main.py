@@ -10,7 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from longhaul import cpus
+from longhaul.cluster import setup
 from longhaul.cluster.clock import TIME, Clock
+from longhaul.errors import LonghaulError
 from longhaul.importing import import_module
 from longhaul.preemption import Paused, RankLostError
 from longhaul.stages.logs import error_message, log, log_to_terminal, title_of
@@ -21,10 +23,12 @@ from longhaul.store.redaction import without_secrets
 
 
 def main(arguments: Sequence[str]) -> int:
-    cpus.limit_spinning()
     clock = Clock()
     clock.catch_signals()
     args = _parse(arguments)
+    if args.rank is None and not (args.batch or args.setup or clock.cause):
+        _run_setup(args.description, arguments)
+    cpus.limit_spinning()
     if args.rank is not None:
         from longhaul.stages import worker
 
@@ -61,9 +65,21 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--batch", type=int, metavar="MINUTES", help="the time limit, if this is a SLURM batch job"
     )
+    parser.add_argument(setup.OPTION, choices=[setup.DONE, setup.FAILED], help="how setup ended")
     parser.add_argument("--rank", help="run as this rank of a job; `srun` reads it from SLURM")
     parser.add_argument("--log", type=Path, help="where to create a link to the task's log")
     return parser.parse_args(arguments)
+
+
+def _run_setup(path: Path, arguments: Sequence[str]) -> None:
+    """Do as a SLURM job's script does. A stage that is never submitted runs no setup either way."""
+    try:
+        description = read_description(path)
+    except LonghaulError:
+        return  # `_run` reports it.
+    lines = description.schedule.get("resources", {}).get("setup") if description.key else None
+    if lines and not import_module("longhaul.registry").stage(description.stage).local:
+        setup.restart_after(lines, path, arguments)
 
 
 def _run(args: argparse.Namespace, clock: Clock) -> None:
@@ -72,6 +88,8 @@ def _run(args: argparse.Namespace, clock: Clock) -> None:
     args.log.unlink(missing_ok=True)
     # With --retries, an earlier attempt may have left an error that no longer holds.
     args.description.with_suffix(ERROR_SUFFIX).unlink(missing_ok=True)
+    if args.setup:
+        setup.report(args.setup, args.description, title_of(args.description))
     if description.stage == PUBLISH:
         publish(description)
     elif description.stage == REPORT:
