@@ -10,7 +10,7 @@ import yaml
 
 from tests import scans
 from tests.cluster.study import RESOURCES, Study
-from tests.project import Project
+from tests.project import LONGHAUL, Project
 from tests.server import Server
 
 
@@ -49,6 +49,26 @@ def test_from_a_url_with_a_sites_profile_setup_and_container(cluster, tmp_path, 
     shard, train = (shown(study, job) for job in sorted(study.jobs(), key=int)[-2:])
     assert [shard[key] for key in keys] == ["beamline", "main", "00:07:00", "900M", "0", "1"]
     assert [train[key] for key in keys] == ["beamline", "scavenge", "00:07:00", "1500M", "5", "1"]
+
+
+def test_sbatchs_variables_hold_where_the_config_says_nothing(study):
+    study.cluster.occupy("urgent", 600)
+    env = {"SBATCH_PARTITION": "scavenge", "SBATCH_ACCOUNT": "other", "SBATCH_TIMELIMIT": "9"}
+    study.train(env=env).says("submitted with SLURM jobid")
+    job = shown(study, *study.jobs())
+    assert (job["Partition"], job["Account"], job["TimeLimit"]) == ("scavenge", "other", "00:09:00")
+
+
+def test_doctor_asks_slurm_and_submits_nothing(study):
+    def doctor(partition):
+        words = ("doctor", "--profile", "slurm", "train_star")
+        over = {f"{RESOURCES}.partition": partition}
+        return study.project.attempt(*words, over=over, env=study.cluster.env, program=LONGHAUL)
+
+    good, bad = doctor("scavenge"), doctor("nowhere")
+    assert (good.code, bad.code, study.jobs()) == (0, 1, [])
+    assert "in partition scavenge" in good.output
+    assert "invalid partition" in bad.output.lower()
 
 
 def test_gpus_are_spread_over_the_nodes_with_a_rank_for_each(study):

@@ -18,6 +18,7 @@ COMMANDS = {
     "table": "compare the finished experiments' settings, metrics and times",
     "verify": "check stored files, and set damaged tasks aside to be made again",
     "gc": "list unreferenced tasks and files in the store, and remove them if you agree",
+    "doctor": "check SLURM's answer, the store, the libraries and the GPU before you queue",
     "init": "make a project in a folder of your own",
     "inspect": "list what a file, an archive or a folder holds, and how a config reads it",
     "watch": "stitch a scan while it is being written, and show it on a local page",
