@@ -64,7 +64,7 @@ def test_a_checkpoint_of_other_data_is_not_resumed(data, folder, apart, caplog):
     assert "was made from other data" in caplog.text
 
 
-# Under these settings the second epoch is the best.
+# The best epoch is the first or the second, by torch's build. None stands for all earlier steps.
 @pytest.mark.parametrize(
     ("earlier", "later", "inherited"),
     [
@@ -72,8 +72,8 @@ def test_a_checkpoint_of_other_data_is_not_resumed(data, folder, apart, caplog):
         ([({"epochs": 9}, 10)], {}, 10),
         ([({"epochs": 9}, 4 * STEPS + 1)], {}, 0),
         ([({"epochs": 2, "digest": "other"}, None)], {}, 0),
-        ([({"patience": 1}, None)], {"patience": 1, "epochs": 9}, 3 * STEPS),
-        ([({"patience": 1}, None)], {"patience": 2}, 3 * STEPS),
+        ([({"patience": 1}, None)], {"patience": 1, "epochs": 9}, None),
+        ([({"patience": 1}, None)], {"patience": 2}, None),
         ([({"epochs": 4}, None)], {"patience": 1}, 0),
     ],
 )
@@ -83,7 +83,8 @@ def test_a_training_continues_the_furthest_that_it_would_pass_through(
     names = (folder.with_name(f"other-{n}") for n in count())
     for chosen, steps in earlier:
         with suppress(Paused):
-            fit(data, next(names), preemption=Allocation(steps), **chosen)
+            done = fit(data, next(names), preemption=Allocation(steps), **chosen)
+    inherited = len(done["history"]) * STEPS if inherited is None else inherited
     assert fit(data, folder, preemption=(preemption := Allocation()), **later) == fit(
         data, apart(), **later
     )
