@@ -93,7 +93,8 @@ def _for_any_batch(graph: Graph) -> torch.export.ExportedProgram:
     """Fail unless the batch size is dynamic. torch.onnx would silently fix it to the example's."""
     inputs = examples(graph.inputs, TRACED_BATCH)
     shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
-    batch = torch.export.Dim(BATCH)
+    # torch 2.6 cannot prove that a size without a limit is below the largest integer.
+    batch = torch.export.Dim(BATCH, max=2**31)
     for values in inputs:
         shapes[values] = {0: batch}
     try:
