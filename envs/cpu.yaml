@@ -36,3 +36,4 @@ dependencies:
   - pip
   - pip:
       - tensorboard>=2.18,<3
+      - zlib-ng>=1.0

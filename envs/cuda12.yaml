@@ -32,3 +32,4 @@ dependencies:
       # From conda-forge, torchmetrics would bring a CPU build of torch.
       - torchmetrics==1.9.0
       - tensorboard>=2.18,<3
+      - zlib-ng>=1.0
