@@ -111,7 +111,7 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def named_outputs(output: Any, model: str) -> dict[str, torch.Tensor]:
-    if isinstance(output, tuple | list):
+    if isinstance(output, (tuple, list)):  # torch 2.6 cannot export a union.
         names = getattr(output, "_fields", None) or [f"output_{n}" for n in range(len(output))]
         output = dict(zip(names, output, strict=True))
     outputs = dict(output) if isinstance(output, Mapping) else {"output": output}
