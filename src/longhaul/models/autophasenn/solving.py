@@ -204,7 +204,7 @@ class Solver:
             return {}
         truths = self._to_device(self.truths(rows))
         size = batch_size(truths.shape[-1], truths.device)
-        pairs = zip(crystals.split(size), truths.split(size), strict=True)
+        pairs = zip(torch.split(crystals, size), torch.split(truths, size), strict=True)
         found = [errors(aligned(ours, theirs), theirs) for ours, theirs in pairs]
         return {name: torch.cat([each[name] for each in found]) for name in ERRORS}
 
