@@ -12,8 +12,10 @@ from longhaul.training import devices
 from longhaul.training.checkpoint import Checkpoints
 from longhaul.training.distributed import ProcessGroup
 from longhaul.training.loop import Trainer
+from longhaul.training.model import Model
 from longhaul.training.settings import TrainSettings
 from longhaul.training.step import TrainStep
+from longhaul.training.train_state import TrainState
 from tests.project import REPOSITORY
 from tests.training.toys import Plain, build, fit
 
@@ -31,6 +33,25 @@ def test_auto_is_bf16_only_where_the_processor_has_it(data, apart, monkeypatch, 
     monkeypatch.setattr(devices, "_has_bf16", devices._has_bf16.__wrapped__)
     assert devices.describe_device(CPU, "auto")["precision"] == used
     assert fit(data, apart(), precision="auto") == fit(data, apart(), precision=used)
+
+
+def test_a_bottleneck_narrower_than_its_kernel_gets_the_right_gradient_in_bf16():
+    class Narrow(Model):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Conv3d(32, 32, 3, padding=1)
+
+        def loss(self, batch):
+            return self.layer(batch["x"]).float().square().mean()
+
+    gradients, batch = [], {"x": torch.randn(8, 32, 2, 2, 2, generator=torch.manual_seed(0))}
+    for precision in ("float32", "bf16"):
+        step = TrainStep(
+            "toy", build(Narrow), TrainSettings(precision=precision), CPU, ProcessGroup(), 8
+        )
+        step.train(batch, 8, TrainState())
+        gradients.append(step.model.layer.weight.grad)
+    assert gradients[0].equal(gradients[1])
 
 
 def test_the_wait_for_slow_batches_is_counted(data, folder):

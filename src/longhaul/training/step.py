@@ -16,7 +16,8 @@ import torch
 from longhaul.errors import LonghaulError
 from longhaul.loader.pytree import tree_map
 from longhaul.training import buffers
-from longhaul.training.devices import autocast
+from longhaul.training.convolutions import keep_small_inputs_in_float32
+from longhaul.training.devices import autocast, precision_on
 from longhaul.training.distributed import ProcessGroup
 from longhaul.training.ema import WeightAverage
 from longhaul.training.gradients import GradientBuffer
@@ -71,6 +72,8 @@ class TrainStep:
                 "samples. Lower batch_size."
             )
         self._steps_per_epoch = steps
+        if device.type == "cpu" and precision_on(device, settings.precision) == "bf16":
+            keep_small_inputs_in_float32(model)
         self.micro_batches = MicroBatches(model, settings.micro_batch_size, ranks)
         self.micro_batches.check(min(settings.batch_size, train_samples), f"{self._label}.train")
 
