@@ -22,6 +22,7 @@ import yaml
 
 from benchmarks import gpu_speed
 from benchmarks.measuring import report
+from longhaul import cpus
 from longhaul.cluster.clock import Clock
 from longhaul.stages.launch import Launch
 from longhaul.stages.runner import run_task
@@ -33,9 +34,10 @@ from tests.project import REPOSITORY
 
 KILLER = str(REPOSITORY / "tests" / "workflow" / "killer")
 KILLED_AT_SAVE = 3  # It resumes from the second, after one step.
-THREADS = min(8, len(os.sched_getaffinity(0)))
-# Of how far the loss falls. TF32 keeps three digits, and a difference grows as training goes on.
-LOSSES_WITHIN = 0.2
+THREADS = min(8, cpus.available())
+# Of how far the loss falls, in the first epoch and in any. With convolutions rounded as in TF32, a
+# CPU's differ by 1% and 15%. A training that learns nothing differs by about all of it.
+LOSSES_WITHIN = (0.1, 0.5)
 MISFITS_WITHIN = 0.1
 # Of an array's largest value. A few values may differ more, where a phase wraps or a class tips.
 VALUES_WITHIN, SHARE_OF_VALUES = 0.02, 0.98
@@ -75,7 +77,7 @@ def configured(*, is_small):
         experiment["train"] |= {"epochs": 2 if is_small else 4, "checkpoint_every_s": 0}
         experiment["resources"] = {"threads": THREADS}
     if not is_small:
-        for name, model in (("ptychonn", {}), ("autophasenn", {"size": 32, "width": 8})):
+        for name, model in (("ptychonn", {"width": 16}), ("autophasenn", {"size": 32, "width": 8})):
             published = {"name": name, "design": "published"} | model
             experiments[f"{name}_published"] = experiments[name] | {"model": published}
         solver = {"probe": {"file": "scan", "member": "probe"}, "passes": 20}
@@ -167,9 +169,13 @@ def resumes_to_the_same_bits(killed, unbroken, names):
 
 def have_like_losses(title, first, second, name):
     expected = second.losses(name)
-    gap = np.abs(first.losses(name) - expected).max() / np.ptp(expected)
-    verdict = f"the losses differ by {gap:.1%} of their fall"
-    return report(title, verdict, f"{LOSSES_WITHIN:.0%}", gap <= LOSSES_WITHIN)
+    gaps = np.abs(first.losses(name) - expected) / np.ptp(expected)
+    found = gaps[0], gaps.max()
+    verdict = "the losses differ by {:.1%} of their fall at first, and {:.1%} at most".format(
+        *found
+    )
+    target = "{:.0%} and {:.0%}".format(*LOSSES_WITHIN)
+    return report(title, verdict, target, all(np.less_equal(found, LOSSES_WITHIN)))
 
 
 def agrees_with_the_cpu(on_gpu, on_cpu):

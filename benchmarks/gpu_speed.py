@@ -52,7 +52,8 @@ class Meter:
         rate = f"{samples / seconds:,.0f} samples/s"
         if not self.is_gpu:
             return rate
-        kernels = (e.time_range for e in self.profiler.events() if e.device_type == DeviceType.CUDA)
+        events = (each for each in self.profiler.events() if not each.is_user_annotation)
+        kernels = (each.time_range for each in events if each.device_type == DeviceType.CUDA)
         if not (busy_s := covered((each.start, each.end) for each in kernels) / 1e6):
             return f"{rate} (the profiler saw no kernel, so the idle share is unknown)"
         return f"{rate}, GPU idle {max(0, 1 - busy_s / seconds):.0%}"

@@ -40,6 +40,8 @@ def visible_gpus() -> list[str]:
     uuids = [
         str(torch.cuda.get_device_properties(n).uuid) for n in range(torch.cuda.device_count())
     ]
+    if not uuids:
+        raise RuntimeError("CUDA finds no device. Check CUDA_VISIBLE_DEVICES")
     # Some AMD cards have no serial number, and so share a UUID.
     return [f"{uuid} {uuids[:n].count(uuid)}" for n, uuid in enumerate(uuids)]
 
