@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from matplotlib import colormaps
@@ -24,7 +24,7 @@ STYLES = {"amplitude": ("gray", "amplitude"), "phase": ("viridis", "phase (rad)"
 
 
 def draw_comparison(
-    path: Path,
+    path: Path | BinaryIO,
     columns: Mapping[str, Mapping[str, NDArray[Any]]],
     caption: str,
     held_out: NDArray[np.bool_] | None,

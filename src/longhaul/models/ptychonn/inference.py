@@ -1,5 +1,6 @@
 """PtychoNN inference: from a trained network and a scan to predictions, metrics and images."""
 
+import io
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -122,10 +123,11 @@ def infer(request: Request[ScanInference]) -> list[Path]:
         stored = writer.submit(
             _store, request, predictions, predicted, layout, region, pictures, pixel_size_m
         )
-        with durable.replacing(figure, request.guard) as aside:
-            outline = region if request.splits is not None else None
-            draw_comparison(aside, columns, caption, outline, pixel_size_m)
+        outline = region if request.splits is not None else None
+        draw_comparison(drawn := io.BytesIO(), columns, caption, outline, pixel_size_m)
     stored.result()
+    with durable.replacing(figure, request.guard) as aside:
+        aside.write_bytes(drawn.getbuffer())
     best = check.kept.picture if check.kept else found
     for path, image in zip(tiffs, (best.amplitude, best.phase), strict=True):
         with durable.replacing(path, request.guard) as aside:
