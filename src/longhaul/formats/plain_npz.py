@@ -3,12 +3,12 @@
 import re
 import struct
 import zipfile
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from numpy.lib.format import MAGIC_PREFIX
+from zlib_ng import zlib_ng
 
 from longhaul.formats.spans import Span
 
@@ -18,7 +18,7 @@ MAX_ARRAYS = 1000
 # A member's header ends with the lengths of its name and its extra field. Then those follow.
 LOCAL_HEADER = struct.Struct("<4s22xHH")
 ENCRYPTED = 0x1
-READ_BYTES = 2**18
+READ_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class StoredArray:
         with self.span.open() as stream:
             while count := stream.readinto(buffer):  # type: ignore[attr-defined]
                 between()
-                crc = zlib.crc32(buffer[:count], crc)
+                crc = zlib_ng.crc32(buffer[:count], crc)
         return crc == self.crc
 
 
