@@ -16,9 +16,16 @@ from tests.project import LONGHAUL, Project
 
 # These pages are one story each, which the named test follows.
 STORIES = {"docs/installing.md": "tests/install", "docs/tutorial.md": "tests/cluster/test_tutorial"}
-# `make acceptance ONLY=fresh_clone` types the first two, and tests/cluster the third. The last two
+# `make acceptance ONLY=fresh_clone` types the first two, and tests/cluster the next two. The last two
 # start servers, and tests/watch covers ours.
-ELSEWHERE = ("make ", "source ", "longhaul submit ", "tensorboard ", "longhaul watch ")
+ELSEWHERE = (
+    "make ",
+    "source ",
+    "longhaul submit ",
+    "longhaul doctor ",
+    "tensorboard ",
+    "longhaul watch ",
+)
 SMALL = {
     "datasets.ptychonn.files.scan.simulate": {"grid": [16, 12], "step_px": 3, "frame_px": 16},
     "datasets.ptychonn.prepare": [
