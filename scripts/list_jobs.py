@@ -62,7 +62,7 @@ def planned(job: Any, task: Description, executor: IdleExecutor, name: str) -> P
         refusal=refusal,
         setup=executor.setup_of(job, task) if is_remote else setup,
         conda_env=job.conda_env.address if activation else None,
-        container=resources.get("container", []) if sbatch and not stage.launches_itself else [],
+        container=resources.get("container", []) if sbatch else [],
         gpus=rank_layout(task.stage, dict(job.resources.items())).gpus,
         gpu_model=job.resources.get("gpu_model"),
         device=task.options.get("device", "cpu"),
@@ -81,6 +81,7 @@ def keep_state_in(folder: Path) -> None:
 
 
 def main(output: str, *arguments: str) -> None:
+    sys.argv[0] = "snakemake"  # For its messages.
     # A dry run works out each job's resources only if it prints the commands.
     parser, args = snakemake.cli.parse_args(["--dry-run", "--printshellcmds", *arguments])
 

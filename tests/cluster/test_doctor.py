@@ -38,15 +38,16 @@ def doctor(folder, profile, stages, **commands):
 @pytest.mark.slow
 def test_what_would_fail_after_the_wait_fails_now_and_leaves_nothing(tmp_path):
     stages = {"a": {}, "b": {}, "c": {"partition": "nowhere"}, "d": {"setup": "ls absent"}}
-    stages |= {"e": {"sbatch": "--time=5"}}
+    stages |= {"e": {"sbatch": "--time=5"}, "f": {"container": "no-runtime image"}}
     code, found = doctor(tmp_path, "slurm", stages)
     assert code == 1
-    state, _, reply, *_ = found["sbatch", "run a.a, run b.a, run d.a"]
+    state, _, reply, *_ = found["sbatch", "run a.a, run b.a, run d.a and 1 more"]
     assert (state, reply) == (OK, "sbatch: Job 7 to start at 2027-01-01T08:00:00")
     for subject, title, words in [
         ("sbatch", "run c.a", "invalid partition specified: nowhere"),
         ("sbatch", "run e.a", "is not allowed"),
         ("environment", "run d.a", "cannot access 'absent'"),
+        ("environment", "run f.a", "no-runtime: command not found"),
     ]:
         assert found[subject, title][0] == FAILED
         assert words in " ".join(found[subject, title])

@@ -16,8 +16,8 @@ from tests.project import LONGHAUL, Project
 
 # These pages are one story each, which the named test follows.
 STORIES = {"docs/installing.md": "tests/install", "docs/tutorial.md": "tests/cluster/test_tutorial"}
-# `make acceptance ONLY=fresh_clone` types the first two, and tests/cluster the next two. The last two
-# start servers, and tests/watch covers ours.
+# `make acceptance ONLY=fresh_clone` types the first two, and tests/cluster the next two. The last
+# two start servers, and tests/watch covers ours.
 ELSEWHERE = (
     "make ",
     "source ",

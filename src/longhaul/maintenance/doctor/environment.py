@@ -36,7 +36,9 @@ def check_environments(jobs: Sequence[PlannedJob], store: Path, scratch: Path) -
     alike = defaultdict(list)
     for job in jobs:
         # Without shell lines, it makes no difference who starts the job.
-        alike[tuple(job.setup), tuple(job.container), bool(job.setup and job.sbatch)].append(job)
+        is_batch = bool(job.setup and job.sbatch)
+        entered = tuple(job.container), bool(job.container) and _is_shell_stage(job)
+        alike[tuple(job.setup), is_batch, entered].append(job)
     for group in alike.values():
         yield from _check(group, store, scratch)
 
@@ -72,7 +74,10 @@ def _check(jobs: Sequence[PlannedJob], store: Path, scratch: Path) -> Iterator[F
     yield Finding(WARNING if untested else OK, "environment", detail)
     verdicts = defaultdict(list)
     for job in on_gpu:
-        verdicts[judge_gpus(job, report["gpu"])].append(job.title)
+        state, detail = judge_gpus(job, report["gpu"])
+        if state == FAILED and _is_shell_stage(job):
+            state, detail = WARNING, f"{detail}\nA command that does not use this torch may work."
+        verdicts[state, detail].append(job.title)
     for (state, detail), names in verdicts.items():
         yield Finding(state, "GPU", f"{listed(names)}\n{detail}")
 
@@ -83,21 +88,25 @@ def judge_gpus(job: PlannedJob, found: dict[str, Any]) -> tuple[str, str]:
     if fault and not _demands_gpu(job):
         return OK, f"It asks for no GPU, and runs on the CPU: {fault}."
     if not found["is_built"]:
-        return FAILED, f"It asks for a GPU, but {fault}."
+        return FAILED, f"It asks for a GPU, and none can be used: {fault}."
     for model, architecture in OLD_GPUS.items():
         if model in (job.gpu_model or "").lower() and architecture not in found["architectures"]:
             return FAILED, f"torch {found['torch']} cannot run on a {model.upper()}. {BUILDS}."
     if fault and job.is_remote and not found["is_allocated"]:
         return WARNING, (
-            f"torch {found['torch']} is built for GPUs, but on this node {fault}.\n"
+            f"torch {found['torch']} is built for GPUs. This node has none: {fault}.\n"
             "To try a compute node's driver, run this command under srun --gpus=1."
         )
     if fault:
-        return FAILED, f"It asks for a GPU, but {fault}."
+        return FAILED, f"It asks for a GPU, and none can be used: {fault}."
     seen = ", ".join(f"{count} × {name}" for name, count in Counter(names).items())
     if not job.is_remote and len(names) < job.gpus:
         return FAILED, f"It asks for {job.gpus} GPUs, and this machine has {seen}."
     return OK, f"torch {found['torch']} works on this node's {seen}."
+
+
+def _is_shell_stage(job: PlannedJob) -> bool:
+    return registry.stage(job.stage).launches_itself
 
 
 def _demands_gpu(job: PlannedJob) -> bool:
@@ -113,15 +122,18 @@ def _probe(job: PlannedJob, request: dict[str, Any], store: Path, scratch: Path)
     # A bind of a store that is yet to be made would fail.
     bound = str(store) if store.is_dir() else "."
     container = container_command(Resources(container=tuple(job.container)), bound)
+    before = job.setup
+    if container and _is_shell_stage(job):  # Only its command runs in there, and needs only bash.
+        before, container = [*before, shlex.join([*container, "bash", "-c", "true"])], ()
     python = [*container, "python"] if container or job.conda_env else [sys.executable]
     package = str(Path(longhaul.__file__).parent)
     command = shlex.join([*python, "-B", str(SCRIPTS / "probe.py"), package, json.dumps(request)])
     lines = scratch / "setup"
-    setup.write_lines(job.setup, lines)
+    setup.write_lines(before, lines)
     if job.sbatch:
-        script = batch_script(job.setup, lines, 1, command)
+        script = batch_script(before, lines, 1, command)
     else:
-        script = "\n".join([*setup.sourcing(job.setup, lines), f"exec {command}"])
+        script = "\n".join([*setup.sourcing(before, lines), f"exec {command}"])
     # A file and not a pipe, which a daemon that the lines have started would hold open.
     with (scratch / "output").open("w+", encoding="utf-8", errors="replace") as output:
         try:

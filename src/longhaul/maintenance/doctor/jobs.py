@@ -18,7 +18,9 @@ from longhaul.maintenance.doctor.findings import FAILED, OK, Finding, listed
 SCRIPTS = Path(SNAKEFILE).parent / "scripts"
 # The values of these differ from job to job, and do not decide whether SLURM takes it.
 NAMING_OPTIONS = ("--job-name", "--output", "--comment", "-D")
-SNAKEMAKE_CHATTER = re.compile(r"^(Using .*profile|Building DAG|host:).*\n", re.MULTILINE)
+SNAKEMAKE_CHATTER = re.compile(
+    r"^(Using .*profile|Assuming |Building DAG|host:|usage:(.*\n +\[)*).*\n", re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
