@@ -21,7 +21,7 @@ TIE_FACTOR, TIE_MARGIN = 1.25, 0.02
 # A trial with a higher misfit than this has failed.
 FAILED_MISFIT = 0.75
 SCALES = (0.7, 0.85, 1.18, 1.4)
-# Another scale wins only if its misfit is at most this factor of the current, less this margin.
+# Another scale wins only if its misfits are below this factor of the current, on average by this.
 BETTER_SCALE_FACTOR, BETTER_SCALE_MARGIN = 0.75, 0.0025
 # If refinement stretches the positions by more than this, their scale was wrong.
 MAX_STRETCH = 0.05
@@ -108,7 +108,8 @@ def _best_scale(search: Search, estimate: Estimate, misfit: float) -> float:
     better = [
         scale
         for scale in SCALES
-        if all(trials[scale] <= BETTER_SCALE_FACTOR * trials[1.0] - BETTER_SCALE_MARGIN)
+        if (gains := BETTER_SCALE_FACTOR * trials[1.0] - trials[scale]).min() >= 0
+        and gains.mean() >= BETTER_SCALE_MARGIN
         and trials[scale].max() <= TIE_FACTOR * misfit
     ]
     return min(better, key=lambda scale: trials[scale].sum(), default=1.0)

@@ -1,9 +1,8 @@
-"""Far-field diffraction in torch: from an object and a probe to a batch of frames.
+"""Measured frames, as the iterative solver reads them.
 
-In this module a frame holds √counts, with its zero frequency in the corner. FFTs are orthonormal.
+In this module a frame holds √counts, with its zero frequency in the corner.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -38,6 +37,11 @@ def is_in_corners(mean_frame: NDArray[Any]) -> bool:
     return bool(mean_frame[middle].sum() > 1.5 * np.fft.fftshift(mean_frame)[middle].sum())
 
 
+def uploaded(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copies to the device without waiting for it, which takes pinned memory."""
+    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
+
+
 @dataclass(frozen=True)
 class Frames:
     """A view of measured frames, in memory or on disk.
@@ -64,7 +68,7 @@ class Frames:
         return len(self.numbers)
 
     def __getitem__(self, rows: Indices | slice) -> torch.Tensor:
-        return self.read(self.numbers[rows]).to(self.device)
+        return uploaded(self.read(self.numbers[rows]), self.device)
 
     def only(self, rows: Indices) -> Self:
         return replace(self, numbers=self.numbers[rows])
@@ -76,34 +80,3 @@ class Frames:
 def validity(magnitudes: torch.Tensor) -> torch.Tensor:
     """Returns 1 at valid pixels and 0 at missing ones. Arithmetic is faster than a comparison."""
     return magnitudes.clamp(max=0).add_(1)
-
-
-def power(waves: torch.Tensor) -> torch.Tensor:
-    """|waves|², in a third of the time that `abs` takes."""
-    return torch.addcmul(waves.real.square(), waves.imag, waves.imag)
-
-
-def over_modes(values: torch.Tensor) -> torch.Tensor:
-    """Sums (n, modes, rows, columns) over the modes."""
-    return values[:, 0] if values.shape[1] == 1 else values.sum(1)
-
-
-def far_field(waves: torch.Tensor) -> torch.Tensor:
-    spectrum: torch.Tensor = torch.fft.fft2(waves, norm="ortho")
-    return spectrum
-
-
-def near_field(spectra: torch.Tensor) -> torch.Tensor:
-    waves: torch.Tensor = torch.fft.ifft2(spectra, norm="ortho")
-    return waves
-
-
-def phase_ramps(shifts: NDArray[np.float64], like: torch.Tensor) -> torch.Tensor:
-    """Returns (n, 1, rows, columns) Fourier-space factors that shift a wave by `shifts` (n, 2)."""
-    down, across = (
-        torch.from_numpy(
-            np.exp(-2j * math.pi * np.outer(shifts[:, axis], np.fft.fftfreq(side)))
-        ).to(like)
-        for axis, side in enumerate(like.shape[-2:])
-    )
-    return down[:, None, :, None] * across[:, None, None, :]

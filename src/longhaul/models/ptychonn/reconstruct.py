@@ -34,7 +34,7 @@ from longhaul.prepare.step import Transform, UnfitError
 from longhaul.progress import Progress
 from longhaul.report.figure import draw_labels
 from longhaul.store.arrays import load_arrays, save_arrays
-from longhaul.training.devices import describe_device, open_device
+from longhaul.training.devices import describe_device, open_job_device
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ CHECKPOINT_EVERY_S = 2.0
 def run(given: StepJob[Reconstruct]) -> Outcome:
     job, files = given.job, given.files
     key = f"datasets.{files.dataset}.prepare: reconstruct.device"
-    device = open_device("", job.options["device"], 0, job.threads, asked_by=key)
+    device = open_job_device(job, asked_by=key)
     checkpoint = job.folder.work / f"{job.inputs_digest}.npz"
     state = _restore(checkpoint)
     job.preemption.begin(len(state.errors) if state else 0, "passes")
