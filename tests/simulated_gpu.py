@@ -2,7 +2,7 @@
 
 It refuses what CUDA refuses: operands on two devices, NumPy's view of a GPU's memory and, in strict
 mode, the operations that torch lists as nondeterministic. It notes where the host would wait. It
-cannot show what CUDA's own kernels, streams or autocast do, nor NCCL.
+cannot show what CUDA's own kernels, streams or autocast do, nor NCCL, and takes no lazy layer.
 """
 
 import re
