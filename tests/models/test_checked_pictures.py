@@ -1,18 +1,22 @@
 """Every picture is held to its own frames: right, or refused with the cause."""
 
 import json
+from dataclasses import replace
 
 import h5py
 import numpy as np
 import pytest
 import tifffile
 
+from benchmarks.methods import Inferred, Scan, compared
 from longhaul.errors import LonghaulError
-from longhaul.models.ptychonn import refinement
+from longhaul.models.ptychonn import pie, refinement
+from longhaul.models.ptychonn.canvas import Canvas
+from longhaul.report.frc import ring_correlation
 from longhaul.shards import Dataset
 from longhaul.trained import load_model
 from tests import microscope
-from tests.microscope import OBJECT, OVERFLOW, PROBE, agreement, beam, blobs, dataset, scan
+from tests.microscope import OBJECT, OVERFLOW, POINTS, PROBE, agreement, beam, blobs, dataset, scan
 from tests.planned import Planned
 from tests.undrawn import drawn, undrawn  # noqa: F401
 
@@ -78,6 +82,9 @@ def test_the_better_picture_is_shown_and_the_scores_stay_the_networks(project):
         scored = file["stitched/held_out"][:]
         pair = (file[f"{group}/phase"][:][scored] for group in ("stitched", "reference"))
         assert np.corrcoef(*pair)[0, 1] == pytest.approx(metrics["phase_correlation"])
+        for group, found in (("stitched", metrics), ("refined", metrics["refined"])):
+            rings = ring_correlation(file[f"{group}/phase"][:], file["reference/phase"][:], scored)
+            assert found["phase_resolution_px"] == (rings and rings.resolution_px)
     assert agreement(*microscope.picture(own, "refined", project.arrays["object"]))[0] < 0.08
     assert (
         project.files["labels.png"] == (project.folder / "results/d.labels/labels.png").read_bytes()
@@ -124,24 +131,31 @@ def test_a_stronger_specimen_gets_its_whole_phase_or_is_refused(project):
         further(project, arrays, refine=False)
 
 
-@pytest.mark.parametrize(
-    ("least_step", "kept"), [(refinement.MIN_STEP_SCALE, "refined"), (2, "stitched")]
-)
-def test_at_a_low_dose_the_picture_that_is_kept_is_the_truer_one(
-    project, monkeypatch, least_step, kept
-):
-    """Long steps fit the noise, as only frames that they did not use can show."""
-    monkeypatch.setattr(refinement, "MIN_STEP_SCALE", least_step)
-    arrays = swapped(scan(seed=1, photons=300))
-    folder, metrics = further(project, arrays, max_misfit=9 + least_step)
-    errors = {
-        g: agreement(*microscope.picture(folder, g, arrays["object"]))[0]
-        for g in ("stitched", "refined")
-    }
-    assert min(errors, key=errors.get) == kept
-    assert metrics["image"] == kept.replace("stitched", "network")
-    with h5py.File(folder / "predictions.h5") as file:
-        np.testing.assert_array_equal(tifffile.imread(folder / "phase.tif"), file[f"{kept}/phase"])
+def imaged(project, photons, every=1):
+    """A scan of an object that the model has not seen, at every so many positions on each axis."""
+    arrays = scan(seed=1, photons=photons)
+    chosen = np.arange(POINTS**2).reshape(POINTS, POINTS)[::every, ::every].ravel()
+    frames, positions = (arrays[name][chosen] for name in ("frames", "positions"))
+    truth = np.angle(arrays["object"])
+    new = Scan(frames, 1.0 * positions, arrays["probe"], truth, Canvas((0, 0), truth.shape))
+    return new, Inferred.of(project, "e", replace(new, positions=new.positions[:, ::-1]))
+
+
+@pytest.mark.parametrize(("photons", "every"), [(1e4, 1), (1e3, 1), (100, 1), (1e6, 3)])
+def test_the_default_is_as_true_as_the_best_method_at_any_dose_and_overlap(project, photons, every):
+    new, inferred = imaged(project, photons, every)
+    passes = inferred.metrics["misfit"]["passes"] + refinement.PATIENCE
+    found = compared(new, inferred, passes=passes)
+    assert found["default"] > max(found.values()) - 0.01, found
+
+
+def test_a_refinement_that_fits_the_noise_is_not_kept(project, monkeypatch):
+    """Only frames that it did not use can show that."""
+    monkeypatch.setattr(refinement.Schedule, "steps", lambda *_: pie.Steps(image=2))
+    monkeypatch.setattr(refinement, "SMOOTHING_PX2", 0)
+    _, inferred = imaged(project, 300)
+    assert inferred.metrics["image"] == "network"
+    np.testing.assert_array_equal(inferred.phase, inferred.network.phase)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from longhaul.models.ptychonn import pie
@@ -12,16 +13,21 @@ from longhaul.models.ptychonn.ambiguities import match_ambiguities, without_ramp
 from longhaul.models.ptychonn.angles import is_concentrated
 from longhaul.models.ptychonn.canvas import Canvas
 from longhaul.models.ptychonn.diffraction import Frames
-from longhaul.models.ptychonn.misfit import held_out, misfit
+from longhaul.models.ptychonn.misfit import NOISE_PRECISION, held_out, misfit, signal_to_noise
 from longhaul.models.ptychonn.probes import Probe, similarity
-from longhaul.models.ptychonn.refinement import is_better, refined
-from longhaul.models.ptychonn.search import Search
+from longhaul.models.ptychonn.refinement import Schedule, completed, is_better, validated
+from longhaul.models.ptychonn.search import READ_AT_ONCE, Search
 from longhaul.models.ptychonn.settings import ScanInference
 from longhaul.models.ptychonn.stitching import Picture
 from longhaul.models.resumable_batches import ResumableBatches
 
 # Below this misfit, the network's image is trusted.
 TRUSTED_MISFIT = 0.2
+# The network saw the held-out frames, so its image fits some of their noise. That lowers its misfit
+# by up to this much, divided by their signal-to-noise ratio.
+NOISE_FITTED = 0.01
+# In dimmer frames, a probe that is fitted to the network's image fits the noise.
+MIN_SNR_TO_FIT_PROBE = 0.2
 
 
 @dataclass(frozen=True)
@@ -62,18 +68,27 @@ class Check:
         """The best of a few rPIE passes, or None if the scan is too small to hold out frames."""
         if not self.settings.refine or self.validation_frames == len(self.frames):
             return None
-        estimate = refined(self.start, self._solver, *self._rows, self.batches)
+        schedule = Schedule(self._snr)
+        best = validated(self.start, self._solver, schedule, self._rows, self.batches)
+        estimate, passes = completed(best, self._solver, schedule, self.batches)
         image = self._with_fixed_ramp(
             self.canvas.take(estimate.image, estimate.canvas), estimate.probe
         )
         picture = Picture.of(np.nan_to_num(image), self.picture.known)
-        return Refinement(picture, float(estimate.errors[-1]), len(estimate.errors), estimate)
+        return Refinement(picture, float(best.errors[-1]), passes, estimate)
 
     @property
-    def kept(self) -> Refinement | None:
+    def improved(self) -> Refinement | None:
         """The refinement, if it fits better than the network's image."""
         found = self.refinement
         return found if found and is_better(found.misfit, self.misfit) else None
+
+    @property
+    def kept(self) -> Refinement | None:
+        """The refinement, unless the network's image fits clearly better."""
+        if not (found := self.refinement):
+            return None
+        return None if is_better(self.misfit + NOISE_FITTED / self._snr, found.misfit) else found
 
     def misfit_of(self, other: Picture) -> float:
         """Returns another image's misfit, with the same probe."""
@@ -82,16 +97,29 @@ class Check:
         )
 
     @cached_property
+    def _snr(self) -> float:
+        """Of the frames where the sample has contrast, since much of a scan may be empty."""
+        frames = self.search.frames
+        batches = (frames[n : n + READ_AT_ONCE] for n in range(0, len(frames), READ_AT_ONCE))
+        ratio = signal_to_noise((each, torch.zeros_like(each)) for each in batches)
+        return max(ratio, NOISE_PRECISION)
+
+    @cached_property
     def _rows(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         return held_out(self.positions)
 
     @cached_property
     def start(self) -> pie.Estimate:
-        search = self.search.starting_from(self.picture.image, self.canvas)
-        probe = search.fitted_to_image(self.guesses)
-        return pie.Estimate.clear(self.positions, probe).with_object(
-            self.picture.image, self.canvas
-        )
+        image = self.picture.image
+
+        def with_probe(probe: Probe) -> pie.Estimate:
+            return pie.Estimate.clear(self.positions, probe).with_object(image, self.canvas)
+
+        if self._snr < MIN_SNR_TO_FIT_PROBE:
+            starts = [with_probe(each).with_counts(self.search.mean.sum()) for each in self.guesses]
+            return min(starts, key=lambda each: self._validation_misfit(self._solver(each)))
+        search = self.search.starting_from(image, self.canvas)
+        return with_probe(search.fitted_to_image(self.guesses))
 
     def _solver(self, start: pie.Estimate) -> pie.Solver:
         return pie.Solver(start, self.frames, self.search.between)

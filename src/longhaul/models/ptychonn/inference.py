@@ -33,7 +33,12 @@ from longhaul.models.ptychonn.prediction import (
 )
 from longhaul.models.ptychonn.reconstruction import FILE, Reconstruction
 from longhaul.models.ptychonn.rejection import MAX_MISFIT, rejection_reason
-from longhaul.models.ptychonn.scoring import reference_picture, scores, with_constant_of
+from longhaul.models.ptychonn.scoring import (
+    reference_picture,
+    resolutions,
+    scores,
+    with_constant_of,
+)
 from longhaul.models.ptychonn.settings import ScanInference
 from longhaul.models.ptychonn.steps import RECONSTRUCTION, REFERENCE
 from longhaul.models.ptychonn.stitching import Picture
@@ -85,8 +90,10 @@ def infer(request: Request[ScanInference]) -> list[Path]:
         metrics = scores(found, reference, region)
         if request.splits is not None:
             metrics["far_from_training"] = {"beyond_px": window[0] // 2} | metrics
+        metrics |= resolutions(found, reference, region, pixel_size_m)
         if refined:
             metrics["refined"] = scores(refined, reference, region)
+            metrics["refined"] |= resolutions(refined, reference, region, pixel_size_m)
         if layout.held_out.any() and not region.any():
             warnings.append(NOTHING_HELD_OUT)
     metrics |= left_out | {
@@ -258,7 +265,7 @@ def _rejection(
     path = request.folder / REJECTED
     with durable.replacing(path, request.guard) as aside:
         draw_comparison(aside, _columns(check, with_refined=True), "Rejected", None, pixel_size_m)
-    limit = max((check.kept or check).misfit, MAX_MISFIT)
+    limit = max((check.improved or check).misfit, MAX_MISFIT)
     also = "".join(f" Also, {warning}." for warning in warnings)
     return LonghaulError(
         f"experiments.{request.experiment}, on datasets.{request.dataset}: {problem}.{also} "

@@ -1,7 +1,8 @@
-"""Refines the network's image with rPIE passes, stopping early on held-out frames."""
+"""Refines the network's image with rPIE passes: first with held-out frames, then with all."""
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,59 +11,130 @@ from scipy import ndimage
 
 from longhaul.models.ptychonn import pie
 from longhaul.models.ptychonn.diffraction import Indices
-from longhaul.models.ptychonn.misfit import misfit, signal_to_noise
+from longhaul.models.ptychonn.misfit import misfit
 from longhaul.models.resumable_batches import ResumableBatches
 
-MAX_PASSES = 40
-FIRST_STEPS = pie.Steps(image=0.7, regularisation=0.5)
-LATER_STEPS = replace(FIRST_STEPS, probe=0.2, positions=pie.POSITION_STEP, momentum=0.7)
-MIN_STEP_SCALE = 0.08
-# A misfit improves on another if it is below this factor of it, less this margin. Refinement stops
+MIN_PASSES, MAX_PASSES = 5, 40
+STEPS = pie.Steps(image=0.7, probe=0.2, regularisation=0.5, momentum=0.9)
+MIN_IMAGE_STEP = 0.08
+# At a signal-to-noise ratio of 1: the image's step, the variance of the Gaussian blur after each
+# pass for a step of 1, and the width of a last blur. The blur acts as a smoothness prior.
+NOISY_STEP, SMOOTHING_PX2, LAST_BLUR_PX = 0.5, 0.6, 0.3
+# The signal-to-noise ratio at which the momentum and the probe's step are halved.
+HALVING_SNR = 0.3
+# A misfit improves on another if it is below this factor of it, less this margin. Validation ends
 # after PATIENCE passes without such an improvement.
 BETTER_FACTOR, BETTER_MARGIN = 0.95, 0.002
-PATIENCE = 5
-# Low-frequency phase keeps improving while the misfit barely moves, so a later pass wins a tie.
+PATIENCE = 4
 TIE_FACTOR, TIE_MARGIN = 1.03, 0.001
-# Refinement also continues while a pass changes the low-frequency phase by this much.
-SLOW_CHANGE_RAD = 0.008
+# The misfit barely sees the low-frequency phase, so passes go on while they change it by this much.
+# Noise alone changes it by about the second figure, at a signal-to-noise ratio of 1.
+SLOW_CHANGE_RAD, NOISY_CHANGE_RAD = 0.002, 0.006
+MIN_FINAL_PASSES = 3
 
 
-def refined(
+@dataclass(frozen=True)
+class Schedule:
+    """Steps and smoothing that suit the frames' signal-to-noise ratio."""
+
+    snr: float
+
+    def steps(self, number: int) -> pie.Steps:
+        image = min(max(NOISY_STEP * self.snr**0.5, MIN_IMAGE_STEP), STEPS.image)
+        if not number:
+            return pie.Steps(image=image, regularisation=STEPS.regularisation)
+        damping, positions = self.snr / (self.snr + HALVING_SNR), pie.POSITION_STEP * (self.snr > 1)
+        every = pie.SEARCH_POSITIONS_EVERY
+        return replace(
+            STEPS,
+            image=image,
+            probe=damping * STEPS.probe,
+            positions=positions,
+            momentum=damping * min((number + 1) / (number + 3), STEPS.momentum),
+            searches_positions=bool(positions) and number % every == every - 1,
+        )
+
+    @property
+    def passes(self) -> int:
+        """At most. In a dim scan, more would replace the network's low frequencies with noise."""
+        return max(round(MAX_PASSES * min(self.snr, 1)), MIN_PASSES)
+
+    @property
+    def settled_rad(self) -> float:
+        return max(SLOW_CHANGE_RAD, NOISY_CHANGE_RAD / math.sqrt(self.snr))
+
+    def smoothed(self, estimate: pie.Estimate) -> pie.Estimate:
+        image = ndimage.gaussian_filter(
+            estimate.image, (SMOOTHING_PX2 * self.steps(0).image / self.snr) ** 0.5
+        )
+        velocity = estimate.image_velocity + image - estimate.image
+        return replace(estimate, image=image, image_velocity=velocity)
+
+    def finished(self, estimate: pie.Estimate) -> pie.Estimate:
+        image = ndimage.gaussian_filter(estimate.image, LAST_BLUR_PX / self.snr**0.5)
+        return replace(estimate, image=image)
+
+
+SolverOf = Callable[[pie.Estimate], pie.Solver]
+
+
+def validated(
     start: pie.Estimate,
-    solver_of: Callable[[pie.Estimate], pie.Solver],
-    fitted: Indices,
-    validation: Indices,
+    solver_of: SolverOf,
+    schedule: Schedule,
+    rows: tuple[Indices, Indices],
     batches: ResumableBatches,
 ) -> pie.Estimate:
-    """Returns the best pass's estimate. Its `errors` are the validation misfits up to that pass."""
-    state, misfits, changes = _arrays_of(start), np.full(MAX_PASSES, np.inf), np.zeros(MAX_PASSES)
+    """Fits the first `rows` for as long as the misfit of the second improves.
+
+    Returns the best pass's estimate. Its `errors` are those misfits up to that pass.
+    """
+    (fitted, validation), misfits = rows, np.full(schedule.passes, np.inf)
+    state = _arrays_of(start)
     best = {f"best_{name}": values.copy() for name, values in state.items()}
-    # At low dose, large steps and momentum would put noise into the low-frequency phase.
-    step_scale = min(signal_to_noise(solver_of(start).modelled(validation)), 1.0)
-    first = replace(FIRST_STEPS, image=FIRST_STEPS.image * max(step_scale, MIN_STEP_SCALE))
-    later = replace(LATER_STEPS, image=first.image, momentum=step_scale * LATER_STEPS.momentum)
 
     def run_pass(numbers: slice) -> None:
         number = numbers.start
-        if _has_converged(misfits[:number], changes[:number]):
+        if _has_converged(misfits[:number]):
             return
         solver = solver_of(replace(start, errors=np.zeros(number), **state))
-        searches_positions = number % pie.SEARCH_POSITIONS_EVERY == pie.SEARCH_POSITIONS_EVERY - 1
-        steps = replace(later, searches_positions=searches_positions) if number else first
-        solver.run_pass(steps, 0, fitted)
+        solver.run_pass(steps := schedule.steps(number), 0, fitted)
         if steps.positions:
             solver.locate(validation, steps.positions)
-        after = solver.estimate()
-        misfits[number], changes[number] = misfit(solver.modelled(validation)), _slow_change(after)
+        after = schedule.smoothed(solver.estimate())
+        misfits[number] = misfit(solver_of(after).modelled(validation))
         for name, values in _arrays_of(after).items():
             state[name][...] = values
             if _best_of(misfits) == number:
                 best[f"best_{name}"][...] = values
 
-    totals = state | best | {"misfits": misfits, "changes": changes}
-    batches.accumulate("refinement", MAX_PASSES, 1, totals, run_pass, "passes")
+    totals = state | best | {"misfits": misfits}
+    batches.accumulate("validation", schedule.passes, 1, totals, run_pass, "passes")
     kept = {name: best[f"best_{name}"] for name in state}
     return replace(start, errors=misfits[: _best_of(misfits) + 1], **kept)
+
+
+def completed(
+    start: pie.Estimate, solver_of: SolverOf, schedule: Schedule, batches: ResumableBatches
+) -> tuple[pie.Estimate, int]:
+    """Goes on with all frames, until the low-frequency phase settles. Returns the passes in all."""
+    state, first = _arrays_of(start), len(start.errors)
+    changes = np.full(max(schedule.passes - first, MIN_FINAL_PASSES), np.inf)
+
+    def run_pass(numbers: slice) -> None:
+        if (changes[MIN_FINAL_PASSES - 1 :] < schedule.settled_rad).any():
+            return
+        number = first + numbers.start
+        solver = solver_of(replace(start, errors=np.zeros(number), **state))
+        solver.run_pass(schedule.steps(number), 0)
+        after = schedule.smoothed(solver.estimate())
+        changes[numbers.start] = _slow_change(after)
+        for name, values in _arrays_of(after).items():
+            state[name][...] = values
+
+    totals = state | {"changes": changes}
+    batches.accumulate("all frames", len(changes), 1, totals, run_pass, "passes")
+    return schedule.finished(replace(start, **state)), first + int(np.isfinite(changes).sum())
 
 
 def is_better(new: float, old: float) -> bool:
@@ -90,8 +162,6 @@ def _best_of(misfits: NDArray[np.float64]) -> int:
     return int(np.flatnonzero(misfits <= TIE_FACTOR * misfits.min() + TIE_MARGIN)[-1])
 
 
-def _has_converged(misfits: NDArray[np.float64], changes: NDArray[np.float64]) -> bool:
+def _has_converged(misfits: NDArray[np.float64]) -> bool:
     before, recent = misfits[:-PATIENCE], misfits[-PATIENCE:]
-    if not len(before) or is_better(recent.min(), before.min()):
-        return False
-    return bool(_best_of(misfits) < len(before) or changes[-1] < SLOW_CHANGE_RAD)
+    return bool(len(before)) and not is_better(recent.min(), before.min())

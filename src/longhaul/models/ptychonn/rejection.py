@@ -26,8 +26,8 @@ def rejection_reason(check: Check, *, is_new: bool) -> str | None:
 
     A new scan also gets the checks that labels had.
     """
-    limit, kept = check.settings.max_misfit or MAX_MISFIT, check.kept
-    if (kept or check).misfit > limit:
+    limit, improved = check.settings.max_misfit or MAX_MISFIT, check.improved
+    if (improved or check).misfit > limit:
         refined = f" ({check.refinement.misfit:.2f} refined)" if check.refinement else ""
         return (
             f"the picture does not explain the frames: the misfit is {check.misfit:.2f}{refined}, "
@@ -36,7 +36,7 @@ def rejection_reason(check: Check, *, is_new: bool) -> str | None:
     if limit > MAX_MISFIT:
         # A user who raised the limit has already inspected the image.
         return None
-    if kept and check.misfit > limit and _are_opposite(kept.picture, check.picture):
+    if improved and check.misfit > limit and _are_opposite(improved.picture, check.picture):
         return (
             "the frames show the opposite phase to the network's. The sample lay on the other "
             "side of focus than in training, or the labels follow another convention"
@@ -45,8 +45,11 @@ def rejection_reason(check: Check, *, is_new: bool) -> str | None:
 
 
 def _new_scan_problem(check: Check) -> str | None:
-    kept, stronger = check.kept, replace(check.picture, phase=FAINT_BY * check.picture.phase)
-    if not kept and check.misfit_of(stronger) < FAINT_FACTOR * check.misfit:
+    improved, stronger = (
+        check.improved,
+        replace(check.picture, phase=FAINT_BY * check.picture.phase),
+    )
+    if not improved and check.misfit_of(stronger) < FAINT_FACTOR * check.misfit:
         return (
             "the frames show a far stronger phase than the picture does, so the model has not "
             f"learnt such a sample. Train it on one{_or_refine(check)}"
@@ -54,8 +57,8 @@ def _new_scan_problem(check: Check) -> str | None:
     # Refinement can explain half the variance with the wrong axes and a distorted probe.
     if check.misfit > TRUSTED_MISFIT and (problem := _axes_problem(check, _trials(check))):
         return problem
-    estimate = kept.estimate if kept else check.start
-    return diagnosis.scale_problem(check.search, estimate, (kept or check).misfit)
+    estimate = improved.estimate if improved else check.start
+    return diagnosis.scale_problem(check.search, estimate, (improved or check).misfit)
 
 
 def _cause(check: Check) -> str:

@@ -10,6 +10,7 @@ from longhaul.models.ptychonn.angles import Mask, wrapped
 from longhaul.models.ptychonn.canvas import Canvas, Size
 from longhaul.models.ptychonn.reconstruction import Reconstruction
 from longhaul.models.ptychonn.stitching import Picture
+from longhaul.report.frc import ring_correlation
 
 SCORES = ("phase_mse", "amplitude_mse", "phase_correlation", "phase_variance")
 
@@ -62,3 +63,16 @@ def scores(found: Picture, reference: Picture, region: Mask) -> dict[str, Any]:
         "phase_variance": float(true_phase.var()),
         "pixels": int(region.sum()),
     }
+
+
+def resolutions(
+    found: Picture, reference: Picture, region: Mask, pixel_size_m: float | None
+) -> dict[str, float | None]:
+    """Returns the full periods at which the Fourier ring correlation ends, as the report does."""
+    periods = {}
+    for quantity in ("phase", "amplitude"):
+        rings = ring_correlation(getattr(found, quantity), getattr(reference, quantity), region)
+        periods[f"{quantity}_resolution_px"] = period = rings.resolution_px if rings else None
+        if pixel_size_m:
+            periods[f"{quantity}_resolution_m"] = period and period * pixel_size_m
+    return periods
