@@ -24,14 +24,14 @@ def measured_star():
     return {"frames": frames, "positions": positions.astype(float), "probe": probe}
 
 
-def _example(path):
+def example(path):
     config = yaml.safe_load((REPOSITORY / "config/examples/siemens_star.yaml").read_text())
     config["datasets"][NAME]["files"]["scan"] = {"path": str(path)}
     return config
 
 
 def star(folder):
-    return Project.create(folder, _example(STAR))
+    return Project.create(folder, example(STAR))
 
 
 def run_1084(folder):
@@ -45,9 +45,9 @@ def run_1084(folder):
     frames = np.array([measure(image[window], probe, random) for window in windows], np.float32)
     np.savez(folder / "scan.npz", data=frames, scan=positions, probe=probe)
 
-    config = _example(folder / "scan.npz")
+    config = example(folder / "scan.npz")
     dataset = config["datasets"][NAME]
-    dataset["prepare"] = [s for s in dataset["prepare"] if s != "fftshift" and "bin" not in s]
+    dataset["prepare"] = [s for s in dataset["prepare"] if s != "fftshift" and "crop" not in s]
     dataset["split"]["gap_px"] = 16
     return Project.create(folder, config)
 
