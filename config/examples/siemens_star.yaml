@@ -14,13 +14,15 @@ datasets:
       # The labels come from the first 60% of the rows alone.
       - reconstruct: {probe: {file: scan, member: probe}, rows: [0, 0.6], passes: 24}
       - patches: {size: 32}
-      # About 280 measured frames are too few to train on, so simulate more.
-      - synthesise: {count: 8000}
-      - bin: {factor: 2}
+      # About 280 measured frames are too few to train on, so simulate more. Shrunken patches
+      # teach the network fine detail.
+      - synthesise: {count: 8000, zoom: [0.4, 1.3]}
+      # The network sees the bright middle of each frame.
+      - crop: {size: 64}
     split: {by: region, test: 0.4, gap_px: 32, val: 0.1}
 
 experiments:
   siemens_star:
     dataset: siemens_star
-    model: {name: ptychonn}
-    train: {epochs: 3, batch_size: 32, lr: 2.0e-3, seed: 0, schedule: one_cycle}
+    model: {name: ptychonn, design: separable}
+    train: {epochs: 3, batch_size: 32, lr: 4.0e-3, seed: 0, schedule: one_cycle}

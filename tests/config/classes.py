@@ -231,7 +231,7 @@ def steps_with_labels():
             PREPARE_ON,
             "scan",
             f"{DATASET}.prepare[](synthesise)",
-            {"count": 9, "seed": 1, "photons": [9, 99], "defocus_px": 1},
+            {"count": 9, "seed": 1, "photons": [9, 99], "defocus_px": 1, "zoom": 0.5},
         ),
     ]
 

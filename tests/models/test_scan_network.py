@@ -9,6 +9,7 @@ from scipy import ndimage
 
 from benchmarks import plain
 from longhaul.errors import LonghaulError
+from longhaul.models.ptychonn.layers import Separable, blockwise
 from longhaul.models.ptychonn.network import build
 from longhaul.models.ptychonn.rotation import Rotator
 from longhaul.models.ptychonn.settings import PtychoNNSettings, ScanInference
@@ -20,7 +21,7 @@ from tests import scans
 from tests.planned import Planned
 from tests.undrawn import undrawn  # noqa: F401
 
-DESIGNS = ["fast", "published"]
+DESIGNS = ["fast", "separable", "published"]
 
 
 def settings(**changes):
@@ -53,11 +54,27 @@ def test_the_published_design_has_the_outputs_and_gradients_of_the_papers_layers
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-6)
 
 
-@pytest.mark.parametrize(("design", "size"), [("fast", (8, 12)), ("published", (16, 24))])
+@pytest.mark.parametrize(
+    ("design", "size"), [("fast", (8, 12)), ("separable", (8, 12)), ("published", (16, 24))]
+)
 def test_a_design_predicts_the_size_that_planning_expects(design, size):
     amplitude, phase = network(design=design)(batch()["frames"])
     assert amplitude.shape == phase.shape == (4, *size)
     assert settings(design=design).predicted((16, 24)) == size
+
+
+def test_the_separable_transform_is_a_matrix_on_each_side_and_starts_as_the_identity():
+    layer, images = Separable(16, 24), batch()["frames"][:, None]
+    torch.testing.assert_close(layer(images), images)
+    for weights in layer.parameters():
+        weights.data.normal_(0, 0.03)
+    expected = layer.GAIN**2 * layer.down @ images @ layer.across.T
+    torch.testing.assert_close(layer(images), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_strided_convolution_is_a_product_with_each_block():
+    layer, images = network().stem, batch()["frames"][:, None]
+    torch.testing.assert_close(blockwise(layer, images), layer(images))
 
 
 def test_the_fast_design_learns_from_the_middle_of_a_label_alone():
@@ -103,15 +120,17 @@ def test_no_more_can_be_stitched_than_is_predicted():
         settings().check_inference(infer, shapes)
 
 
-@given(st.floats(0, 29), st.floats(0, 19), st.floats(0, 7), st.sampled_from([-1, 1]))
-def test_a_turned_patch_is_scipys(row, column, angle, hand):
+@given(
+    st.floats(0, 29), st.floats(0, 19), st.floats(0, 7), st.sampled_from([-1, 1]), st.floats(0.3, 2)
+)
+def test_a_turned_patch_is_scipys(row, column, angle, hand, zoom):
     image = np.random.default_rng(0).random((30, 40)).view(complex)
     cos, sin, size = np.cos(angle), np.sin(angle), (16, 11)
-    turn = np.array([[cos, -sin * hand], [sin, cos * hand]])
+    turn = np.array([[cos, -sin * hand], [sin, cos * hand]]) / zoom
     offset = np.array([row, column]) - turn @ (np.array(size) // 2)
     expected = ndimage.affine_transform(image, turn, offset, size, order=1, mode="reflect")
-    found = Rotator(image, size).patch(np.array([row, column]), angle, hand)
-    np.testing.assert_allclose(found, expected, atol=1e-5)
+    found = Rotator(image, size, zoom).patch(np.array([row, column]), angle, hand, zoom)
+    np.testing.assert_allclose(found, expected, atol=3e-5)
 
 
 def test_synthetic_counts_scatter_about_the_centred_far_field():

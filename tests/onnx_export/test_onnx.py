@@ -137,7 +137,7 @@ def assert_refused(result, *words):
     assert not [*Path().glob("*.onnx"), *Path().glob(".*")]
 
 
-@pytest.mark.parametrize("design", ["fast", "published"])
+@pytest.mark.parametrize("design", ["fast", "separable", "published"])
 def test_ptychonn_takes_raw_frames_and_says_how_they_were_measured(longhaul, design):
     steps = [
         {"threshold": {"below": 20, "above": 190}},

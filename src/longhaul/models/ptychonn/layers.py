@@ -10,6 +10,38 @@ class Residual(nn.Sequential):
         return values + branch
 
 
+class Separable(nn.Module):
+    """Multiplies images (n, 1, rows, columns) by a learned matrix on each side, at first 1.
+
+    Fresnel propagation has this form, and so has any change of scale.
+    """
+
+    # Adam's steps do not depend on the weights' scale, so this multiplies their learning rate.
+    GAIN = 6.0
+
+    def __init__(self, rows: int, columns: int) -> None:
+        super().__init__()
+        self.down, self.across = (nn.Parameter(torch.eye(n) / self.GAIN) for n in (rows, columns))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        values = images[:, 0]
+        for weights in (self.down, self.across):
+            # One product for the whole batch is faster than one for each image.
+            values = nn.functional.linear(values.transpose(1, 2).contiguous(), self.GAIN * weights)
+        return values[..., None].permute(0, 3, 1, 2)
+
+
+def blockwise(layer: nn.Conv2d, images: torch.Tensor) -> torch.Tensor:
+    """Equals `layer(images)` for one channel and a stride of the kernel's size.
+
+    As a matrix product, its gradient with respect to the images is several times as fast.
+    """
+    (rows, columns), side = images.shape[2:], layer.stride[0]
+    blocks = images.reshape(-1, rows // side, side, columns // side, side).transpose(2, 3)
+    cells = nn.functional.linear(blocks.flatten(3), layer.weight.flatten(1), layer.bias)
+    return cells.permute(0, 3, 1, 2)
+
+
 def _taps(side: int) -> torch.Tensor:
     """Returns (tap, output, input): 2× linear upsampling of a line, shifted for each kernel tap."""
     doubled = nn.functional.interpolate(torch.eye(side)[None], scale_factor=2, mode="linear")[0].T

@@ -1,4 +1,4 @@
-"""The PtychoNN network, in its published and fast designs."""
+"""The PtychoNN network, in its published, fast and separable designs."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from longhaul.errors import LonghaulError
 from longhaul.loader.order import shuffled_order
 from longhaul.models.custom.losses import UsersLoss
 from longhaul.models.ptychonn.canvas import central
-from longhaul.models.ptychonn.layers import DoubledConv, Residual
+from longhaul.models.ptychonn.layers import DoubledConv, Residual, Separable, blockwise
 from longhaul.models.ptychonn.loss import phase_error, wrapped
 from longhaul.models.ptychonn.settings import FRAME_MULTIPLE, PtychoNNSettings
 from longhaul.prepare.samples import FRAMES, LABELS, VALID
@@ -25,7 +25,6 @@ CALIBRATION_SAMPLES = 16384
 TINY = 1e-12
 
 MIXING_PER_WIDTH = 8
-MIXING_BLOCKS = 2
 # The fast design's initial weight gains for the stem, each residual branch's end and the head.
 STEM_GAIN, BRANCH_GAIN, HEAD_GAIN = 0.4, 0.2, 0.1
 
@@ -174,6 +173,8 @@ class FastPtychoNN(PtychoNN):
     Every far-field pixel depends on every object pixel, so dense layers mix the whole grid.
     """
 
+    MIXING_BLOCKS = 2
+
     def _add_layers(self, settings: PtychoNNSettings, rows: int, columns: int) -> None:
         def initialised(layer: nn.Conv2d, gain: float = 1.0) -> nn.Conv2d:
             if settings.init == "he":
@@ -188,7 +189,7 @@ class FastPtychoNN(PtychoNN):
             nn.Conv2d(width, narrow, 1),
             nn.Flatten(),
             nn.Linear(narrow * rows * columns, dense),
-            *(_dense_block(dense) for _ in range(MIXING_BLOCKS)),
+            *(_dense_block(dense) for _ in range(self.MIXING_BLOCKS)),
             nn.Linear(dense, narrow * rows * columns),
             nn.Unflatten(1, (narrow, rows, columns)),
             nn.Conv2d(narrow, width, 1),
@@ -207,6 +208,24 @@ class FastPtychoNN(PtychoNN):
 
     def _logits(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         both = self.head(self.local(self.mixing(self.stem(images))))
+        return both[:, 0], both[:, 1]
+
+
+class SeparablePtychoNN(FastPtychoNN):
+    """The fast design, after a linear transform of the frame's rows and columns.
+
+    With a defocused probe a frame is a hologram, which that transform learns to bring into focus
+    and onto the output's grid. Fine detail then need not pass through the narrow dense layers.
+    """
+
+    MIXING_BLOCKS = 0
+
+    def _add_layers(self, settings: PtychoNNSettings, rows: int, columns: int) -> None:
+        super()._add_layers(settings, rows, columns)
+        self.transform = Separable(FRAME_MULTIPLE * rows, FRAME_MULTIPLE * columns)
+
+    def _logits(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        both = self.head(self.local(self.mixing(blockwise(self.stem, self.transform(images)))))
         return both[:, 0], both[:, 1]
 
 
@@ -254,5 +273,5 @@ def _init_he(layer: nn.Conv2d) -> None:
 
 
 def build(settings: PtychoNNSettings, shapes: Mapping[str, tuple[int, ...]]) -> PtychoNN:
-    design = FastPtychoNN if settings.design == "fast" else PublishedPtychoNN
-    return design(settings, shapes[FRAMES], has_masks=VALID in shapes)
+    designs = {"fast": FastPtychoNN, "separable": SeparablePtychoNN, "published": PublishedPtychoNN}
+    return designs[settings.design](settings, shapes[FRAMES], has_masks=VALID in shapes)

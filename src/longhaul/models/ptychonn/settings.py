@@ -12,7 +12,7 @@ from longhaul.prepare.samples import FRAMES, LABELS, POSITIONS, Shapes
 from longhaul.prepare.step import FieldStep, Step, UnfitError, describe, steps_on
 from longhaul.usercode.settings import Named
 
-# Both designs downsample a frame by this factor.
+# Each design downsamples a frame by this factor.
 FRAME_MULTIPLE = 8
 
 
@@ -30,7 +30,7 @@ class PtychoNNSettings(ModelSettings):
     name: Literal["ptychonn"]
     width: PositiveInt = 32
     # The paper's are `published`, `counts`, `absolute` and `torch`; these learn far sooner.
-    design: Literal["fast", "published"] = "fast"
+    design: Literal["fast", "separable", "published"] = "fast"
     input: Literal["normalised", "standardised", "counts"] = "normalised"
     phase: Literal["relative", "absolute"] = "relative"
     init: Literal["he", "torch"] = "he"
@@ -38,7 +38,7 @@ class PtychoNNSettings(ModelSettings):
 
     def predicted(self, frame: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of its output for a frame of this shape."""
-        return tuple(n // 2 for n in frame) if self.design == "fast" else frame
+        return tuple(n // 2 for n in frame) if self.design != "published" else frame
 
     def measured_steps(self, steps: tuple[Step, ...]) -> tuple[FieldStep, ...]:
         """Refinement needs frames as a probe would give them, not as the network takes them."""
@@ -78,7 +78,7 @@ class PtychoNNSettings(ModelSettings):
                 f"divide by {FRAME_MULTIPLE}. Crop, bin or resize them"
             )
         if label and label not in (frame, self.predicted(frame)):
-            half = ", or the labels half of it" * (self.design == "fast")
+            half = ", or the labels half of it" * (self.design != "published")
             raise UnfitError(
                 f"ptychonn cannot take frames of {describe(frame)} with labels of "
                 f"{describe(label)}. Give both the same size{half}"

@@ -87,6 +87,8 @@ Photons = Annotated[float, Field(ge=1, le=1e12)]
 PhotonRange = Annotated[
     tuple[Photons, Photons], BeforeValidator(as_pair), AfterValidator(_in_order)
 ]
+Zoom = Annotated[float, Field(ge=0.1, le=10)]
+ZoomRange = Annotated[tuple[Zoom, Zoom], BeforeValidator(as_pair), AfterValidator(_in_order)]
 Range = Annotated[tuple[float, float], BeforeValidator(as_pair), AfterValidator(_in_order)]
 
 
@@ -256,6 +258,7 @@ class Synthesise(AddingStep):
     size: Pair | None = None  # of the labels, where no patches step decides it
     photons: PhotonRange | None = None
     defocus_px: Range | None = None
+    zoom: ZoomRange | None = None
 
     @property
     def replaces_samples(self) -> bool:
@@ -288,7 +291,7 @@ class Synthesise(AddingStep):
         # Here, because planning imports this module and needs no SciPy.
         from longhaul.models.ptychonn import synthesis
 
-        ranges = (self.photons, self.defocus_px, self.seed)
+        ranges = (self.photons, self.defocus_px, self.zoom, self.seed)
         if isinstance(self.probe, ArrayRef):
             return synthesis.from_probe(
                 read_probe(self.probe, context.files), None, self.size, *ranges

@@ -61,11 +61,13 @@ def from_labels(
     example: Batch,
     photons: Range | None,
     defocus_px: Range | None,
+    zoom: Range | None,
     seed: int,
 ) -> Maker:
     """Makes samples from a reconstruction, with `example`'s fields and the scan's missing
     pixels."""
-    rotator, beam = Rotator(found.image, found.frame_shape), Beam(found.probe, photons, defocus_px)
+    rotator = Rotator(found.image, found.frame_shape, zoom[0] if zoom else 1)
+    beam = Beam(found.probe, photons, defocus_px)
     low, high, origin = found.positions.min(0), found.positions.max(0), found.canvas.origin
     size, count_dtype = example[LABELS].shape[1:], example[FRAMES].dtype
 
@@ -75,7 +77,7 @@ def from_labels(
         for row, number in enumerate(range(start, stop)):
             random = np.random.default_rng([seed, number])
             positions[row] = random.uniform(low, high)
-            patch = _random_patch(rotator, positions[row] - origin, random)
+            patch = _random_patch(rotator, positions[row] - origin, zoom, random)
             counts = beam.frame(patch, random) * found.valid
             if count_dtype.kind in "iu":
                 # In float32, the largest value of a wide integer type would round up, and overflow.
@@ -97,6 +99,7 @@ def from_probe(
     size: Size | None,
     photons: Range | None,
     defocus_px: Range | None,
+    zoom: Range | None,
     seed: int,
 ) -> Maker:
     """Makes samples from random objects. They belong to no scan, so their positions are 0."""
@@ -107,9 +110,8 @@ def from_probe(
 
     @lru_cache(maxsize=1)
     def rotator(number: int) -> Rotator:
-        return Rotator(
-            dead_leaves(side, max(frame), np.random.default_rng([seed, number, 1])), frame
-        )
+        image = dead_leaves(side, max(frame), np.random.default_rng([seed, number, 1]))
+        return Rotator(image, frame, zoom[0] if zoom else 1)
 
     def make(start: int, stop: int) -> Batch:
         frames = np.empty((stop - start, *frame), np.float32)
@@ -117,7 +119,7 @@ def from_probe(
         for row, number in enumerate(range(start, stop)):
             random = np.random.default_rng([seed, number])
             patch = _random_patch(
-                rotator(number // SAMPLES_PER_OBJECT), random.uniform(0, side, 2), random
+                rotator(number // SAMPLES_PER_OBJECT), random.uniform(0, side, 2), zoom, random
             )
             frames[row], labels[row] = beam.frame(patch, random), central(patch, size)
         masks = np.ones(frames.shape, bool) & (True if valid is None else valid)
@@ -132,9 +134,11 @@ def from_probe(
 
 
 def _random_patch(
-    rotator: Rotator, centre: NDArray[Any], random: np.random.Generator
+    rotator: Rotator, centre: NDArray[Any], zoom: Range | None, random: np.random.Generator
 ) -> NDArray[np.complex64]:
-    return rotator.patch(centre, random.uniform(0, 2 * np.pi), 2 * int(random.integers(2)) - 1)
+    angle, hand = random.uniform(0, 2 * np.pi), 2 * int(random.integers(2)) - 1
+    factor = math.exp(random.uniform(*np.log(zoom))) if zoom else 1
+    return rotator.patch(centre, angle, hand, factor)
 
 
 def counted(
