@@ -4,6 +4,10 @@
 # ptychonn-3fa9c2d07be41a55. Its job writes to store/<stage>/{task}/, and a receipt last. Projects
 # share a store, so the rule's declared output is this project's copy of that receipt.
 
+from longhaul.importing import import_module
+
+import_module("longhaul.workflow.pipeline")  # quicker than the statement alone
+
 from longhaul.workflow.pipeline import COMMAND_VARIABLE, load_pipeline
 
 pipeline = load_pipeline(workflow, config, __name__)

@@ -4,6 +4,7 @@ import bisect
 import logging
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -176,7 +177,7 @@ class ResumableBatches:
 
 
 class Computed:
-    """The saved arrays of a loop. One part is in memory at a time; a damaged one is remade."""
+    """The saved arrays of a loop. One or two parts are in memory; a damaged one is remade."""
 
     def __init__(
         self, folder: Path, fill: Callable[[], list[range]], preemption: Preemption
@@ -184,6 +185,7 @@ class Computed:
         self._folder, self._fill, self._preemption = folder, fill, preemption
         self._spans = fill()
         self._open: tuple[range, Arrays] = (range(0), {})
+        self._ahead: tuple[range, Future[Arrays | None]] | None = None
 
     def __len__(self) -> int:
         return self._spans[-1].stop if self._spans else 0
@@ -219,14 +221,23 @@ class Computed:
 
     def _part_with(self, row: int) -> tuple[range, Arrays]:
         while row not in self._open[0]:
-            span = self._spans[bisect.bisect(self._spans, row, key=lambda span: span.start) - 1]
-            if row not in span:
+            number = bisect.bisect(self._spans, row, key=lambda span: span.start)
+            if row not in (span := self._spans[number - 1]):
                 raise IndexError(f"row {row} was not computed")
-            if arrays := _load(_path(self._folder, span)):
-                self._open = (span, arrays)
-            else:
+            ahead, self._ahead = self._ahead, None
+            arrays = ahead[1].result() if ahead and ahead[0] == span else None
+            if not (arrays := arrays or _load(_path(self._folder, span))):
                 self._spans = self._fill()
+                continue
+            is_in_order, self._open = span.start in (0, self._open[0].stop), (span, arrays)
+            if is_in_order and number < len(self._spans):
+                self._read_ahead(self._spans[number])
         return self._open
+
+    def _read_ahead(self, span: range) -> None:
+        reader = ThreadPoolExecutor(1)
+        self._ahead = span, reader.submit(load_arrays, _path(self._folder, span), "sweep", VERSION)
+        reader.shutdown(wait=False)
 
 
 def _rows_of(arrays: Arrays, name: str, samples: slice) -> NDArray[Any]:

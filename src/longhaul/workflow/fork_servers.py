@@ -22,7 +22,6 @@ import psutil
 from longhaul import registry
 from longhaul.cluster.clock import SIGNALS
 from longhaul.models.stage_step import StageStep
-from longhaul.stage import BUILT_IN
 from longhaul.stages.fork_server import SERVE
 from longhaul.store.description import PUBLISH, REPORT, Description
 
@@ -83,9 +82,8 @@ class ForkServers:
         self._has_forked = False
 
     def start_early(self, models: Iterable[str], options: dict[str, Any]) -> None:
-        """Import what these models train and infer with, before any job has been planned."""
-        stages = [stage.name for stage in BUILT_IN.values() if stage.versioned_by_model]
-        modules = {n: None for model in models for s in stages for n in _modules_of(s, model)}
+        """Import what these models infer with, before any job has been planned."""
+        modules = {name: None for model in models for name in _modules_of("infer", model)}
         if modules:
             self._server(True, options, modules)
 
