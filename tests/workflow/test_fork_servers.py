@@ -27,7 +27,7 @@ OPTIONS = {"shell": True, "executable": "bash", "env": ENV}
 LOOK = (
     "cd /proc/$PPID; (tr '\\0' '\\n' < cmdline | grep -c -e --serve || true; "
     "cut -d ' ' -f 3,4 <<< $(sed 's/.*) //' stat); grep -E '^(SigBlk|SigIgn|Umask)' status; "
-    "ls fd | wc -l; readlink cwd; env | grep -E '_NUM_THREADS=|^TMPDIR' | sort) > $OLDPWD/seen"
+    "ls /proc/self/fd; readlink cwd; env | grep -E '_NUM_THREADS=|^TMPDIR' | sort) > $OLDPWD/seen"
 )
 IMPORT_TIMES = {"PYTHONPROFILEIMPORTTIME": "1"}
 EVERY_FILE_IS_LARGE = """

@@ -66,7 +66,9 @@ def serve(descriptor: int, modules: Sequence[str]) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     requests.close()
-    for each in (woken, wake, *pipes, *replies.values()):
+    # The job keeps its own pipe open, so that it is waited for even if the server dies.
+    os.set_inheritable(pipes[0], False)
+    for each in (woken, wake, *replies.values()):
         os.close(each)
     return _run_job()
 

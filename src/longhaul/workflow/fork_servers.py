@@ -17,8 +17,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import psutil
-
 from longhaul import registry
 from longhaul.cluster.clock import SIGNALS
 from longhaul.models.stage_step import StageStep
@@ -50,13 +48,9 @@ class ForkedJob:
     replies: IO[bytes]
 
     def wait(self) -> int:
+        """If the server was killed, the exit code is lost, and the job counts as failed."""
         with self.replies:
-            if code := self.replies.readline():
-                return int(code)
-        # The server was killed, and with it the exit code. The job may still be at work.
-        with suppress(psutil.NoSuchProcess):
-            psutil.Process(self.pid).wait()
-        return 1
+            return int(self.replies.readline() or 1)
 
 
 @dataclass(frozen=True)
