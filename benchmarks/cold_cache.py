@@ -40,7 +40,8 @@ def shuffled(folder, batch_size, fits, **settings):
     labels, pixels, began = [], [], time.perf_counter()
     with nullcontext() if fits else short, Dataset(folder) as dataset:
         loader = Loader(dataset, batch_size, shuffle=True, **settings)
-        for batch in islice(loader, None if fits else int(FRACTION * len(loader))):
+        steps = len(loader) if fits else max(int(FRACTION * len(loader)), BLOCK)
+        for batch in islice(loader, steps):
             labels += batch["label"].tolist()
             pixels += batch["image"][:, 0, 0].tolist()
         seconds = time.perf_counter() - began
