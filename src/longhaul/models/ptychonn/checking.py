@@ -28,6 +28,8 @@ TRUSTED_MISFIT = 0.2
 NOISE_FITTED = 0.01
 # In dimmer frames, a probe that is fitted to the network's image fits the noise.
 MIN_SNR_TO_FIT_PROBE = 0.2
+# The network's image is a poor start if refinement lowers the misfit by this much.
+POOR_BY = 0.1
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,8 @@ class Check:
         """The best of a few rPIE passes, or None if the scan is too small to hold out frames."""
         if not self.settings.refine or self.validation_frames == len(self.frames):
             return None
-        schedule = Schedule(self._snr)
-        best = validated(self.start, self._solver, schedule, self._rows, self.batches)
+        best = validated(self.start, self._solver, Schedule(self._snr), self._rows, self.batches)
+        schedule = Schedule(self._snr, is_start_poor=self.misfit - best.errors[-1] > POOR_BY)
         estimate, passes = completed(best, self._solver, schedule, self.batches)
         image = self._with_fixed_ramp(
             self.canvas.take(estimate.image, estimate.canvas), estimate.probe

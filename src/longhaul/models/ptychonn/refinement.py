@@ -14,7 +14,7 @@ from longhaul.models.ptychonn.diffraction import Indices
 from longhaul.models.ptychonn.misfit import misfit
 from longhaul.models.resumable_batches import ResumableBatches
 
-MIN_PASSES, MAX_PASSES = 5, 40
+MIN_PASSES, MIN_PASSES_FROM_POOR_START, MAX_PASSES = 5, 20, 40
 STEPS = pie.Steps(image=0.7, probe=0.2, regularisation=0.5, momentum=0.9)
 MIN_IMAGE_STEP = 0.08
 # At a signal-to-noise ratio of 1: the image's step, the variance of the Gaussian blur after each
@@ -38,6 +38,7 @@ class Schedule:
     """Steps and smoothing that suit the frames' signal-to-noise ratio."""
 
     snr: float
+    is_start_poor: bool = False  # if so, its low frequencies are not worth keeping
 
     def steps(self, number: int) -> pie.Steps:
         image = min(max(NOISY_STEP * self.snr**0.5, MIN_IMAGE_STEP), STEPS.image)
@@ -57,10 +58,14 @@ class Schedule:
     @property
     def passes(self) -> int:
         """At most. In a dim scan, more would replace the network's low frequencies with noise."""
-        return max(round(MAX_PASSES * min(self.snr, 1)), MIN_PASSES)
+        least = MIN_PASSES_FROM_POOR_START if self.is_start_poor else MIN_PASSES
+        return max(round(MAX_PASSES * min(self.snr, 1)), least)
 
     @property
     def settled_rad(self) -> float:
+        # Below a ratio of 1 the steps shorten, and so a poor start changes slowly.
+        if self.is_start_poor and self.snr < 1:
+            return SLOW_CHANGE_RAD
         return max(SLOW_CHANGE_RAD, NOISY_CHANGE_RAD / math.sqrt(self.snr))
 
     def smoothed(self, estimate: pie.Estimate) -> pie.Estimate:
