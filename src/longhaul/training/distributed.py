@@ -137,7 +137,19 @@ def process_group(name: str = "") -> Iterator[ProcessGroup]:
     finally:
         # NCCL would wait for a reduction that the lost rank never joins, and delay the report.
         if not (is_lost and ranks.uses_nccl):
-            dist.destroy_process_group()
+            _destroy()
+
+
+def _destroy() -> None:
+    """Up to torch 2.7, a group that frees its backend keeps the GIL, and so may deadlock.
+
+    It waits for gloo's threads, which need the GIL to free their last tensors. If our reference to
+    the backend is the last, the GIL is released.
+    """
+    assert dist.group.WORLD
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+    dist.destroy_process_group()
+    del backend
 
 
 def _store(ranks: ProcessGroup) -> Any:
