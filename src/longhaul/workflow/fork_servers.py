@@ -58,6 +58,17 @@ class _Server:
     process: subprocess.Popen[bytes]
     requests: socket.socket
 
+    def fork(self, arguments: list[str]) -> ForkedJob | None:
+        ours, theirs = os.pipe()
+        with suppress(OSError):
+            socket.send_fds(self.requests, [json.dumps(arguments).encode()], [theirs])
+        os.close(theirs)
+        replies = os.fdopen(ours, "rb")
+        if pid := replies.readline():
+            return ForkedJob(int(pid), replies)
+        replies.close()
+        return None
+
     def stop(self) -> None:
         self.process.kill()
         self.process.wait()
@@ -104,31 +115,26 @@ class ForkServers:
             return None
         with self._lock:
             server = self._server(self._has_torch[arguments[0]], options)
-            if not self._has_forked:
-                self._start_only(server, options)
-            self._has_forked = True
-        ours, theirs = os.pipe()
-        with suppress(OSError):
-            socket.send_fds(server.requests, [json.dumps(arguments).encode()], [theirs])
-        os.close(theirs)
-        replies = os.fdopen(ours, "rb")
-        if pid := replies.readline():
-            return ForkedJob(int(pid), replies)
-        replies.close()
-        return None
+            is_first, self._has_forked = not self._has_forked, True
+            # Later jobs' libraries are imported while the first ones run. Torch takes longest.
+            needed = [server, *self._expected(options, has_torch=True)] if is_first else []
+            for key in [k for k, each in self._servers.items() if is_first and each not in needed]:
+                self._servers.pop(key).stop()
+        job = server.fork(arguments)
+        if is_first:
+            with self._lock:
+                self._expected(options, has_torch=False)
+        return job
 
     def stop(self) -> None:
         while self._servers:
             self._servers.popitem()[1].stop()
 
-    def _start_only(self, first: _Server, options: dict[str, Any]) -> None:
-        """Import the later jobs' libraries while the first ones run, and stop any other server."""
-        needed = [first]
-        for has_torch, threads in self._modules:
-            env = options["env"] | dict.fromkeys(THREAD_VARIABLES, threads)
-            needed.append(self._server(has_torch, options | {"env": env}))
-        for key in [key for key, server in self._servers.items() if server not in needed]:
-            self._servers.pop(key).stop()
+    def _expected(self, options: dict[str, Any], *, has_torch: bool) -> list[_Server]:
+        """Start the servers of that kind for all expected jobs, given the options of any job."""
+        counts = (threads for kind, threads in self._modules if kind == has_torch)
+        environments = (options["env"] | dict.fromkeys(THREAD_VARIABLES, n) for n in counts)
+        return [self._server(has_torch, options | {"env": env}) for env in environments]
 
     def _server(
         self, has_torch: bool, options: dict[str, Any], modules: Iterable[str] = ()
