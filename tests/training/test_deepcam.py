@@ -16,7 +16,7 @@ MINIATURE = {
     "datasets.deepcam.split": {"by": "range", "train": [0, 24], "val": [24, 33], "test": [33, 36]},
     "experiments.deepcam.model.params.width": 4,
     f"{TRAIN}.epochs": 5,
-    f"{TRAIN}.lr": 0.2,
+    f"{TRAIN}.lr": 0.12,
     f"{TRAIN}.warmup_steps": 4,
     f"{TRAIN}.milestones": [3],
     f"{TRAIN}.target": 0.9,
@@ -44,7 +44,7 @@ def mean_iou(model, samples):
 def test_it_trains_as_a_plain_pytorch_script_does(example):
     torch.manual_seed(0)
     model = example.code("deepcam/network.py")["DeepLab"](width=4)
-    optimizer = example.code("deepcam/lamb.py")["Lamb"](model.parameters(), 0.2, 0.01)
+    optimizer = example.code("deepcam/lamb.py")["Lamb"](model.parameters(), 0.12, 0.01)
     scheduler = LambdaLR(optimizer, lambda n: min(1, (n + 1) / 4) * (0.1 if n >= 3 * 3 else 1))
     weight, history, on_test = torch.tensor([0.94, 0.01, 0.05]) ** -0.5, [], []
     for epoch in range(5):
