@@ -32,9 +32,9 @@ MAX_LOST_FRACTION = 0.04
 SEARCH_OFFSETS_PX = np.indices((9, 9)).reshape(2, -1).T * 2.0 - 8
 
 STARTING = Steps()
-SEARCHING = Steps(probe=0.3, regularisation=0.5, momentum=0.8)
-# Small steps, so that the result does not keep the noise of whichever frames came last.
-SETTLING = Steps(0.5, 0.1, 1.0, 1.0)
+SEARCHING = Steps(image=1.2, probe=0.3, regularisation=0.5, momentum=0.8)
+# These steps shrink to none, so that the result does not keep the noise of the last frames.
+SETTLING = Steps(image=0.9, probe=0.15, positions=1.0, regularisation=1.0)
 # As fractions of the passes. Positions that moved sooner would absorb the other errors.
 POSITIONS_FROM, SETTLING_FROM = 0.2, 0.75
 POSITION_STEP = 2.0
@@ -45,16 +45,19 @@ EXACT_PASSES = 2
 
 def scheduled(number: int, passes: int, *, refine_positions: bool = True) -> Steps:
     if number >= passes * SETTLING_FROM:
+        left = (passes - number) / (passes * (1 - SETTLING_FROM))
         return replace(
             SETTLING,
+            image=SETTLING.image * left,
+            probe=SETTLING.probe * left,
             positions=SETTLING.positions * refine_positions,
             exact_shifts=number >= passes - EXACT_PASSES,
         )
     if number < 2:
         # The probe is held fixed until the object has some structure.
         return replace(STARTING, probe=SEARCHING.probe * number)
-    # Nesterov's ramp: the first passes' changes are too large to repeat.
-    steps = replace(SEARCHING, momentum=min(number / (number + 2), SEARCHING.momentum))
+    # A short run has too few settling passes to remove the noise of long steps.
+    steps = replace(SEARCHING, image=min(SEARCHING.image, (passes - number) / 5))
     if not refine_positions or number < passes * POSITIONS_FROM:
         return steps
     return replace(

@@ -118,9 +118,9 @@ class Unknowns:
         parts = 1 if len(shifts) == len(batches.sizes) else batches.sizes
         for batch, firsts, down, across in zip(
             batches.slices,
-            offsets.split(batches.sizes),
-            _phase_ramps(shifts[:, 0], rows)[:, None, :, None].split(parts),
-            _phase_ramps(shifts[:, 1], columns)[:, None, None, :].split(parts),
+            torch.split(offsets, batches.sizes),
+            torch.split(_phase_ramps(shifts[:, 0], rows)[:, None, :, None], parts),
+            torch.split(_phase_ramps(shifts[:, 1], columns)[:, None, None, :], parts),
             strict=True,
         ):
             self.between()
