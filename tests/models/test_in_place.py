@@ -92,6 +92,18 @@ def test_it_takes_one_job_and_gives_the_results_of_shards(project, caplog):
     assert {"decompress", "prepare"} < {receipt.stage for receipt in project.ran}
 
 
+def test_a_users_model_reads_a_scan_in_place_too(project):
+    (code := project.folder / "net.py").write_text(
+        "import torch\ndef net(): return torch.nn.Sequential(torch.nn.Flatten(), "
+        "torch.nn.Linear(256, 2))"
+    )
+    model = {"name": f"{code}:net", "input": "frames", "target": "positions"}
+    project.over |= {"experiments.e.model": model, "experiments.e.infer": {"datasets": ["new"]}}
+    found = project.infer()
+    assert [receipt.stage for receipt in project.ran] == ["train", "infer"]
+    assert project.infer(SHARDED) == found
+
+
 def test_a_refined_scan_is_sharded_and_a_compressed_one_only_unpacked(project):
     assert project.stages({"experiments.e.infer.refine": True}).count("prepare") == 2
     np.savez_compressed(project.file, **spoiled())
