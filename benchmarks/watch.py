@@ -63,6 +63,7 @@ def run(kind, model, folder, args):
             print(watch.stderr.read())
         finished_s = time.time() - began_s - at_s
     times, lags, memory = np.transpose(samples)
+    if "DEV": print(np.round(lags[:40],2), lags[40:].max(), times[lags.argmax()], memory[::len(memory)//12].round())
     settled = memory[times > args.seconds / 6]
     growth = settled.max() - settled[0]
     rate = f"{count:,} in {at_s:.1f} s, with {len(status['misfits'])} fits"

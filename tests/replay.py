@@ -4,6 +4,7 @@ It starts when a line arrives on its standard input, and prints the time of the 
 """
 
 import argparse
+import io
 import sys
 import time
 from pathlib import Path
@@ -108,12 +109,15 @@ class Folder:
     def __init__(self, folder, frame, total):
         self._folder, self._count = folder / self.SCAN, 0
         self._folder.mkdir()
+        tifffile.imwrite(content := io.BytesIO(), frame)
+        assert content.getvalue().endswith(frame.tobytes())
+        self._header = content.getvalue()[: -frame.nbytes]
         self._table = Table(folder / self.POSITIONS)
 
     def add(self, frames, positions):
         # Backwards, as several threads might finish them.
         for number, frame in reversed(list(enumerate(frames, self._count))):
-            tifffile.imwrite(self._folder / f"frame_{number}.tif", frame)
+            (self._folder / f"frame_{number}.tif").write_bytes(self._header + frame.tobytes())
         self._count += len(frames)
         self._table.add(positions)
 

@@ -133,6 +133,7 @@ class TrainedModel:
 
     def live_request(self, settings: InferSettings, device: torch.device) -> LiveRequest[Any]:
         """For a scan whose positions have the training's `axes`."""
+        _ = self.live  # It raises for another kind of model, and is slow to import.
         try:
             self.settings.check_inference(settings, dict(self.shapes))
         except UnfitError as error:

@@ -28,18 +28,26 @@ NAME, RATE, BLANK = "siemens_star", 500, [0, 1, 2, 300]
 QUANTITIES = ("amplitude", "phase")
 
 
+def halved(arrays):
+    """The middle of each frame, which is the same scan in pixels of twice the size."""
+    low = (..., *np.ix_(*[np.r_[:32, 96:128]] * 2))
+    probe = np.fft.ifft2(np.fft.fft2(arrays["probe"])[low])
+    return {"data": arrays["data"][low], "scan": arrays["scan"] / 2, "probe": probe}
+
+
 @pytest.fixture(scope="module")
 def star(tmp_path_factory, real_data):
     """A briefly trained model, and its inference on the star with a gap and a closed shutter."""
-    folder, arrays = tmp_path_factory.mktemp("star"), measured_star()
+    folder, arrays = tmp_path_factory.mktemp("star"), halved(measured_star())
     np.savez(folder / "training.npz", **arrays)
     arrays["data"][BLANK] //= 1000
-    arrays["data"][:, 40] = 2**16 - 1
+    arrays["data"][:, 20] = 2**16 - 1
     np.savez(folder / "source.npz", **arrays)
     config = yaml.safe_load((REPOSITORY / "config/examples/siemens_star.yaml").read_text())
     dataset, experiment = config["datasets"][NAME], config["experiments"][NAME]
     dataset["files"]["scan"] = {"path": str(folder / "training.npz")}
     dataset["prepare"][1]["reconstruct"]["passes"] = 6
+    dataset["prepare"][2]["patches"]["size"] = dataset["split"]["gap_px"] = 16
     dataset["prepare"][3]["synthesise"]["count"] = 2000
     experiment["train"]["epochs"] = 2
     experiment["infer"] = {"datasets": ["again"], "refine": False}
@@ -63,22 +71,32 @@ def results_in(folder):
         return images | counts | {"origin_px": tuple(file.attrs["origin_px"])}
 
 
-def watch_here(star, folder, kind, count=None):
+def watch_here(star, folder, kind, count=None, mask=None, **config):
     writer, model = WRITERS[kind], load_model(star.model)
     paths = {"frames": folder / writer.SCAN, "positions": folder / writer.POSITIONS}
-    config = {"positions": {"array": "scan"}} if kind == "swmr" else {}
-    scan = ScanSettings.of(model, paths, config)
+    scan = ScanSettings.of(model, paths | ({"mask": mask} if mask else {}), config)
     Watch(model, "", scan, count, 60, torch.device("cpu"), 1).run(folder / "out", 0)
 
 
-@pytest.mark.parametrize(("kind", "count"), [("master", None), ("folder", 516)])
-def test_it_ends_with_the_image_of_inference(star, tmp_path, kind, count, caplog):
-    with replaying(kind, star.source, tmp_path, RATE) as writer:
+def test_a_master_file_with_a_mask_and_other_axes_and_units_ends_as_inference(star, tmp_path):
+    frames, mask = star.arrays["data"].copy(), np.zeros((64, 64), bool)
+    frames[:, 20], mask[20] = frames[:, 21], True
+    np.save(tmp_path / "mask.npy", mask)
+    np.savez(tmp_path / "source.npz", data=frames, scan=star.arrays["scan"][:, ::-1] * (8, -8))
+    config = {"positions": {"axes": ["-x", "y"], "unit": "nm"}, "geometry": {"pixel_size_m": 8e-9}}
+    with replaying("master", tmp_path / "source.npz", tmp_path, RATE) as writer:
         go(writer)
-        watch_here(star, tmp_path, kind, count)
+        watch_here(star, tmp_path, "master", mask=tmp_path / "mask.npy", **config)
+    np.testing.assert_equal(results_in(tmp_path / "out"), star.inferred)
+
+
+def test_a_folder_ends_as_inference_and_is_not_imaged_twice(star, tmp_path):
+    with replaying("folder", star.source, tmp_path, RATE) as writer:
+        go(writer)
+        watch_here(star, tmp_path, "folder", 516)
     np.testing.assert_equal(results_in(tmp_path / "out"), star.inferred)
     made = (tmp_path / "out" / "predictions.h5").stat()
-    watch_here(star, tmp_path, kind, count)
+    watch_here(star, tmp_path, "folder", 516)
     assert (tmp_path / "out" / "predictions.h5").stat().st_mtime_ns == made.st_mtime_ns
 
 
@@ -133,7 +151,7 @@ def test_the_other_side_of_focus_shows_at_once_and_fails(star, tmp_path):
     frames = np.roll(star.arrays["data"][:64, ::-1, ::-1], 1, (1, 2))
     stitcher = load_model(star.model).stitcher()
     stitcher.add(frames, star.arrays["scan"][:64])
-    assert stitcher.fit_later()().misfit > 0.5
+    assert (fit := stitcher.fit_later()()).misfit > fit.limit
     np.savez(source := tmp_path / "source.npz", data=frames, scan=star.arrays["scan"][:64])
     with replaying("master", source, tmp_path, RATE) as writer:
         go(writer)
@@ -171,7 +189,7 @@ def test_a_long_dark_start_and_a_glitch_stay_out_of_the_image(star):
     clean, spoiled = (load_model(star.model).stitcher() for _ in range(2))
     clean.add(np.delete(frames, 90, 0), np.delete(positions, 90, 0))
     spoiled.add(
-        np.random.default_rng(0).poisson(0.01, (300, 128, 128)).astype("u2"), np.zeros((300, 2))
+        np.random.default_rng(0).poisson(0.01, (300, 64, 64)).astype("u2"), np.zeros((300, 2))
     )
     positions[90] = 4e6
     spoiled.add(frames, positions)
@@ -179,5 +197,5 @@ def test_a_long_dark_start_and_a_glitch_stay_out_of_the_image(star):
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
     with pytest.raises(LonghaulError, match="position of frame 390, counted from 0, is nowhere"):
         spoiled.image()
-    with pytest.raises(LonghaulError, match=r"takes frames of 128×128 .* uint16 of 1×64×128"):
-        spoiled.add(frames[0, :64])
+    with pytest.raises(LonghaulError, match=r"takes frames of 64×64 .* uint16 of 1×32×64"):
+        spoiled.add(frames[0, :32])

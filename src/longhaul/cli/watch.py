@@ -1,6 +1,7 @@
 """Stitch a scan while it is being written, and show the image and its fit on a local page."""
 
 import argparse
+import gc
 import logging
 import os
 from pathlib import Path
@@ -54,6 +55,8 @@ def run(args: argparse.Namespace) -> None:
     paths, config = _paths(args), overrides_in(args.config)
     folder = local_path(args.out or Path("watch", Path(os.path.abspath(paths["frames"])).stem))
     # Imported late, so that --help and the errors above do not wait for torch.
+    import pandas  # noqa: F401  # Now, or the first frames would wait for it.
+
     from longhaul.stages.samples import give_numpy_one_thread
     from longhaul.trained import load_model
     from longhaul.training.devices import open_device
@@ -73,6 +76,7 @@ def run(args: argparse.Namespace) -> None:
     settings, digest = ScanSettings.of(model, paths, config), file_digest(local_path(args.model))
     device = open_device("", args.device, 0, threads, asked_by="--device")
     give_numpy_one_thread()
+    gc.freeze()  # A collection of all that is imported would stall the image.
     Watch(model, digest, settings, args.count, args.timeout, device, threads).run(folder, args.port)
 
 

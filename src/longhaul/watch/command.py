@@ -52,10 +52,9 @@ class Watch:
             if output.is_finished and output.holds_result(self._scan().identity_now()):
                 log.info("%s has the results, and the scan has not changed since.", folder)
                 return
-            output.withdraw_result()
             with serving(port) as page:
-                print(f"Watching {path} at {page.url}", flush=True)
                 status = Status(page, str(path))
+                print(f"Watching {path} at {page.url}", flush=True)
                 try:
                     self._watch(request, output, status)
                 except LonghaulError as error:
@@ -69,7 +68,7 @@ class Watch:
         while True:
             scan = self._scan()
             try:
-                # The fit and the page take a core between them.
+                # Reading, stitching, the fit and the page take a core between them.
                 torch.set_num_threads(max(self.threads - 1, 1))
                 done = follow(scan, partial(self._new_image, request, scan), output, status)
                 count = scan.finish(done)

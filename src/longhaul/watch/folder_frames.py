@@ -1,19 +1,24 @@
 """Frames in a folder, to which a file is added for each frame or stack of frames."""
 
 import heapq
+import itertools
+import math
 import os
 import re
 import time
 from contextlib import suppress
-from itertools import pairwise
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from longhaul.errors import LonghaulError
-from longhaul.formats.arrays import natural_order
+from longhaul.formats.arrays import Array, natural_order
 from longhaul.formats.members import member_name
+from longhaul.formats.npy import ContiguousArray
 from longhaul.prepare.fields import ArrayField, MembersField
 from longhaul.prepare.stacks import NON_IMAGE_SUFFIXES, Stack, open_stack
 from longhaul.store.digests import signature
@@ -31,7 +36,39 @@ NUMBERED = "*[0-9]*"
 SUFFIXES = (".tif", ".tiff", ".png", ".npy", ".h5", ".hdf5", ".nxs", ".cxi")
 # A file is read once it has not changed for this long. This many are checked again afterwards.
 SETTLED_S, RECHECKED = 0.1, 64
+# The folder is listed again after this many times as long as that took.
+LISTING_REST = 20
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """The bytes around an uncompressed frame. A file with the same ones need not be parsed again,
+    which takes twenty times as long as reading it."""
+
+    array: Array
+    before: bytes
+    after: bytes
+
+    @classmethod
+    def of(cls, array: Array) -> Self | None:
+        if not isinstance(array, ContiguousArray) or array.fortran_order or len(array.shape) != 2:
+            return None
+        content, start = array.span.path.read_bytes(), array.span.offset
+        stop = start + math.prod(array.shape) * array.dtype.itemsize
+        return cls(array, content[:start], content[stop:])
+
+    def frame_in(self, path: Path) -> NDArray[Any] | None:
+        content, shape, dtype = path.read_bytes(), self.array.shape, self.array.dtype
+        size = len(self.before) + math.prod(shape) * dtype.itemsize + len(self.after)
+        if (
+            len(content) == size
+            and content.startswith(self.before)
+            and content.endswith(self.after)
+        ):
+            frame = np.ndarray((1, *shape), dtype, content, len(self.before))
+            return frame.astype(dtype.newbyteorder("="))
+        return None
 
 
 class FolderFrames(GrowingFrames):
@@ -41,18 +78,24 @@ class FolderFrames(GrowingFrames):
         self._listed: set[str] = set()
         # Files in the scan's order, and their signatures. The first `_read_files` have been read.
         self._taken: list[tuple[str, list[int]]] = []
-        self._read_files = 0
+        self._read_files, self._list_at_s = 0, -math.inf
+        self._layout: _Layout | None = None
         # The other files: a heap in natural order, and each one's signature with its first time.
         self._queue: list[tuple[Any, str]] = []
         self._seen: dict[str, tuple[list[int] | None, float]] = {}
 
     def poll(self, *, is_last: bool = False) -> None:
         self._put_back_changed()
-        self._list()
+        if (now_s := time.monotonic()) >= self._list_at_s or is_last:
+            self._add(set(os.listdir(self._folder)) - self._listed)
+            self._list_at_s = now_s + LISTING_REST * (time.monotonic() - now_s)
+        else:
+            self._add_next()
         now_s = time.monotonic()
         for name, (before, _) in self._seen.items():
             if (now := self._signature(name)) != before:
                 self._seen[name] = now, now_s
+        self.newest = self._folder / self._queue[0][1] if self._queue else self.newest
         while self._queue:
             name = self._queue[0][1]
             known, since_s = self._seen[name]
@@ -69,8 +112,20 @@ class FolderFrames(GrowingFrames):
     def identity(self) -> list[Any]:
         return [[name, self._signature(name)] for name, _ in self._taken]
 
-    def _list(self) -> None:
-        new = set(os.listdir(self._folder)) - self._listed
+    def _add_next(self) -> None:
+        """Listing a large folder is slow, so between listings it looks for the next numbers."""
+        name = max(self._queue)[1] if self._queue else self._taken[-1][0] if self._taken else ""
+        if not (found := _numbered(name)):
+            return
+        (digits, before, after), new = found, set()
+        for number in itertools.count(int(digits) + 1):
+            name = f"{before}{number:0{len(digits)}}{after}"
+            if name in self._listed or not os.path.isfile(f"{self._folder}/{name}"):
+                break
+            new.add(name)
+        self._add(new)
+
+    def _add(self, new: set[str]) -> None:
         self._listed |= new
         others = {os.path.abspath(path) for path in self._files.paths.values()}
         members = {member_name(name): GrowingMember.at(self._folder / name) for name in new}
@@ -105,16 +160,15 @@ class FolderFrames(GrowingFrames):
     def _is_next(self, name: str, unchanged_s: float) -> bool:
         """Files may arrive out of order. Once their numbers count up by one, a gap must fill."""
         names = [*(each for each, _ in self._taken[-2:]), name]
-        steps = [_step(*pair) for pair in pairwise(names)]
-        self.newest = self._folder / name
-        if steps[-1:] == [1] or (not steps and (_numbered(name) or [None])[0] == 0):
+        steps = [_step(*pair) for pair in itertools.pairwise(names)]
+        if steps[-1:] == [1] or (not steps and int((_numbered(name) or "1")[0]) == 0):
             return unchanged_s >= SETTLED_S
         if unchanged_s >= OVERTAKEN_S and steps[:1] == [1] and steps[-1]:
             raise NotWrittenError(f"{self._folder} has no file between {names[1]} and {name}.")
         return unchanged_s >= OVERTAKEN_S
 
     def _take(self, name: str, known: list[int]) -> None:
-        self.newest, count = self._folder / name, 1
+        count = 1
         # Single images are opened only when they are read.
         if not (self._taken and self.first and len(self.first.array.shape) == 2):
             stack = self._stack(name)
@@ -125,12 +179,16 @@ class FolderFrames(GrowingFrames):
 
     def _read(self, number: int, start: int, stop: int) -> NDArray[Any]:
         name, known = self._taken[number]
-        array = self._stack(name).array
-        frames = self._frames_of(array, start, stop)
+        path, count = self._folder / name, self._starts[number + 1] - self._starts[number]
+        frames = self._layout.frame_in(path) if self._layout and count == 1 else None
+        if frames is None:
+            array = self._stack(name).array
+            if frames_in(array) != count:
+                raise LonghaulError(f"{path} is a stack among single frames. Save all alike.")
+            frames, self._layout = self._frames_of(array, start, stop), _Layout.of(array)
         if self._signature(name) != known:
-            raise NotWrittenError(f"{array.label} is being written.")
-        if frames_in(array) != self._starts[number + 1] - self._starts[number]:
-            raise LonghaulError(f"{array.label} is a stack among single frames. Save all alike.")
+            self._layout = None
+            raise NotWrittenError(f"{path} is being written.")
         self._read_files = max(self._read_files, number + 1)
         return frames
 
@@ -147,13 +205,15 @@ class FolderFrames(GrowingFrames):
         return None
 
 
-def _numbered(name: str) -> tuple[int, str, str] | None:
-    """Splits a name into its last number, and the text before and after that."""
-    found = _LAST_NUMBER.fullmatch(Path(name).stem)
-    return (int(found[2]), found[1], found[3]) if found else None
+@lru_cache(4)
+def _numbered(name: str) -> tuple[str, str, str] | None:
+    """Splits a name into the digits of its last number, and the text before and after them."""
+    stem, suffix = os.path.splitext(name)
+    found = _LAST_NUMBER.fullmatch(stem)
+    return (found[2], found[1], found[3] + suffix) if found else None
 
 
 def _step(before: str, after: str) -> int | None:
     """Returns the difference of two names' numbers, if they differ in nothing else."""
     one, other = _numbered(before), _numbered(after)
-    return other[0] - one[0] if one and other and one[1:] == other[1:] else None
+    return int(other[0]) - int(one[0]) if one and other and one[1:] == other[1:] else None

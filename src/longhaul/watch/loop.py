@@ -102,6 +102,7 @@ def _start(
         status.progress(scan, 0)
         time.sleep(POLL_EVERY_S)
     image = new_image()
+    output.withdraw_result()
     if saved and found == saved.fingerprint:
         image.restore(saved.state)
         log.info("Resuming after %s frames.", f"{image.count:,}")

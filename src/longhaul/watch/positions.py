@@ -15,6 +15,7 @@ from longhaul.fetch.settings import SINGLE_MEMBER
 from longhaul.formats.arrays import Array
 from longhaul.formats.hdf5 import Hdf5Array
 from longhaul.formats.hdf5_tree import opened
+from longhaul.formats.headers import NoTableError
 from longhaul.formats.members import Member
 from longhaul.formats.npy import LoadedArray
 from longhaul.formats.signatures import format_of
@@ -25,7 +26,7 @@ from longhaul.prepare.positions import read_positions
 from longhaul.prepare.samples import POSITIONS
 from longhaul.prepare.stacks import Stack
 from longhaul.tables import LINES_BEFORE_HEADER
-from longhaul.watch.files import GrowingMember, ScanChanged, ScanFiles, is_closed
+from longhaul.watch.files import GrowingMember, NotWrittenError, ScanChanged, ScanFiles, is_closed
 from longhaul.watch.written import begun, is_fill
 
 # The rows of an array that are read at once.
@@ -48,7 +49,10 @@ class GrowingPositions:
         """Adds the positions that are completely written."""
         span = self._member.span(POSITIONS)
         if format_of(span) == "text":
-            self._poll_table(span, frames)
+            try:
+                self._poll_table(span, frames)
+            except NoTableError:
+                raise NotWrittenError(f"{span.path} has no row of numbers.") from None
             return
         is_open = format_of(span) == "HDF5" and not is_closed(span)
         with suppress(_NotInRows):

@@ -155,7 +155,11 @@ class GrowingScan:
         )
 
     def _open_frames(self) -> GrowingFrames:
-        field = self._settings.frames
+        field, positions = self._settings.frames, self._settings.paths[POSITIONS]
+        if positions.is_dir():
+            raise LonghaulError(
+                f"{positions} is a folder. Name the positions' file, with --positions."
+            )
         if self._settings.paths[FRAMES].is_dir():
             return FolderFrames(field, self._files)
         return Hdf5Frames(ArrayField(file=FRAMES, array=field.array), self._files)

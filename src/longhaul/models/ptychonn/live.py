@@ -5,7 +5,9 @@ those of inference. Frames that do not fill a batch yet are added only while the
 """
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -44,6 +46,7 @@ from longhaul.training.devices import autocast
 
 # More distant positions than this in one batch begin another region of the scan.
 MAX_GLITCHES = 2
+BATCHES_AHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,14 @@ class _Progress:
     misplaced: tuple[int, ...] = ()  # the first few frames that are left out for their position
 
 
+@dataclass(frozen=True)
+class _Predicting:
+    first: int  # the number of the batch's first frame
+    measured: Batch
+    totals: NDArray[np.float64]
+    outputs: Future[Arrays]
+
+
 class LiveScan:
     def __init__(self, request: LiveRequest[ScanInference]) -> None:
         self._request, settings = request, request.settings
@@ -76,6 +87,8 @@ class LiveScan:
         self._waiting = Arrivals(request.origin.raw_frame_shape)
         self._stitcher, self._done = GrowingStitcher(self._size), 0
         self._progress: _Progress | None = None
+        # The network runs in a thread of its own, while this one reads, prepares and stitches.
+        self._network, self._predicting = ThreadPoolExecutor(1), deque[_Predicting]()
         self._fit = RunningFit(request, self._size)
         self._last_batch: tuple[NDArray[Any], NDArray[np.float64]] | None = None
 
@@ -93,13 +106,15 @@ class LiveScan:
                     return
                 self._progress = self._calibrated(waiting.first(count)[0])
             elif self._last_batch and _shows_all_was_blank(self._progress.detector, batch[0]):
+                self._predicting.clear()
                 waiting.put_back(*self._last_batch)
                 self._stitcher, self._done = GrowingStitcher(self._size), self._done - size
                 self._progress = self._last_batch = None
                 continue
-            self._progress = self._stitch(self._progress, self._done, *batch)
+            self._predicting.append(self._begin(self._progress, self._done, *batch))
             self._done, self._last_batch = self._done + size, batch
             waiting.drop(size)
+            self._catch_up(leaving=BATCHES_AHEAD)
 
     def preview(self, max_px: int | None = None) -> Preview | None:
         with self._with_waiting() as progress:
@@ -140,6 +155,7 @@ class LiveScan:
         return partial(self._fit.measure, progress.recent, sums, self._warnings(progress))
 
     def state(self) -> tuple[int, Arrays]:
+        self._catch_up()
         if not (self._progress and (canvas := self._stitcher.canvas)):
             return 0, {}
         known = vars(self._progress) | {
@@ -176,6 +192,7 @@ class LiveScan:
     @contextmanager
     def _with_waiting(self) -> Iterator[_Progress | None]:
         """Within the block, the stitcher also has the frames that wait for a full batch."""
+        self._catch_up()
         progress, size = self._progress, self._request.settings.batch_size
         with self._stitcher.undone():
             if len(self._waiting):
@@ -183,7 +200,9 @@ class LiveScan:
                 progress = progress or self._calibrated(frames)
                 for at in range(0, len(frames), size):
                     batch = frames[at : at + size], positions[at : at + size]
-                    progress = self._stitch(progress, self._done + at, *batch)
+                    progress = self._stitch(
+                        progress, self._begin(progress, self._done + at, *batch)
+                    )
             yield progress
 
     def _calibrated(self, frames: NDArray[Any]) -> _Progress:
@@ -217,15 +236,27 @@ class LiveScan:
             )
         return measured, prepared
 
-    def _stitch(
+    def _begin(
         self, progress: _Progress, first: int, frames: NDArray[Any], stated: NDArray[np.float64]
-    ) -> _Progress:
-        request, positions = self._request, oriented(stated, self._orientation)
-        measured, prepared = self._prepared(progress.detector, frames)
+    ) -> _Predicting:
+        request, (measured, prepared) = self._request, self._prepared(progress.detector, frames)
         inputs = prepared[FRAMES], prepared[VALID]
-        with autocast(request.device, request.settings.computes_in):
-            predicted = predict_batch(request.network, request.device, *inputs, progress.gain)
-        amplitude, phase = (predicted[name] for name in OUTPUTS)
+
+        def predict() -> Arrays:
+            with autocast(request.device, request.settings.computes_in):
+                return predict_batch(request.network, request.device, *inputs, progress.gain)
+
+        measured = measured | {POSITIONS: oriented(stated, self._orientation)}
+        return _Predicting(first, measured, frame_totals(*inputs), self._network.submit(predict))
+
+    def _catch_up(self, leaving: int = 0) -> None:
+        while self._progress and len(self._predicting) > leaving:
+            self._progress = self._stitch(self._progress, self._predicting[0])
+            self._predicting.popleft()
+
+    def _stitch(self, progress: _Progress, batch: _Predicting) -> _Progress:
+        amplitude, phase = (batch.outputs.result()[name] for name in OUTPUTS)
+        frames, positions = batch.measured[FRAMES], batch.measured[POSITIONS]
         lit = np.flatnonzero(np.isfinite(phase).all(axis=(1, 2)))
         is_misplaced = self._are_misplaced(positions[lit], progress.recent, max(frames.shape[1:]))
         rows = (
@@ -234,12 +265,14 @@ class LiveScan:
             else lit[~is_misplaced]
         )
         self._stitcher.add(amplitude[rows], phase[rows], positions[rows])
-        kept = {name: values[rows] for name, values in (measured | {POSITIONS: positions}).items()}
+        kept = {name: values[rows] for name, values in batch.measured.items()}
         return replace(
             progress,
-            totals=progress.totals + frame_totals(*inputs),
+            totals=progress.totals + batch.totals,
             recent=progress.recent.then(kept),
-            misplaced=(*progress.misplaced, *(first + lit[is_misplaced]).tolist())[:NAMES_LISTED],
+            misplaced=(*progress.misplaced, *(batch.first + lit[is_misplaced]).tolist())[
+                :NAMES_LISTED
+            ],
         )
 
     def _are_misplaced(
