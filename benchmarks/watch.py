@@ -59,11 +59,11 @@ def run(kind, model, folder, args):
             lag_s = at_s - status["frames"] / args.rate
             samples.append((at_s, lag_s, processes[0].memory_info().rss / 1e6))
         cores = (np.array([*map(cpu_s, processes)]) - before) / at_s
+        late_s = float(writer.stdout.readline())
         if code := args.finish and watch.wait():
             print(watch.stderr.read())
         finished_s = time.time() - began_s - at_s
     times, lags, memory = np.transpose(samples)
-    if "DEV": print(np.round(lags[:40],2), lags[40:].max(), times[lags.argmax()], memory[::len(memory)//12].round())
     settled = memory[times > args.seconds / 6]
     growth = settled.max() - settled[0]
     rate = f"{count:,} in {at_s:.1f} s, with {len(status['misfits'])} fits"
@@ -71,7 +71,7 @@ def run(kind, model, folder, args):
     report("cores used by watch, the writer and the page's client", cores.round(2).tolist())
     if args.finish:
         report("from the last frame to the checked results", f"{finished_s:.0f} s")
-    lag = f"{np.median(lags):.2f} s, and at most {lags.max():.2f} s"
+    lag = f"{np.median(lags):.2f} s, and at most {lags.max():.2f} s; the writer's, {late_s:.2f} s"
     used = f"{settled[0]:.0f} MB after {args.seconds / 6:.0f} s, and at most {growth:.0f} MB more"
     is_flat = growth < FLAT_MB or args.tiles
     return all(

@@ -1,6 +1,7 @@
 """Writes a scan at a set rate, as a detector would: python -m tests.replay --help
 
-It starts when a line arrives on its standard input, and prints the time of the first frame.
+It starts when a line arrives on its standard input, and prints the time of the first frame. At
+the end, it prints the most seconds by which it wrote a frame late.
 """
 
 import argparse
@@ -140,7 +141,7 @@ def main():
         frames, positions = source["data"], source["scan"]
     sys.stdin.readline()
     # With more positions than frames, the frames are repeated.
-    total, done = len(positions), 0
+    total, done, late_s = len(positions), 0, 0.0
     writer, began_s = WRITERS[args.kind](args.folder, frames[0], total), time.time()
     print(began_s, flush=True)
     for stop in filter(None, (args.pause_at, total)):
@@ -148,11 +149,12 @@ def main():
             time.sleep(TICK_S)
             if (due := min(int((time.time() - began_s) * args.rate), stop)) > done:
                 writer.add(frames[np.arange(done, due) % len(frames)], positions[done:due])
-                done = due
+                done, late_s = due, max(late_s, time.time() - began_s - done / args.rate)
         if stop < total:
             sys.stdin.readline()
             began_s = time.time() - done / args.rate
     writer.close()
+    print(late_s, flush=True)
 
 
 if __name__ == "__main__":

@@ -13,11 +13,11 @@ from longhaul.watch.status import Status
 
 log = logging.getLogger(__name__)
 
-POLL_EVERY_S, FIT_EVERY_S, SAVE_EVERY_S = 0.15, 1.0, 5.0
+POLL_EVERY_S, FIT_EVERY_S, SAVE_EVERY_S = 0.12, 1.0, 5.0
 # The fit and the checkpoint wait this many times as long as they last took.
 FIT_REST, SAVE_REST = 2, 20
 # The page is updated at least this often, even with a backlog of frames.
-WORK_S = 0.25
+WORK_S = 0.15
 READ_BYTES = 2**22
 PREVIEW_PX = 640
 # How long the files get to show the frames that a checkpoint has.

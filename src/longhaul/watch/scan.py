@@ -2,9 +2,10 @@
 
 import hashlib
 import math
+import re
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -111,7 +112,7 @@ class GrowingScan:
             self.frames = self._open_frames()  # It was not there before.
         self._attempt(self.frames.poll)
         if self.frames.first and len(self.positions.values) < self.frames.count:
-            self._attempt(lambda: self.positions.poll(self.first))
+            self._attempt(lambda: self.positions.poll(self.first), POSITIONS)
         self._note_activity()
 
     def read(self, start: int, stop: int) -> tuple[NDArray[Any], NDArray[np.float64]] | None:
@@ -127,7 +128,8 @@ class GrowingScan:
             return True
         if self.frames.has_ended and done >= self.frames.count:
             return True
-        has_begun = self.frames.count or not isinstance(self.problem, NotWrittenError | None)
+        is_awaited = isinstance(self.problem, NotWrittenError | None)
+        has_begun = self.frames.count or self.frames.unwritten or not is_awaited
         is_read = done >= self.count or self.problem is not None
         return bool(has_begun and is_read and time.monotonic() >= self._ends_at_s)
 
@@ -139,7 +141,8 @@ class GrowingScan:
             raise self.problem or LonghaulError("The scan has no frames.")
         if self._wanted and done >= self._wanted:
             return self._wanted
-        self.positions.finish(self.first)
+        with _naming_settings(POSITIONS):
+            self.positions.finish(self.first)
         count, placed = frames.count, len(self.positions.values)
         # As in a finished file, frames that were never written are blank.
         count += frames.unwritten * (placed == count + frames.unwritten)
@@ -167,9 +170,10 @@ class GrowingScan:
     def _is_short(self, count: int) -> bool:
         return self.problem is not None or count < (self.frames.announced or 0)
 
-    def _attempt(self, work: Callable[[], Any]) -> Any:
+    def _attempt(self, work: Callable[[], Any], group: str = FRAMES) -> Any:
         try:
-            return work()
+            with _naming_settings(group):
+                return work()
         except LonghaulError as error:
             self.problem = self.problem or error
         except FileNotFoundError as error:
@@ -189,3 +193,14 @@ class GrowingScan:
             )
             left_s = max(self._timeout_s - quiet_s, min(self._timeout_s, MIN_QUIET_S))
             self._activity, self._ends_at_s = activity, time.monotonic() + left_s
+
+
+@contextmanager
+def _naming_settings(group: str) -> Iterator[None]:
+    """Adds where to put a setting that an error of a dataset's reader asks for."""
+    try:
+        yield
+    except LonghaulError as error:
+        if not (key := re.search("`(array|axes|unit|members)", str(error))):
+            raise
+        raise LonghaulError(f"{error} That goes in --config {group}='{{{key[1]}: …}}'.") from None

@@ -317,7 +317,6 @@ def _misplaced(progress: _Progress) -> str:
 
 def _shows_all_was_blank(detector: Detector, frames: NDArray[Any]) -> bool:
     """Whether these frames are so much brighter than the first ones that the shutter was closed."""
-    # Three frames are enough, and one stray flash among them decides nothing.
-    some, _ = detector.screened(frames[[0, len(frames) // 2, -1]])
-    totals = some.clip(min=0).sum(axis=(1, 2), dtype=np.float64)
-    return bool(BLANK_FRACTION * np.median(totals) > detector.counts)
+    # Two frames must agree, so that one stray flash decides nothing.
+    some = (detector.screened(frames[np.newaxis, row])[0] for row in (len(frames) // 2, -1))
+    return all(BLANK_FRACTION * each.sum(dtype=np.float64) > detector.counts for each in some)
