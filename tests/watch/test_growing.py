@@ -217,6 +217,53 @@ def test_files_that_are_half_written_or_out_of_order(clock, tmp_path, options):
         reader.takes()
 
 
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ([f"f_{n}" for n in range(12) if n != 5], r"between f_4\.npy and f_6\.npy.* --count 5\."),
+        (["dark_0", *(f"f_{n}" for n in range(12))], r"dark_0\.npy and f_0\.npy.*members"),
+    ],
+)
+def test_a_count_does_not_let_frames_slip_against_their_positions(clock, tmp_path, names, message):
+    (folder := tmp_path / "frames").mkdir()
+    for name in names:
+        np.save(folder / name, FRAMES[int(name.split("_")[1])])
+    reader = Reader(clock, folder, count=10)
+    reader.takes(200)
+    assert reader.has_ended
+    with pytest.raises(LonghaulError, match=message):
+        reader.finish()
+
+
+def test_writers_may_finish_their_files_during_the_last_step(writer, clock, tmp_path):
+    swmr(writer, path := tmp_path / "scan.h5", GROWING)
+    writer("d.resize(10, 0)", "d[:] = F[:10]", "f.flush()")
+    np.savetxt(table := tmp_path / "p.csv", PLACES[:10], delimiter=",")
+    reader = Reader(clock, path, table, count=10)
+    assert reader.takes() == 10
+    np.savetxt(table, PLACES[:10] + 0.5, delimiter=",")
+    assert reader.finish() == 10
+    np.testing.assert_array_equal(reader.scan.positions.values, PLACES[:10] + 0.5)
+    with reader.scan.unchanged(10):
+        writer("d.resize(12, 0)", "d[:] = F", "f.close()")
+        np.savetxt(table, PLACES + 0.5, delimiter=",")
+    with pytest.raises(LonghaulError, match="have changed since"), reader.scan.unchanged(10):
+        np.savetxt(table, PLACES[:11], delimiter=",")
+
+
+def test_a_result_is_not_kept_for_other_linked_positions_or_a_stated_refine(clock, tmp_path):
+    def identity(places):
+        with h5py.File(tmp_path / "linked.h5", "w") as file:
+            file["p"] = places
+        return Reader(clock, path, path, positions={"array": "p"}).scan.identity_now()
+
+    with h5py.File(path := tmp_path / "scan.h5", "w") as file:
+        file.update({"d": FRAMES, "p": h5py.ExternalLink("linked.h5", "p")})
+    assert identity(PLACES) == identity(PLACES) != identity(PLACES + 1)
+    unset, stated = (ScanSettings.of(MODEL, {}, c) for c in ({}, {"infer": {"refine": True}}))
+    assert unset.key != stated.key
+
+
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     with h5py.File(path := tmp_path_factory.mktemp("finished") / "scan.h5", "w") as file:

@@ -76,11 +76,17 @@ class Watch:
             except ScanChanged:
                 log.warning("Files that were read have changed, so the image starts again.")
                 output.forget_checkpoint()
+        if scan.frames.count > count:
+            log.warning(
+                "Only the first %s of %s frames are used.", f"{count:,}", f"{scan.frames.count:,}"
+            )
         cause = "" if scan.total or scan.frames.has_ended else ", since nothing more has come"
         message = f"The scan has ended at {count:,} frames{cause}. Checking the whole image."
         status.say("finishing", message)
         torch.set_num_threads(self.threads)
-        paths = self._finish(_for_scan(request, scan, self.settings), scan, count, output)
+        with scan.unchanged(count) as identity:
+            paths = self._finish(request, scan, count, output, identity)
+        paths = output.publish(paths, identity)
         status.preview(_preview_of(paths))
         status.say("finished", f"Finished. The results are in {output.path}.", frames=count)
 
@@ -88,11 +94,16 @@ class Watch:
         return self.model.live(_for_scan(request, scan, self.settings))
 
     def _finish(
-        self, request: LiveRequest[Any], scan: GrowingScan, count: int, output: Output
+        self,
+        request: LiveRequest[Any],
+        scan: GrowingScan,
+        count: int,
+        output: Output,
+        identity: str,
     ) -> list[Path]:
         """Infers on the finished scan, since the detector's defects and the flux are estimated
         from all of it."""
-        identity, screened = scan.identity(), scan.screened(count)
+        request, screened = _for_scan(request, scan, self.settings), scan.screened(count)
         origin = request.origin.model_copy(update={"detector": screened.detector})
         request = replace(request, origin=origin)
 
@@ -108,19 +119,13 @@ class Watch:
         name, folder = self.settings.paths[FRAMES].name, output.inference_folder(identity)
         batches = ResumableBatches(folder / "batches", name, Preemption(), output.guard)
         try:
-            paths = self.model.live.finish(
+            return self.model.live.finish(
                 request.inference(name, samples, measured, folder, batches, output.guard)
             )
         except LonghaulError as error:
             with suppress(FileNotFoundError):
                 durable.rename(folder / REJECTED, output.path / REJECTED)
             raise LonghaulError(str(error).replace(str(folder), str(output.path))) from None
-        if scan.identity() != identity:
-            raise LonghaulError(
-                f"{self.settings.paths[FRAMES]} has changed since it seemed to end. Repeat the "
-                "command, with --count or a longer --timeout."
-            )
-        return output.publish(paths, identity)
 
 
 def _for_scan(

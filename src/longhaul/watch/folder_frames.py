@@ -38,6 +38,7 @@ SUFFIXES = (".tif", ".tiff", ".png", ".npy", ".h5", ".hdf5", ".nxs", ".cxi")
 SETTLED_S, RECHECKED = 0.1, 64
 # The folder is listed again after this many times as long as that took.
 LISTING_REST = 20
+_DIGITS = re.compile("[0-9]+")
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)", re.DOTALL)
 
 
@@ -102,6 +103,8 @@ class FolderFrames(GrowingFrames):
             if known is None:
                 self._listed.remove(name)
             elif is_last or self._is_next(name, now_s - since_s):
+                if is_last and not self.gap and (error := self._gap_before(name)):
+                    self.gap = self.count, error
                 self._take(name, known)
             else:
                 return
@@ -159,15 +162,26 @@ class FolderFrames(GrowingFrames):
 
     def _is_next(self, name: str, unchanged_s: float) -> bool:
         """Files may arrive out of order. Once their numbers count up by one, a gap must fill."""
-        names = [*(each for each, _ in self._taken[-2:]), name]
-        steps = [_step(*pair) for pair in itertools.pairwise(names)]
-        if steps[-1:] == [1] or (not steps and int((_numbered(name) or "1")[0]) == 0):
+        is_first = not self._taken and int((_numbered(name) or "1")[0]) == 0
+        if is_first or (self._taken and _step(self._taken[-1][0], name) == 1):
             return unchanged_s >= SETTLED_S
-        if unchanged_s >= OVERTAKEN_S and steps[:1] == [1] and steps[-1]:
-            raise NotWrittenError(f"{self._folder} has no file between {names[1]} and {name}.")
+        if unchanged_s >= OVERTAKEN_S and (error := self._gap_before(name)):
+            raise error
         return unchanged_s >= OVERTAKEN_S
 
+    def _gap_before(self, name: str) -> NotWrittenError | None:
+        names = [each for each, _ in self._taken[-2:]]
+        if len(names) == 2 and _step(*names) == 1 and (_step(names[1], name) or 0) > 1:
+            return NotWrittenError(f"{self._folder} has no file between {names[1]} and {name}.")
+        return None
+
     def _take(self, name: str, known: list[int]) -> None:
+        first = self._taken[0][0] if self._taken else name
+        if self._field.members == NUMBERED and _DIGITS.split(name) != _DIGITS.split(first):
+            raise LonghaulError(
+                f"{self._folder} has {first} and {name}, which are not named alike. Say which "
+                "files are the frames, with `members`."
+            )
         count = 1
         # Single images are opened only when they are read.
         if not (self._taken and self.first and len(self.first.array.shape) == 2):

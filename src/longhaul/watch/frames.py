@@ -28,6 +28,8 @@ class GrowingFrames(ABC):
         self.has_ended = False
         # How many frames follow `count` in a closed file, but were never written.
         self.unwritten = 0
+        # The number of frames before the first file that never came, and the error that names it.
+        self.gap: tuple[int, LonghaulError] | None = None
         # The file that is being written or waited for.
         self.newest: Path | None = None
         # The number of each file's first frame, and then `count`.

@@ -38,9 +38,7 @@ class GrowingScan:
         self._settings, self._wanted, self._timeout_s = settings, count, timeout_s
         self._files = ScanFiles.of(settings.paths)
         self.frames: GrowingFrames = self._open_frames()
-        self.positions = GrowingPositions(
-            settings.positions, self._files, were_lengths=settings.were_lengths
-        )
+        self.positions = self._open_positions()
         # What holds the scan up. It may be a file half-written, or a wrong setting.
         self.problem: LonghaulError | None = None
         self._activity: list[Any] = []
@@ -92,12 +90,36 @@ class GrowingScan:
     def identity_now(self) -> str:
         """The `identity` of a scan that has not been polled."""
         self._attempt(lambda: self.frames.poll(is_last=True))
+        if self.frames.first:
+            self._attempt(self._read_positions_again)
         return self.identity()
 
     def identity(self) -> str:
         """A checksum that changes whenever one of the scan's files does."""
         others = [signature(path) for path in self._settings.paths.values() if path.is_file()]
-        return checksum([self.frames.identity(), others, self._wanted])
+        # The positions may lie in a linked file.
+        positions = hashlib.sha256(self.positions.values[: self._wanted].tobytes()).hexdigest()
+        return checksum([self.frames.identity(), others, positions, self._wanted])
+
+    @contextmanager
+    def unchanged(self, count: int) -> Iterator[str]:
+        """Yields the `identity`, and then raises if the first `count` frames may be others by now.
+
+        After a known number of frames, the writers may still close their files, or add to them.
+        """
+        identity, fingerprint = self.identity(), self.fingerprint(count)
+        files = self.frames.identity()[:count]
+        yield identity
+        if self.identity() == identity:
+            return
+        self._attempt(self._read_positions_again)
+        is_same = isinstance(self.frames, Hdf5Frames) or self.frames.identity()[:count] == files
+        if not (count == self.total and is_same and self.fingerprint(count) == fingerprint):
+            hint = "" if self._wanted else ", with --count or a longer --timeout"
+            raise LonghaulError(
+                f"{self._settings.paths[FRAMES]} or its positions have changed since the scan "
+                f"seemed to end. Repeat the command{hint}."
+            )
 
     def fingerprint(self, count: int) -> str | None:
         """Recognises the first `count` frames, however the files have grown. None if unreadable."""
@@ -139,14 +161,16 @@ class GrowingScan:
         self._attempt(lambda: frames.poll(is_last=True))
         if not frames.first:
             raise self.problem or LonghaulError("The scan has no frames.")
-        if self._wanted and done >= self._wanted:
-            return self._wanted
         with _naming_settings(POSITIONS):
-            self.positions.finish(self.first)
+            self._read_positions_again()
         count, placed = frames.count, len(self.positions.values)
         # As in a finished file, frames that were never written are blank.
         count += frames.unwritten * (placed == count + frames.unwritten)
-        if self._wanted and min(count, placed) >= self._wanted:
+        # After a missing file, frames match their positions only if its own is missing too.
+        matched = min(count, placed)
+        if frames.gap and count != placed:
+            matched, self.problem = min(frames.gap[0], placed), self.problem or frames.gap[1]
+        if self._wanted and matched >= self._wanted:
             return self._wanted
         is_announced = count == placed == frames.announced
         if not self._wanted and (is_announced or (count == placed and not self._is_short(count))):
@@ -154,7 +178,8 @@ class GrowingScan:
         raise LonghaulError(
             f"The scan has stopped at {count:,}{f' of {self.total:,}' if self.total else ''} "
             f"frames, with {placed:,} positions.{f' {self.problem}' if self.problem else ''} If it "
-            f"goes on, repeat the command. To end it here, add --count {min(done, self.count)}."
+            "goes on, repeat the command."
+            + (f" To end it here, add --count {usable}." if (usable := min(done, matched)) else "")
         )
 
     def _open_frames(self) -> GrowingFrames:
@@ -166,6 +191,18 @@ class GrowingScan:
         if self._settings.paths[FRAMES].is_dir():
             return FolderFrames(field, self._files)
         return Hdf5Frames(ArrayField(file=FRAMES, array=field.array), self._files)
+
+    def _open_positions(self) -> GrowingPositions:
+        field, were_lengths = self._settings.positions, self._settings.were_lengths
+        return GrowingPositions(field, self._files, were_lengths=were_lengths)
+
+    def _read_positions_again(self) -> None:
+        """Planned positions may have been overwritten by measured ones since they were read."""
+        self.positions = self._open_positions()
+        if self._wanted:
+            self.positions.poll(self.first)
+        if not self._wanted or len(self.positions.values) < self._wanted:
+            self.positions.finish(self.first)
 
     def _is_short(self, count: int) -> bool:
         return self.problem is not None or count < (self.frames.announced or 0)

@@ -45,7 +45,9 @@ class ScanSettings:
         """A checksum of all that decides the image, besides the model and the scan's files."""
         paths = {name: os.path.abspath(path) for name, path in self.paths.items()}
         settings = key_settings([self.frames, self.positions, self.geometry, self.infer])
-        return checksum([paths, settings, self.infer.batch_size])
+        # A model may treat a setting that is left out otherwise than its default, as with `refine`.
+        stated = sorted(self.infer.model_fields_set)
+        return checksum([paths, settings, self.infer.batch_size, stated])
 
     @classmethod
     def of(cls, model: TrainedModel, paths: dict[str, Path], config: dict[str, Any]) -> Self:
