@@ -303,6 +303,14 @@ def test_a_table_without_its_last_line_end_or_with_a_bad_row(clock, finished, tm
         reader.finish()
 
 
+def test_positions_that_were_never_filled_in_are_not_taken_as_zero(clock, finished, tmp_path):
+    np.save(path := tmp_path / "p.npy", PLACES * (np.arange(12) < 9)[:, np.newaxis])
+    reader = Reader(clock, finished, path)
+    assert (reader.takes(200), reader.has_ended) == (9, True)
+    with pytest.raises(LonghaulError, match=r"12 frames, with 9 positions.* --count 9"):
+        reader.finish()
+
+
 def test_motors_that_are_written_apart_and_late(writer, clock, finished, tmp_path, monkeypatch):
     monkeypatch.setattr(positions, "WINDOW", 4)
     motors = (

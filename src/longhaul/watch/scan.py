@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from longhaul.errors import LonghaulError
 from longhaul.prepare.fields import ArrayField
 from longhaul.prepare.masks import DetectorMask, masks_of
+from longhaul.prepare.outlier_positions import find_unwritten
 from longhaul.prepare.samples import FRAMES, POSITIONS, require_scan_extent
 from longhaul.prepare.screening import ScreenedScan
 from longhaul.prepare.stacks import Stack
@@ -163,7 +164,11 @@ class GrowingScan:
             raise self.problem or LonghaulError("The scan has no frames.")
         with _naming_settings(POSITIONS):
             self._read_positions_again()
-        count, placed = frames.count, len(self.positions.values)
+        count, placed = frames.count, len(values := self.positions.values)
+        # An array that was made whole at the start ends in zeros, if its writer stopped early.
+        if placed and not values[-1].any():
+            written = placed - int(find_unwritten(values).sum())
+            placed = written if written < count else placed
         # As in a finished file, frames that were never written are blank.
         count += frames.unwritten * (placed == count + frames.unwritten)
         # After a missing file, frames match their positions only if its own is missing too.
@@ -175,11 +180,12 @@ class GrowingScan:
         is_announced = count == placed == frames.announced
         if not self._wanted and (is_announced or (count == placed and not self._is_short(count))):
             return count
+        of_total = f" of {self.total:,}" if self.total and count <= self.total else ""
+        problem, usable = f" {self.problem}" if self.problem else "", min(done, matched)
+        ending = f" To end it here, add --count {usable}." if usable else ""
         raise LonghaulError(
-            f"The scan has stopped at {count:,}{f' of {self.total:,}' if self.total else ''} "
-            f"frames, with {placed:,} positions.{f' {self.problem}' if self.problem else ''} If it "
-            "goes on, repeat the command."
-            + (f" To end it here, add --count {usable}." if (usable := min(done, matched)) else "")
+            f"The scan has stopped at {count:,}{of_total} frames, with {placed:,} positions."
+            f"{problem} If it goes on, repeat the command.{ending}"
         )
 
     def _open_frames(self) -> GrowingFrames:
