@@ -8,7 +8,6 @@ import h5py
 import numpy as np
 import pytest
 import torch
-import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,15 +15,21 @@ from longhaul.errors import LonghaulError
 from longhaul.trained import load_model
 from longhaul.watch.command import Watch
 from longhaul.watch.settings import ScanSettings
+from tests import scans
 from tests.browser import browser, find_chromium
 from tests.manual.pages import blocks
 from tests.planned import Planned
-from tests.project import REPOSITORY
 from tests.replay import WRITERS
 from tests.undrawn import undrawn  # noqa: F401
 from tests.watching import arguments, go, measured_star, replaying, status_at, until, watching
 
 NAME, RATE, BLANK = "siemens_star", 500, [0, 1, 2, 300]
+EXPERIMENT = {
+    "dataset": "star",
+    "model": {"name": "ptychonn"},
+    "train": {"epochs": 2, "batch_size": 32, "lr": 2e-3, "schedule": "one_cycle"},
+    "infer": {"datasets": ["again"], "refine": False},
+}
 QUANTITIES = ("amplitude", "phase")
 
 
@@ -43,15 +48,10 @@ def star(tmp_path_factory, real_data):
     arrays["data"][BLANK] //= 1000
     arrays["data"][:, 20] = 2**16 - 1
     np.savez(folder / "source.npz", **arrays)
-    config = yaml.safe_load((REPOSITORY / "config/examples/siemens_star.yaml").read_text())
-    dataset, experiment = config["datasets"][NAME], config["experiments"][NAME]
-    dataset["files"]["scan"] = {"path": str(folder / "training.npz")}
-    dataset["prepare"][1]["reconstruct"]["passes"] = 6
-    dataset["prepare"][2]["patches"]["size"] = dataset["split"]["gap_px"] = 16
-    dataset["prepare"][3]["synthesise"]["count"] = 2000
-    experiment["train"]["epochs"] = 2
-    experiment["infer"] = {"datasets": ["again"], "refine": False}
+    config = scans.miniature({"path": str(folder / "training.npz")})
+    config["datasets"]["star"]["prepare"] = scans.steps(count=2000)
     config["datasets"]["again"] = {"files": {"scan": {"path": str(folder / "source.npz")}}}
+    config["experiments"] = {NAME: EXPERIMENT}
     star = Planned(folder, config)
     plan = star.plan()
     tasks = plan.experiments[NAME]
