@@ -32,7 +32,7 @@ gpu-check: .venv/installed
 
 BENCHMARKS := time_to_match networks precision busy fast_preset waiting dry_run large_store scaling \
 	solvers crystal_solving resize upsample latency checkpoints shards loader preload loader_peers resume \
-	watch cold_cache
+	watch cold_cache quality
 
 # ONLY="networks loader" picks some. One that misses its target does not stop the others.
 bench: .venv/installed-dev
