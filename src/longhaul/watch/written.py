@@ -43,7 +43,7 @@ def begun(dataset: h5py.Dataset, sample_axes: int, known: int) -> int:
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if has_begun(middle) else (low, middle)
-    return low + 1
+    return int(low) + 1
 
 
 def appears_whole(dataset: h5py.Dataset) -> bool:

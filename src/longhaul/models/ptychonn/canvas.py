@@ -79,9 +79,8 @@ class Canvas:
         taken = np.full((*image.shape[:-2], *self.shape), fill, image.dtype)
         low = np.maximum(self.origin, source_canvas.origin)
         high = np.maximum(np.minimum(self.end, source_canvas.end), low)
-        here, there = (
-            (..., *map(slice, low - each.origin, high - each.origin))
-            for each in (self, source_canvas)
+        (rows, columns), (source_rows, source_columns) = (
+            map(slice, low - each.origin, high - each.origin) for each in (self, source_canvas)
         )
-        taken[here] = image[there]
+        taken[..., rows, columns] = image[..., source_rows, source_columns]
         return taken
