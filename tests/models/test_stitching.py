@@ -1,5 +1,7 @@
 """Phase is an angle: in the loss, in stitching and in the scores."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ from longhaul.models.ptychonn.angles import unwrapped, wrapped
 from longhaul.models.ptychonn.canvas import Canvas
 from longhaul.models.ptychonn.loss import phase_error
 from longhaul.models.ptychonn.scoring import scores
-from longhaul.models.ptychonn.stitching import Picture, Stitcher
+from longhaul.models.ptychonn.stitching import GrowingStitcher, Picture, Stitcher
 
 WHOLE = Canvas((-30, -30), (60, 60))
 ROWS, COLUMNS = np.indices(WHOLE.shape) - 30
@@ -77,3 +79,18 @@ def test_the_loss_and_the_scores_do_not_depend_on_where_the_phase_wraps(constant
 
     assert figures(constant) == pytest.approx(figures(0), rel=1e-4)
     assert 0.9 < figures(0)["phase_correlation"] < 0.99
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 300), st.booleans()), max_size=6))
+def test_a_growing_canvas_has_the_sums_of_a_known_one(groups):
+    random, growing, kept = np.random.default_rng(0), GrowingStitcher((4, 6)), []
+    for count, reach, is_undone in (*groups, (1, 9, False)):
+        group = *random.random((2, count, 8, 8), "f4"), random.uniform(-reach, reach, (count, 2))
+        with growing.undone() if is_undone else nullcontext():
+            growing.add(*group)
+        kept += [group] * (not is_undone)
+    amplitude, phase, positions = map(np.concatenate, zip(*kept, strict=True))
+    whole = Stitcher(Canvas.around(positions, (4, 6)), (4, 6))
+    whole.add(amplitude, phase, positions)
+    assert growing.canvas == whole.canvas
+    np.testing.assert_array_equal(growing.on(whole.canvas).sums, whole.sums)

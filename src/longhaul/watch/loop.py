@@ -19,7 +19,7 @@ FIT_REST, SAVE_REST = 2, 20
 # The page is updated at least this often, even with a backlog of frames.
 WORK_S = 0.15
 READ_BYTES = 2**22
-PREVIEW_PX = 640
+PREVIEW_PX = 512
 # How long the files get to show the frames that a checkpoint has.
 RESUME_WITHIN_S = 3.0
 # With a longer backlog at the scan's end, the final image comes sooner without the running one.

@@ -53,6 +53,16 @@ class Canvas:
         bottom, right = np.maximum(self.end, other.end).tolist()
         return Canvas((top, left), (bottom - top, right - left))
 
+    def overlap(self, other: "Canvas") -> "Canvas":
+        """Returns the part that both hold, which may be empty."""
+        top, left = low = np.maximum(self.origin, other.origin).tolist()
+        rows, columns = (np.minimum(self.end, other.end) - low).clip(min=0).tolist()
+        return Canvas((top, left), (rows, columns))
+
+    def window_of(self, part: "Canvas") -> tuple[slice, slice]:
+        top, left = part.origin[0] - self.origin[0], part.origin[1] - self.origin[1]
+        return slice(top, top + part.shape[0]), slice(left, left + part.shape[1])
+
     @property
     def end(self) -> NDArray[np.int64]:
         """The position just past its last pixel."""
@@ -74,13 +84,8 @@ class Canvas:
         return mask
 
     def take(self, image: NDArray[Any], source_canvas: "Canvas", fill: float = 0) -> NDArray[Any]:
-        """Copies images (…, rows, columns) from `source_canvas` onto this one, with `fill` where
-        they do not overlap."""
-        taken = np.full((*image.shape[:-2], *self.shape), fill, image.dtype)
-        low = np.maximum(self.origin, source_canvas.origin)
-        high = np.maximum(np.minimum(self.end, source_canvas.end), low)
-        (rows, columns), (source_rows, source_columns) = (
-            map(slice, low - each.origin, high - each.origin) for each in (self, source_canvas)
-        )
-        taken[..., rows, columns] = image[..., source_rows, source_columns]
+        """Copies an image from `source_canvas` onto this one, with `fill` where they do not
+        overlap."""
+        taken, shared = np.full(self.shape, fill, image.dtype), self.overlap(source_canvas)
+        taken[self.window_of(shared)] = image[source_canvas.window_of(shared)]
         return taken

@@ -1,5 +1,7 @@
 """Stitches the frames' patches into one image of the scan."""
 
+import math
+import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,8 +14,8 @@ from scipy import ndimage
 from longhaul.models.ptychonn.angles import Mask, integrated, is_concentrated, unwrapped, wrapped
 from longhaul.models.ptychonn.canvas import Canvas, Size, central
 
-# A canvas that is too small gains this part of its size, on each side where it is.
-GROWTH_DIVISOR = 4
+# From Linux's mman.h. Without it, a mapping larger than the machine's memory is refused.
+MAP_NORESERVE = 0x4000
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,6 @@ class Stitcher:
         terms[:, 3, :, :-1] = units[:, :, 1:] * units[:, :, :-1].conj()
         for each, window in zip(terms, self.canvas.windows(positions, self._size), strict=True):
             self.sums[:, *window] += each
-
-    def on(self, canvas: Canvas) -> "Stitcher":
-        """Returns a copy on another canvas, which may be smaller or larger."""
-        copy = Stitcher(Canvas(canvas.origin, (0, 0)), self._size)
-        copy.canvas, copy.sums = canvas, canvas.take(self.sums, self.canvas)
-        return copy
 
     def averaged(self) -> Picture:
         """Averages the patches. It is less noisy than `integrated`, if their phases agree."""
@@ -150,7 +146,12 @@ class GrowingStitcher:
             self.canvas, self._journal = canvas, None
 
     def on(self, canvas: Canvas) -> Stitcher:
-        return self._stitcher.on(canvas)
+        """Returns a copy on another canvas, which may be smaller or larger."""
+        copy = Stitcher(Canvas(canvas.origin, (0, 0)), self._size)
+        copy.canvas, copy.sums = canvas, _mapped_zeros((4, *canvas.shape))
+        if self.canvas and all((shared := self.canvas.overlap(canvas)).shape):
+            copy.sums[:, *canvas.window_of(shared)] = self._view(shared)
+        return copy
 
     def thumbnail(self, step: int) -> Picture:
         """Averages the patches at every `step`th pixel. The phase is wrapped around its mean."""
@@ -163,17 +164,18 @@ class GrowingStitcher:
         )
 
     def _view(self, place: Canvas) -> NDArray[np.complex64]:
-        origin = self._stitcher.canvas.origin
-        window = map(slice, np.subtract(place.origin, origin), place.end - origin)
-        return self._stitcher.sums[:, *window]
+        return self._stitcher.sums[:, *self._stitcher.canvas.window_of(place)]
 
     def _make_room(self, positions: NDArray[Any]) -> None:
-        self.canvas = needed = self.canvas_with(positions)
-        room = self._stitcher.canvas
-        if room.joined(needed) == room:
-            return
-        room = room.joined(needed) if all(room.shape) else needed
-        before, margin = self._stitcher.canvas, np.array(needed.shape) // GROWTH_DIVISOR
-        top, left = (room.origin - margin * np.less(needed.origin, before.origin)).tolist()
-        bottom, right = (room.end + margin * (needed.end > before.end)).tolist()
-        self._stitcher = self._stitcher.on(Canvas((top, left), (bottom - top, right - left)))
+        needed, room = self.canvas_with(positions), self._stitcher.canvas
+        if room.joined(needed) != room:
+            # The margins take no memory until they have patches.
+            (top, left), (rows, columns) = needed.origin, needed.shape
+            self._stitcher = self.on(Canvas((top - rows, left - columns), (3 * rows, 3 * columns)))
+        self.canvas = needed
+
+
+def _mapped_zeros(shape: tuple[int, ...]) -> NDArray[np.complex64]:
+    """Unlike the heap's, these pages are zeroed only when they are used, and return when freed."""
+    pages = mmap.mmap(-1, 8 * math.prod(shape), mmap.MAP_PRIVATE | MAP_NORESERVE)
+    return np.frombuffer(pages, np.complex64).reshape(shape)
