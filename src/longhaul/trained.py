@@ -160,7 +160,7 @@ class TrainedModel:
         shapes = [raw]
         for step in steps:
             shapes.append(step.shape_after(shapes[-1]))
-        # The file does not say where `reconstruct` stood. A user's step may not keep the counts.
+        # The file does not say where the probe was fitted. A user's step may not keep the counts.
         places = [
             n
             for n, shape in enumerate(shapes)
