@@ -65,6 +65,8 @@ def test_a_sites_address_and_port_are_used_or_refused_at_once(monkeypatch):
         with pytest.raises(LonghaulError, match=f"MASTER_PORT={port}: .*already in use"):
             launch._rendezvous(TWO)
     assert launch._rendezvous(TWO) == {"address": "localhost", "port": port}
+    with pytest.raises(LonghaulError, match="other nodes cannot reach"):
+        launch._rendezvous(launch.Launch(Path("job.json"), ranks=2, nodes=2))
     monkeypatch.setenv("MASTER_PORT", "high")
     with pytest.raises(LonghaulError, match="MASTER_PORT=high"):
         launch._rendezvous(TWO)

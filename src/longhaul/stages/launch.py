@@ -182,6 +182,11 @@ def _rendezvous(launch: Launch) -> dict[str, Any]:
     """
     site = os.environ if launch.ranks > 1 else {}
     address, port = site.get("MASTER_ADDR", ""), site.get("MASTER_PORT") or "0"
+    if launch.nodes > 1 and address in ("localhost", "127.0.0.1", "::1"):
+        raise LonghaulError(
+            f"MASTER_ADDR is {address}, where the job's other nodes cannot reach rank 0. Name the "
+            "job's first node, or unset it to have longhaul choose."
+        )
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
         with socket.socket(family) as probe:
