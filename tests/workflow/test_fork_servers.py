@@ -39,8 +39,8 @@ onstart:
 
 
 class Served:
-    def __init__(self, folder, command):
-        self.bench = Bench(folder).stages(stage("s", command))
+    def __init__(self, folder, command, **rest):
+        self.bench = Bench(folder).stages(stage("s", command, **rest))
         plan = self.bench.plan()
         output, self.invocation = plan.jobs.need(plan.runs["e"].task("s")), plan.jobs.invocation
         path = self.invocation.description_path(output)
@@ -122,6 +122,18 @@ def test_a_signal_during_the_servers_imports_reaches_the_job(served, monkeypatch
     assert f"was stopped by {number.name}" in served.invocation.errors()[0]
     served.servers.stop()
     assert set(children(os.getpid())) <= before
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_job_with_setup_is_not_forked_and_a_signal_is_no_fault_of_its_lines(tmp_path, number):
+    line = f"(: > {tmp_path}/begun; exec sleep 60)"
+    served = Served(tmp_path, "true", resources={"setup": [line]})
+    assert served.start() is None
+    job = subprocess.Popen(served.command, **OPTIONS, start_new_session=True)
+    until((tmp_path / "begun").exists)
+    os.killpg(job.pid, number)
+    assert job.wait(30) == 1
+    assert f"was stopped by {number.name}" in served.invocation.errors()[0]
 
 
 def test_the_server_of_prepare_imports_nothing_that_keeps_its_workers_from_being_forked():

@@ -10,18 +10,27 @@ from pathlib import Path
 from typing import NoReturn
 
 from longhaul.errors import LonghaulError
+from longhaul.importing import import_module
+from longhaul.store.description import Description
 from longhaul.store.logs import last_lines
 from longhaul.store.redaction import without_secrets
 
 LINES_SUFFIX, OUTPUT_SUFFIX = ".setup", ".setup-output"
 # Tells a job that the lines have been run, and how that ended.
 OPTION, DONE, FAILED = "--setup", "done", "failed"
+STOPPED_BY = ("SIGINT", "SIGTERM", "SIGHUP")
 # A config that is written for a cluster must still run on a laptop.
 WITHOUT_MODULES = """\
 if ! type module &>/dev/null; then
     module() { echo "resources.setup: skipped 'module $*', as this machine has no modules." >&2; }
     ml() { module "$@"; }
 fi"""
+
+
+def lines_of(job: Description) -> list[str]:
+    """A stage that is never submitted to a cluster runs none, under any executor."""
+    lines = job.schedule.get("resources", {}).get("setup") if job.key else None
+    return lines if lines and not import_module("longhaul.registry").stage(job.stage).local else []
 
 
 def write_lines(setup: Sequence[str], path: Path) -> None:
@@ -54,8 +63,9 @@ def restart_after(setup: Sequence[str], description: Path, arguments: Sequence[s
     write_lines((), output)
     again = f"exec {shlex.join([sys.executable, *sys.argv[:2], *arguments, OPTION])}"
     *before, source = sourcing(setup, lines)
+    traps = {"EXIT": FAILED} | {name: name for name in STOPPED_BY}
     script = [
-        f"trap {shlex.quote(f'{again} {FAILED} >&8 2>&9')} EXIT",
+        *(f"trap {shlex.quote(f'{again} {how} >&8 2>&9')} {on}" for on, how in traps.items()),
         "exec 8>&1 9>&2",
         *before,
         f"{source} &>{shlex.quote(os.path.abspath(output))}",

@@ -65,20 +65,20 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--batch", type=int, metavar="MINUTES", help="the time limit, if this is a SLURM batch job"
     )
-    parser.add_argument(setup.OPTION, choices=[setup.DONE, setup.FAILED], help="how setup ended")
+    endings = [setup.DONE, setup.FAILED, *setup.STOPPED_BY]
+    parser.add_argument(setup.OPTION, choices=endings, help="how setup ended")
     parser.add_argument("--rank", help="run as this rank of a job; `srun` reads it from SLURM")
     parser.add_argument("--log", type=Path, help="where to create a link to the task's log")
     return parser.parse_args(arguments)
 
 
 def _run_setup(path: Path, arguments: Sequence[str]) -> None:
-    """Do as a SLURM job's script does. A stage that is never submitted runs no setup either way."""
+    """Do as a SLURM job's script does."""
     try:
         description = read_description(path)
     except LonghaulError:
         return  # `_run` reports it.
-    lines = description.schedule.get("resources", {}).get("setup") if description.key else None
-    if lines and not import_module("longhaul.registry").stage(description.stage).local:
+    if lines := setup.lines_of(description):
         setup.restart_after(lines, path, arguments)
 
 
@@ -88,6 +88,9 @@ def _run(args: argparse.Namespace, clock: Clock) -> None:
     args.log.unlink(missing_ok=True)
     # With --retries, an earlier attempt may have left an error that no longer holds.
     args.description.with_suffix(ERROR_SUFFIX).unlink(missing_ok=True)
+    if args.setup in setup.STOPPED_BY:
+        clock.cause = args.setup
+        raise Paused
     if args.setup:
         setup.report(args.setup, args.description, title_of(args.description))
     if description.stage == PUBLISH:

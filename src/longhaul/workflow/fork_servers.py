@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from longhaul import registry
+from longhaul.cluster import setup
 from longhaul.cluster.clock import SIGNALS
 from longhaul.models.stage_step import StageStep
 from longhaul.stages.fork_server import SERVE
@@ -95,6 +96,8 @@ class ForkServers:
     def expect(self, jobs: Iterable[LocalJob]) -> None:
         """These are the jobs that will run on this machine."""
         for job in jobs:
+            if setup.lines_of(job.description):
+                continue  # It imports its libraries after those lines, and they set its variables.
             stage, usage = job.description.stage, job.description.options.get("usage")
             self._has_torch[str(job.path)] = has_torch = _preloads_torch(job.description)
             modules = self._modules.setdefault((has_torch, str(job.threads)), {})
