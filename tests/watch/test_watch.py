@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from urllib.parse import urlsplit
 
 import h5py
 import numpy as np
@@ -137,7 +138,7 @@ def test_the_page_follows_a_scan_through_a_kill(star, tmp_path):
             until((folder / "out" / "work" / "checkpoint.npz").exists)
             watch.kill()
         until(lambda: "not answering" in text("state"))
-        with watching(*command, "--port", url.split(":")[-1].strip("/")) as watch:
+        with watching(*command, "--port", urlsplit(url).port) as watch:
             until(lambda: text("state").startswith("Stitching"))
             go(writer)
             assert watch.wait() == 0

@@ -1,7 +1,9 @@
-"""Serves the page that shows a scan's progress, to this machine only."""
+"""Serves the page that shows a scan's progress, on loopback and behind a token."""
 
 import io
 import json
+import os
+import secrets
 import threading
 import time
 from collections.abc import Iterator
@@ -11,6 +13,7 @@ from functools import cached_property
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
+from pathlib import Path
 from socketserver import TCPServer
 from typing import Any
 
@@ -24,8 +27,7 @@ from longhaul.models.resumable_batches import Arrays
 from longhaul.report.figure import STYLES
 
 DEFAULT_PORT = 8642
-# Any other name may be a web site's that was made to resolve to this machine.
-HOSTS = ("127.0.0.1", "localhost", "[::1]")
+TOKEN_FILE = "~/.local/state/longhaul/watch_token"
 FILES = {"/": ("page.html", "text/html"), "/page.js": ("page.js", "text/javascript")}
 POLICY = "default-src 'self'; img-src 'self' data:; style-src 'unsafe-inline'"
 # An open page gets this long to fetch the last status.
@@ -77,14 +79,30 @@ def _colours(name: str, count: int) -> NDArray[np.uint8]:
     return np.asarray(colours(np.linspace(0, 1, count), bytes=True)[:, :3])
 
 
+def _token() -> str:
+    """Keeps the machine's other users out. It is saved, so that an open page outlives a scan."""
+    path, token = Path(TOKEN_FILE).expanduser(), secrets.token_hex(16)
+    with suppress(OSError):  # With no home to write to, each scan has its own token.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+") as file:
+            if saved := file.read().strip():
+                return saved
+            file.write(token)
+    return token
+
+
 class Page(ThreadingHTTPServer):
     # It is replaced as a whole, so that a request sees the status that goes with the pictures.
     shown: tuple[dict[str, Any], Pictures] = ({}, Pictures())
     asked_at_s = -LINGER_S
 
+    def __init__(self, port: int) -> None:
+        self.token = _token()
+        super().__init__(("127.0.0.1", port), _Handler)
+
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self.server_port}/"
+        return f"http://127.0.0.1:{self.server_port}/{self.token}/"
 
     def server_bind(self) -> None:
         # HTTPServer's would look up this machine's name, which can take seconds.
@@ -101,9 +119,11 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
-        path, (status, pictures) = self.path.partition("?")[0], self.server.shown
-        if self.headers.get("Host", "").rsplit(":", 1)[0] not in HOSTS:
-            self.send_error(HTTPStatus.FORBIDDEN, "Open this page as localhost")
+        status, pictures = self.server.shown
+        token, slash, rest = self.path.partition("?")[0][1:].partition("/")
+        path = slash + rest
+        if not secrets.compare_digest(token.encode(), self.server.token.encode()):
+            self.send_error(HTTPStatus.FORBIDDEN, "Open the whole address that longhaul printed")
         elif path in FILES:
             name, kind = FILES[path]
             self._send(files(__package__).joinpath(name).read_bytes(), f"{kind}; charset=utf-8")
@@ -134,11 +154,11 @@ class _Handler(BaseHTTPRequestHandler):
 def serving(port: int | None) -> Iterator[Page]:
     """By default it keeps one port from scan to scan, so that an open page follows them."""
     try:
-        page = Page(("127.0.0.1", DEFAULT_PORT if port is None else port), _Handler)
+        page = Page(DEFAULT_PORT if port is None else port)
     except (OSError, OverflowError) as error:
         if port is not None:
             raise LonghaulError(f"--port {port} cannot be used ({error}). Pick another.") from None
-        page = Page(("127.0.0.1", 0), _Handler)
+        page = Page(0)
     with page:
         threading.Thread(target=page.serve_forever, args=(0.1,), daemon=True).start()
         try:
