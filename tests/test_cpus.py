@@ -5,7 +5,7 @@ import os
 import pytest
 
 from longhaul import cgroups, cpus
-from tests.project import Project
+from tests.project import LONGHAUL, Project
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,15 @@ def test_a_job_gets_no_more_threads_than_cores_unless_its_config_says_so(tmp_pat
     for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
         monkeypatch.delenv(name, raising=False)
     project.run("run_a", "--cores", str(many))
-    seen = [project.result(f"a/{name}/seen.txt").split() for name in ("default", "stated")]
-    assert [int(threads) for threads, _ in seen] == [cpus.available(), many]
-    assert {int(spins) for _, spins in seen} == {cpus.SPIN_COUNT}
+    assert project.result("a/default/seen.txt").decode() == f"{cpus.available()}\n"
+    assert project.result("a/stated/seen.txt").decode() == f"{many}\n"
+
+
+@pytest.mark.slow
+def test_torchs_openmp_gets_the_limit_on_spinning(tmp_path, monkeypatch):
+    for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
+        monkeypatch.delenv(name, raising=False)
+    run = Project(tmp_path).attempt(
+        "onnx", "no.pt", "no.onnx", program=LONGHAUL, env={"OMP_DISPLAY_ENV": "verbose"}
+    )
+    assert f"GOMP_SPINCOUNT = '{cpus.SPIN_COUNT}'" in run.output

@@ -10,6 +10,8 @@ from longhaul import cgroups
 QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 SPIN_COUNT = 3000
 
+_our_variables: set[str] = set()
+
 
 def available() -> int:
     """The cores in the CPU affinity, or fewer if a cgroup's quota allows less time than that."""
@@ -35,5 +37,11 @@ def limit_spinning() -> None:
     and every parallel region then waits for the scheduler. Call this before torch is imported,
     since OpenMP reads its variables as it loads.
     """
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", str(SPIN_COUNT))
+    if not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}:
+        os.environ["GOMP_SPINCOUNT"] = str(SPIN_COUNT)
+        _our_variables.add("GOMP_SPINCOUNT")
+
+
+def environment_for_commands() -> dict[str, str]:
+    """Without the limit on spinning, so that a user's program runs as it does outside longhaul."""
+    return {name: value for name, value in os.environ.items() if name not in _our_variables}

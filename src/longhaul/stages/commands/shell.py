@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from longhaul import cpus
 from longhaul.cluster.clock import TIME, Clock
 from longhaul.errors import LonghaulError
 from longhaul.job import Job
@@ -171,7 +172,8 @@ class Shell:
                 [path, python_bin] if is_set_up else [python_bin, path]
             )
         # Unbuffered, so that the log shows how far a killed command got.
-        return {"PYTHONUNBUFFERED": "1", **os.environ, **overrides, **self.variables}
+        inherited = cpus.environment_for_commands()
+        return {"PYTHONUNBUFFERED": "1", **inherited, **overrides, **self.variables}
 
 
 def describe_exit(code: int) -> str:
