@@ -59,7 +59,8 @@ def test_a_job_gets_no_more_threads_than_cores_unless_its_config_says_so(tmp_pat
 def test_torchs_openmp_gets_the_limit_on_spinning(tmp_path, monkeypatch):
     for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
         monkeypatch.delenv(name, raising=False)
+    (tmp_path / "empty.pt").touch()
     run = Project(tmp_path).attempt(
-        "onnx", "no.pt", "no.onnx", program=LONGHAUL, env={"OMP_DISPLAY_ENV": "verbose"}
+        "onnx", "empty.pt", program=LONGHAUL, env={"OMP_DISPLAY_ENV": "verbose"}
     )
     assert f"GOMP_SPINCOUNT = '{cpus.SPIN_COUNT}'" in run.output
