@@ -309,7 +309,7 @@ RISING = {"metrics": {"level": f"{HERE}:mean_output"}, "monitor": "level", "sche
 
 def test_the_monitored_metric_picks_the_best_epoch_and_stops_the_run(data, apart):
     levels = [r["val_level"] for r in fit(data, apart(), mode="max", **RISING)["history"]]
-    assert levels == sorted(levels)
+    assert levels[0] < levels[1] < levels[2]
     reached = fit(data, apart(), mode="max", target=levels[2], **RISING)
     assert reached["best_epoch"] == len(reached["history"]) == 3
     stalled = fit(data, apart(), mode="min", patience=1, **RISING)
