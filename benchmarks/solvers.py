@@ -88,9 +88,10 @@ def peers():
 def labels(name, scan, **step):
     """The whole stage, on one thread."""
     with tempfile.TemporaryDirectory() as scratch:
-        step = {"passes": PASSES} | step
-        (found, facts), seconds = timed(reconstructed, Path(scratch), scan, **step)
-    report(name, f"{seconds:.0f} s, misfit {facts['misfit']:.3f}, error {facts['error']:.4f}")
+        began = time.process_time()
+        found, facts = reconstructed(Path(scratch), scan, passes=PASSES, **step)
+    seconds = time.process_time() - began
+    report(name, f"{seconds:.0f} CPU s, misfit {facts['misfit']:.3f}, error {facts['error']:.4f}")
     return found
 
 
