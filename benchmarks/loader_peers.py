@@ -18,7 +18,7 @@ from pathlib import Path
 
 from benchmarks.epochs import SCRATCH, SIZES, evict, frames, samples_a_second
 
-TARGETS = {"16 KB": 3, "1 MB": 1}
+TARGETS = {"16 KB": 3, "1 MB": 2}
 WORKERS = (0, 2)
 WARM_EPOCHS = 3
 ENVIRONMENT, NEEDS = SCRATCH / "peers", Path(__file__).with_name("peers.txt")

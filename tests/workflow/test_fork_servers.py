@@ -15,7 +15,7 @@ import longhaul
 from longhaul import registry
 from longhaul.stages.forks import NOT_FORK_SAFE
 from longhaul.workflow.fork_servers import SHELL_PREFIX, THREAD_VARIABLES, ForkServers, LocalJob
-from tests import scans
+from tests import processes, scans
 from tests.processes import children, has_ended
 from tests.project import REPOSITORY, Project
 from tests.stages.bench import Bench, stage, until
@@ -30,11 +30,12 @@ LOOK = (
     "ls /proc/self/fd; readlink cwd; env | grep -E '_NUM_THREADS=|^TMPDIR' | sort) > $OLDPWD/seen"
 )
 IMPORT_TIMES = {"PYTHONPROFILEIMPORTTIME": "1"}
-EVERY_FILE_IS_LARGE = """
-import psutil, longhaul.store.digests
+EVERY_FILE_IS_LARGE = f"""
+import os, runpy, longhaul.store.digests
+children = runpy.run_path({processes.__file__!r})["children"]
 longhaul.store.digests.LONG_READ_BYTES = 0
 onstart:
-    print("servers before the first job:", len(psutil.Process().children()))
+    print("servers before the first job:", len(children(os.getpid())))
 """
 
 
