@@ -8,7 +8,7 @@ from longhaul import cgroups
 
 # The quota and its period, in microseconds. Cgroup v2 has both in one file.
 QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
-SPIN_COUNT = 3000
+SPIN_COUNT = 10_000
 
 _our_variables: set[str] = set()
 

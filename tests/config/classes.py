@@ -370,9 +370,9 @@ def inference():
     refine = {f"refine.{key}": value for key, value in refine.items()}
     return [
         *infer("scan", "ptychonn", {"stitch_px": 4, "match_flux": False, "precision": "bf16"}),
-        *decides(
-            "infer", "scan", f"{EXPERIMENT}.infer(ptychonn)", {"refine": False, "max_misfit": 7}
-        ),
+        *decides("infer", "scan", f"{EXPERIMENT}.infer(ptychonn)", {"max_misfit": 7}),
+        # A scan that is not refined is read in place, so its frames need not be prepared.
+        *decides("infer prepare", "scan", f"{EXPERIMENT}.infer(ptychonn)", {"refine": False}),
         *infer(
             "crystals",
             "autophasenn",

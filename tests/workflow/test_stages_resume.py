@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from longhaul import durable, registry
 from longhaul.importing import import_object
 from longhaul.job import Job, open_inputs
-from longhaul.models import resumable_batches
+from longhaul.models import parallel_batches, resumable_batches
 from longhaul.models.ptychonn import simulation
 from longhaul.models.ptychonn.labelling import Labelling
 from longhaul.models.ptychonn.simulation import SimulatedScan
@@ -104,12 +104,12 @@ def spy(owner, name):
 
 
 @pytest.mark.parametrize("stops", [[3, 12, 1], [9, 300, 200]])
-def test_infer_stops_anywhere_and_reads_each_frame_as_often_as_an_unbroken_run(stages, stops):
-    with spy(Dataset, "read") as read:
+def test_infer_stops_anywhere_and_repeats_no_batch_that_it_has_taken(stages, stops):
+    with spy(Dataset, "read") as read, patch.object(parallel_batches, "BATCHES_AHEAD", 0):
         paces = stages["infer"].in_attempts(stops)
     rows = [call.args[1] for call in read.mock_calls if "frames" in call.args[2]]
     batches = [each.start for each in rows if isinstance(each, slice)]
-    assert batches == 2 * list(range(0, 192, 32))  # for the flux, and for the network
+    assert batches == list(range(0, 192, 32))
     assert len(paces) > 1
 
 

@@ -21,5 +21,5 @@ def watch(event, arguments):
         os.killpg(0, signal.SIGKILL)
 
 
-if any(argument.endswith("job.py") for argument in sys.orig_argv):
+if any(argument.endswith("job.py") or f"/{stage}/" in argument for argument in sys.orig_argv):
     sys.addaudithook(watch)
