@@ -12,7 +12,8 @@ from longhaul.models.ptychonn.angles import unwrapped, wrapped
 from longhaul.models.ptychonn.canvas import Canvas
 from longhaul.models.ptychonn.loss import phase_error
 from longhaul.models.ptychonn.scoring import scores
-from longhaul.models.ptychonn.stitching import GrowingStitcher, Picture, Stitcher
+from longhaul.models.ptychonn.stitching import Picture, Stitcher
+from longhaul.models.ptychonn.tiled_stitching import TiledStitcher
 
 WHOLE = Canvas((-30, -30), (60, 60))
 ROWS, COLUMNS = np.indices(WHOLE.shape) - 30
@@ -81,16 +82,36 @@ def test_the_loss_and_the_scores_do_not_depend_on_where_the_phase_wraps(constant
     assert 0.9 < figures(0)["phase_correlation"] < 0.99
 
 
-@given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 300), st.booleans()), max_size=6))
-def test_a_growing_canvas_has_the_sums_of_a_known_one(groups):
-    random, growing, kept = np.random.default_rng(0), GrowingStitcher((4, 6)), []
-    for count, reach, is_undone in (*groups, (1, 9, False)):
-        group = *random.random((2, count, 8, 8), "f4"), random.uniform(-reach, reach, (count, 2))
-        with growing.undone() if is_undone else nullcontext():
-            growing.add(*group)
+GROUPS = st.lists(st.tuples(st.integers(0, 5), st.integers(1, 300), st.booleans()), max_size=6)
+
+
+@given(GROUPS, st.sampled_from([(4, 6), (300, 41)]), st.integers(1, 300))
+def test_tiles_have_the_sums_of_one_canvas(groups, size, step):
+    random, tiled, kept, states = np.random.default_rng(0), TiledStitcher(size), [], []
+    for count, reach, is_undone in ((1, 9, False), *groups):
+        group = *random.random((2, count, *size), "f4"), random.uniform(-reach, reach, (count, 2))
+        with tiled.undone() if is_undone else nullcontext():
+            tiled.add(*group)
         kept += [group] * (not is_undone)
-    amplitude, phase, positions = map(np.concatenate, zip(*kept, strict=True))
-    whole = Stitcher(Canvas.around(positions, (4, 6)), (4, 6))
-    whole.add(amplitude, phase, positions)
-    assert growing.canvas == whole.canvas
-    np.testing.assert_array_equal(growing.on(whole.canvas).sums, whole.sums)
+        states.append((len(kept), tiled.state()))
+    for count, state in states:
+        amplitude, phase, positions = map(np.concatenate, zip(*kept[:count], strict=True))
+        whole = Stitcher(Canvas.around(positions, size), size)
+        whole.add(amplitude, phase, positions)
+        restored = TiledStitcher.restored(size, state)
+        assert restored.canvas == whole.canvas
+        np.testing.assert_array_equal(restored.on(whole.canvas).sums, whole.sums)
+    totals = whole.sums[0, ::step, ::step]
+    expected = totals.real / np.where(totals.imag, totals.imag, np.nan)
+    np.testing.assert_array_equal(tiled.thumbnail(step).amplitude, expected)
+
+
+def test_a_state_shares_the_tiles_that_have_not_changed_since():
+    tiled, patches = TiledStitcher((4, 4)), np.ones((2, 3, 4, 4), "f4")
+    tiled.add(*patches, np.array([[9, 9], [9, 9000], [9000, 9]]))
+    before = tiled.state()
+    tiled.add(*patches, np.full((3, 2), 9))
+    assert [name for name, each in tiled.state().items() if each is before[name]] == [
+        "tile_1",
+        "tile_2",
+    ]

@@ -22,7 +22,7 @@ def nearest(positions: NDArray[np.float64]) -> NDArray[np.int64]:
     return np.floor(positions + 0.5).astype(np.int64)
 
 
-def _corners(positions: NDArray[np.float64], size: Size) -> NDArray[np.int64]:
+def corners_of(positions: NDArray[np.float64], size: Size) -> NDArray[np.int64]:
     """The position (n, 2) of each patch's pixel [0, 0]."""
     return np.asarray(nearest(positions) - np.array(size) // 2)
 
@@ -43,7 +43,7 @@ class Canvas:
     @classmethod
     def around(cls, positions: NDArray[np.float64], size: Size) -> Self:
         """Returns the smallest canvas that holds a patch at each of the positions (n, 2)."""
-        corners = _corners(positions, size)
+        corners = corners_of(positions, size)
         (top, left), (bottom, right) = corners.min(axis=0), corners.max(axis=0) + size
         return cls((int(top), int(left)), (int(bottom - top), int(right - left)))
 
@@ -69,11 +69,11 @@ class Canvas:
         return np.asarray(np.add(self.origin, self.shape))
 
     def windows(self, positions: NDArray[np.float64], size: Size) -> list[tuple[slice, slice]]:
-        corners = _corners(positions, size) - self.origin
+        corners = corners_of(positions, size) - self.origin
         return [(slice(r, r + size[0]), slice(c, c + size[1])) for r, c in corners.tolist()]
 
     def holds(self, positions: NDArray[np.float64], size: Size) -> NDArray[np.bool_]:
-        corners = _corners(positions, size) - self.origin
+        corners = corners_of(positions, size) - self.origin
         return np.asarray(((corners >= 0) & (corners + size <= self.shape)).all(axis=1))
 
     def covered(self, positions: NDArray[np.float64], size: Size) -> NDArray[np.bool_]:

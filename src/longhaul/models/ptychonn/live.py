@@ -21,7 +21,6 @@ from longhaul.errors import LonghaulError
 from longhaul.formats.arrays import NAMES_LISTED
 from longhaul.models.arrivals import Arrivals
 from longhaul.models.live import Fit, LiveRequest, Preview
-from longhaul.models.ptychonn.canvas import Canvas
 from longhaul.models.ptychonn.domain_shift import (
     DomainShift,
     compare_frames,
@@ -34,7 +33,8 @@ from longhaul.models.ptychonn.prediction import OUTPUTS, predict_batch
 from longhaul.models.ptychonn.rejection import MAX_MISFIT, rejection_reason
 from longhaul.models.ptychonn.running_fit import MIN_FRAMES, RecentFrames, RunningFit
 from longhaul.models.ptychonn.settings import PtychoNNSettings, ScanInference
-from longhaul.models.ptychonn.stitching import GrowingStitcher, Picture, Stitcher
+from longhaul.models.ptychonn.stitching import Picture
+from longhaul.models.ptychonn.tiled_stitching import TiledStitcher
 from longhaul.models.request import REJECTED, Request
 from longhaul.models.resumable_batches import Arrays
 from longhaul.prepare.detector import BLANK_FRACTION, Detector
@@ -85,7 +85,7 @@ class LiveScan:
         # Then a gain only scales the amplitude, and can wait until all the frames give it.
         self._is_normalised = request.model.input == "normalised"
         self._waiting = Arrivals(request.origin.raw_frame_shape)
-        self._stitcher, self._done = GrowingStitcher(self._size), 0
+        self._stitcher, self._done = TiledStitcher(self._size), 0
         self._progress: _Progress | None = None
         # The network runs in a thread of its own, while this one reads, prepares and stitches.
         self._network, self._predicting = ThreadPoolExecutor(1), deque[_Predicting]()
@@ -108,7 +108,7 @@ class LiveScan:
             elif self._last_batch and _shows_all_was_blank(self._progress.detector, batch[0]):
                 self._predicting.clear()
                 waiting.put_back(*self._last_batch)
-                self._stitcher, self._done = GrowingStitcher(self._size), self._done - size
+                self._stitcher, self._done = TiledStitcher(self._size), self._done - size
                 self._progress = self._last_batch = None
                 continue
             self._predicting.append(self._begin(self._progress, self._done, *batch))
@@ -156,21 +156,17 @@ class LiveScan:
 
     def state(self) -> tuple[int, Arrays]:
         self._catch_up()
-        if not (self._progress and (canvas := self._stitcher.canvas)):
+        if not (self._progress and self._stitcher.canvas):
             return 0, {}
         known = vars(self._progress) | {
             "detector": self._progress.detector.model_dump_json(),
-            "sums": self._stitcher.on(canvas).sums,
-            "origin": canvas.origin,
             "done": self._done,
         }
-        return self._done, {name: np.asarray(known[name]) for name in known.keys() - {"recent"}}
+        arrays = {name: np.asarray(known[name]) for name in known.keys() - {"recent"}}
+        return self._done, arrays | self._stitcher.state()
 
     def restore(self, state: Arrays) -> None:
-        (top, left), (rows, columns) = state["origin"].tolist(), state["sums"].shape[1:]
-        start = Stitcher(Canvas((top, left), (rows, columns)), self._size)
-        start.sums[...] = state["sums"]
-        self._stitcher, self._done = GrowingStitcher(self._size, start), int(state["done"])
+        self._stitcher, self._done = TiledStitcher.restored(self._size, state), int(state["done"])
         detector = Detector.model_validate_json(str(state["detector"]))
         misplaced = tuple(state["misplaced"].tolist())
         self._progress = _Progress(

@@ -1,9 +1,5 @@
 """Stitches the frames' patches into one image of the scan."""
 
-import math
-import mmap
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,8 +10,9 @@ from scipy import ndimage
 from longhaul.models.ptychonn.angles import Mask, integrated, is_concentrated, unwrapped, wrapped
 from longhaul.models.ptychonn.canvas import Canvas, Size, central
 
-# From Linux's mman.h. Without it, a mapping larger than the machine's memory is refused.
-MAP_NORESERVE = 0x4000
+# The sums at each pixel: amplitude + i × count; then, as unit phasors, the phase and its
+# differences down and across.
+SUMS = 4
 
 
 @dataclass(frozen=True)
@@ -39,23 +36,28 @@ class Picture:
         return np.asarray(self.amplitude * np.exp(1j * self.phase), np.complex64)
 
 
+def terms_of(amplitude: NDArray[Any], phase: NDArray[Any], size: Size) -> NDArray[np.complex64]:
+    """Returns what the central `size` pixels of each patch add to the sums."""
+    terms = np.zeros((len(phase), SUMS, *size), np.complex64)
+    terms[:, 0] = central(amplitude, size) + np.complex64(1j)
+    phase, units = central(phase, size), terms[:, 1]
+    units.real, units.imag = np.cos(phase), np.sin(phase)
+    # With `*`, NumPy swaps a large batch's operands to reuse a temporary, which changes last bits.
+    np.multiply(units[:, 1:], units[:, :-1].conj(), out=terms[:, 2, :-1])
+    np.multiply(units[:, :, 1:], units[:, :, :-1].conj(), out=terms[:, 3, :, :-1])
+    return terms
+
+
 class Stitcher:
     """Sums the central `size` pixels of patches, each at its position."""
 
     def __init__(self, canvas: Canvas, size: Size) -> None:
         self.canvas, self._size = canvas, size
-        # Amplitude + i × count; then, as unit phasors, the phase and its differences down and
-        # across.
-        self.sums = np.zeros((4, *canvas.shape), np.complex64)
+        self.sums = np.zeros((SUMS, *canvas.shape), np.complex64)
 
     def add(self, amplitude: NDArray[Any], phase: NDArray[Any], positions: NDArray[Any]) -> None:
         """Adds patches (n, rows, columns) at positions (n, 2)."""
-        terms = np.zeros((len(positions), 4, *self._size), np.complex64)
-        terms[:, 0] = central(amplitude, self._size) + np.complex64(1j)
-        phase, units = central(phase, self._size), terms[:, 1]
-        units.real, units.imag = np.cos(phase), np.sin(phase)
-        terms[:, 2, :-1] = units[:, 1:] * units[:, :-1].conj()
-        terms[:, 3, :, :-1] = units[:, :, 1:] * units[:, :, :-1].conj()
+        terms = terms_of(amplitude, phase, self._size)
         for each, window in zip(terms, self.canvas.windows(positions, self._size), strict=True):
             self.sums[:, *window] += each
 
@@ -110,72 +112,3 @@ def _ramp_in(phase: NDArray[Any], islands: NDArray[Any]) -> NDArray[np.float64]:
     places = np.stack([_minus_region_means(grid[axis], islands) for axis in (0, 1)], axis=-1)
     slopes = np.linalg.lstsq(places[islands > 0], phase[islands > 0], rcond=None)[0]
     return np.asarray(places @ slopes)
-
-
-class GrowingStitcher:
-    """A `Stitcher` for a scan whose extent is not known yet. Its sums are the same, bit for bit."""
-
-    def __init__(self, size: Size, start: Stitcher | None = None) -> None:
-        self._size, self._stitcher = size, start or Stitcher(Canvas((0, 0), (0, 0)), size)
-        # The part of the stitcher's canvas that has patches.
-        self.canvas = start.canvas if start else None
-        self._journal: list[tuple[Canvas, NDArray[np.complex64]]] | None = None
-
-    def canvas_with(self, positions: NDArray[Any]) -> Canvas:
-        added = Canvas.around(positions, self._size)
-        return self.canvas.joined(added) if self.canvas else added
-
-    def add(self, amplitude: NDArray[Any], phase: NDArray[Any], positions: NDArray[Any]) -> None:
-        if not len(positions):
-            return
-        self._make_room(positions)
-        if self._journal is not None:
-            places = (Canvas.around(each[np.newaxis], self._size) for each in positions)
-            self._journal += [(place, self._view(place).copy()) for place in places]
-        self._stitcher.add(amplitude, phase, positions)
-
-    @contextmanager
-    def undone(self) -> Iterator[None]:
-        """Undoes what is added within the block."""
-        canvas, self._journal = self.canvas, []
-        try:
-            yield
-        finally:
-            for place, sums in reversed(self._journal):
-                self._view(place)[...] = sums
-            self.canvas, self._journal = canvas, None
-
-    def on(self, canvas: Canvas) -> Stitcher:
-        """Returns a copy on another canvas, which may be smaller or larger."""
-        copy = Stitcher(Canvas(canvas.origin, (0, 0)), self._size)
-        copy.canvas, copy.sums = canvas, _mapped_zeros((4, *canvas.shape))
-        if self.canvas and all((shared := self.canvas.overlap(canvas)).shape):
-            copy.sums[:, *canvas.window_of(shared)] = self._view(shared)
-        return copy
-
-    def thumbnail(self, step: int) -> Picture:
-        """Averages the patches at every `step`th pixel. The phase is wrapped around its mean."""
-        assert self.canvas
-        totals, units = self._view(self.canvas)[:2, ::step, ::step].copy()
-        counts = np.where(totals.imag > 0, totals.imag, np.float32(np.nan))
-        mean = np.angle(units.sum())
-        return Picture(
-            totals.real / counts, np.angle(units * np.exp(-1j * mean)) + mean + 0 * counts
-        )
-
-    def _view(self, place: Canvas) -> NDArray[np.complex64]:
-        return self._stitcher.sums[:, *self._stitcher.canvas.window_of(place)]
-
-    def _make_room(self, positions: NDArray[Any]) -> None:
-        needed, room = self.canvas_with(positions), self._stitcher.canvas
-        if room.joined(needed) != room:
-            # The margins take no memory until they have patches.
-            (top, left), (rows, columns) = needed.origin, needed.shape
-            self._stitcher = self.on(Canvas((top - rows, left - columns), (3 * rows, 3 * columns)))
-        self.canvas = needed
-
-
-def _mapped_zeros(shape: tuple[int, ...]) -> NDArray[np.complex64]:
-    """Unlike the heap's, these pages are zeroed only when they are used, and return when freed."""
-    pages = mmap.mmap(-1, 8 * math.prod(shape), mmap.MAP_PRIVATE | MAP_NORESERVE)
-    return np.frombuffer(pages, np.complex64).reshape(shape)
