@@ -130,6 +130,25 @@ def test_a_dataset_that_is_made_whole_at_the_start(writer, clock, tmp_path, opti
     assert reader.scan.screened(12).frames(0, 12)[1].any(axis=(1, 2)).sum() == 7
 
 
+def test_a_mask_that_is_written_after_the_frames_is_applied(writer, clock, tmp_path):
+    groups = {"entry": "NXentry", "entry/i": "NXinstrument", "entry/i/detector": "NXdetector"}
+    classes = [f"f.create_group({name!r}).attrs['NX_class'] = {c!r}" for name, c in groups.items()]
+    swmr(
+        writer,
+        path := tmp_path / "scan.h5",
+        *classes,
+        GROWING.replace("'d'", "'entry/i/detector/data'"),
+    )
+    writer("d.resize(12, 0)", "d[:] = F", "d.flush()")
+    reader = Reader(clock, path)
+    assert (reader.takes(5), reader.scan.masks) == (12, [])
+    writer("f.close()")
+    with h5py.File(path, "r+") as file:
+        file["entry/i/detector/pixel_mask"] = np.eye(8, dtype="u4")
+    assert reader.finish() == 12
+    assert (reader.scan.screened(12).frames(0, 12)[1] == ~np.eye(8, dtype=bool)).all()
+
+
 @given(st.integers(0, 70), st.integers(0, 70), st.data())
 def test_the_last_begun_sample_is_found(count, spare, data):
     with h5py.File(io.BytesIO(), "w") as file:

@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -60,6 +60,8 @@ class Hdf5Frames(GrowingFrames):
         span, now_s = self._member.span(self._where), time.monotonic()
         if not self._data:
             self._locate(span)
+        elif is_last:
+            self._read_metadata_again(span)
         try:
             with opened(span, self._where) as root:
                 self._poll(root)
@@ -94,6 +96,14 @@ class Hdf5Frames(GrowingFrames):
                 self.announced = sum(count for *_, count in self._sources)
             elif numbered_stacks(node):
                 self.announced = _announced_by_eiger(root)
+
+    def _read_metadata_again(self, span: Span) -> None:
+        """A writer may add the mask or the geometry as it closes the file."""
+        path = self._path
+        self._locate(span)
+        if self._path != path:
+            raise ScanChanged
+        self.first = self.first and replace(self.first, scan=self._scan)
 
     def _poll(self, root: Node) -> None:
         node = _get(root, self._path)

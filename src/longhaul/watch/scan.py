@@ -160,6 +160,7 @@ class GrowingScan:
         """Returns the scan's final number of frames. Raises if it broke off, or is unreadable."""
         self.problem, frames = None, self.frames
         self._attempt(lambda: frames.poll(is_last=True))
+        vars(self).pop("masks", None)  # They may have been added or replaced since.
         if not frames.first:
             raise self.problem or LonghaulError("The scan has no frames.")
         with _naming_settings(POSITIONS):
