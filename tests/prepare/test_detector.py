@@ -156,6 +156,22 @@ def test_the_positions_that_an_aborted_scan_never_wrote_move_nothing(tmp_path, f
     assert aborted["prepare"]["blank_frames"] == 256 - written
 
 
+@pytest.mark.parametrize(("offset", "written"), [(0, 254), (0, 200), (50_000, 200)])
+def test_frames_whose_positions_were_never_written_are_named(tmp_path, offset, written):
+    positions = CLEAN["positions"] + offset
+    positions[written:] = 0
+    with pytest.raises(LonghaulError, match=rf"from that of frame {written}, .* never written"):
+        shards(tmp_path, CLEAN | {"positions": positions})
+
+
+@pytest.mark.parametrize("exposures", [1, 2])
+def test_a_scan_may_end_at_the_origin(tmp_path, exposures):
+    arrays = {name: CLEAN[name].repeat(exposures, 0) for name in ("frames", "positions")}
+    positions = arrays["positions"] - arrays["positions"][-1]
+    folder, _ = shards(tmp_path, arrays | {"positions": positions})
+    np.testing.assert_array_equal(Dataset(folder).read(slice(None))["positions"], positions)
+
+
 def test_a_scan_of_two_regions_has_no_stray(tmp_path):
     positions = CLEAN["positions"] + 900 * (np.arange(256) > 220)[:, np.newaxis]
     folder, _ = shards(tmp_path, CLEAN | {"positions": positions})

@@ -30,3 +30,10 @@ def find_unwritten(positions: NDArray[np.float64]) -> NDArray[np.bool_]:
     is_last = (positions == positions[-1]).all(axis=1)
     run = np.logical_and.accumulate(is_last[::-1])[::-1]
     return np.asarray(run & (1 < run.sum() < len(run)))
+
+
+def ends_in_zeros(positions: NDArray[np.float64]) -> bool:
+    """Whether the scan ends on (0, 0) for more frames in a row than it spends anywhere else."""
+    moves = np.flatnonzero((positions[1:] != positions[:-1]).any(axis=1)) + 1
+    *earlier, last = np.diff(moves, prepend=0, append=len(positions)).tolist()
+    return not positions[-1].any() and last > max(earlier, default=last)

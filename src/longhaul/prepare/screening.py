@@ -12,7 +12,12 @@ from numpy.typing import NDArray
 from longhaul.errors import LonghaulError
 from longhaul.prepare.detector import MIN_FRAMES, Detector, Mask
 from longhaul.prepare.masks import DetectorMask, apply_masks, combined_mask
-from longhaul.prepare.outlier_positions import MAX_OUTLIER_FRACTION, find_outliers, find_unwritten
+from longhaul.prepare.outlier_positions import (
+    MAX_OUTLIER_FRACTION,
+    ends_in_zeros,
+    find_outliers,
+    find_unwritten,
+)
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +80,12 @@ class ScreenedScan:
         positions = self.stored_positions
         unwritten = find_unwritten(positions)
         moved = unwritten & self._seem_blank(np.flatnonzero(unwritten).tolist())
+        if not moved.any() and ends_in_zeros(positions):
+            raise LonghaulError(
+                f"{self.where}: every position from that of frame {unwritten.argmax()}, counted "
+                "from 0, is (0, 0), as if it was never written, but their frames are not blank. "
+                "Correct them in the file, or remove them with their frames."
+            )
         is_outlier = np.zeros(len(positions), bool)
         is_outlier[~moved] = find_outliers(positions[~moved], max(self.frame_shape))
         rows = np.flatnonzero(is_outlier).tolist()
