@@ -35,7 +35,8 @@ import os, runpy, longhaul.store.digests
 children = runpy.run_path({processes.__file__!r})["children"]
 longhaul.store.digests.LONG_READ_BYTES = 0
 onstart:
-    print("servers before the first job:", len(children(os.getpid())))
+    # In one write, since the server's import times go to the same pipe.
+    os.write(1, b"servers before the first job: %d" % len(children(os.getpid())))
 """
 
 
