@@ -1,6 +1,7 @@
 """Only what is completely written is read, whatever a writer leaves on disk in between."""
 
 import io
+import os
 import sys
 import time
 from types import SimpleNamespace
@@ -252,6 +253,24 @@ def test_a_count_does_not_let_frames_slip_against_their_positions(clock, tmp_pat
     assert reader.has_ended
     with pytest.raises(LonghaulError, match=message):
         reader.finish()
+
+
+def test_an_overtaken_file_is_found_without_listing_the_folder_again(clock, tmp_path, monkeypatch):
+    def slow_listing(path, listdir=os.listdir):
+        clock.wait(10)
+        return listdir(path)
+
+    def write(*numbers):
+        for number in numbers:
+            (folder / f"f_{number}.tif").write_bytes(tiff(FRAMES[number]))
+
+    monkeypatch.setattr(folder_frames.os, "listdir", slow_listing)
+    (folder := tmp_path / "frames").mkdir()
+    write(0, 1, 4)
+    reader = Reader(clock, folder)
+    assert reader.takes() == 2
+    write(3, 2, 5)
+    assert reader.takes() == 6
 
 
 def test_writers_may_finish_their_files_during_the_last_step(writer, clock, tmp_path):

@@ -1,5 +1,6 @@
 """Caches the digests of local files, so that a dry run does not reread terabytes."""
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -69,7 +70,7 @@ def _entry_path(path: Path, cache_dir: Path, algorithm: str) -> Path:
     return cache_dir / f"{checksum([str(path), algorithm])[:32]}.json"
 
 
-def signature(path: Path) -> list[int]:
+def signature(path: Path | str) -> list[int]:
     # The change time catches an edit whose modification time was set back.
-    status = path.stat()
+    status = os.stat(path)
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]

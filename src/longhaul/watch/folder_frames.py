@@ -9,7 +9,6 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -59,9 +58,12 @@ class _Layout:
         stop = start + math.prod(array.shape) * array.dtype.itemsize
         return cls(array, content[:start], content[stop:])
 
-    def frame_in(self, path: Path) -> NDArray[Any] | None:
-        content, shape, dtype = path.read_bytes(), self.array.shape, self.array.dtype
+    def frame_in(self, path: str) -> NDArray[Any] | None:
+        shape, dtype = self.array.shape, self.array.dtype
         size = len(self.before) + math.prod(shape) * dtype.itemsize + len(self.after)
+        # Unbuffered, it takes half as many system calls, and each of them waits for the GIL.
+        with open(path, "rb", buffering=0) as file:
+            content = file.read(size + 1)
         if (
             len(content) == size
             and content.startswith(self.before)
@@ -78,12 +80,12 @@ class FolderFrames(GrowingFrames):
         self._field, self._files, self._folder = field, files, files.paths[field.file]
         self._listed: set[str] = set()
         # Files in the scan's order, and their signatures. The first `_read_files` have been read.
-        self._taken: list[tuple[str, list[int]]] = []
+        self._taken: list[tuple[str, int]] = []
         self._read_files, self._list_at_s = 0, -math.inf
         self._layout: _Layout | None = None
         # The other files: a heap in natural order, and each one's signature with its first time.
         self._queue: list[tuple[Any, str]] = []
-        self._seen: dict[str, tuple[list[int] | None, float]] = {}
+        self._seen: dict[str, tuple[int | None, float]] = {}
 
     def poll(self, *, is_last: bool = False) -> None:
         self._put_back_changed()
@@ -116,16 +118,20 @@ class FolderFrames(GrowingFrames):
         return [[name, self._signature(name)] for name, _ in self._taken]
 
     def _add_next(self) -> None:
-        """Listing a large folder is slow, so between listings it looks for the next numbers."""
-        name = max(self._queue)[1] if self._queue else self._taken[-1][0] if self._taken else ""
+        """Listing a large folder is slow, so between listings it looks for the next numbers.
+
+        Those include any that later files had overtaken when it was last listed.
+        """
+        name = self._taken[-1][0] if self._taken else self._queue[0][1] if self._queue else ""
         if not (found := _numbered(name)):
             return
         (digits, before, after), new = found, set()
         for number in itertools.count(int(digits) + 1):
             name = f"{before}{number:0{len(digits)}}{after}"
-            if name in self._listed or not os.path.isfile(f"{self._folder}/{name}"):
-                break
-            new.add(name)
+            if name not in self._listed:
+                if not os.path.isfile(self._path(name)):
+                    break
+                new.add(name)
         self._add(new)
 
     def _add(self, new: set[str]) -> None:
@@ -175,7 +181,7 @@ class FolderFrames(GrowingFrames):
             return NotWrittenError(f"{self._folder} has no file between {names[1]} and {name}.")
         return None
 
-    def _take(self, name: str, known: list[int]) -> None:
+    def _take(self, name: str, known: int) -> None:
         first = self._taken[0][0] if self._taken else name
         if self._field.members == NUMBERED and _DIGITS.split(name) != _DIGITS.split(first):
             raise LonghaulError(
@@ -193,7 +199,7 @@ class FolderFrames(GrowingFrames):
 
     def _read(self, number: int, start: int, stop: int) -> NDArray[Any]:
         name, known = self._taken[number]
-        path, count = self._folder / name, self._starts[number + 1] - self._starts[number]
+        path, count = self._path(name), self._starts[number + 1] - self._starts[number]
         frames = self._layout.frame_in(path) if self._layout and count == 1 else None
         if frames is None:
             array = self._stack(name).array
@@ -213,10 +219,16 @@ class FolderFrames(GrowingFrames):
         files = self._files.holding(file, {member_name(name): member})
         return open_stack(field, files, 2, "frames")
 
-    def _signature(self, name: str) -> list[int] | None:
-        with suppress(FileNotFoundError):
-            return signature(self._folder / name)
-        return None
+    def _path(self, name: str) -> str:
+        """Joining a `Path` takes longer than a `stat`."""
+        return f"{self._folder}/{name}"
+
+    def _signature(self, name: str) -> int | None:
+        """Hashed, since one is kept for every frame."""
+        try:
+            return hash(tuple(signature(self._path(name))))
+        except FileNotFoundError:
+            return None
 
 
 @lru_cache(4)

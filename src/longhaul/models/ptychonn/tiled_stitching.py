@@ -6,7 +6,7 @@ step copies the whole image. The sums are those of a `Stitcher`, bit for bit.
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import product
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -110,16 +110,19 @@ class TiledStitcher:
 def _parts(origin: Size, shape: Size, step: int = 1) -> Iterator[tuple[Index, Window, Window]]:
     """Yields each tile under a rectangle. With it come the rectangle's every `step`th pixel, as
     windows of the tile and of an array of those pixels."""
-    rows, columns = (_spans(*each, step) for each in zip(origin, shape, strict=True))
-    for (row, *down), (column, *across) in product(rows, columns):
-        yield (row, column), (down[0], across[0]), (down[1], across[1])
+    (top, down), (left, across) = divmod(origin[0], TILE_PX), divmod(origin[1], TILE_PX)
+    for row, tile_rows, rows in _spans(down, shape[0], step):
+        for column, tile_columns, columns in _spans(across, shape[1], step):
+            yield (top + row, left + column), (tile_rows, tile_columns), (rows, columns)
 
 
-def _spans(start: int, length: int, step: int) -> Iterator[tuple[int, slice, slice]]:
+@lru_cache(4 * TILE_PX)
+def _spans(start: int, length: int, step: int) -> list[tuple[int, slice, slice]]:
     """`_parts`, along one axis."""
-    done, total = 0, -(-length // step)
+    spans, done, total = [], 0, -(-length // step)
     while done < total:
         number, first = divmod(start + done * step, TILE_PX)
         count = min(-(-(TILE_PX - first) // step), total - done)
-        yield number, slice(first, first + count * step, step), slice(done, done + count)
+        spans.append((number, slice(first, first + count * step, step), slice(done, done + count)))
         done += count
+    return spans
