@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
@@ -52,6 +53,9 @@ KERNELS = {
 DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 # These take operands on two devices.
 ACROSS_DEVICES = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "view_as", "expand_as"}
+# The GPU's storages, by address. The references keep an address from being reused. A mark on the
+# storage itself would not do, since torch 2.6 lets the garbage collector clear its attributes.
+_on_gpu = {}
 
 
 def listed_by_torch():
@@ -64,14 +68,14 @@ def listed_by_torch():
 
 
 def is_on_gpu(value):
-    return isinstance(value, torch.Tensor) and getattr(_storage(value), "on_gpu", False)
+    return isinstance(value, torch.Tensor) and _address(value) in _on_gpu
 
 
-def _storage(tensor):
+def _address(tensor):
     try:
-        return tensor.untyped_storage()
+        return tensor.untyped_storage()._cdata
     except (NotImplementedError, ValueError):  # It is sparse, or a lazy layer's.
-        return SimpleNamespace()
+        return None
 
 
 def _leaves(values):
@@ -83,8 +87,8 @@ def _leaves(values):
 
 def _marked(found):
     for each in _leaves(found):
-        if isinstance(each, torch.Tensor):
-            _storage(each).on_gpu = True
+        if isinstance(each, torch.Tensor) and (address := _address(each)):
+            _on_gpu[address] = StorageWeakRef(each.untyped_storage())
     return found
 
 
@@ -160,8 +164,9 @@ class _Calls(TorchFunctionMode):
 
     def _copied(self, tensor, to_gpu):
         copy = tensor if torch.nn.parameter.is_lazy(tensor) else tensor.clone()
-        _storage(copy).on_gpu = to_gpu
-        return copy
+        if not to_gpu:
+            _on_gpu.pop(_address(copy), None)
+        return _marked(copy) if to_gpu else copy
 
 
 class _Kernels(TorchDispatchMode):
@@ -249,6 +254,7 @@ def cuda_driver(uuids):
 @contextmanager
 def simulated_gpu():
     """In this thread, and in those that start meanwhile."""
+    _on_gpu.clear()
     gpu, run, group = (
         SimulatedGpu(),
         threading.Thread.run,

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 
 import pytest
@@ -28,7 +29,7 @@ def visitor(unbroken, tmp_path):
 def test_a_finished_store_that_cannot_be_written_still_serves(unbroken, visitor):
     run = typed(visitor, SNAKEMAKE, *TARGETS)
     assert (run.code, run.stages) == (0, ["report"]), run.output
-    assert run.output.count("Warning:") == 1
+    assert len(re.findall(r"\bWarning:", run.output)) == 1
     assert {name: essence(visitor.results / name) for name in unbroken.results} == unbroken.results
     assert "Nothing is damaged" in typed(visitor, LONGHAUL, "verify").output
 

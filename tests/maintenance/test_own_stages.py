@@ -34,6 +34,7 @@ def bench(tmp_path):
 def test_the_commands_know_the_targets_that_snakemake_knows(bench, star, monkeypatch):
     bench.edit(star)
     listed = {line.split()[0] for line in bench.run("--list-target-rules").output.splitlines()}
+    listed = {name for name in listed if "/" not in name}  # A package's warning starts with a path.
     listed = {name for name in listed if "_" in name or name in ("all", "report")}
     monkeypatch.chdir(bench.folder)
     plan = plan_of(load_config(["config/config.yaml"]), bench.folder / "state", dry_run=True)

@@ -116,12 +116,12 @@ def test_data_that_only_rounds_differently_retrains_nothing(site):
     path = site.task("train") / "receipt.json"
     receipt = json.loads(path.read_text())
     receipt["inputs"]["samples"]["digest"] = "0" * 64
-    receipt["run"] |= {"torch": "2.6.0+cu124", "numpy": "2.0.0"}
+    receipt["run"] |= {"torch": "2.5.1+cu124", "numpy": "2.0.0"}
     path.write_text(json.dumps(receipt))
     assert site.make("infer_star") == []
     assert "train star stays as it was made, with numpy 2.0.0 (now 2." in site.says("why")
     site.run("report")
-    assert "Made with torch 2.6.0+cu124 (now 2." in site.result("report.html").decode()
+    assert "Made with torch 2.5.1+cu124 (now 2." in site.result("report.html").decode()
 
 
 def test_a_file_that_a_command_names_by_its_path_counts_unless_it_writes_it(tmp_path):

@@ -41,7 +41,10 @@ def mean_iou(model, samples):
     return float(sum((a & b).sum() / (a | b).sum() for a, b in pairs) / 3)
 
 
-def test_it_trains_as_a_plain_pytorch_script_does(example):
+def test_it_trains_as_a_plain_pytorch_script_does(tmp_path, monkeypatch):
+    # A ReLU's gradient jumps if rounding changes its input's sign, and then the two runs part.
+    monkeypatch.setattr(torch.nn, "ReLU", torch.nn.SiLU)
+    example = Example("deepcam", tmp_path, MINIATURE)
     torch.manual_seed(0)
     model = example.code("deepcam/network.py")["DeepLab"](width=4)
     optimizer = example.code("deepcam/lamb.py")["Lamb"](model.parameters(), 0.12, 0.01)
