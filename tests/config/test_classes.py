@@ -275,7 +275,9 @@ def test_the_batch_of_inference_is_in_the_receipt_and_changes_only_rounding(site
     assert changed.receipt("infer").run["batch_size"] == case.value
     assert usual
     for name, values in predictions(changed).items():
-        np.testing.assert_allclose(values, usual[name], 1e-3, 1e-3, err_msg=name)
+        # A faint voxel's phase is ill-conditioned.
+        weight = usual["refined/amplitude"] if name == "refined/phase" else 1
+        np.testing.assert_allclose(weight * values, weight * usual[name], 1e-3, 1e-3, err_msg=name)
 
 
 def require_recorded(receipt, cases):

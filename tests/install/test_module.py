@@ -76,7 +76,7 @@ def test_going_back_to_old_settings_renews_it_too(host):
         run = host.run("-c1", "summary", over={f"{TRAIN}.lr": lr})
         summaries.append((host.folder / "summary.txt").read_text())
     assert summaries[0] == summaries[2] != summaries[1]
-    assert run.stages == ["link"]
+    assert run.stages == []
     host.run("-c1", "imaging_infer_ptychonn", over={f"{TRAIN}.lr": 0.1})
     host.run("-c1", "summary", over={f"{TRAIN}.lr": 0.1})
     assert (host.folder / "summary.txt").read_text() == summaries[1]

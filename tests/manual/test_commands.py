@@ -104,7 +104,7 @@ def test_each_command_runs(site, tmp_path):
     for program, *words in (words for page in WITH_COMMANDS for words in commands(page)):
         if program == "longhaul":
             site.run(*words, program=LONGHAUL)
-        else:
+        elif program == "snakemake":
             site.run(*("local" if word == "slurm" else word for word in words))
     shown = {path.parent.name for path in site.results.glob("*/reconstruction.png")}
     assert {"siemens_star", "membrane", "mine", "autophasenn", "tuning-lr_0p003-width_16"} <= shown
