@@ -134,6 +134,8 @@ def test_the_page_follows_a_scan_through_a_kill(star, tmp_path):
             assert sizes == [status_at(url)["size_px"]] * 2
             assert tab.value("document.documentElement.scrollWidth") <= 360
             assert tab.complaints == []
+            images = [each for each in tab.requests if ".png" in each]
+            assert len(images) == len(set(images))
             assert all(each.startswith(url) for each in tab.requests)
             until((folder / "out" / "work" / "checkpoint.npz").exists)
             watch.kill()

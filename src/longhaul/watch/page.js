@@ -24,7 +24,8 @@ function showFit({ misfit, limit, misfits }) {
 
 async function showImages({ images, image_id }) {
   const figures = images.map(async ({ name, label, range, colours }) => {
-    const figure = document.querySelector("template").content.firstElementChild.cloneNode(true);
+    // A clone would belong to the template's document, and an image that moves there loads again.
+    const figure = document.importNode(document.querySelector("template").content.firstElementChild, true);
     const [title, low, scale, high] = figure.lastElementChild.children;
     [title.textContent, low.textContent, high.textContent] = [label, ...range.map((n) => n.toFixed(2))];
     scale.style.background = `linear-gradient(to right, ${colours})`;
