@@ -119,10 +119,11 @@ class ForkServers:
         with self._lock:
             server = self._server(self._has_torch[arguments[0]], options)
             is_first, self._has_forked = not self._has_forked, True
-            # Later jobs' libraries are imported while the first ones run. Torch takes longest.
-            needed = [server, *self._expected(options, has_torch=True)] if is_first else []
-            for key in [k for k, each in self._servers.items() if is_first and each not in needed]:
-                self._servers.pop(key).stop()
+            if is_first:
+                # Later jobs' libraries are imported while the first ones run. Torch takes longest.
+                needed = [server, *self._expected(options, has_torch=True)]
+                for key in [key for key, each in self._servers.items() if each not in needed]:
+                    self._servers.pop(key).stop()
         job = server.fork(arguments)
         if is_first:
             with self._lock:

@@ -85,7 +85,7 @@ class TiledStitcher:
         stitcher.canvas = Canvas(*map(tuple, state["canvas"].tolist()))
         for number, (row, column) in enumerate(state["tiles"].tolist()):
             stitcher._tiles[row, column] = state[f"tile_{number}"]
-        stitcher._tiles = stitcher._snapshot()
+        stitcher._snapshot()  # The state still shares them.
         return stitcher
 
     def _snapshot(self) -> dict[Index, Tile]:
